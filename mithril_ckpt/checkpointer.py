@@ -103,7 +103,7 @@ class Checkpointer:
             storage_options=storage_options,
             peer_bytes_per_s=peer_bytes_per_s,
         )
-        self._root = Root.at(options.url, options.settings.storage_options)
+        self._root = Root.at(options.url, options.settings.storage_options, timeout_s=options.timeout_s)
         self._copier = Copier(stream_ordered=options.overlap)
         self._board = Board.of(process_group, options.timeout_s)
         self._session = Session(

@@ -30,7 +30,13 @@ def _place(url: str) -> str:
 
 class Root(DurableTier):
     @classmethod
-    def at(cls, root: "str | os.PathLike[str]", storage_options: Mapping[str, Any] | None = None) -> "Root":
+    def at(
+        cls,
+        root: "str | os.PathLike[str]",
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        timeout_s: float | None = None,
+    ) -> "Root":
         return cls(open_store(root, storage_options))
 
     def epochs(self) -> list[int]:
