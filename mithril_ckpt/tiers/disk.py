@@ -16,7 +16,7 @@ from typing import TypeVar
 
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format.pieces import PAGE_BYTES
-from mithril_ckpt.tiers.retry import explain_os_error, retrying
+from mithril_ckpt.tiers.retry import DiskFull, explain_os_error, retrying
 from mithril_ckpt.tiers.store import (
     check_folder,
     check_key,
@@ -264,7 +264,8 @@ def _retrying(doing: str, attempt: Callable[[], T]) -> T:
 
 def _failure(error: OSError, doing: str) -> StorageError:
     cause, cure, transient = explain_os_error(error)
-    return StorageError(f"Cannot {doing}: {cause}. {cure}", transient=transient)
+    kind = DiskFull if error.errno in (errno.ENOSPC, errno.EDQUOT) else StorageError
+    return kind(f"Cannot {doing}: {cause}. {cure}", transient=transient)
 
 
 def _keeps_vanishing(path: str) -> StorageError:

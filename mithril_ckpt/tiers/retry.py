@@ -32,6 +32,10 @@ _CURES = {
 }
 
 
+class DiskFull(StorageError):
+    """A folder's disk or quota is used up. Not transient, but deleting there may cure it."""
+
+
 def explain_os_error(error: OSError) -> tuple[str, str, bool]:
     """The cause, the cure, and whether it is transient: it is, unless it is known to need a person."""
     cure = _CURES.get(errno.EACCES if isinstance(error, PermissionError) else error.errno or 0)

@@ -13,14 +13,17 @@ from mithril_ckpt.format.events import Page
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim, Commit, Pin, Run
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.roots import open_store
+from mithril_ckpt.tiers.roots import open_store, store_at
 
 _RETIRED_AT_ONCE = 64
 
 
 def local_tier(local_dir: str, url: str, run: str) -> DurableTier:
-    """Ranks have their own folders and records are deterministic, so nodes can share `local_dir`."""
-    return DurableTier(open_store(os.path.join(local_dir, f"{run}-{_place(url)}")))
+    """A run's folder in a canonical `local_dir`. This makes no file-system call.
+
+    Ranks have their own folders and records are deterministic, so nodes can share `local_dir`.
+    """
+    return DurableTier(store_at(os.path.join(local_dir, f"{run}-{_place(url)}")))
 
 
 def _place(url: str) -> str:
@@ -38,6 +41,11 @@ class Root(DurableTier):
         timeout_s: float | None = None,
     ) -> "Root":
         return cls(open_store(root, storage_options))
+
+    @classmethod
+    def at_canonical(cls, url: str, storage_options: Mapping[str, Any] | None = None) -> "Root":
+        """For a `url` that `canonical` gave. It makes no call on that place, so it is safe under a lock."""
+        return cls(store_at(url, storage_options))
 
     def epochs(self) -> list[int]:
         return sorted(self.names(paths.EPOCHS, paths.parse_epoch))

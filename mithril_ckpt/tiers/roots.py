@@ -50,7 +50,12 @@ def canonical(root: str | os.PathLike[str]) -> str:
 def open_store(root: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Store:
     """The store at `root`. Nothing is read, written or connected to until it is used."""
     url = canonical(root)
-    options = _checked_options(url, storage_options)
+    return store_at(url, _with_fsspec_config(url, storage_options))
+
+
+def store_at(url: str, storage_options: Mapping[str, Any] | None = None) -> Store:
+    """The store at a canonical `url`. Opening it makes no call on that place, which may be a hung mount."""
+    options = _checked_options(storage_options)
     if url.startswith("/"):
         return DiskStore(url)
     from mithril_ckpt.tiers.bucket import BucketStore
@@ -65,7 +70,7 @@ def portable_options(url: str, storage_options: Mapping[str, Any] | None = None)
     over the agent's socket only, never on a command line or in a file.
     """
     url = canonical(url)
-    options = _checked_options(url, storage_options)
+    options = _with_fsspec_config(url, storage_options)
     return with_aws_environment(options) if url.startswith("s3://") else options
 
 
@@ -129,15 +134,19 @@ def _remote_url(protocol: str, rest: str) -> str:
     return f"{protocol}://{'/' * rest.startswith('/')}{'/'.join(parts)}"
 
 
-def _checked_options(url: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+def _with_fsspec_config(url: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
+    options = _checked_options(given)
+    if url.startswith("/"):
+        return options
+    from fsspec.config import conf
+
+    return _checked_options(conf.get(url.partition(":")[0], {}) | options)
+
+
+def _checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise InvalidArgument(f"storage_options must be a dict, not {type(given).__name__}.")
-    options = dict(given or {})
-    if not url.startswith("/"):
-        from fsspec.config import conf
-
-        options = conf.get(url.partition(":")[0], {}) | options
-    checked: dict[str, Any] = _plain(options, "storage_options", 0)
+    checked: dict[str, Any] = _plain(dict(given or {}), "storage_options", 0)
     for name in ("client_kwargs", "config_kwargs", "s3_additional_kwargs"):
         if not isinstance(checked.get(name) or {}, dict):
             raise InvalidArgument(f"storage_options[{name!r}] must be a dict.")

@@ -279,3 +279,15 @@ def test_processes_write_and_delete_the_same_keys(tmp_path):
     assert [worker.returncode for worker in workers] == [0] * 4
     assert sorted(won) == list(range(20))
     assert DiskStore(tmp_path).walk("a") == []
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EDQUOT, errno.EROFS])
+def test_a_full_disk_has_an_error_of_its_own(tmp_path, spy, code):
+    spy.fail = {"fsync": code}.get
+    store = DiskStore(tmp_path)
+    for call in (lambda: store.put("a", b""), lambda: store.sync("")):
+        with pytest.raises(StorageError) as caught:
+            call()
+        assert isinstance(caught.value, retry.DiskFull) == (code != errno.EROFS)
+        assert not caught.value.transient
+    assert spy.fired == 2

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from mithril_ckpt.errors import InvalidArgument
+from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.roots import canonical, open_store, portable_options
 
 
@@ -131,3 +132,13 @@ assert not {"s3fs", "botocore", "torch", "numpy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path / "run"], check=True)
     assert os.listdir(tmp_path) == []
+
+
+def test_a_canonical_place_is_opened_without_a_call_on_it(tmp_path, monkeypatch):
+    looked, lstat = [], os.lstat
+    monkeypatch.setattr(os, "lstat", lambda path, **how: looked.append(path) or lstat(path, **how))
+    place = str(tmp_path / "run")
+    assert Root.at_canonical(place, {}).where == place
+    assert local_tier(place, "s3://bucket/run", "a" * 32).where.startswith(f"{place}/{'a' * 32}-")
+    assert looked == []
+    assert Root.at(place).where == place and place in looked
