@@ -80,3 +80,9 @@ def kernel(name: str | None = None, /) -> str:
 def address(memory: _Array, /) -> int: ...
 def prefer_node(memory: _Array, node: int, /) -> bool:
     """Ask for pages not yet allocated to come from a NUMA node. Returns whether the kernel agreed."""
+
+def memory_file(name: str, nbytes: int, /) -> int:
+    """The descriptor of a new memfd, whose size is sealed."""
+
+def open_process(pid: int, /) -> int:
+    """A pidfd, which becomes readable when the process has ended."""

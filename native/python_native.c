@@ -7,6 +7,7 @@
 #include "gather.h"
 #include "kernel.h"
 #include "python_describe.h"
+#include "python_linux.h"
 #include "python_mapping.h"
 #include "python_tables.h"
 #include "scatter.h"
@@ -308,6 +309,8 @@ static PyMethodDef functions[] = {
     {"gather", WITH_KEYWORDS(py_gather), NULL},
     {"kernel", py_kernel, METH_VARARGS, NULL},
     {"kernels", py_kernels, METH_NOARGS, NULL},
+    {"memory_file", py_memory_file, METH_VARARGS, NULL},
+    {"open_process", py_open_process, METH_VARARGS, NULL},
     {"prefer_node", py_prefer_node, METH_VARARGS, NULL},
     {"scatter", py_scatter, METH_VARARGS, NULL},
     {"verify", py_verify, METH_VARARGS, NULL},

@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from mithril_ckpt._native import open_process
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.format.messages import Describe, Description
 from mithril_ckpt.tiers.channel import Channel
@@ -64,7 +65,7 @@ def peer_process(sock: socket.socket) -> int:
 
 def await_exit(pid: int, *, timeout_s: float | None = None, or_hang_up: socket.socket | None = None) -> None:
     """Wait for a process to end. Raises `OSError` if it is gone or cannot be watched."""
-    process = os.pidfd_open(pid)
+    process = open_process(pid)
     try:
         poller = select.poll()
         poller.register(process, select.POLLIN)

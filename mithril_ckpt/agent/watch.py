@@ -19,6 +19,7 @@ from pathlib import Path
 
 import msgspec
 
+from mithril_ckpt._native import memory_file
 from mithril_ckpt.agent.registry import peer_process
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.format.messages import Done, Heartbeat, Node, Vigil, Watching
@@ -108,9 +109,8 @@ class Watch:
         self._secret, self._on_fault, self._lease_s = secret, on_fault, lease_s
         self._followed: dict[str, _Followed] = {}
         self._closed = threading.Event()
-        descriptor, taken = os.memfd_create("mithril-lifeline"), threading.Event()
+        descriptor, taken = memory_file("mithril-lifeline", mmap.PAGESIZE), threading.Event()
         try:
-            os.ftruncate(descriptor, mmap.PAGESIZE)
             lifeline = _Lifeline(descriptor)
             lifeline.initialize()
             threading.Thread(

@@ -3,7 +3,6 @@
 import os
 import platform
 import secrets
-import select
 import shutil
 import signal
 import tempfile
@@ -14,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from mithril_ckpt import _native
-from mithril_ckpt.agent.registry import agents
+from mithril_ckpt.agent.registry import agents, await_exit
 from mithril_ckpt.bench.launch import launch
 from mithril_ckpt.bench.results import Outcome
 from mithril_ckpt.bench.settings import ROWS, Order, Settings
@@ -101,13 +100,9 @@ def _check_room(settings: Settings, folder: str) -> None:
 def _end_agents(sockets: Path) -> None:
     """Only a run that was cut short has any. They would go on writing into the folder."""
     for agent in agents(sockets):
-        with suppress(ProcessLookupError):
-            process = os.pidfd_open(agent.pid)
-            try:
-                signal.pidfd_send_signal(process, signal.SIGKILL)
-                select.select([process], [], [], 60)
-            finally:
-                os.close(process)
+        with suppress(OSError):
+            os.kill(agent.pid, signal.SIGKILL)
+            await_exit(agent.pid, timeout_s=60)
 
 
 def _remove_remote(url: str, options: Mapping[str, Any]) -> None:

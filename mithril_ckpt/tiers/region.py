@@ -4,7 +4,6 @@ A region is a memfd: it needs no /dev/shm, passes over a Unix socket, and lives 
 """
 
 import errno
-import fcntl
 import os
 import re
 import weakref
@@ -64,12 +63,9 @@ class Region:
         if nbytes < 0 or nbytes % _HUGE_PAGE_BYTES:
             raise InvalidArgument(f"A region's size must be a multiple of 2 MiB, not {nbytes} bytes.")
         require_memory(nbytes, "a slot")
-        fd = os.memfd_create("mithril-slot", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
         try:
-            os.ftruncate(fd, nbytes)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL)
+            fd = _native.memory_file("mithril-slot", nbytes)
         except OSError as error:
-            os.close(fd)
             if error.errno == errno.EFBIG:
                 raise OutOfMemory(f"A slot of {_size(nbytes)} is over `ulimit -f`. Raise it.") from error
             raise

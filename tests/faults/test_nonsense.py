@@ -13,6 +13,7 @@ import pytest
 from msgspec.structs import replace
 
 import mithril_ckpt as mc
+from mithril_ckpt._native import memory_file
 from mithril_ckpt.agent.client import Session
 from mithril_ckpt.agent.registry import Address
 from mithril_ckpt.format import events, paths, records
@@ -185,7 +186,7 @@ def test_messages_out_of_turn_and_wrong_descriptors(target):
         target.say([attach, plain(message), plain(message)])
         target.assert_well()
     read_end, write_end = os.pipe()
-    empty = os.memfd_create("empty")
+    empty = memory_file("empty", 0)
     for descriptors in ([], [read_end], [empty], [empty] * 100):
         assert target.say([m.Vigil("token")], descriptors)
         target.say([attach, begin], descriptors)
