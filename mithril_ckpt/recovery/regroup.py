@@ -199,7 +199,7 @@ class Regroup:
             if durable:
                 self._custody.release(opening.members)
             handle = self._ckpt.save(step, self._custody.to_save(), durable=durable)
-            handle.wait(None if durable else "memory")
+            handle.wait("remote" if durable else "memory")
 
     def _fetch(self, opening: View, seat: Seat, step: int) -> None:
         if not seat.synced:

@@ -22,6 +22,11 @@ def dropped(tracked: Tracked, tier: TierName) -> SnapshotDropped | None:
     )
 
 
+def may_skip(tier: TierName, timed: frozenset[TierName]) -> bool:
+    """Whether the tier promises only a recent step, so that a newer one may take this one's turn."""
+    return tier == "peer" or tier in timed
+
+
 class SaveHandle:
     """One saved step on its way through the tiers `"memory"`, `"peer"`, `"local"` and `"remote"`.
 
@@ -46,7 +51,7 @@ class SaveHandle:
             self._reached("memory")
 
     def wait(self, tier: str | None = None, timeout: Duration | None = None) -> None:
-        """Return once the step is complete in `tier` for all ranks; by default the slowest it is bound for.
+        """Return once the step is complete in `tier` for all ranks; by default in every tier it is bound for.
 
         `timeout` bounds the whole wait. Without it, the Checkpointer's timeout counts time without progress.
         """
@@ -81,9 +86,7 @@ class SaveHandle:
         fate = self._tracked.fate
         undecided = "memory" not in fate.complete
         if wanted is None:
-            return (
-                "memory" if undecided and self._timed else next(t for t in reversed(TIERS) if t in fate.bound)
-            )
+            return "memory" if undecided and self._timed else self._slowest_owed()
         if wanted in fate.bound:
             return wanted
         if undecided and wanted in self._timed:
@@ -95,11 +98,17 @@ class SaveHandle:
         )
         raise InvalidArgument(f"step {self.step} is not bound for the {wanted} tier: {cure}")
 
+    def _slowest_owed(self) -> TierName:
+        """A faster tier that has passed the step over is not owed: the slowest one holds it."""
+        tracked, fate = self._tracked, self._tracked.fate
+        slowest, *faster = (tier for tier in reversed(TIERS) if tier in fate.bound)
+        owed = (tier for tier in faster if not (may_skip(tier, self._timed) and dropped(tracked, tier)))
+        return next((tier for tier in (slowest, *owed) if tier not in fate.complete), slowest)
+
     def _finished(self, wanted: TierName | None) -> Callable[[], bool]:
         def finished() -> bool:
-            if not self._reached("memory"):
-                return False
-            return self._reached(self._awaited(wanted))
+            with self._waiter.changed:  # News between two looks could hide a tier that is still owed.
+                return self._reached("memory") and self._reached(self._awaited(wanted))
 
         return finished
 

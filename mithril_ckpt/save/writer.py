@@ -13,7 +13,7 @@ from mithril_ckpt.format.messages import TIERS, Fate, Job, TierName
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.flight import Flight
-from mithril_ckpt.save.handle import SaveHandle, dropped
+from mithril_ckpt.save.handle import SaveHandle, dropped, may_skip
 from mithril_ckpt.save.hooks import StepHooks
 from mithril_ckpt.save.waiter import Waiter
 from mithril_ckpt.snapshot.copier import Copier
@@ -122,7 +122,7 @@ class Writer:
                     self._drops = 0 if "memory" in fate.complete else self._drops + 1
                     self.counters["dropped"] += "memory" not in fate.complete
                 lost = [tier for tier in TIERS if tier in (fate.failed & fate.bound) - fate.complete]
-                unplanned = [tier for tier in lost if tier != "peer" and tier not in self._options.timed]
+                unplanned = [tier for tier in lost if not may_skip(tier, self._options.timed)]
                 if unplanned and not tracked.reported and not tracked.warned:
                     tracked.warned = True
                     losses.append(dropped(tracked, unplanned[0]))

@@ -1,0 +1,72 @@
+"""A wait that names no tier means every tier that the step is bound for."""
+
+import itertools
+from datetime import timedelta
+
+import pytest
+
+import mithril_ckpt as mc
+from mithril_ckpt.format.messages import Fate
+from tests.distributed.calls import save_own
+from tests.support.agents import eventually
+from tests.support.runs import close_run, committed, local_folder, open_run, save_steps
+
+pytestmark = pytest.mark.filterwarnings("ignore:the local tier of node")
+
+
+@pytest.fixture
+def blocked(tmp_path):
+    """A file where the local tier needs a folder."""
+    (tmp_path / "disk").touch()
+    return tmp_path / "disk"
+
+
+def test_a_step_that_is_in_the_root_but_not_on_the_disk_is_not_done(tmp_path, blocked):
+    with mc.Checkpointer(tmp_path / "run", local_dir=blocked / "local") as ckpt:
+        handle = save_steps(ckpt, [1])
+        handle.wait("remote")
+        assert not handle.done()
+        with pytest.raises((mc.Timeout, mc.StorageError), match="local tier"):
+            handle.wait(timeout=0.05)
+        blocked.unlink()
+        handle.wait()
+        assert handle.done() and committed(local_folder(blocked / "local")) == [1]
+
+
+def test_a_timed_local_tier_may_give_a_steps_turn_to_a_newer_one(tmp_path, blocked):
+    every = dict.fromkeys(("local_every", "remote_every"), timedelta(microseconds=1))
+    with mc.Checkpointer(tmp_path / "run", local_dir=blocked / "local", **every) as ckpt:
+        first, steps = save_steps(ckpt, [1]), itertools.count(2)
+        first.wait("remote")
+        assert not first.done()
+        eventually(lambda: save_steps(ckpt, [next(steps)]) and first.done())
+        first.wait()
+        with pytest.raises(mc.SnapshotDropped, match="a newer step took its turn"):
+            first.wait("local")
+        blocked.unlink()
+
+
+def is_done(me):
+    return me.handle.done()
+
+
+def hear_that_the_copy_was_overtaken(me):
+    """What an agent says when it finds a newer step on the peers, as it may after a restart."""
+    snapshot = me.handle._tracked.fate.snapshot
+    me.ckpt._session.learn(Fate(snapshot, failed=frozenset({"peer"}), reason="overtaken"))
+
+
+def wait(me, tier=None):
+    me.handle.wait(tier)
+
+
+def test_the_peer_copy_is_awaited_unless_it_was_overtaken(tmp_path, launch):
+    job = launch.job("ab")
+    job.call(open_run, tmp_path, peer_bytes_per_s=1000)
+    job.call(save_own, [1], "remote", 2_000_000)
+    assert job.call(is_done) == [False, False]
+    job[0].call(hear_that_the_copy_was_overtaken)
+    job.call(wait)
+    with pytest.raises(mc.SnapshotDropped, match="peer tier: overtaken"):
+        job[1].call(wait, "peer")
+    job.call(close_run)
