@@ -25,16 +25,18 @@ def load(
     *,
     epoch: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    timeout: Duration = DEFAULT_TIMEOUT_S,
 ) -> dict[Any, Any]:
     """A step from `root` as nested dicts of whole CPU tensors, in this process alone.
 
     `step` is a number or a pin's name; by default the newest. `keys` picks top-level keys.
+    `timeout` is the longest wait for a service that throttles.
 
     >>> model.load_state_dict(mc.load("s3://bucket/run-7", keys=["model"])["model"])
     """
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable | None):
         raise InvalidArgument(f"keys must be a list of top-level keys, such as [{keys!r}]")
-    source = Root.at(root, storage_options)
+    source = Root.at(root, storage_options, timeout_s=seconds(timeout, "timeout"))
     loaded: dict[Any, Any] = _read(
         source, Board.alone(), step, epoch, lambda saved, _: plan_load(saved, keys)
     )[1]
@@ -58,7 +60,8 @@ def load_into(
 
     >>> mc.load_into({"model": model}, "s3://bucket/pretrained", strict=False).skipped
     """
-    source, board = Root.at(root, storage_options), Board.of(process_group, seconds(timeout, "timeout"))
+    timeout_s = seconds(timeout, "timeout")
+    source, board = Root.at(root, storage_options, timeout_s=timeout_s), Board.of(process_group, timeout_s)
     planner = in_place(state, Place(board.ranks, board.rank), strict=strict)
     return _read(source, board, step, epoch, planner)[0]
 

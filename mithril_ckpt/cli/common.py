@@ -13,6 +13,7 @@ from mithril_ckpt.agent.registry import Address, agents, node_name
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.messages import TierName
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.restore.sources import Holder, Sources
 from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.root import Root
@@ -98,7 +99,7 @@ def open_sources(
 
     It starts no agent and claims nothing. Unless `must_exist` is false, a root with no run in it is an error.
     """
-    store = Root.at(root, parse_storage_options(storage_options))
+    store = Root.at(root, parse_storage_options(storage_options), timeout_s=DEFAULT_TIMEOUT_S)
     folders = [_local_dir(given) for given in local_dirs or ()]
     if must_exist:
         require_run(store)

@@ -21,6 +21,7 @@ from mithril_ckpt.convert.publish import local_path
 from mithril_ckpt.convert.step import open_step
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.tiers.root import Root
 
 
@@ -116,7 +117,7 @@ def import_(
 ) -> None:
     """Start a new run from a safetensors, torch.save or DCP checkpoint."""
     origin, options = local_path(source, "SOURCE"), parse_storage_options(storage_option)
-    target = Root.at(root, options)
+    target = Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S)
     # A claim is enough: its job may be training on other machines, and saving here would fence it.
     if target.epochs() or target.committed() or target.started():
         raise InvalidArgument(f"{target.where} already holds a run. Import into a new root.")

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.step import OpenStep, with_snapshot
 from mithril_ckpt.convert.zarr_layout import Layout
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, seconds
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
 
@@ -20,11 +21,13 @@ def open_zarr(
     *,
     epoch: int | None = None,
     storage_options: Mapping[str, Any] | None = None,
+    timeout: Duration = DEFAULT_TIMEOUT_S,
 ) -> "zarr.Group":
     """A step from `root` with each tensor as a lazy array of its global shape, however it was sharded.
 
     Indexing reads and verifies only the chunks that it touches. A dtype that Zarr lacks, such as bfloat16,
     comes as unsigned integers with the same bits; `array.attrs["dtype"]` names the real one.
+    `timeout` is the longest wait for a service that throttles.
 
     >>> mc.open_zarr("s3://bucket/run-7")["model/embed.weight"][:8]
     """
@@ -33,7 +36,7 @@ def open_zarr(
 
     from mithril_ckpt.integrations.zarr_store import StepStore
 
-    source = Root.at(root, storage_options)
+    source = Root.at(root, storage_options, timeout_s=seconds(timeout, "timeout"))
     opened = with_snapshot(Sources(source), step, epoch, OpenStep)
     layout = Layout(opened.snapshot, [(tensor.path, tensor) for tensor in opened.tensors], opened.read)
     store = StepStore(layout, f"{opened.snapshot} of {source.where}")

@@ -22,6 +22,7 @@ from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.tiers.retry import while_backing_off
 from mithril_ckpt.world.board import Board, using_store
 
 Planner = Callable[[SavedState, Choice], Plan]
@@ -107,11 +108,14 @@ class Restorer:
 
         while True:
             kinds = tuple[int | str | None, int | None], Offer
-            offer = board.agree((self._step, self._epoch), decide, kinds, "call restore")
+            # A rank that waits for a throttling root is not stuck, and will say why if it gives up.
+            with while_backing_off(board.beat):
+                offer = board.agree((self._step, self._epoch), decide, kinds, "call restore")
             if offer.choice is None:
                 return offer, None
             try:
-                bytes_by_tier, skipped = self._attempt(offer.choice, planner)
+                with while_backing_off(board.beat):
+                    bytes_by_tier, skipped = self._attempt(offer.choice, planner)
             except Damaged as error:
                 self._faults.append(str(error))
                 continue

@@ -1,9 +1,7 @@
 """Runs a plan's reads: only the blocks that it needs, from all saved ranks at once. No torch."""
 
-import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from itertools import chain, zip_longest
 from typing import Protocol
 
@@ -13,6 +11,7 @@ from numpy.typing import NDArray
 from mithril_ckpt.format.pieces import Geometry
 from mithril_ckpt.restore.pieces import Pieces, Span
 from mithril_ckpt.restore.runs import Runs
+from mithril_ckpt.tiers.parallel import in_parallel
 
 _RANKS_AT_ONCE = 8
 
@@ -95,23 +94,10 @@ def transfer(
     ranks = [_RankReads(pieces, rank, reads[rank], sink) for rank in order if len(reads[rank])]
     if not ranks:
         return
-    tasks = list(_in_turns(ranks))
-    queue, failed = iter(tasks), threading.Event()
 
-    def work() -> None:
-        try:
-            for rank, span in queue:
-                if failed.is_set():
-                    return
-                pieces.read(rank.rank, span, rank.consume)
-                progress()
-        except BaseException:
-            failed.set()
-            raise
+    def read(task: tuple[_RankReads, Span]) -> None:
+        rank, span = task
+        pieces.read(rank.rank, span, rank.consume)
+        progress()
 
-    lanes = min(len(tasks), max(pieces.lanes(rank.rank) for rank in ranks))
-    with ThreadPoolExecutor(max(1, lanes - 1), "mithril restore") as pool:
-        helpers = [pool.submit(work) for _ in range(lanes - 1)]
-        work()
-    for helper in helpers:
-        helper.result()
+    in_parallel(read, list(_in_turns(ranks)), max(pieces.lanes(rank.rank) for rank in ranks))

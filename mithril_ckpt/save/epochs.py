@@ -30,7 +30,10 @@ def claim_without_restore(sources: Sources, token: str) -> Claim:
 
 def take(root: Root, claim: Claim, *, first_rank: bool) -> None:
     root.claim(claim)
-    if first_rank and claim.epoch == 1:
+    if not first_rank:
+        return
+    root.make_groups(claim.run)
+    if claim.epoch == 1:
         found = probe(root.store)
         if found.writable and not found.exclusive_create:
             warn(str(found.error))

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TypeVar
 
@@ -11,11 +10,14 @@ from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.messages import Holdings
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Commit
+from mithril_ckpt.tiers.parallel import in_parallel
 from mithril_ckpt.tiers.store import Store, final_name, is_temporary, temporary_key
 from mithril_ckpt.tiers.tier import Reader, Scratch, check_window, checked_crcs, reading
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_UNFINISHED_REMEMBERED = 64
 
 
 class DurableTier:
@@ -23,6 +25,8 @@ class DurableTier:
         self.store = store
         self.where = store.url
         self._has_groups = False
+        # By folder: the piece whose `put` failed there, and the chunks that it had staged.
+        self._unfinished: dict[str, tuple[Receipt, set[int]]] = {}
 
     @property
     def lanes(self) -> int:
@@ -30,10 +34,7 @@ class DurableTier:
 
     def at_once(self, call: Callable[[U], T], items: Sequence[U]) -> list[T]:
         """The results in order, with several requests in flight."""
-        if len(items) < 2 or self.lanes == 1:
-            return list(map(call, items))
-        with ThreadPoolExecutor(self.lanes) as pool:
-            return list(pool.map(call, items))
+        return in_parallel(call, items, self.lanes)
 
     def record(self, key: str, kind: type[T]) -> T | None:
         """A stored record, or None if there is none."""
@@ -83,31 +84,50 @@ class DurableTier:
     def put(
         self, receipt: Receipt, source: Reader, where: str, progress: Callable[[int], None] = lambda _: None
     ) -> None:
-        """Store a piece, its receipt last. Bytes are verified on the way, so damage never spreads."""
+        """Store a piece, its receipt last. Bytes are verified on the way, so damage never spreads.
+
+        After a failure, the next call for that piece goes on from the chunks that this one staged.
+        `progress` hears the count of staged chunks as it grows, on one thread at a time.
+        """
         with reading():
             manifest = source.manifest()
         crcs, chunk_bytes = checked_crcs(manifest, receipt, where), receipt.geometry.chunk_bytes
         folder = paths.piece_folder(receipt.snapshot, receipt.rank)
-        scratch, failed = Scratch(), threading.Event()
+        scratch, counting = Scratch(), threading.Lock()
+        earlier, staged = self._unfinished.pop(folder, (receipt, set[int]()))
+        if earlier != receipt:
+            staged.clear()
 
-        def put_chunk(index: int) -> None:
-            if failed.is_set():
-                return
-            try:
-                with reading():
-                    chunk = _read_chunk(source, index * chunk_bytes, chunk_bytes, scratch)
-                check_window(chunk, index * chunk_bytes, crcs, receipt, where)
-                self.store.stage(f"{folder}/c/{index}", chunk)
-            except BaseException:
-                failed.set()
-                raise
+        def stage(index: int) -> None:
+            with reading():
+                chunk = _read_chunk(source, index * chunk_bytes, chunk_bytes, scratch)
+            check_window(chunk, index * chunk_bytes, crcs, receipt, where)
+            self.store.stage(f"{folder}/c/{index}", chunk)
+            with counting:
+                staged.add(index)
+                progress(len(staged))
 
-        with ThreadPoolExecutor(self.lanes) as pool:
-            for index, _ in enumerate(pool.map(put_chunk, range(receipt.geometry.chunks))):
-                progress(index + 1)
-        self.store.sync(f"{folder}/c")
-        self.store.put(f"{folder}/manifest.json", manifest)
-        self.store.put(f"{folder}/{paths.NODE}", records.encode_array(receipt))
+        def stage_the_rest() -> None:
+            self.at_once(stage, [index for index in range(receipt.geometry.chunks) if index not in staged])
+
+        try:
+            resumed = bool(staged)
+            stage_the_rest()
+            if resumed:  # Retention may have deleted the earlier chunks since.
+                present = set(self.store.children(f"{folder}/c"))
+                staged.difference_update([index for index in staged if str(index) not in present])
+                stage_the_rest()
+            # The kernel reports a lost write only once, so after a failed sync no chunk counts as staged.
+            unsynced, staged = staged, set()
+            self.store.sync(f"{folder}/c")
+            staged = unsynced
+            self.store.put(f"{folder}/manifest.json", manifest)
+            self.store.put(f"{folder}/{paths.NODE}", records.encode_array(receipt))
+        except BaseException:
+            self._unfinished[folder] = receipt, staged
+            for abandoned in list(self._unfinished)[:-_UNFINISHED_REMEMBERED]:
+                self._unfinished.pop(abandoned, None)
+            raise
 
     def commit(self, receipts: Iterable[Receipt]) -> None:
         ordered = sorted(receipts, key=lambda receipt: receipt.rank)

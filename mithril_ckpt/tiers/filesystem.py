@@ -124,12 +124,20 @@ class FilesystemDriver:
     def explain(self, error: Exception) -> tuple[str, str, bool]:
         if isinstance(error, _BadRoot):
             return str(error), "Create it, or fix the root.", False
+        cause = f"{type(error).__name__}: {error}"
+        status = _http_status(error)
+        if status in (401, 403):
+            return cause, "Check the credentials, and let them read, write, delete and list objects.", False
+        if status:
+            return cause, _CHECK, status in (408, 409, 429) or status >= 500
         if isinstance(error, OSError):
             return explain_os_error(error)
-        cause = f"{type(error).__name__}: {error}"
         if isinstance(error, ImportError):
             return cause, "Install the fsspec plugin for this protocol.", False
         return cause, _CHECK, not isinstance(error, TypeError | ValueError | NotImplementedError)
+
+    def is_throttling(self, error: Exception) -> bool:
+        return _http_status(error) == 429 or getattr(error, "error_code", None) == "ServerBusy"  # Azure's.
 
     def _locate(self, key: str) -> tuple[Any, str]:
         if os.getpid() not in self._opened:
@@ -173,6 +181,14 @@ class FilesystemDriver:
             fs.info(bucket)
         except FileNotFoundError:
             raise _BadRoot(f"the bucket {bucket} does not exist") from None
+
+
+def _http_status(error: Exception) -> int:
+    """The service's refusal, wherever a plugin keeps it; 0 if there was none."""
+    if type(error) is OSError and str(error).startswith("Forbidden"):  # All that gcsfs leaves of a 403.
+        return 403
+    found = (getattr(error, name, None) for name in ("status_code", "status", "code"))
+    return next((status for status in found if isinstance(status, int) and 400 <= status < 600), 0)
 
 
 class _BadRoot(Exception):

@@ -1,9 +1,15 @@
-"""Which failures are worth another try, and the few quick tries that a store makes by itself."""
+"""Which failures are worth another try, and how long a store goes on trying by itself.
+
+A service that throttles is alive and asks for patience, so it is waited for until the caller's timeout.
+Any other passing fault gets a few quick tries only: the service may be gone, and the caller should know.
+"""
 
 import errno
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from mithril_ckpt.errors import StorageError
@@ -13,7 +19,12 @@ T = TypeVar("T")
 PAUSES_S = (0.05, 0.15, 0.4, 1.0)
 # After a try this slow (a stall), the caller hears of the failure rather than waiting through more.
 BUDGET_S = 20.0
+# For callers that give no timeout, such as the agent. It outlasts a limit of one write a second to a key.
+BRIEF_TIMEOUT_S = 2.0
+_FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 4.0
+_TICK_S = 0.1
 
+_ticks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("ticks", default=())
 # Not the global generator: that one is training state. Not seeded either: ranks must not retry in step.
 _jitter = random.SystemRandom()
 
@@ -36,6 +47,10 @@ class DiskFull(StorageError):
     """A folder's disk or quota is used up. Not transient, but deleting there may cure it."""
 
 
+class Throttled(StorageError):
+    """The service is up, and asks for fewer requests."""
+
+
 def explain_os_error(error: OSError) -> tuple[str, str, bool]:
     """The cause, the cure, and whether it is transient: it is, unless it is known to need a person."""
     cure = _CURES.get(errno.EACCES if isinstance(error, PermissionError) else error.errno or 0)
@@ -43,14 +58,49 @@ def explain_os_error(error: OSError) -> tuple[str, str, bool]:
     return cause, cure or "Check the disk, the mount or the network.", cure is None
 
 
-def retrying(attempt: Callable[[], T], kind: type[StorageError] = StorageError, most: int | None = None) -> T:
-    """Call `attempt`, and again after each of a few short pauses while it fails transiently with `kind`."""
-    deadline = time.monotonic() + BUDGET_S
-    for pause_s in PAUSES_S[:most]:
+def retrying(
+    attempt: Callable[[], T],
+    kind: type[StorageError] = StorageError,
+    most: int | None = None,
+    *,
+    timeout_s: float | None = None,
+) -> T:
+    """Call `attempt`, and again while it fails transiently with `kind`.
+
+    That is after each of `most` short pauses, or for `timeout_s` if it is throttled.
+    """
+    pauses, backoff_s = iter(PAUSES_S[:most]), _FIRST_BACKOFF_S
+    answered_s, deadline_s = time.monotonic(), None
+    while True:
         try:
             return attempt()
-        except kind as error:
-            if not error.transient or time.monotonic() > deadline:
+        except Throttled:
+            pauses, answered_s = iter(PAUSES_S[:most]), time.monotonic()
+            if deadline_s is None:
+                deadline_s = answered_s + (BRIEF_TIMEOUT_S if timeout_s is None else timeout_s)
+            if answered_s >= deadline_s:
                 raise
-        time.sleep(pause_s * _jitter.uniform(0.5, 1.5))
-    return attempt()
+            _back_off(min(deadline_s, answered_s + backoff_s * _jitter.uniform(0.5, 1.5)))
+            backoff_s = min(_LONGEST_BACKOFF_S, 2 * backoff_s)
+        except kind as error:
+            pause_s = next(pauses, None)
+            if pause_s is None or not error.transient or time.monotonic() > answered_s + BUDGET_S:
+                raise
+            time.sleep(pause_s * _jitter.uniform(0.5, 1.5))
+
+
+@contextmanager
+def while_backing_off(tick: Callable[[], None]) -> Iterator[None]:
+    """Have `tick` called often while a request in this context waits out throttling. It may raise."""
+    token = _ticks.set((*_ticks.get(), tick))
+    try:
+        yield
+    finally:
+        _ticks.reset(token)
+
+
+def _back_off(until_s: float) -> None:
+    while (left_s := until_s - time.monotonic()) > 0:
+        for tick in _ticks.get():
+            tick()
+        time.sleep(min(left_s, _TICK_S))

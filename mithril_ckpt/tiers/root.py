@@ -40,7 +40,8 @@ class Root(DurableTier):
         *,
         timeout_s: float | None = None,
     ) -> "Root":
-        return cls(open_store(root, storage_options))
+        """`timeout_s` is how long a throttled request is tried again; by default, for a moment."""
+        return cls(open_store(root, storage_options, timeout_s))
 
     @classmethod
     def at_canonical(cls, url: str, storage_options: Mapping[str, Any] | None = None) -> "Root":
@@ -95,7 +96,6 @@ class Root(DurableTier):
                 f"another job claimed epoch {claim.epoch} of {self.where} first. Stop this job, or "
                 "call restore() again to take the run over."
             )
-        self.make_groups(claim.run)
 
     def check_run(self, run: str, epoch: int) -> None:
         """Refuse to write into a root that was deleted, or that now holds another run."""

@@ -47,20 +47,26 @@ def canonical(root: str | os.PathLike[str]) -> str:
     return _real_path(text)
 
 
-def open_store(root: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None) -> Store:
+def open_store(
+    root: str | os.PathLike[str],
+    storage_options: Mapping[str, Any] | None = None,
+    timeout_s: float | None = None,
+) -> Store:
     """The store at `root`. Nothing is read, written or connected to until it is used."""
     url = canonical(root)
-    return store_at(url, _with_fsspec_config(url, storage_options))
+    return store_at(url, _with_fsspec_config(url, storage_options), timeout_s)
 
 
-def store_at(url: str, storage_options: Mapping[str, Any] | None = None) -> Store:
+def store_at(
+    url: str, storage_options: Mapping[str, Any] | None = None, timeout_s: float | None = None
+) -> Store:
     """The store at a canonical `url`. Opening it makes no call on that place, which may be a hung mount."""
     options = _checked_options(storage_options)
     if url.startswith("/"):
         return DiskStore(url)
     from mithril_ckpt.tiers.bucket import BucketStore
 
-    return BucketStore(url, options)
+    return BucketStore(url, options, timeout_s)
 
 
 def portable_options(url: str, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:

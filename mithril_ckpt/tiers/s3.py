@@ -7,21 +7,24 @@ import os
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
+from mithril_ckpt._native import crc32c
 from mithril_ckpt.tiers.s3_client import Request, S3Client
 from mithril_ckpt.tiers.s3_reads import read_range
 
 _SLICE_BYTES = 512 << 10
 _SMALL_BYTES = 256 << 10
+_CHECKSUM_HEADERS = ("content-md5", "x-amz-checksum-", "x-amz-sdk-checksum-")
 
 _RENEWABLE = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _TRANSIENT = {
-    *("SlowDown", "InternalError", "ServiceUnavailable", "RequestTimeout", "OperationAborted", "BadDigest"),
-    *("ConditionalRequestConflict", "IncompleteBody", "Throttling"),
+    *("InternalError", "ServiceUnavailable", "RequestTimeout", "OperationAborted", "BadDigest"),
+    *("ConditionalRequestConflict", "IncompleteBody"),
     *("XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"),
 }
 _CHECK_CREDENTIALS = "Check the credentials in storage_options or the AWS environment variables."
 _CHECK_SERVICE = "Check the service, the network and storage_options['endpoint_url']."
 _CHECK_OPTIONS = "Check storage_options against what the service supports."
+_ALLOW_KMS = "Allow kms:GenerateDataKey and kms:Decrypt on the bucket's key, and check that it is enabled."
 _CURES = {
     "AccessDenied": "Allow s3:GetObject, PutObject, DeleteObject and ListBucket for these credentials.",
     "InvalidAccessKeyId": _CHECK_CREDENTIALS,
@@ -104,7 +107,7 @@ class S3Driver:
         reply = self._client.run(lambda r: r.call("delete_objects", Bucket=self._bucket, Delete=batch))
         refused = [item for item in reply.get("Errors", ()) if item.get("Code") != "NoSuchKey"]
         if refused:
-            worst = min(refused, key=lambda item: item.get("Code") in _TRANSIENT)
+            worst = min(refused, key=lambda item: _may_pass(item.get("Code") or ""))
             raise _KeysRefused(worst, len(refused))
 
     def explain(self, error: Exception) -> tuple[str, str, bool]:
@@ -113,6 +116,11 @@ class S3Driver:
 
         code, status, message = _refusal(error)
         cause = f"{code}: {message}" if code else f"{type(error).__name__}: {error}"
+        if self.is_throttling(error):
+            return cause, _CHECK_SERVICE, True
+        if (code.startswith("KMS.") and status < 500) or (code == "AccessDenied" and "kms:" in message):
+            self._client.renew()
+            return cause, _ALLOW_KMS, False
         if code == "NoSuchBucket":
             return "the bucket does not exist", f"Create the bucket {self._bucket}, or fix the root.", False
         if code in _RENEWABLE or isinstance(error, exceptions.CredentialRetrievalError):
@@ -124,7 +132,7 @@ class S3Driver:
         if code in _CURES:
             return cause, _CURES[code], False
         if code or status:
-            transient = code in _TRANSIENT or status in (408, 409, 429) or status >= 500
+            transient = _may_pass(code) or status in (408, 409) or status >= 500
             return cause, _CHECK_SERVICE if transient or status == 404 else _CHECK_OPTIONS, transient
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             return cause, "Name the authority's certificate in AWS_CA_BUNDLE.", False
@@ -134,6 +142,10 @@ class S3Driver:
         if isinstance(error, (*network, exceptions.IncompleteReadError, ResponseParserError)):
             return cause, _CHECK_SERVICE, True
         return cause, _CHECK_OPTIONS, False
+
+    def is_throttling(self, error: Exception) -> bool:
+        code, status, _ = _refusal(error)
+        return status == 429 or bool(code and _is_throttling(code))
 
     def _object(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
@@ -191,6 +203,9 @@ class _Upload:
         self._at = offset + (0, self._at, len(self._view))[whence]
         return self._at
 
+    def crc32c(self) -> int:
+        return crc32c(self._view)
+
     def read(self, size: int | None = -1) -> bytes:
         part = bytes(self._view[self._at : None if size is None or size < 0 else self._at + size])
         self._at += len(part)
@@ -221,12 +236,34 @@ def _refusal(error: Exception) -> tuple[str, int, str]:
     return details.get("Code") or "", status, details.get("Message") or f"HTTP {status}"
 
 
+def _is_throttling(code: str) -> bool:
+    from botocore.retries.standard import RetryContext, ThrottledRetryableChecker
+
+    reply = {"Error": {"Code": code.removeprefix("KMS.")}}  # S3 passes on the refusals of KMS.
+    return bool(ThrottledRetryableChecker().is_retryable(RetryContext(1, parsed_response=reply)))
+
+
+def _may_pass(code: str) -> bool:
+    return code in _TRANSIENT or _is_throttling(code)
+
+
 def _adjust_headers(request: Any, **_: object) -> None:
-    """Small bodies go without the wait for 100 Continue, and with a digest for the service to check."""
+    """Give a body a checksum for the service to check: one only, since R2 refuses two."""
+    if request.method not in ("PUT", "POST"):
+        return
+    headers = request.headers
     body = request.data.getvalue() if isinstance(request.data, io.BytesIO) else request.data
-    if isinstance(body, bytes) and request.method in ("PUT", "POST"):
-        del request.headers["Expect"]
-        # Some S3 look-alikes refuse a bulk delete that has only the newer checksums.
-        if "Content-MD5" not in request.headers:
-            digest = hashlib.md5(body, usedforsecurity=False).digest()
-            request.headers["Content-MD5"] = base64.b64encode(digest).decode()
+    if isinstance(body, bytes):
+        del headers["Expect"]  # A small body is not worth the wait for 100 Continue.
+    # botocore's own: on every bulk delete, and on an upload if the user has asked for one.
+    given = [name for name in headers if name.lower().startswith(_CHECKSUM_HEADERS)]
+    if request.context.get("endpoint_properties", {}).get("backend") == "S3Express":
+        # It refuses an MD5, and takes a CRC32C, which is cheap enough for chunks too.
+        if not given and isinstance(body, bytes | _Upload):
+            crc = crc32c(body) if isinstance(body, bytes) else body.crc32c()
+            headers["x-amz-checksum-crc32c"] = base64.b64encode(crc.to_bytes(4)).decode()
+    # Some S3 look-alikes refuse a bulk delete that has only the newer checksums.
+    elif isinstance(body, bytes) and (request.method == "POST" or not given):
+        for name in (*given, "Content-MD5"):
+            del headers[name]
+        headers["Content-MD5"] = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()

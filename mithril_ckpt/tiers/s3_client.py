@@ -133,7 +133,8 @@ class _Session:
             if self._client is None:
                 self._client = await self.fs.set_session()
                 self._client.meta.events.register("before-sign.s3", self._before_signing)
-                self._client.meta.events.register("before-send.s3", s3_reads.intercept)
+                # Not every request: signing one for S3 Express may first have to open a session.
+                self._client.meta.events.register("before-send.s3.GetObject", s3_reads.intercept)
         return self._client
 
     async def connections(self) -> Any:

@@ -14,7 +14,7 @@ class Store(Protocol):
     """Objects under one root, named by relative `a/b/c` keys. Safe to call from many threads.
 
     A missing object raises `FileNotFoundError`. Every other failure raises `StorageError`, after a few
-    retries with backoff if it is transient: a failure is never reported as absence.
+    retries if it is transient, or at the timeout if it is throttling: a failure is never reported as absence.
     """
 
     url: str

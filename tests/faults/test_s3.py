@@ -88,7 +88,7 @@ def test_no_failed_request_passes_for_a_new_run_or_an_older_step(bucket, proxy, 
         requests = {seen.path for seen in proxy.requests}
         assert sum("prefix=" in path for path in requests) >= 3
         for path in sorted(requests):
-            for kind in ("503", "gateway_404"):
+            for kind in ("unavailable", "gateway_404"):
                 fault = proxy.inject(kind, None, when=lambda seen, path=path: seen.path == path)
                 with pytest.raises(mc.StorageError):
                     ckpt.restore(state_at(0))
@@ -101,8 +101,8 @@ def test_a_claim_that_lands_unheard_just_before_an_outage_is_still_ours(bucket, 
     with mc.Checkpointer(root, storage_options=options) as ckpt:
         assert ckpt.restore(state_at(0)) is None
         lost = proxy.inject("lost_reply", method="PUT", path="/epochs/1/")
-        outage = proxy.inject("503", None, when=lambda _: lost.fired)
-        with pytest.raises(mc.StorageError, match="SlowDown"):
+        outage = proxy.inject("unavailable", None, when=lambda _: lost.fired)
+        with pytest.raises(mc.StorageError, match="ServiceUnavailable"):
             save_steps(ckpt, [1])
         assert bucket.keys() == ["run/epochs/1/zarr.json"]
         outage.stop()
@@ -126,7 +126,7 @@ def test_the_newest_step_is_found_on_the_second_page_of_a_listing(bucket, proxy,
         save_steps(ckpt, [1, 2])
     assert committed(root, options) == [2] and len(store.walk("commits")) == 1003
     assert_holds(mc.load(root, storage_options=options), 2)
-    fault = proxy.inject("503", None, path="continuation-token")
+    fault = proxy.inject("unavailable", None, path="continuation-token")
     with pytest.raises(mc.StorageError, match="Cannot list"):
         mc.load(root, storage_options=options)
     assert fault.fired

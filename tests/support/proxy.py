@@ -17,17 +17,18 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 
-def _error(status, code):
-    return status, f"<Error><Code>{code}</Code><Message>Injected by the proxy.</Message></Error>".encode()
+def refusal(status, code, message="Injected by the proxy."):
+    return status, f"<Error><Code>{code}</Code><Message>{message}</Message></Error>".encode()
 
 
 REPLIES = {
-    "503": _error(503, "SlowDown"),
-    "500": _error(500, "InternalError"),
-    "conflict": _error(409, "ConditionalRequestConflict"),
-    "expired": _error(400, "ExpiredToken"),
-    "denied": _error(403, "AccessDenied"),
-    "unsupported": _error(501, "NotImplemented"),
+    "503": refusal(503, "SlowDown"),
+    "unavailable": refusal(503, "ServiceUnavailable"),
+    "500": refusal(500, "InternalError"),
+    "conflict": refusal(409, "ConditionalRequestConflict"),
+    "expired": refusal(400, "ExpiredToken"),
+    "denied": refusal(403, "AccessDenied"),
+    "unsupported": refusal(501, "NotImplemented"),
     "gateway_200": (200, b"<html><body>Welcome</body></html>"),
     "gateway_404": (404, b"no route"),
     "gateway_502": (502, b"<html>Bad gateway"),

@@ -37,6 +37,7 @@ OPERATIONS = {
 @pytest.fixture(autouse=True)
 def no_pauses(monkeypatch):
     monkeypatch.setattr(retry, "PAUSES_S", (0, 0, 0))
+    monkeypatch.setattr(retry, "_FIRST_BACKOFF_S", 0.001)
 
 
 @pytest.fixture(params=["s3", "minio"])
@@ -76,12 +77,12 @@ def test_every_operation_rides_out_passing_faults(store, proxy):
 
 
 @on_moto
-@pytest.mark.parametrize("kind", ["503", "reset", "denied", "gateway_404"])
+@pytest.mark.parametrize("kind", ["unavailable", "reset", "denied", "gateway_404"])
 def test_an_outage_is_an_error_never_absence_and_its_end_is_noticed(store, proxy, kind):
     for operation, expected in OPERATIONS.values():
         with proxy.outage(kind) as outage, pytest.raises(StorageError, match=store.url) as caught:
             operation(store)
-        assert caught.value.transient == (kind in ("503", "reset"))
+        assert caught.value.transient == (kind in ("unavailable", "reset"))
         assert outage.fired >= 4 if caught.value.transient else outage.fired == 1
         assert operation(store) == expected
 
@@ -139,8 +140,8 @@ def test_over_a_thousand_keys(bucket, proxy, store):
     direct = open_store(f"{bucket.url}/run", bucket.options)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(direct.put, keys, [b""] * len(keys)))
-    second_page = proxy.inject("503", None, path="continuation-token")
-    with pytest.raises(StorageError, match="SlowDown"):
+    second_page = proxy.inject("500", None, path="continuation-token")
+    with pytest.raises(StorageError, match="InternalError"):
         store.walk("many")
     second_page.stop()
     assert store.walk("") == keys
