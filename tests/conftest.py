@@ -1,6 +1,7 @@
 """Every test gets its own socket folder, and must leave no agent running in it."""
 
 import os
+import subprocess
 
 import pytest
 
@@ -26,3 +27,14 @@ def sockets(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("MITHRIL_SOCKET_DIR", str(folder))
     yield folder
     kill_agents(folder)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    """A file system of 3 MiB."""
+    folder = tmp_path / "disk"
+    folder.mkdir()
+    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", folder]).returncode:
+        pytest.skip("mounting a small file system needs root")
+    yield folder
+    subprocess.run(["umount", "--lazy", folder], check=True)

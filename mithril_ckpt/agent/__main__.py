@@ -1,7 +1,6 @@
 """The agent as a trainer starts it: `ROOT NODE SOCKET_STEM LOCK_FD LISTENER_FD`."""
 
 import os
-import socket
 import sys
 from pathlib import Path
 
@@ -10,7 +9,8 @@ if __name__ == "__main__":
         os._exit(0)
 
     from mithril_ckpt.agent.daemon import serve
+    from mithril_ckpt.agent.listener import Listener
     from mithril_ckpt.agent.registry import Address
 
-    root, node, stem, _, listener = sys.argv[1:]
-    serve(Address(root, node, Path(stem)), socket.socket(fileno=int(listener)), resident=False)
+    root, node, stem, lock, sock = sys.argv[1:]
+    serve(Listener.inherit(Address(root, node, Path(stem)), int(lock), int(sock)), resident=False)

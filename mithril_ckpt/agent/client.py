@@ -3,14 +3,15 @@
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
 from mithril_ckpt.agent.core import background
 from mithril_ckpt.agent.fates import FateBook, merge
 from mithril_ckpt.agent.interrupts import interruptible_condition, uninterrupted
 from mithril_ckpt.agent.metrics import metrics_address
-from mithril_ckpt.agent.registry import Address, await_exit, linger_s
+from mithril_ckpt.agent.registry import Address, await_exit, linger_s, trainers_start_agents
+from mithril_ckpt.agent.starting import await_sidecar, connect_or_start
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import SnapshotId
@@ -21,6 +22,8 @@ M = TypeVar("M", bound=m.Message)
 _START_ATTEMPTS = 5
 _START_TIMEOUT_S = 60.0
 _EXIT_TIMEOUT_S = 30.0
+_DEATHS_IN_A_ROW = 8
+_LONG_LIFE_S = 300.0
 
 
 class Tracked:
@@ -41,6 +44,7 @@ class Session:
     def __init__(self, address: Address, local_dir: str | None, timeout_s: float) -> None:
         linger_s(), metrics_address()  # The agent could only log a bad value.
         self.address, self._local_dir, self._timeout_s = address, local_dir, timeout_s
+        self._starts_agents = trainers_start_agents()
         self.changed = interruptible_condition()
         self.regions: dict[int, Region] = {}
         self.granted: int | None = None
@@ -52,15 +56,21 @@ class Session:
         self._book = FateBook()
         self._listens: list[m.Listen] = []
         self._begin: tuple[m.Job, int] | None = None
+        self._last: m.Learn | None = None  # The step at which the job stops.
         self._kept: list[SnapshotId] | None = None  # None while the slots are not this job's.
         self._reply: m.Message | None = None
         self._asked: tuple[m.Message, int] | None = None  # The last request, and `restarts` at the time.
         self._ended = False
         self._dead = False
-        # Held while sending and while reconnecting, so a message goes to one agent or is in the replay.
+        self._deaths = 0  # In a row, of agents that were all `_stuck_at` the same work.
+        self._stuck_at: object = None
+        self._attached_s, self._log_bytes, self._deaths_log_bytes = time.monotonic(), 0, 0
+        # Held while sending and while replaying, so a message goes to the new agent or is in the replay.
         self._sending = threading.Lock()
         self._calling = threading.Lock()
-        self._channel, self._pid = self._attach()
+        self._channel: Channel
+        self._pid: int
+        self._attach()
         self._listener = background("mithril session", self._listen_for_news)
 
     # Requests.
@@ -85,7 +95,7 @@ class Session:
                 self._book = FateBook()
                 self.steps.clear()
             self._begin, self.blocker, self.pulse = (job, rank), None, m.Pulse()
-            self._kept = None
+            self._kept = self._last = None
         self._call(m.Begin(job, rank), m.Done)
         with self.changed:
             if not self._dead:
@@ -115,6 +125,13 @@ class Session:
                 self._learn(fate)
             self._send(m.Learn(fate))
 
+    def hurry(self, step: int) -> None:
+        """The job stops at this step, and may not have long: store the newest steps first."""
+        with uninterrupted(), self._sending:
+            if self._begin and not self._last:
+                self._last = m.Learn(m.Fate(SnapshotId(*self._begin[0].term, step)), last=True)
+                self._send(self._last)
+
     def tell(self, message: m.Message) -> None:
         with uninterrupted(), self._sending:
             self._send(message)
@@ -137,6 +154,10 @@ class Session:
         with self.changed:
             self.regions = {}
             self.changed.notify_all()
+
+    @property
+    def _patience_s(self) -> float:
+        return max(self._timeout_s, _START_TIMEOUT_S)
 
     def _send(self, message: m.Message) -> None:
         try:
@@ -161,7 +182,7 @@ class Session:
 
     def _await_reply(self, request: m.Message, restarts: int) -> m.Message | None:
         """None if the agent was replaced first."""
-        patience_s = max(self._timeout_s, _START_TIMEOUT_S)
+        patience_s = self._patience_s
         with self.changed:
             while self._reply is None and self.restarts == restarts:
                 if self._dead:
@@ -185,9 +206,8 @@ class Session:
                     self._channel.readable(None)  # The socket's timeout is for sends only.
                     self._hear(self._channel.receive())
                 except OSError:
-                    with self._sending:
-                        if not self._ended:
-                            self._replace_agent()
+                    if not self._ended:
+                        self._replace_agent()
         except CheckpointError as error:
             self.error = error
         finally:
@@ -238,38 +258,34 @@ class Session:
             if tracked.held and tracked.held.slot not in intact:
                 tracked.held = m.Held(tracked.held.receipt, b"", None)
 
-    def _attach(self) -> tuple[Channel, int]:
-        """Connect, starting the agent if need be, and bring it up to date."""
-        deadline_s, failures = time.monotonic() + _START_TIMEOUT_S, 0
-        cause: BaseException | None = None
-        while failures < _START_ATTEMPTS and time.monotonic() < deadline_s:
+    def _attach(self, *, restart: bool = False) -> None:
+        """Connect to an agent, and bring it up to date."""
+        for attempt in range(_START_ATTEMPTS):
+            self._attached_s, self._log_bytes = time.monotonic(), self.address.log_bytes()
             try:
-                try:
-                    channel = self.address.connect(max(self._timeout_s, _START_TIMEOUT_S))
-                except (FileNotFoundError, ConnectionRefusedError):
-                    self.address.spawn()
-                    channel = self.address.connect(max(self._timeout_s, _START_TIMEOUT_S))
-            except (FileNotFoundError, ConnectionRefusedError) as error:
-                cause = error  # Another process holds the lock: an agent is starting or leaving.
-                time.sleep(0.01)
-                continue
+                with ExitStack() as failing:
+                    channel = failing.enter_context(closing(self._connect()))
+                    with self._sending:
+                        self._pid, self._channel = self._replay(channel), channel
+                        with self.changed:
+                            self.restarts += restart
+                            self.changed.notify_all()
+                    failing.pop_all()
+                return
+            except CheckpointError:
+                raise
             except OSError as error:
-                raise CheckpointError(
-                    f"cannot start the agent in {self.address.stem.parent}: {error}"
-                ) from None
-            try:
-                return channel, self._replay(channel)
-            except BaseException as error:
-                channel.close()
-                if not isinstance(error, OSError):
-                    raise
-                failures, cause = failures + 1, error
-        raise CheckpointError(
-            f"the agent of node {self.address.node} does not start: {self.address.log_tail() or cause}"
-        )
+                cause = self.address.log_tail(self._log_bytes) or error
+            time.sleep(0.01 * 3**attempt)
+        raise CheckpointError(f"the agent of node {self.address.node} does not start: {cause}")
+
+    def _connect(self) -> Channel:
+        if self._starts_agents:
+            return connect_or_start(self.address, self._patience_s)
+        return await_sidecar(self.address, self._patience_s, self._timeout_s, lambda: self._ended)
 
     def _replay(self, channel: Channel) -> int:
-        pid = channel.call(m.Attach(self._local_dir), m.Attached).pid
+        pid = channel.call(m.Attach(self._local_dir, self._starts_agents), m.Attached).pid
         for listen in self._listens:
             channel.call(listen, m.Listening)
         if self._begin and not isinstance(self.error, Fenced):
@@ -285,11 +301,31 @@ class Session:
                 channel.expect(m.Done)
             except Fenced as error:
                 self.error = error
+            if self._last:
+                channel.send(self._last)
         return pid
 
     def _replace_agent(self) -> None:
-        self._channel.close()
-        self._channel, self._pid = self._attach()
+        with self._sending:
+            self._channel.close()
+        self._count_death()
+        self._attach(restart=True)
+
+    def _count_death(self) -> None:
+        """An agent that keeps dying at the same piece of work would hold its trainer up for ever."""
         with self.changed:
-            self.restarts += 1
-            self.changed.notify_all()
+            fates = [tracked.fate for tracked in self.steps.values() if not tracked.abandoned]
+            unfinished = [(fate.snapshot, sorted(fate.pending)) for fate in fates if fate.pending]
+            work = min(unfinished, default=None) or max((fate.snapshot for fate in fates), default=None)
+        in_vain = work == self._stuck_at and time.monotonic() - self._attached_s < _LONG_LIFE_S
+        self._deaths, self._stuck_at = self._deaths + 1 if in_vain else 1, work
+        if not in_vain:  # Since the first of them, for the last may not have written its error yet.
+            self._deaths_log_bytes = self._log_bytes
+        if self._deaths >= _DEATHS_IN_A_ROW:
+            cause = self.address.log_tail(self._deaths_log_bytes) or (
+                "it left no error, so it was killed. Look for the OOM killer in the kernel's log."
+            )
+            raise CheckpointError(
+                f"the agent of node {self.address.node} has died {self._deaths} times in a row without "
+                f"getting further. Steps that were stored are intact. The cause: {cause}"
+            )

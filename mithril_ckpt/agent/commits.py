@@ -5,6 +5,7 @@ from functools import partial
 from mithril_ckpt.agent.coordinator import Coordinator, name_ranks
 from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.lookout import Lookout
+from mithril_ckpt.agent.room import with_room
 from mithril_ckpt.agent.slots import Piece
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import StorageError
@@ -44,8 +45,8 @@ class Committer:
                     coordinator.acknowledge(snapshot, "local")
 
     def _seal(self, local: DurableTier | None, pieces: list[Piece]) -> None:
-        if local:
-            local.commit(piece.receipt for piece in pieces)
+        if local:  # With no room even for the record, the receipts beside the images vouch for the step.
+            with_room(self._agent, local, partial(local.commit, [piece.receipt for piece in pieces]))
         with self._agent.change() as ledger:
             for piece in pieces:
                 piece.sealed = True
@@ -88,10 +89,11 @@ class Committer:
             # Taken out first, so that a piece stored meanwhile puts it back for another look.
             world = uncommitted.pop(snapshot, None)
         try:
-            if target and world:
-                if isinstance(target, Root):
-                    target.check_run(run, snapshot.epoch)
+            if isinstance(target, Root) and world:
+                target.check_run(run, snapshot.epoch)
                 target.commit_if_whole(run, snapshot, world)
+            elif target and world:
+                with_room(self._agent, target, partial(target.commit_if_whole, run, snapshot, world))
         except BaseException:
             with self._agent.changed:
                 if world and run == self._agent.ledger.run:

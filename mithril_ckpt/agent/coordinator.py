@@ -137,7 +137,8 @@ class Coordinator:
             for fate in pending:
                 if "local" not in fate.pending:
                     continue
-                if "remote" not in due or "local" not in failing:
+                # One that is ready will complete, and nodes delete what they have of a step that failed.
+                if "remote" not in due or "local" not in failing or (fate.snapshot, "local") in self.ready:
                     return frozenset()
                 # A broken disk must not keep steps from the remote tier.
                 reason = "the local tier was failing, and a newer step took its turn"

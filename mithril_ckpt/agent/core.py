@@ -24,7 +24,10 @@ from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.tier import Reader
 
 log = logging.getLogger("mithril_ckpt.agent")
+# Activities whose failures are told apart.
 PRUNING = "retention"
+CROWDED = "making room"
+FULL = "finding room"
 _FAULTS_SHOWN = 16
 _PULSES_PER_S = 1000  # For all of a job's agents together: the coordinator hears each, and answers it.
 
@@ -34,6 +37,8 @@ class Trainer:
     """An attached process. It becomes a writer when it begins a job."""
 
     pid: int
+    has_news: Callable[[], bool]  # Whether its socket holds something that has not been read.
+    starts_agents: bool = True
     job: Job | None = None
     rank: int = 0
     has_slots: bool = False
@@ -48,6 +53,7 @@ class Trainer:
 class _Outage:
     since_s: float
     error: BaseException
+    tried_s: float = 0.0
     attempts: int = 0
 
 
@@ -103,7 +109,7 @@ class Agent:
         return [trainer for trainer in self.trainers if trainer.job and not trainer.fenced]
 
     def is_failing(self, tier: TierName) -> bool:
-        return any(at == tier for at, _ in self.outages)
+        return any(at == tier and activity != CROWDED for at, activity in self.outages)
 
     @contextmanager
     def change(self) -> Iterator[Ledger]:
@@ -156,7 +162,7 @@ class Agent:
 
     def begin(self, job: Job) -> None:
         """Switch to a newer job. Call inside `change`."""
-        root = Root.at(self.url, job.settings.storage_options)
+        root = Root.at_canonical(self.url, job.settings.storage_options)
         local_dir = job.settings.local_dir
         if self.job and self.job.claim != job.claim and self.writers():
             self.displace(job.claim)
@@ -202,7 +208,7 @@ class Agent:
                 self.take_pulse()
             return 0
         outage = self.outages.setdefault((tier, activity), _Outage(time.monotonic(), error))
-        outage.error, outage.attempts = error, outage.attempts + 1
+        outage.error, outage.tried_s, outage.attempts = error, time.monotonic(), outage.attempts + 1
         self.failures[tier] += 1
         if tier in DURABLE:
             self.last_error = Trouble(time.time(), self.node, tier, str(error))
@@ -221,8 +227,10 @@ class Agent:
                 str(o.error),
                 _may_pass(o.error),
                 o.attempts,
-                round(now_s - o.since_s, 1),
-                pruning=activity == PRUNING,
+                # A full disk is not tried again until its next step, and may have room by now.
+                round((o.tried_s if activity == FULL else now_s) - o.since_s, 1),
+                pruning=activity in (PRUNING, CROWDED),
+                full=activity in (FULL, CROWDED),
             )
             for (tier, activity), o in self.outages.items()
         )

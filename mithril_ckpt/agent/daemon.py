@@ -1,5 +1,6 @@
 """The agent process: its listeners, its workers, and when it leaves."""
 
+import faulthandler
 import logging
 import os
 import resource
@@ -14,17 +15,16 @@ from contextlib import closing, suppress
 from typing import NoReturn
 
 from mithril_ckpt.agent import links, reads, replication
-from mithril_ckpt.agent.commits import Committer
-from mithril_ckpt.agent.core import PRUNING, Agent, background, log
+from mithril_ckpt.agent.core import Agent, background, log
 from mithril_ckpt.agent.eventlog import EventLog
-from mithril_ckpt.agent.flush import Flusher
+from mithril_ckpt.agent.listener import Listener
 from mithril_ckpt.agent.lookout import Lookout
 from mithril_ckpt.agent.metrics import metrics_address, serve_metrics
-from mithril_ckpt.agent.registry import Address, linger_s, peer_process
-from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
+from mithril_ckpt.agent.registry import linger_s, peer_process
+from mithril_ckpt.agent.storing import Storing
+from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, needing_threads
 from mithril_ckpt.agent.trainers import TrainerSession
 from mithril_ckpt.agent.watch import Sentry
-from mithril_ckpt.agent.worker import Worker
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, StorageError
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.tiers.channel import Channel, ProtocolError
@@ -38,27 +38,42 @@ _SECRETS_KEPT = 16
 _HANDSHAKES_AT_ONCE = 64
 
 
-def serve(address: Address, listener: socket.socket, *, resident: bool) -> NoReturn:
+def serve(listener: Listener, *, resident: bool) -> NoReturn:
     """Run an agent in this process. A resident one frees its memory where another would exit."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
+    faulthandler.enable(all_threads=False)
 
-    def crash(failure: threading.ExceptHookArgs) -> None:
+    def crash(error: BaseException | None) -> NoReturn:
         # Half an agent would leave waits hanging. Trainers start a whole one and hand their slots back.
-        traceback.print_exception(failure.exc_value)
-        address.vacate(keep_log=True)
-        os._exit(1)
+        try:
+            account = "".join(traceback.format_exception(error))
+            if resident:
+                print(account, file=sys.stderr, flush=True)
+            with listener.address.open_log() as file:  # Where its trainers look for the cause.
+                file.write(account.encode(errors="replace"))
+            listener.vacate(keep_log=True)
+        finally:
+            os._exit(1)
 
-    threading.excepthook = crash
+    threading.excepthook = lambda failure: crash(failure.exc_value)
     # The coordinator has a link from every node, and the usual soft limit is 1,024 descriptors.
     with suppress(OSError, ValueError):
         resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
-    _Daemon(address, listener, resident).run()
+    try:
+        with needing_threads():
+            daemon = _Daemon(listener, resident)
+        daemon.run()
+    except InvalidArgument:
+        listener.vacate(keep_log=True)
+        raise
+    except Exception as error:
+        crash(error)
 
 
 class _Daemon:
-    def __init__(self, address: Address, listener: socket.socket, resident: bool) -> None:
-        self._address, self._listener, self._resident = address, listener, resident
-        self._agent = agent = Agent(address.root, address.node)
+    def __init__(self, listener: Listener, resident: bool) -> None:
+        self._listener, self._resident = listener, resident
+        self._agent = agent = Agent(listener.address.root, listener.address.node)
         self._lookout = Lookout(agent)
         self._sentry = Sentry()
         self.events = EventLog(agent)
@@ -66,36 +81,33 @@ class _Daemon:
             background("metrics", serve_metrics, agent, self.events, metrics)
         self._ports: dict[str, int] = {}
         self._handshakes = threading.Semaphore(_HANDSHAKES_AT_ONCE)
+        self._listening = threading.RLock()  # For `_listener`, `_accepting` and `_ports`.
+        self._accepting: socket.socket | None = None
         self._linger_s = linger_s()
         self._signalled = False
+        self._heirs: list[Channel] = []  # Each is a `mithril agent` that waits for the address.
+        self._waiting: set[Channel] = set()  # Each is a `mithril wait`.
         self._released = False  # The last trainer closed cleanly.
         self._visited = False
-        self._workers = []
-        for tier in m.DURABLE:
-            committer = Committer(agent, tier, self._lookout)
-            retention = (LocalRetention if tier == "local" else RemoteRetention)(agent, committer)
-            self._workers += [
-                Worker(agent, tier, "write", Flusher(agent, tier).pick),
-                Worker(agent, tier, "commit", committer.pick),
-                Worker(agent, tier, PRUNING, retention.pick),
-            ]
+        self._storing = Storing(agent, self._lookout)
 
     def run(self) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm sends its warning to every process.
+            signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
-        background("accept", self._accept, self._listener)
         agent = self._agent
         alone_since_s = moved_at_s = time.monotonic()
-        progress, draining = 0, False
+        progress, terminated, yielding = 0, False, False
         while True:
+            self.stay_reachable()
             time.sleep(_TICK_S)
             now_s = time.monotonic()
-            if self._signalled and not draining:
-                draining, moved_at_s = True, now_s
+            if self._signalled and not terminated:
+                terminated, moved_at_s = True, now_s
                 self.events.terminated()
-                with agent.change() as ledger:
-                    ledger.rescue(everything=True)
+                self._rescue()
             with agent.changed:
                 agent.tick(now_s)
                 self.events.gauges.sample()
@@ -103,27 +115,32 @@ class _Daemon:
                     alone_since_s = now_s
                 if agent.progress != progress:
                     progress, moved_at_s = agent.progress, now_s
-                if draining:
-                    # A trainer that is still running has the later steps mapped, and starts a new agent.
-                    pushed = self._is_idle() if not agent.writers() else self._has_rescued()
-                    if pushed or now_s - moved_at_s > _STUCK_AFTER_SIGTERM_S:
-                        self._exit(0 if pushed else 1)
+                # To those who watch a replica, an agent that goes is a fault. So an heir waits for its end.
+                yielded, yielding = yielding, bool(self._heirs) and not self._sentry.is_watching()
+                if yielding and not yielded:
+                    self._rescue()
+                if terminated or yielding:
+                    replaceable = self._heirs or all(trainer.starts_agents for trainer in agent.trainers)
+                    if not self._storing.has_rescued():
+                        if terminated and now_s - moved_at_s > _STUCK_AFTER_SIGTERM_S:
+                            self._exit(1)
+                    elif replaceable:
+                        self._exit(0)
+                    else:
+                        moved_at_s = now_s
                 elif not agent.trainers and self._may_leave(now_s - alone_since_s, now_s - moved_at_s):
                     self._leave()
 
-    def _has_rescued(self) -> bool:
-        committing = any(not worker.is_idle() for worker in self._workers[1::3])
-        return not self._agent.ledger.rescuing() and not committing
-
-    def _is_idle(self) -> bool:
-        return all(worker.is_idle() for worker in self._workers)
+    def _rescue(self) -> None:
+        with self._agent.change() as ledger:
+            ledger.rescue(everything=True)
 
     def _may_leave(self, alone_s: float, still_s: float) -> bool:
         if not self._visited:
             return alone_s > _FIRST_TRAINER_S
         if self._lookout.run_is_deleted():
             return True
-        if not self._is_idle():
+        if not self._storing.is_idle():
             return min(alone_s, still_s) > self._linger_s + _STUCK_WITHOUT_TRAINERS_S
         holds_nothing = not any(piece.slot for piece in self._agent.ledger.pieces.values())
         return alone_s > self._linger_s or ((self._released or holds_nothing) and alone_s > _FOLLOWER_GRACE_S)
@@ -137,38 +154,64 @@ class _Daemon:
                 self._agent.forget()
 
     def _exit(self, status: int) -> NoReturn:
+        with self._agent.changed:
+            for channel in self._waiting:
+                with suppress(OSError):
+                    channel.send(self._storing.unstored())
+            heirs = list(self._heirs)
         self.events.settle()
-        self._address.vacate(keep_log=status != 0)
-        sys.stderr.flush()
-        os._exit(status)
+        with self._listening:
+            if not any(map(self._hand_over, heirs)):
+                self._listener.vacate(keep_log=status != 0)
+            sys.stderr.flush()
+            os._exit(status)
+
+    def _hand_over(self, heir: Channel) -> bool:
+        with suppress(OSError):
+            heir.send(m.Done(), self._listener.descriptors)
+            return True
+        return False
 
     # What a trainer's session needs.
+
+    def stay_reachable(self) -> None:
+        """Accept on the Unix socket, which is made again if the folder was cleaned."""
+        with self._listening, suppress(OSError, CheckpointError), needing_threads():
+            if self._listener.renew():
+                log.warning("the socket was removed, and has been made again")
+            if self._accepting is not (sock := self._listener.socket):
+                background("accept", self._accept, sock)
+                self._accepting = sock
 
     def listen(self, request: m.Listen) -> int:
         agent, host = self._agent, request.host
         with agent.changed:
             others = [secret for secret in agent.secrets if secret != request.secret]
             agent.secrets = [*others, request.secret][-_SECRETS_KEPT:]
-            if host not in self._ports or request.port not in (0, self._ports[host]):
-                family = socket.AF_INET6 if ":" in host else socket.AF_INET
-                try:
-                    listener = socket.create_server((host, request.port), family=family, backlog=4096)
-                except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
-                    raise InvalidArgument(
-                        f"the agent of node {agent.node} cannot listen on {host}: {error}. Set "
-                        "MITHRIL_HOST to an address of this machine that the other nodes can reach."
-                    ) from None
-                self._ports[host] = listener.getsockname()[1]
-                background("accept", self._accept, listener)
-            return self._ports[host]
+        with self._listening:
+            if host in self._ports and request.port in (0, self._ports[host]):
+                return self._ports[host]
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            try:
+                listener = socket.create_server((host, request.port), family=family, backlog=4096)
+            except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
+                raise InvalidArgument(
+                    f"the agent of node {agent.node} cannot listen on {host}: {error}. Set "
+                    "MITHRIL_HOST to an address of this machine that the other nodes can reach."
+                ) from None
+            port = self._ports[host] = listener.getsockname()[1]
+        background_when_possible("accept", self._accept, listener)
+        return int(port)
 
     def release(self, reply: Callable[[m.Message], None], *, rescue: bool) -> None:
         """A trainer has closed. The last one waits until the work is done, and sees the agent exit."""
-        agent = self._agent
+        agent, is_idle = self._agent, self._storing.is_idle
 
         def failures() -> list[m.Fault]:
             faults = agent.health.faults
-            return [fault for fault in faults if fault.tier in m.DURABLE and fault.attempts > 1]
+            return [
+                fault for fault in faults if fault.tier in m.DURABLE and fault.attempts > 1 and not fault.full
+            ]
 
         def told() -> bool:
             return all(seen >= agent.ledger.book.version for seen in agent.followers.values())
@@ -176,7 +219,7 @@ class _Daemon:
         progress = -1
         while True:
             with agent.changed:
-                if agent.changed.wait_for(lambda: agent.trainers or self._is_idle() or failures(), _TICK_S):
+                if agent.changed.wait_for(lambda: agent.trainers or is_idle() or failures(), _TICK_S):
                     break
             if agent.progress != progress:
                 progress = agent.progress
@@ -184,7 +227,7 @@ class _Daemon:
         with agent.changed:
             agent.confirmed.wait_for(told, _FOLLOWER_GRACE_S)
             self._released = not agent.trainers
-            done = self._released and self._is_idle()
+            done = self._released and is_idle()
             unsaved = failures() if rescue and agent.ledger.rescuing() else []
             agent.closing = done and not self._resident
             if done and self._resident:
@@ -203,14 +246,17 @@ class _Daemon:
                 sock, _ = listener.accept()
                 channel = Channel(sock)
             except OSError as error:
+                if listener.family == socket.AF_UNIX and listener is not self._listener.socket:
+                    return listener.close()
                 log.warning("cannot accept a connection: %s", error)
                 time.sleep(_TICK_S)
                 continue
             if not channel.is_local:
                 self._handshakes.acquire()
             try:
-                background("connection", self._serve, channel)
-            except RuntimeError as error:  # Out of threads. The caller tries again; our slots must live.
+                with needing_threads():
+                    background("connection", self._serve, channel)
+            except OutOfThreads as error:  # The caller tries again.
                 log.warning("cannot serve a connection: %s", error)
                 if not channel.is_local:
                     self._handshakes.release()
@@ -226,14 +272,19 @@ class _Daemon:
                         channel.admit(list(self._agent.secrets))
                     finally:
                         self._handshakes.release()
-                while True:
-                    message = channel.receive()
-                    try:
-                        self._answer(channel, piece, message)
-                    except CheckpointError as error:
-                        channel.send(m.Failure.of(error))
+                with needing_threads():  # Out here, since it may have cut a transfer short.
+                    while True:
+                        message = channel.receive()
+                        try:
+                            self._answer(channel, piece, message)
+                        except CheckpointError as error:
+                            channel.send(m.Failure.of(error))
             except CheckpointError as error:
                 channel.send(m.Failure.of(error))
+            finally:
+                if channel in self._waiting:
+                    with self._agent.changed:
+                        self._waiting.remove(channel)
 
     def _answer(self, channel: Channel, piece: reads.OpenPiece, message: m.Message) -> None:
         agent = self._agent
@@ -253,6 +304,15 @@ class _Daemon:
                 raise ConnectionAbortedError
             case m.Describe() if channel.is_local:
                 channel.send(self._describe())
+            case m.Store() if channel.is_local:
+                with agent.changed:
+                    self._waiting.add(channel)
+                    if message.rescue and agent.writers():  # After a crash, it has begun already.
+                        self._rescue()
+                    unstored = self._storing.unstored()
+                channel.send(unstored)
+            case m.TakeOver() if channel.is_local:
+                self._keep_heir(channel)
             case m.Inquire():
                 channel.send(self.events.answer(message))
             case m.Push():
@@ -272,6 +332,21 @@ class _Daemon:
                 channel.send(m.Done())
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__}")
+
+    def _keep_heir(self, channel: Channel) -> None:
+        agent = self._agent
+        if self._resident and not self._signalled:
+            raise CheckpointError(
+                f"node {agent.node} has an agent for {agent.url} already: see `mithril agents`"
+            )
+        channel.send(m.Done())
+        with agent.changed:
+            self._heirs.append(channel)
+        try:
+            channel.readable(None)  # Until it gives up, or this process ends.
+        finally:
+            with agent.changed:
+                self._heirs.remove(channel)
 
     def _describe(self) -> m.Description:
         agent = self._agent

@@ -10,13 +10,14 @@ import threading
 import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from mithril_ckpt.agent.core import Agent, Trainer, background, log
 from mithril_ckpt.agent.gauges import Gauges
+from mithril_ckpt.agent.threads import OutOfThreads, needing_threads
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.events import Ending, Page, Recovery, ReplicaFault, Trail
@@ -99,7 +100,8 @@ class EventLog:
             if draft := self._open.pop(trainer, None):
                 self._close(draft, ending)
                 if job and ending.cause in ("kill", "exception"):
-                    background("inquiry", self._inquire, draft, job)
+                    with suppress(OutOfThreads), needing_threads():  # The page then names this rank.
+                        background("inquiry", self._inquire, draft, job)
         if draft and closing:
             self.settle()  # Nothing should write to the root once `close` has returned.
 
@@ -209,7 +211,7 @@ class EventLog:
         if job and root and job.settings.storage_options == options:
             return root
         if not self._root or self._root[0] != options:  # A spare's agent has no job yet.
-            self._root = options, Root.at(self._agent.url, options)
+            self._root = options, Root.at_canonical(self._agent.url, options)
         return self._root[1]
 
     def _inquire(self, draft: _Draft, job: m.Job) -> None:
@@ -227,7 +229,8 @@ class EventLog:
             return found.gone and replace(found.gone, at_s=found.gone.at_s + time.time() - found.vitals.at_s)
 
         others = [node for node in job.nodes if node.name != self._agent.node]
-        with ThreadPoolExecutor(_INQUIRY_THREADS) as pool:
+        endings: list[Ending] = []
+        with suppress(OutOfThreads), needing_threads(), ThreadPoolExecutor(_INQUIRY_THREADS) as pool:
             endings = [ending for ending in pool.map(ask, others) if ending]
         time.sleep(_KILL_HEAD_START_S)
         with self._changed:

@@ -2,9 +2,11 @@
 
 import shutil
 from contextlib import closing, suppress
+from functools import partial
 
-from mithril_ckpt.agent.core import Agent, log
+from mithril_ckpt.agent.core import FULL, Agent, log
 from mithril_ckpt.agent.ledger import MAX_BACKLOG_STEPS, MIN_BACKLOG_STEPS
+from mithril_ckpt.agent.room import discard, with_room
 from mithril_ckpt.agent.slots import Piece
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import Damaged, Fenced
@@ -30,15 +32,17 @@ class Flusher:
         return (lambda: self._write(piece, target)) if piece and target else None
 
     def _write(self, piece: Piece, target: DurableTier) -> None:
-        agent, lost = self._agent, None
+        agent, lost, full = self._agent, None, None
         try:
-            if self._tier == "remote" and not self._may_upload(piece):
+            if self._tier == "local":
+                if full := with_room(agent, target, partial(self._store, piece, target)):
+                    lost = f"the local tier of node {agent.node} is full: {full}"
+                    if piece.own:
+                        discard(target, piece.receipt)
+            elif self._may_upload(piece):
+                self._store(piece, target)
+            else:
                 return
-            begun = piece.replayed or piece.rescue
-            if not (begun and target.has(piece.receipt)):
-                self._copy(piece, target)
-            if begun:
-                target.finish(piece.receipt)
         except (Damaged, Fenced) as error:
             log.warning("gave up on the %s tier: %s", self._tier, error)
             lost = str(error)
@@ -48,8 +52,21 @@ class Flusher:
                 ledger.lose(piece, self._tier, lost)
             else:
                 ledger.stored(piece, self._tier)
+            if full:
+                agent.report("local", FULL, full)
+            elif self._tier == "local" and ledger.has_stored_own(
+                piece.snapshot, "local", len(agent.writers())
+            ):
+                agent.report("local", FULL, None)  # Not sooner: there may be room for only some of the ranks.
             ledger.backlog_limit = limit or ledger.backlog_limit
             agent.advance()
+
+    def _store(self, piece: Piece, target: DurableTier) -> None:
+        begun = piece.replayed or piece.rescue
+        if not (begun and target.has(piece.receipt)):
+            self._copy(piece, target)
+        if begun:
+            target.finish(piece.receipt)
 
     def _may_upload(self, piece: Piece) -> bool:
         agent = self._agent

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from mithril_ckpt.agent.fates import FateBook
 from mithril_ckpt.agent.slots import COPIES_PER_RANK, Piece, Slot, SlotPool
-from mithril_ckpt.format.messages import DURABLE, TIERS, Begin, Fate, Job, TierName, Tiers
+from mithril_ckpt.format.messages import DURABLE, TIERS, Begin, Fate, Job, Learn, TierName, Tiers
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 
 MIN_BACKLOG_STEPS = 4
@@ -25,7 +25,7 @@ class Ledger:
         self.backlog_limit = MIN_BACKLOG_STEPS
         # Rescued snapshots to commit if they turn out whole, with their world size.
         self.uncommitted: dict[TierName, dict[SnapshotId, int]] = {tier: {} for tier in DURABLE}
-        # Snapshots that were on the local tier only to be uploaded from there.
+        # Snapshots that were on the local tier only to be uploaded from there, or that it has given up on.
         self.staged: set[SnapshotId] = set()
         # Snapshots of earlier jobs that stay in RAM until this one has a floor.
         self.kept: set[SnapshotId] = set()
@@ -34,6 +34,7 @@ class Ledger:
         self._durable: Tiers = frozenset()
         self._newest: SnapshotId | None = None  # Complete in memory.
         self._floor_version = 0
+        self._last: SnapshotId | None = None  # Where a preempted job stops.
 
     # Events.
 
@@ -41,7 +42,7 @@ class Ledger:
         """A different id means that the root was deleted: what we hold is not this run's state."""
         if run != self.run:
             self.run, self.job, self.floor, self.book = run, None, None, FateBook()
-            self._term, self._durable = None, frozenset()
+            self._term, self._durable, self._last = None, frozenset(), None
             self.pieces.clear()
             self.staged.clear()
             for snapshots in self.uncommitted.values():
@@ -98,6 +99,11 @@ class Ledger:
             reason = f"the slot of rank {piece.receipt.rank} was lost with its agent"
             self.book.merge(Fate(piece.snapshot, failed=failed, reason=reason))
 
+    def learn(self, news: Learn) -> None:
+        self.book.merge(news.fate)
+        if news.last:
+            self._last = news.fate.snapshot
+
     def keep(self, snapshot: SnapshotId) -> None:
         """A restore chose this snapshot: it stays until a job completes a newer one."""
         self.kept.add(snapshot)
@@ -119,10 +125,16 @@ class Ledger:
                 piece.done.discard("peer")
 
     def lose(self, piece: Piece, tier: TierName, reason: str) -> None:
-        """There is no good source left from which to write the piece to this tier."""
+        """The piece cannot be written to this tier: no good source is left, or there is no room."""
         piece.waived.add(tier)
-        if piece.own and piece.receipt.run == self.run and tier in self.book[piece.snapshot].pending:
-            self.book.merge(Fate(piece.snapshot, failed=frozenset({tier}), reason=reason))
+        if piece.own and piece.receipt.run == self.run:
+            piece.losses[tier] = reason
+            self._tell_losses(piece)
+
+    def _tell_losses(self, piece: Piece) -> None:
+        """Again after every event: `close` or a timed schedule may bind the step only after the loss."""
+        for tier in piece.losses.keys() & self.book[piece.snapshot].pending:
+            self.book.merge(Fate(piece.snapshot, failed=frozenset({tier}), reason=piece.losses[tier]))
 
     def rescue(self, *, everything: bool, only: Iterable[Piece] | None = None) -> None:
         """Stop counting on the coordinator for what is owed, or for everything in RAM."""
@@ -147,13 +159,15 @@ class Ledger:
 
     def settle(self) -> None:
         """Call after every event: raises the floor, and forgets pieces that need nothing more."""
+        for piece in self.pieces.values():
+            if piece.losses:
+                self._tell_losses(piece)
         if self.job and self._floor_version != self.book.version:
             self._raise_floor(self.job)
         for piece in [piece for piece in self.pieces.values() if not piece.slot]:
             if not (self.is_awaited(piece) or self.owed(piece) or self._may_be_bound(piece)):
                 del self.pieces[piece.snapshot, piece.receipt.rank]
-                fate = self.book[piece.snapshot]
-                if "local" in piece.done and "local" not in fate.bound and "remote" in fate.complete:
+                if (piece.own or "local" in piece.done) and self.is_left_over(piece.snapshot):
                     self.staged.add(piece.snapshot)
 
     def _raise_floor(self, job: Job) -> None:
@@ -185,8 +199,28 @@ class Ledger:
         unfinished = self.book[piece.snapshot].pending or self._unsealed(piece)
         return piece.own and self._current(piece) and bool(unfinished)
 
+    def has_stored_own(self, snapshot: SnapshotId, tier: TierName, ranks: int) -> bool:
+        """Whether that many of this node's own pieces of the snapshot are in the tier."""
+        return ranks <= sum(p.own and p.snapshot == snapshot and tier in p.done for p in self.pieces.values())
+
+    def in_use(self) -> set[SnapshotId]:
+        """Snapshots that must not be deleted from the local tier."""
+        return {
+            piece.snapshot for piece in self.pieces.values() if self.owed(piece) or self.is_awaited(piece)
+        }
+
+    def is_left_over(self, snapshot: SnapshotId) -> bool:
+        """Whether what the local tier has of a snapshot serves nobody: it was passing through, or failed."""
+        fate = self.book[snapshot]
+        if "local" not in self._durable or "local" in fate.complete or "memory" in fate.failed:
+            return False
+        if "local" in fate.failed:
+            return "remote" in fate.complete or "remote" not in fate.bound
+        # `close` may yet bind the newest for the local tier.
+        return "local" not in fate.bound and "remote" in fate.complete and snapshot != self._newest
+
     def next_write(self, tier: TierName, *, local_failing: bool = False) -> Piece | None:
-        """Oldest first; but a rescue may be cut short, so there the newest goes first."""
+        """Oldest first; but a rescue or a preempted job may be cut short, so there the newest goes first."""
         candidates = [p for p in self.pieces.values() if tier not in p.done and tier in self.owed(p)]
         if not candidates:
             return None
@@ -196,10 +230,12 @@ class Ledger:
             candidates = [
                 piece
                 for piece in candidates
-                if piece.rescue or "remote" not in self.owed(piece) or piece.snapshot <= max(backlog)
+                if self._is_urgent(piece)
+                or "remote" not in self.owed(piece)
+                or piece.snapshot <= max(backlog)
             ]
-        if rescued := [piece for piece in candidates if piece.rescue]:
-            return max(rescued, key=lambda piece: (piece.snapshot, piece.own))
+        if urgent := [piece for piece in candidates if self._is_urgent(piece)]:
+            return max(urgent, key=lambda piece: (piece.snapshot, piece.own))
         return min(candidates, key=lambda piece: piece.snapshot, default=None)
 
     def backlog(self) -> set[SnapshotId]:
@@ -281,6 +317,12 @@ class Ledger:
 
     def _current(self, piece: Piece) -> bool:
         return piece.term == self._term
+
+    def _is_urgent(self, piece: Piece) -> bool:
+        last = self._last
+        return bool(
+            piece.rescue or (last and piece.term == (last.epoch, last.generation) and piece.snapshot <= last)
+        )
 
     def _bound(self, piece: Piece) -> Tiers:
         return self._durable & self.book[piece.snapshot].pending if piece.own else _NONE

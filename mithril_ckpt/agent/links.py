@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from mithril_ckpt.agent.coordinator import name_ranks
 from mithril_ckpt.agent.core import Agent, background
 from mithril_ckpt.agent.ledger import Arrival
+from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.agent.worker import back_off
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout
 from mithril_ckpt.format.messages import Announce, Done, Follow, Job, Message, Pulse, Report
@@ -57,7 +58,8 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
                 channel.send(message)
         channel.interrupt()
 
-    speaker = background("link", speak)
+    with needing_threads():
+        speaker = background("link", speak)
     try:
         while True:
             hear()

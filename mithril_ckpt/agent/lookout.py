@@ -4,6 +4,7 @@ import threading
 import time
 
 from mithril_ckpt.agent.core import Agent, background
+from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Claim
@@ -41,7 +42,8 @@ class Lookout:
                 self._turn.wait_for(lambda: self._asked > self._answered, _INTERVAL_S)
                 asked = self._asked
             try:
-                self._check()
+                with needing_threads():
+                    self._check()
                 reachable = True
             except CheckpointError as error:
                 reachable = isinstance(error, StorageError) and not error.transient

@@ -1,25 +1,22 @@
-"""Finding, starting and listing this machine's agents. There is one per user, node name and root."""
+"""Finding and listing this machine's agents. There is one per user, node name and root."""
 
-import fcntl
 import hashlib
 import os
 import select
 import socket
 import stat
 import struct
-import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 from mithril_ckpt._native import open_process
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.format.messages import Describe, Description
 from mithril_ckpt.tiers.channel import Channel
 
-_BACKLOG = 512
 _LOG_KEPT_BYTES = 1 << 20
 _LOG_TAIL_BYTES = 2000
 
@@ -37,9 +34,23 @@ def linger_s() -> float:
     raise InvalidArgument(f"MITHRIL_LINGER must be a number of seconds, not {text!r}")
 
 
+def trainers_start_agents() -> bool:
+    text = (os.environ.get("MITHRIL_START_AGENT") or "1").strip().lower()
+    if text not in ("0", "1", "false", "true"):
+        raise InvalidArgument(
+            f"MITHRIL_START_AGENT must be 0 (wait for `mithril agent`) or 1 (start one), not {text!r}"
+        )
+    return text in ("1", "true")
+
+
 def socket_folder() -> Path:
     # Not TMPDIR: schedulers give each job its own, and the next job must find the agent.
-    folder = Path(os.environ.get("MITHRIL_SOCKET_DIR") or f"/tmp/mithril-{os.geteuid()}").absolute()
+    return make_socket_folder(
+        Path(os.environ.get("MITHRIL_SOCKET_DIR") or f"/tmp/mithril-{os.geteuid()}").absolute()
+    )
+
+
+def make_socket_folder(folder: Path) -> Path:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         status = folder.stat()
@@ -77,7 +88,7 @@ def await_exit(pid: int, *, timeout_s: float | None = None, or_hang_up: socket.s
 
 
 @contextmanager
-def _short(path: Path) -> Iterator[str]:
+def short_name(path: Path) -> Iterator[str]:
     """A name for `path` that fits a socket address, however deep its folder is."""
     folder = os.open(path.parent, os.O_PATH | os.O_CLOEXEC)
     try:
@@ -86,11 +97,11 @@ def _short(path: Path) -> Iterator[str]:
         os.close(folder)
 
 
-def _connect(path: Path, timeout_s: float) -> Channel:
+def connect(path: Path, timeout_s: float | None) -> Channel:
     channel = Channel(socket.socket(socket.AF_UNIX))
     try:
         channel.socket.settimeout(timeout_s)
-        with _short(path) as name:
+        with short_name(path) as name:
             channel.socket.connect(name)
         peer_process(channel.socket)
     except BaseException:
@@ -110,72 +121,31 @@ class Address:
         digest = hashlib.sha256(os.fsencode(f"{node}\0{root}")).hexdigest()[:24]
         return cls(root, node, socket_folder() / digest)
 
-    def connect(self, timeout_s: float = 30.0) -> Channel:
-        return _connect(self.stem.with_suffix(".sock"), timeout_s)
+    def file(self, suffix: str) -> Path:
+        return self.stem.with_suffix(suffix)
 
-    def occupy(self) -> tuple[int, socket.socket] | None:
-        """The lock and the listening socket, or None if an agent has them or is about to."""
-        lock_path, socket_path = self.stem.with_suffix(".lock"), self.stem.with_suffix(".sock")
-        self.stem.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = os.open(lock_path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            if os.fstat(lock).st_ino != lock_path.stat().st_ino:
-                raise FileNotFoundError  # An agent that was leaving removed this lock.
-        except (BlockingIOError, FileNotFoundError):
-            os.close(lock)
-            return None
-        socket_path.unlink(missing_ok=True)
-        listener = socket.socket(socket.AF_UNIX)
-        with _short(socket_path) as name:
-            listener.bind(name)
-        socket_path.chmod(0o600)
-        listener.listen(_BACKLOG)
-        return lock, listener
+    def connect(self, timeout_s: float | None = 30.0) -> Channel:
+        return connect(self.file(".sock"), timeout_s)
 
-    def vacate(self, *, keep_log: bool = False) -> None:
-        for suffix in (".sock", ".lock") if keep_log else (".log", ".sock", ".lock"):
-            self.stem.with_suffix(suffix).unlink(missing_ok=True)
-
-    def spawn(self) -> None:
-        """Start an agent unless there is one. Connections queue from now on, while it starts."""
-        occupied = self.occupy()
-        if occupied is None:
-            return
-        lock, listener = occupied
-        # Appended to, since the last agent's log may say why it died.
-        flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW
-        log = os.open(self.stem.with_suffix(".log"), flags, 0o600)
+    def open_log(self) -> BinaryIO:
+        """To append to, since the last agent's log may say why it died."""
+        log = os.open(self.file(".log"), os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NOFOLLOW, 0o600)
         if os.fstat(log).st_size > _LOG_KEPT_BYTES:
             os.ftruncate(log, 0)
-        descriptors = (lock, listener.fileno())
-        command = [sys.executable, "-P", "-m", "mithril_ckpt.agent", self.root, self.node, str(self.stem)]
-        search_path = os.pathsep.join(os.path.abspath(entry) for entry in sys.path)
-        try:
-            # The child forks again and ends at once, so the agent is nobody's child but init's.
-            subprocess.run(
-                [*command, *map(str, descriptors)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                pass_fds=descriptors,
-                start_new_session=True,
-                cwd="/",
-                env={**os.environ, "PYTHONPATH": search_path},
-                check=False,
-            )
-        finally:
-            listener.close()
-            os.close(lock)
-            os.close(log)
+        return os.fdopen(log, "ab")
 
-    def log_tail(self) -> str:
+    def log_bytes(self) -> int:
+        with suppress(OSError):
+            return self.file(".log").stat().st_size
+        return 0
+
+    def log_tail(self, since_bytes: int = 0) -> str:
         try:
-            return (
-                self.stem.with_suffix(".log").read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace").strip()
-            )
+            log = self.file(".log").read_bytes()
         except OSError:
             return ""
+        fresh = log[since_bytes:] if since_bytes <= len(log) else log
+        return fresh[-_LOG_TAIL_BYTES:].decode(errors="replace").strip()
 
 
 def agents(folder: Path | None = None) -> list[Description]:
@@ -183,7 +153,7 @@ def agents(folder: Path | None = None) -> list[Description]:
     found = []
     for path in sorted((folder or socket_folder()).glob("*.sock")):
         with suppress(OSError, CheckpointError):
-            channel = _connect(path, 5.0)
+            channel = connect(path, 5.0)
             try:
                 found.append(channel.call(Describe(), Description))
             finally:

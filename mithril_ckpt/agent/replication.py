@@ -3,9 +3,10 @@
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
-from mithril_ckpt.agent.core import Agent, background, log
+from mithril_ckpt.agent.core import Agent, log
 from mithril_ckpt.agent.placement import peers_of
 from mithril_ckpt.agent.slots import COPIES_PER_RANK, Piece, Slot, slot_bytes_for
+from mithril_ckpt.agent.threads import background_when_possible
 from mithril_ckpt.agent.worker import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.messages import Done, Job, Node, Push, Ready, Repair
@@ -28,7 +29,7 @@ def start_lanes(agent: Agent, job: Job) -> None:
     ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
     for peer in peers_of(job.nodes, agent.node, job.peers):
         for rank in ranks:
-            background(f"rank {rank} to {peer.name}", _Lane(agent, job, rank, peer, pacer).run)
+            background_when_possible(f"rank {rank} to {peer.name}", _Lane(agent, job, rank, peer, pacer).run)
 
 
 class _Lane:

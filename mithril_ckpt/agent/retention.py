@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from mithril_ckpt.agent.commits import Committer
-from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.core import CROWDED, Agent
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import history
@@ -29,14 +29,9 @@ class LocalRetention:
         if not agent.local or not agent.job or agent.successor:
             return None
         due = self._commits != self._committer.commits or agent.ledger.staged
-        if not due and (not self._spared or self._spared <= self._in_use()):
+        if not due and (not self._spared or self._spared <= agent.ledger.in_use()):
             return None
         return partial(self._prune, agent.local, agent.job, self._committer.commits, set(agent.ledger.staged))
-
-    def _in_use(self) -> set[SnapshotId]:
-        ledger = self._agent.ledger
-        pieces = ledger.pieces.values()
-        return {piece.snapshot for piece in pieces if ledger.owed(piece) or ledger.is_awaited(piece)}
 
     def _prune(self, local: DurableTier, job: Job, commits: int, staged: set[SnapshotId]) -> None:
         epoch = job.claim.epoch
@@ -45,7 +40,7 @@ class LocalRetention:
             started = [snapshot for snapshot in local.started() if snapshot.epoch <= epoch]
             expired = history.expired(committed, started, {epoch: job.claim}.get, keep=job.settings.keep)
             with self._agent.changed:
-                in_use = self._in_use()
+                in_use = self._agent.ledger.in_use()
             for snapshot in sorted({*expired, *staged.difference(committed)} - in_use):
                 local.delete(snapshot)
             if self._tidied is not job:
@@ -54,6 +49,8 @@ class LocalRetention:
         with self._agent.changed:
             self._commits, self._spared = commits, in_use.intersection(expired)
             self._agent.ledger.staged -= staged
+            if set(expired).intersection(committed):  # There was room for more than `keep`.
+                self._agent.report("local", CROWDED, None)
 
 
 class RemoteRetention:

@@ -26,6 +26,7 @@ class Piece:
     copied_to: set[str] = field(default_factory=set)
     rescue: set[TierName] = field(default_factory=set)  # To be written without a coordinator.
     waived: set[TierName] = field(default_factory=set)  # Never to be written.
+    losses: dict[TierName, str] = field(default_factory=dict)  # Of those, the failures, with their reasons.
     sealed: bool = False  # Its local commit record is written.
     replayed: bool = False  # An earlier agent may have written it already.
     snapshot: SnapshotId = field(init=False)

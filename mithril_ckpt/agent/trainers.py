@@ -10,6 +10,7 @@ from mithril_ckpt.agent import links, replication
 from mithril_ckpt.agent.core import Agent, Trainer, background
 from mithril_ckpt.agent.eventlog import EventLog
 from mithril_ckpt.agent.registry import await_exit, peer_process
+from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, needing_threads
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.tiers.channel import Channel, ProtocolError
@@ -23,6 +24,8 @@ class Host(Protocol):
 
     events: EventLog
 
+    def stay_reachable(self) -> None: ...
+
     def listen(self, request: m.Listen) -> int: ...
 
     def release(self, reply: Callable[[m.Message], None], *, rescue: bool) -> None: ...
@@ -31,7 +34,7 @@ class Host(Protocol):
 class TrainerSession:
     def __init__(self, agent: Agent, host: Host, channel: Channel) -> None:
         self._agent, self._host, self._channel = agent, host, channel
-        self._trainer = Trainer(peer_process(channel.socket))
+        self._trainer = Trainer(peer_process(channel.socket), channel.readable)
         self._last: tuple[object, ...] = ()
 
     def run(self, attach: m.Attach) -> None:
@@ -40,21 +43,26 @@ class TrainerSession:
         with agent.change():
             if agent.closing:
                 return
+            trainer.starts_agents = attach.starts_agents
             agent.trainers.add(trainer)
             if attach.local_dir:
                 others = [known for known in agent.local_dirs if known != attach.local_dir]
                 agent.local_dirs = [*others, attach.local_dir][-_LOCAL_DIRS_KEPT:]
             trainer.outbox.append((m.Attached(os.getpid()), []))
-        speaker = background("trainer", self._speak)
-        watcher = background("trainer exit", self._watch_exit)
-        leave = None
+        leave, threads = None, []
         try:
+            with needing_threads():
+                threads.append(background("trainer exit", self._watch_exit))
+                threads.append(speaker := background("trainer", self._speak))
             while not isinstance(message := self._channel.receive(), m.Leave):
                 try:
-                    self._handle(message)
+                    with needing_threads():
+                        self._handle(message)
                 except CheckpointError as error:
                     self._reply(m.Failure.of(error))
             leave = message
+        except OutOfThreads as error:
+            self._channel.send(m.Failure.of(error))
         finally:
             self._host.events.part(trainer, closing=leave is not None)
             self._detach(clean=leave is not None and not leave.rescue)
@@ -62,8 +70,8 @@ class TrainerSession:
                 speaker.join()
                 self._host.release(self._channel.send, rescue=leave.rescue)
             self._channel.interrupt()
-            speaker.join()
-            watcher.join()
+            for thread in threads:
+                thread.join()
 
     def _handle(self, message: m.Message) -> None:
         match message:
@@ -72,9 +80,9 @@ class TrainerSession:
             case m.Learn():
                 with self._agent.change() as ledger:
                     if self._is_current():
-                        ledger.book.merge(message.fate)
+                        ledger.learn(message)
             case m.Repair():
-                background("repair", replication.repair, self._agent, message)
+                background_when_possible("repair", replication.repair, self._agent, message)
             case m.Listen():
                 self._reply(m.Listening(self._host.listen(message)))
             case m.Begin():
@@ -84,6 +92,7 @@ class TrainerSession:
             case m.OpenLog() | m.LogEntry() | m.Farewell():
                 self._host.events.hear(self._trainer, message)
             case m.Ping():
+                self._host.stay_reachable()  # The trainer is about to open another connection.
                 self._reply(m.Done())
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__}")
@@ -104,13 +113,10 @@ class TrainerSession:
             present = agent.job if ledger.run == job.claim.run else None
             if present and (present.term > job.term or (present.term == job.term and agent.successor)):
                 raise Fenced(f"a newer job or generation has taken over {agent.url}. Stop this one.")
-            if not present or present.term < job.term:
+            if is_new := not present or present.term < job.term:
                 trainer.job = None  # Not to be fenced by its own claim.
                 agent.begin(job)
-                if job.peers:
-                    replication.start_lanes(agent, job)
-                if not agent.coordinator:
-                    background("follow", links.follow, agent, job)
+            follows = not agent.coordinator
             trainer.job, trainer.rank, trainer.fenced, trainer.fates_sent = agent.job, begin.rank, "", 0
             self._last = ()
             slots = {slot.id: slot for slot in (agent.adopt(region, trainer) for region in regions)}
@@ -121,6 +127,10 @@ class TrainerSession:
                 granted.filling, trainer.granted, trainer.grant_sent = True, granted, True
             trainer.has_slots = begin.kept is not None
             trainer.outbox.append((m.Done(), []))
+        if is_new and job.peers:
+            replication.start_lanes(agent, job)
+        if is_new and follows:
+            background_when_possible("follow", links.follow, agent, job)
 
     def _reserve(self, request: m.Reserve) -> None:
         agent, trainer = self._agent, self._trainer

@@ -60,6 +60,9 @@ class Sentry:
     def __init__(self) -> None:
         self._trainers: dict[str, tuple[int, threading.Event]] = {}
 
+    def is_watching(self) -> bool:
+        return bool(self._trainers)
+
     def keep_vigil(self, channel: Channel, request: Vigil) -> None:
         if (descriptor := next(channel.take_descriptors(), None)) is None:
             raise CheckpointError("A descriptor was lost on the way to the agent. Raise `ulimit -n`.")

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 
 from mithril_ckpt.agent.core import Agent, background, log
+from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.messages import TierName
 
@@ -38,7 +39,8 @@ class Worker:
                 self._running = True
             failure = None
             try:
-                task()
+                with needing_threads():
+                    task()
             except Exception as error:
                 if not isinstance(error, CheckpointError):
                     log.exception("unexpected failure")

@@ -1,12 +1,13 @@
-"""`mithril agents` and `mithril agent`."""
+"""`mithril agents`, `mithril agent` and `mithril wait`."""
 
+import signal
+import sys
 from typing import Annotated
 
 import typer
 
 from mithril_ckpt.cli.common import JsonOption
 from mithril_ckpt.cli.output import print_json
-from mithril_ckpt.errors import CheckpointError
 
 
 def agents(as_json: JsonOption = False) -> None:
@@ -35,17 +36,45 @@ def agents(as_json: JsonOption = False) -> None:
 def agent(root: Annotated[str, typer.Argument(help="The run's root, as the trainers give it.")]) -> None:
     """Run this node's agent in the foreground, as a sidecar or a service.
 
-    It stays when trainers close. On SIGTERM it pushes what it holds to the durable tiers, and exits.
+    It stays when trainers close, and takes over from an agent that a trainer has started. On SIGTERM it
+    pushes what it holds to the durable tiers, and exits.
     """
+    # Until it serves, it holds nothing. Without a handler, a container's first process would get no signal.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     from mithril_ckpt.agent.daemon import serve
     from mithril_ckpt.agent.registry import Address, node_name
+    from mithril_ckpt.agent.starting import take_over
     from mithril_ckpt.tiers.roots import canonical
 
     address = Address.of(canonical(root), node_name())
-    occupied = address.occupy()
-    if occupied is None:
-        raise CheckpointError(
-            f"node {address.node} has an agent for {address.root} already: see `mithril agents`"
-        )
+    listener = take_over(address, lambda: _tell("waiting for the running agent to store what it holds"))
     print(f"agent of node {address.node} for {address.root}", flush=True)
-    serve(address, occupied[1], resident=True)
+    serve(listener, resident=True)
+
+
+def wait(
+    root: Annotated[
+        str | None, typer.Argument(metavar="[ROOT]", help="The run's root; by default every run.")
+    ] = None,
+    timeout: Annotated[
+        float | None,
+        typer.Option(metavar="SECONDS", help="The longest wait; by default 600 s without progress."),
+    ] = None,
+) -> None:
+    """Return when this machine's agents have stored what they hold in the root.
+
+    Run it after the trainers, before the container or the job step ends. It ignores SIGTERM and SIGUSR1.
+    """
+    for number in (signal.SIGTERM, signal.SIGUSR1):
+        signal.signal(number, signal.SIG_IGN)
+    from mithril_ckpt.operations.waiting import wait_until_stored
+    from mithril_ckpt.options import seconds
+    from mithril_ckpt.tiers.roots import canonical
+
+    timeout_s = None if timeout is None else seconds(timeout, "--timeout")
+    wait_until_stored(None if root is None else canonical(root), timeout_s, _tell)
+
+
+def _tell(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)

@@ -80,6 +80,7 @@ def _train(folder: Path | None, kill_at: int = 0, with_agent: bool = False) -> E
 
 
 def _kill_agents(folder: Path) -> None:
+    from mithril_ckpt.agent.listener import Listener
     from mithril_ckpt.agent.registry import Address, agents
 
     for agent in agents():
@@ -87,11 +88,10 @@ def _kill_agents(folder: Path) -> None:
             with suppress(ProcessLookupError):
                 os.kill(agent.pid, signal.SIGKILL)
             address = Address.of(agent.root, agent.node)
-            while not (occupied := address.occupy()):  # Its lock is free once it is gone.
+            while not (listener := Listener.take(address)):  # Its lock is free once it is gone.
                 time.sleep(0.01)
-            address.vacate()
-            occupied[1].close()
-            os.close(occupied[0])
+            listener.vacate()
+            listener.close()
 
 
 def _one(events: Events, name: str) -> dict[str, Any]:

@@ -68,6 +68,7 @@ app.command(context_settings=run.SETTINGS)(run.run)
 app.command()(store.store)
 app.command()(agents.agents)
 app.command()(agents.agent)
+app.command()(agents.wait)
 app.command()(plan.plan)
 app.command()(bench.bench)
 

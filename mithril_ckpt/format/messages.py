@@ -94,7 +94,8 @@ class Fault(Struct, frozen=True):
     transient: bool
     attempts: int
     age_s: float
-    pruning: bool = False  # Only deleting fails. New steps are stored, so this is no outage.
+    pruning: bool = False  # It concerns only old steps. New ones are stored, so this is no outage.
+    full: bool = False  # The local tier is short of room. Nothing waits for that: steps go past it.
 
 
 class Lag(Struct, frozen=True):
@@ -175,6 +176,7 @@ class Proof(Message):
 
 class Attach(Message):
     local_dir: Folder | None
+    starts_agents: bool = True  # Whether it would start another, should this one go.
 
 
 class Attached(Message):
@@ -228,6 +230,7 @@ class Filled(Message):
 
 class Learn(Message):
     fate: Fate
+    last: bool = False  # The job stops here and may not have long, so the newest steps go first.
 
 
 class Repair(Message):
@@ -311,6 +314,26 @@ class Description(Message):
     held_bytes: int
     trainers: int
     local_dirs: list[str]
+
+
+class Store(Message):
+    """Answered by `Unstored`. With `rescue`, what running trainers have saved so far goes to the root."""
+
+    rescue: bool
+
+
+class Unstored(Message):
+    """An agent that exits sends this once more, unasked. `lost` is a newest step that has no good copy."""
+
+    done: bool
+    steps: list[int]
+    progress: int
+    fault: Fault | None
+    lost: int | None
+
+
+class TakeOver(Message):
+    """Answered by `Done` at once, and again, with the lock and the listening socket, as the agent exits."""
 
 
 # Between agents, on TCP.

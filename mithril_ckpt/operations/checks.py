@@ -12,7 +12,7 @@ from typing import Any, Literal
 from rich.filesize import decimal
 
 from mithril_ckpt.agent.metrics import metrics_address
-from mithril_ckpt.agent.registry import agents, linger_s, socket_folder
+from mithril_ckpt.agent.registry import agents, linger_s, socket_folder, trainers_start_agents
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.options import log_interval_s
 from mithril_ckpt.tiers import region
@@ -119,4 +119,5 @@ def _settings() -> Iterator[Finding]:
     address, interval_s = metrics_address(), log_interval_s()
     log = f"event log every {interval_s:g} s" if interval_s else "no event log"
     metrics = f"metrics on {address[0]} port {address[1]}" if address else "no metrics"
-    yield Finding("settings", "ok", f"agents linger {linger_s():g} s; {log}; {metrics}")
+    starts = "" if trainers_start_agents() else "; trainers wait for `mithril agent`"
+    yield Finding("settings", "ok", f"agents linger {linger_s():g} s; {log}; {metrics}{starts}")

@@ -1,6 +1,5 @@
 """Each mistake gets an error that names its cause, and loses nothing that was saved."""
 
-import os
 import shutil
 import subprocess
 import warnings
@@ -14,7 +13,6 @@ from mithril_ckpt.tiers.region import available_bytes
 from tests.support.agents import agent_of, eventually
 from tests.support.proxy import FaultyProxy
 from tests.support.runs import (
-    NEVER,
     assert_holds,
     committed,
     damage_slots,
@@ -104,16 +102,6 @@ def test_a_root_that_cannot_be_used_is_never_a_new_run(tmp_path, s3):
         mc.load(tmp_path / "typo")
 
 
-@pytest.fixture
-def small_disk(tmp_path):
-    folder = tmp_path / "disk"
-    folder.mkdir()
-    if os.geteuid() or subprocess.run(["mount", "-t", "tmpfs", "-o", "size=3m", "tmpfs", folder]).returncode:
-        pytest.skip("mounting a small file system needs root")
-    yield folder
-    subprocess.run(["umount", "--lazy", folder], check=True)
-
-
 def test_a_full_disk_is_named_and_the_step_lands_once_there_is_room(small_disk):
     root = small_disk / "run"
     with mc.Checkpointer(root) as ckpt:
@@ -132,14 +120,6 @@ def test_a_read_only_root_is_named(small_disk):
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
     with mc.Checkpointer(small_disk / "run") as ckpt, pytest.raises(mc.StorageError, match="Read-only"):
         save_steps(ckpt, [1])
-
-
-def test_a_full_local_disk_does_not_keep_steps_from_the_root(tmp_path, small_disk):
-    with mc.Checkpointer(tmp_path / "run", local_dir=small_disk, local_every=NEVER) as ckpt:
-        save_steps(ckpt, [1, 2, 3, 4], size=1_000_000).wait("remote")
-        assert_holds(mc.load(tmp_path / "run"), 4)
-        with pytest.raises(mc.StorageError, match=r"local tier.*No space left"):
-            ckpt.close()
 
 
 def test_training_outlasts_an_outage_of_the_root_but_not_max_outage(tmp_path, s3):

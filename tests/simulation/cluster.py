@@ -27,11 +27,13 @@ from tests.simulation.machines import BACK_OFF_TICKS, Machine
 from tests.simulation.referee import Referee
 from tests.simulation.trainers import Launch, Trainer
 
-INCIDENTS = (
+# The seeds of the rare schedules draw from these, so a new incident goes below.
+FIRST_INCIDENTS = (
     *("agent_crash", "agent_crash", "cut_link", "outage", "outage", "failed_copy", "growth", "pin"),
     *("trainer_crash", "node_loss", "preemption", "takeover", "rollback", "generation"),
     *("agent_sigterm", "deleted_root"),
 )
+INCIDENTS = (*FIRST_INCIDENTS, "full_disk", "stop_signal")
 _TICKS_LIMIT = 200_000
 
 
@@ -41,7 +43,8 @@ def simulate(seed, log=None, incidents=INCIDENTS):
     try:
         cluster.run()
     except Exception as error:
-        error.add_note(f"Replay with: python -m tests.simulation.cluster {seed}")
+        rare = " rare" * (incidents is FIRST_INCIDENTS)
+        error.add_note(f"Replay with: python -m tests.simulation.cluster {seed}{rare}")
         raise
     return cluster.seen
 
@@ -59,7 +62,7 @@ class Cluster:
         self.machines_of, self.trainers = {}, []
         self.launch = self.claim = None
         self.launches = self.pinning = 0
-        self.drops_next_copy = False
+        self.drops_next_copy = self.hurries = False
         self._incidents = rng.choices(incidents, k=rng.choice((1, 1, 1, 2, 2, 4)))
         self._steps_to_incident, self._final_steps = rng.randint(1, 3), rng.randint(1, 2)
         self._busy = self._restarting = False
@@ -318,6 +321,16 @@ class Cluster:
         self._final_steps += self.rng.choice((0, 3))
         self.clock.start("outage", self, outage(tier))
 
+    def _full_disk(self, machine):
+        """For good, with room for up to two and a half steps."""
+        machine.disk.room = self.rng.randint(0, 2 * self.ranks_per_node + 1)
+        self._final_steps += self.rng.choice((1, 4))
+
+    def _stop_signal(self, machine):
+        """The job ends as after `should_stop`, at times with a backlog for the root."""
+        self.hurries = True
+        self._outage(machine)
+
     def _failed_copy(self, machine):
         self.drops_next_copy = True
 
@@ -420,4 +433,8 @@ if __name__ == "__main__":
     import sys
 
     with doubles.installed():
-        print(dict(simulate(int(sys.argv[1]), print)))
+        print(
+            dict(
+                simulate(int(sys.argv[1]), print, FIRST_INCIDENTS if sys.argv[2:] == ["rare"] else INCIDENTS)
+            )
+        )

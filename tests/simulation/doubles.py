@@ -1,6 +1,7 @@
 """Test doubles for storage and shared memory. The rules in `Root`, `Catalog` and `Sources` are inherited."""
 
 import itertools
+import math
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.memory import SlotReader
+from mithril_ckpt.tiers.retry import DiskFull
 from mithril_ckpt.tiers.root import Root
 from tests.simulation.clock import ConditionDouble, Violation
 
@@ -66,11 +68,14 @@ class TierDouble(DurableTier):
 
     name = "local"
     lanes = 1
+    store = Sink()  # No piece is ever half written, so there is nothing to discard.
 
     def __init__(self, cluster, where):
         self._cluster, self.where = cluster, where
         self.pieces, self.commits, self.groups = {}, {}, set()
         self.outages = 0
+        self.room = math.inf  # For this many pieces.
+        self.was_full = False
 
     def call(self, chance=None):
         self._cluster.clock.pause(chance)
@@ -97,6 +102,10 @@ class TierDouble(DurableTier):
     def put(self, receipt, source, where, progress=None):
         self.call()
         check_content(source, receipt)
+        if sum(map(len, self.pieces.values())) >= self.room:
+            self.was_full = True
+            self._cluster.seen["write to a full disk"] += 1
+            raise DiskFull(f"{self.where} is full")
         self.pieces.setdefault(receipt.snapshot, {})[receipt.rank] = receipt
         self._cluster.referee.stored(self, receipt)
         self.call()
@@ -264,7 +273,7 @@ def installed():
             "Region": regions,
             "slot_id": lambda region: region.id,
             "require_memory": nothing,
-            "Root": SimpleNamespace(at=lambda *_: current.cluster.root),
+            "Root": SimpleNamespace(at_canonical=lambda *_: current.cluster.root),
             "local_tier": lambda *_: current.cluster.clock.running.process.machine.disk,
         },
         client: {
@@ -285,7 +294,7 @@ def installed():
         pins: {"time": time, "_RETENTION_WAIT_S": 100},
         replication: {"Region": regions, "start_lanes": nothing},
         trainers: {
-            "background": nothing,
+            "background_when_possible": nothing,
             "peer_process": lambda _: next(current.cluster.clock.numbers),
             "Region": lambda region: region,
         },

@@ -134,7 +134,7 @@ class Referee:
         newer = [s for s in self._ever_committed[tier] if s > snapshot]
         # A disk knows only its own job's claim, so there the older epochs count whatever their line.
         lines = ({s.step for s in newer if tier.name == "local" or self._leads_to(s, tip)} for tip in newer)
-        if max(map(len, lines), default=0) < settings.keep:
+        if max(map(len, lines), default=0) < (1 if tier.was_full else settings.keep):
             raise Violation(f"{snapshot} is deleted from {tier.where}, with only {sorted(newer)} after it")
         if tier.name == "remote" and settings.keep_every and snapshot.step % settings.keep_every == 0:
             again = any(s.step == snapshot.step for s in newer)
@@ -212,6 +212,8 @@ class Referee:
         excused = {"peer"} if self.newest.get("peer", fate.snapshot) > fate.snapshot else set()
         if "local" not in self._cluster.every:
             excused.add("local")  # A timed schedule may give its turn to a newer step.
+        if self._cluster.seen["write to a full disk"]:
+            excused.add("local")
         story = self._stories.get(fate.snapshot)
         if story and self._losses[story.losses_before :]:
             if story.job.term < self._cluster.launch.job.term:

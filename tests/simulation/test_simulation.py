@@ -17,7 +17,7 @@ from mithril_ckpt.format import history
 from mithril_ckpt.tiers.root import Root
 from tests.simulation import doubles
 from tests.simulation.clock import Violation
-from tests.simulation.cluster import INCIDENTS, simulate
+from tests.simulation.cluster import FIRST_INCIDENTS, INCIDENTS, simulate
 
 LONG = os.environ.get("MITHRIL_LONG") == "1"
 SCHEDULES = 100_000 if LONG else 400
@@ -42,6 +42,7 @@ def test_no_schedule_breaks_a_guarantee():
     for counts in map_on_all_cores(simulate, range(SCHEDULES)) if LONG else map(simulate, range(SCHEDULES)):
         seen.update(counts)
     outcomes = ("fenced", "pinned", "repair", "older step restored", "new run", "complete in peer")
+    outcomes += ("write to a full disk",)
     by_tier = [
         what.format(tier)
         for what in ("complete in {}", "{} delete", "failed {} call")
@@ -53,7 +54,7 @@ def test_no_schedule_breaks_a_guarantee():
 @pytest.mark.parametrize("seed", [4182, 5488, 13312, 15394, 15580, 17416, 46858, 63937, 208028])
 def test_rare_schedules(seed):
     """Late commits, copies and news, a disk that is long away, and a lost piece whose step completes."""
-    assert simulate(seed)["complete in memory"]
+    assert simulate(seed, incidents=FIRST_INCIDENTS)["complete in memory"]
 
 
 def test_a_seed_replays_the_same_events():

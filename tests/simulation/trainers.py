@@ -51,7 +51,7 @@ class _Connection:
         self._agent.local_dirs = [trainer.cluster.settings.local_dir]
         clock.start("speaker", self.process, self._speak())
 
-    socket = None
+    socket = readable = None
 
     def call(self, attach, kind):
         return m.Attached(0)
@@ -117,13 +117,15 @@ class _Connection:
 class _SimulatedSession(Session):
     def __init__(self, trainer):
         self._trainer = trainer
-        super().__init__(None, None, 0)
+        super().__init__(Sink(), None, 0)
 
-    def _attach(self):
-        connection = _Connection(self._trainer)
-        self._replay(connection)
+    def _connect(self):
+        return _Connection(self._trainer)
+
+    def _replay(self, connection):
+        pid = super()._replay(connection)
         connection.is_open = True
-        return connection, 0
+        return pid
 
     def _map(self, region):
         return region
@@ -209,6 +211,8 @@ class Trainer:
             self.state = "drained"
             cluster.changed.notify_all()
             yield from self._until(lambda: False)
+        if cluster.hurries:
+            session.hurry(step - 1)
         yield from self._drain(("memory",))
         if complete := [
             s for s, t in session.steps.items() if "memory" in t.fate.complete and not t.abandoned

@@ -43,3 +43,10 @@ def agent_of(node=None):
 def kill_agents(folder):
     for agent in registry.agents(folder):
         kill(agent.pid)
+
+
+def in_agents(monkeypatch, folder, code):
+    """Have agents that this process starts run `code` first. They take our `sys.path`."""
+    (folder / "site").mkdir()
+    (folder / "site" / "sitecustomize.py").write_text(code)
+    monkeypatch.syspath_prepend(folder / "site")

@@ -1,0 +1,58 @@
+"""A local tier that is full deletes its own older steps. If that is not enough, steps go past it."""
+
+from collections.abc import Callable
+
+from mithril_ckpt.agent.core import CROWDED, Agent
+from mithril_ckpt.errors import StorageError
+from mithril_ckpt.format import history, paths
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.tiers.durable import DurableTier
+from mithril_ckpt.tiers.retry import DiskFull
+
+
+def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> StorageError | None:
+    """Call `write`, and again after each step that can go. Returns the error if it never fits."""
+    deleted: set[SnapshotId] = set()  # A stranger's file can keep a step's folder in the listing.
+    while True:
+        try:
+            write()
+            return None
+        except DiskFull as error:
+            unfinished, older = _spare(agent, local)
+            if (snapshot := min(unfinished - deleted or older - deleted, default=None)) is None:
+                return StorageError(str(error), transient=True)
+        local.delete(snapshot)
+        deleted.add(snapshot)
+        if snapshot not in unfinished:
+            with agent.changed:
+                notice = (
+                    f"{local.where} has room for fewer steps than `keep`, so older ones are deleted early."
+                )
+                agent.report("local", CROWDED, StorageError(notice, transient=True))
+
+
+def discard(local: DurableTier, receipt: Receipt) -> None:
+    """Remove the part of a piece that did fit, or it would take the next step's room."""
+    if not local.has(receipt):
+        local.store.delete(local.store.walk(paths.piece_folder(receipt.snapshot, receipt.rank)))
+
+
+def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:
+    """Steps that will never be complete here, and complete ones but the newest. None awaits upload."""
+    with agent.changed:
+        job = agent.job if local is agent.local and not agent.successor else None
+    if job is None:
+        return set(), set()
+    epoch = job.claim.epoch
+    committed = {snapshot for snapshot in local.committed() if snapshot.epoch <= epoch}
+    started = {snapshot for snapshot in local.started() if snapshot.epoch <= epoch}
+    spare = set(history.expired(committed, started, {epoch: job.claim}.get, keep=1))
+    with agent.changed:
+        ledger = agent.ledger
+        spare.update(filter(ledger.is_left_over, started - committed))
+        # Nodes may share the folder, and the book knows of their uploads too.
+        spare -= {
+            fate.snapshot for fate in ledger.book if "remote" in fate.pending and job.wrote(fate.snapshot)
+        }
+        spare -= ledger.in_use()
+    return spare - committed, spare & committed
