@@ -36,7 +36,7 @@ class Flusher:
         try:
             if self._tier == "local":
                 if full := with_room(agent, target, partial(self._store, piece, target)):
-                    lost = f"the local tier of node {agent.node} is full: {full}"
+                    lost = f"the disk of node {agent.node} is full. {full}".removesuffix(".")
                     if piece.own:
                         discard(target, piece.receipt)
             elif self._may_upload(piece):
