@@ -8,6 +8,8 @@ from typing import Annotated
 
 import typer
 
+from mithril_ckpt.tiers.descriptors import raise_descriptor_limit
+
 # Everything after the script's name is the script's, even what looks like one of our options.
 SETTINGS = {"allow_interspersed_args": False}
 
@@ -27,6 +29,7 @@ def run(
     from mithril_ckpt.recovery.launcher import Launcher, Layout, spawner
 
     logging.basicConfig(format="mithril run: %(message)s")
+    raise_descriptor_limit()  # This process serves the store.
     spawn = spawner([sys.executable, "-u", "--", str(script), *(args or [])])
     layout = Layout(replicas, spares, ranks_per_replica)
     launcher = Launcher(spawn, layout, refill=refill, max_restarts=max_restarts)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from mithril_ckpt.tiers.descriptors import raise_descriptor_limit
+
 
 def store(
     host: Annotated[
@@ -20,6 +22,7 @@ def store(
     signal.pthread_sigmask(signal.SIG_BLOCK, endings)  # Before any thread starts, so that all inherit it.
     from mithril_ckpt.recovery.store import address_of, serve
 
+    raise_descriptor_limit()  # Each rank holds four connections.
     server = serve(host, port)
     print(f"MITHRIL_STORE={address_of(server)}", flush=True)
     signal.sigwait(endings)

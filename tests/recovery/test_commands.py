@@ -16,6 +16,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.cli import demo_replicas
 from mithril_ckpt.recovery import store
 from tests.recovery.jobs import MITHRIL
+from tests.support.agents import eventually
 from tests.support.runs import committed
 
 pytestmark = pytest.mark.usefixtures("sockets")
@@ -66,6 +67,32 @@ def test_sigterm_reaches_every_rank(tmp_path):
         run.terminate()
         assert run.wait() == 128 + signal.SIGTERM
     assert not any(map(psutil.pid_exists, ranks))
+
+
+CROWD = """
+import os, resource, socket, sys
+resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
+host, port = os.environ["MITHRIL_STORE"].split(":")
+clients = [socket.create_connection((host, int(port))) for _ in range(150)]
+print("connected", flush=True)
+open(sys.argv[1]).read()
+"""
+FEW_DESCRIPTORS = ["sh", "-c", 'ulimit -S -n 100 && exec "$@"', "sh", *MITHRIL]
+
+
+@pytest.mark.parametrize("command", ["store", "run"])
+def test_a_store_takes_more_clients_than_its_soft_descriptor_limit(tmp_path, command):
+    (tmp_path / "script.py").write_text(CROWD)
+    os.mkfifo(tmp_path / "gate")
+    script = [str(tmp_path / "script.py"), str(tmp_path / "gate")]
+    with ExitStack() as stack:
+        options = ["--port", "0"] if command == "store" else ["--replicas", "1", *script]
+        server = crowd = stack.enter_context(started([*FEW_DESCRIPTORS, command, *options]))
+        if command == "store":
+            address = read_until(server, "MITHRIL_STORE=(.*)")[1]
+            crowd = stack.enter_context(started([sys.executable, *script], MITHRIL_STORE=address))
+        read_until(crowd, "connected")
+        assert eventually(lambda: psutil.Process(server.pid).num_fds() > 150)
 
 
 STOPPING = """
