@@ -237,8 +237,9 @@ class Checkpointer:
         The first call installs the signal handlers, so it must come from the main thread.
         """
         self._check_open()
-        store = self._replicas.store if self._replicas else self._board.store
-        self._timekeeper.preempted = self._preemption.should_stop(count(step, "step", 0), store)
+        replicas = self._replicas
+        store, key = (replicas.store, replicas.stop_key) if replicas else (self._board.store, "stop")
+        self._timekeeper.preempted = self._preemption.should_stop(count(step, "step", 0), store, key)
         return self._timekeeper.preempted
 
     def pin(self, step: int, name: str) -> None:
@@ -367,6 +368,9 @@ class Checkpointer:
             self._session.detach()
             self._preemption.close()
             self._copier.close()
+            self._board.close()
+            if self._replicas:
+                self._replicas.store.caller.close()
 
     def _check_open(self) -> None:
         if self._owner_pid is None:

@@ -17,12 +17,13 @@ from datetime import timedelta
 import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
-from torch.distributed import DistStoreError, PrefixStore, Store
+from torch.distributed import DistError, DistStoreError, Store
 
 from mithril_ckpt.errors import Damaged, GroupStopped, UnsupportedFormat
 from mithril_ckpt.recovery import membership
 from mithril_ckpt.recovery.membership import Policy, Stage, View
 from mithril_ckpt.recovery.progress import Pulse, RankId
+from mithril_ckpt.recovery.store import LEAST_SILENCE_S, GroupStore
 
 _PREFIX = "mithril/group"
 _BELLS_KEPT = 16
@@ -47,14 +48,14 @@ def _decode(record: bytes) -> View:
 class Board:
     """One connection to the store, for one thread."""
 
-    def __init__(self, store: Store, attempt: int = 0) -> None:
-        self._store = PrefixStore(_PREFIX, store)
+    def __init__(self, store: Store, attempt: int = 0, timeout_s: float = LEAST_SILENCE_S) -> None:
+        self._store = GroupStore(store, timeout_s).under(_PREFIX)
         self._attempt = attempt
         self._last: tuple[bytes, View] | None = None
 
-    def scope(self, name: str) -> Store:
+    def scope(self, name: str) -> GroupStore:
         """A corner of the store that no other attempt has used, on this connection."""
-        return PrefixStore(f"{self._attempt}/{name}", self._store)
+        return self._store.under(f"{self._attempt}/{name}")
 
     def peek(self) -> View | None:
         return self.read() if self._store.check(["view"]) else None
@@ -86,7 +87,7 @@ class Board:
         """Cast this rank's one vote. The last voter passes the round and gets the new view."""
         found_key = f"{self._attempt}/found/{generation}"
         if stage is Stage.RESUME:
-            self._store.append(found_key, f"{-1 if found is None else found} ")  # type: ignore[attr-defined]
+            self._store.append(found_key, f"{-1 if found is None else found} ")
         key = f"{self._attempt}/votes/{generation}/{round}"
         if self._store.add(key, 1) != voters:
             return None
@@ -103,21 +104,26 @@ class Board:
 
     def succeed(self, earlier: "Board") -> None:
         """Make this new store serve the same job as an earlier one."""
-        if earlier._store.check(["origin"]):
-            self.origin(int(earlier._store.get("origin")))
+        if origin := earlier._store.peek("origin"):
+            self.origin(int(origin))
 
     def await_version(self, version: int) -> None:
-        """Block until the bell for `version` rings, or for a day."""
+        """Block until the bell for `version` rings, or for a day. Only for a thread that nobody waits for."""
         try:
-            self._store.wait([f"bell/{version}"], _LONG_WAIT)
+            self._store.raw.wait([f"bell/{version}"], _LONG_WAIT)
         except DistStoreError:
             return
+        except DistError as error:
+            raise self._store.lost(str(error).partition("\n")[0]) from None
+
+    def close(self) -> None:
+        self._store.caller.close()
 
     def ring(self, version: int) -> None:
         self._store.set(f"bell/{version}", "")
 
     def publish(self, rank: RankId, what: str, data: bytes) -> None:
-        self._store.set(self._key(rank, what), data)  # type: ignore[arg-type]
+        self._store.set(self._key(rank, what), data)
 
     def collect(self, ranks: Sequence[RankId], what: str) -> list[bytes]:
         """What each of `ranks` has published. All of them must have."""
@@ -159,7 +165,7 @@ class Board:
         """Replace the view last seen. Losing to an equal record is as good as winning."""
         expected, version = (self._last[0], self._last[1].version + 1) if self._last else (b"", 0)
         record = msgspec.json.encode(replace(new, version=version))
-        standing = self._store.compare_set("view", expected, record)  # type: ignore[arg-type]
+        standing = self._store.compare_set("view", expected, record)
         if standing == expected:
             raise GroupStopped("The store has lost the group's record. Restart the job.")
         self._remember(standing)

@@ -237,7 +237,7 @@ class ReplicaGroup:
         scope = f"exchange/{opening.generation}/{self._settings.rank}"
         device = device_for(self._trained.parameters)
         return Exchange(
-            lambda: self._incarnation.open_store(scope),
+            lambda: self._incarnation.open_store(scope).raw,
             index,
             len(opening.seats),
             device,

@@ -3,9 +3,9 @@
 import os
 import secrets
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -32,10 +32,11 @@ class Incarnation:
         self._marks, self._activity = 0, Activity.WORKING
         self._following: list[str] = []
         self.warm = False
-        board = Board(self._connect())
+        board = self._connect()
         self.name, self._attempt = self._agree_on_name(board)
         self.me = (self.name, settings.rank)
-        board = Board(self._connect(), self._attempt)
+        board.close()
+        board = self._connect(self._attempt)
         view = board.read()
         check_attempt(view, self._attempt)
         if view.policy != settings.policy:
@@ -44,10 +45,10 @@ class Incarnation:
                 "Give all replicas and spares the same options and ranks, and each job its own store."
             )
         self.ckpt_store = self.open_store("ckpt")
-        ckpt.join(self.ckpt_store, replica=None, members=range(settings.policy.replicas), generation=0)
+        self.join(None, range(settings.policy.replicas), 0)
         self.monitor = Monitor(self.me, view, self, settings.stuck_after_s)
         self._watch = ckpt.watch(self._lost, lease=settings.lease_s)
-        self.monitor.start(board, Board(self._connect(), self._attempt))
+        self.monitor.start(board, self._connect(self._attempt))
 
     def enrol(self) -> None:
         """Offer this incarnation to the group. Call it when this rank is ready to be restored into."""
@@ -71,8 +72,14 @@ class Incarnation:
             line = b"yes" * (epoch > self.monitor.call(lambda board: board.origin(epoch)))
         return bool(_broadcast_after_all(line))
 
-    def open_store(self, scope: str) -> dist.Store:
-        return Board(self._connect(), self._attempt).scope(scope)
+    def open_store(self, scope: str) -> store.GroupStore:
+        return self._connect(self._attempt).scope(scope)
+
+    def join(self, replica: int | None, members: Sequence[int], generation: int) -> None:
+        # The Checkpointer keeps a store's own timeout and errors, so its calls end as the group's do.
+        self._ckpt.join(
+            cast(dist.Store, self.ckpt_store), replica=replica, members=members, generation=generation
+        )
 
     def mark(self) -> None:
         self._marks += 1
@@ -89,8 +96,10 @@ class Incarnation:
     def leave(self, cause: str) -> None:
         """Say so rather than be found out, unless the group has ended or has already noticed."""
         if self.monitor.view.stage is not Stage.ENDED:
-            with suppress(CheckpointError):
-                self.monitor.wait_for(self.monitor.accuse(*self.me, cause))
+            told = self.monitor.accuse(*self.me, cause)
+            if not self.ckpt_store.caller.silent:  # One timeout is enough.
+                with suppress(CheckpointError):
+                    self.monitor.wait_for(told)
         self._watch.close()
         self.monitor.close()
 
@@ -135,8 +144,10 @@ class Incarnation:
     def _lost(self, name: str, cause: str) -> None:
         self.monitor.accuse(name, self._settings.rank, cause)
 
-    def _connect(self) -> dist.Store:
-        return store.connect(self._settings.store, self._settings.spare_timeout_s)
+    def _connect(self, attempt: int = 0) -> Board:
+        settings = self._settings
+        connection = store.connect(settings.store, settings.spare_timeout_s)
+        return Board(connection, attempt, max(settings.stuck_after_s, store.LEAST_SILENCE_S))
 
     def _agree_on_name(self, board: Board) -> tuple[str, int]:
         line = b""

@@ -1,8 +1,7 @@
 """One rank's link to the group: it keeps the view current, reports a pulse, and carries votes.
 
-The training thread never touches the store, since a call to a store that has vanished cannot be
-interrupted. Two threads do it instead. The listener blocks until the view changes. The clerk runs the
-training thread's errands and, between them, beats and judges.
+Two threads do that. The listener blocks until the view changes. The clerk runs the training thread's
+errands and, between them, beats and judges, so it is the one to find out that the store has gone silent.
 """
 
 import faulthandler
@@ -14,22 +13,21 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import nullcontext
 from typing import Any, Protocol, TypeVar
-
-from torch.distributed import DistError
 
 from mithril_ckpt.errors import CheckpointError, Fenced, GroupStopped
 from mithril_ckpt.recovery import membership
 from mithril_ckpt.recovery.board import Board
 from mithril_ckpt.recovery.membership import Fault, Stage, View
 from mithril_ckpt.recovery.progress import Judge, Pulse, RankId
+from mithril_ckpt.world import sigterm
 
 logger = logging.getLogger(__name__)
 
 # Two, so that a stuck judge is judged too. More would only load the store.
 _JUDGES = 2
-# Losing the store costs a restart of the whole job, so a short `stuck_after` does not make us hasty.
-_LEAST_STORE_SILENCE_S = 15.0
+_NAP_S = 0.1
 _T = TypeVar("_T")
 
 
@@ -79,7 +77,7 @@ class Monitor:
     def wait(self, ready: Callable[[], object], timeout_s: float | None = None) -> bool:
         """Block until `ready`. Raises if this rank is fenced or the store is lost."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s
-        beats, silent_s = self._beats, 0.0
+        dragging = False
         with self._changed:
             while True:
                 if self.out:
@@ -88,14 +86,11 @@ class Monitor:
                     return True
                 if self._error is not None:
                     raise self._error
-                nap_s = self._tick_s if deadline is None else min(self._tick_s, deadline - time.monotonic())
+                nap_s = _NAP_S if deadline is None else min(_NAP_S, deadline - time.monotonic())
                 if nap_s <= 0:
                     return False
-                # Naps are summed, not read off the clock: a pause of this process is not the store's silence.
-                if not self._changed.wait(nap_s):
-                    beats, silent_s = self._beats, silent_s + nap_s if beats == self._beats else 0.0
-                if silent_s > max(self._stuck_after_s, _LEAST_STORE_SILENCE_S):
-                    self._error = _store_lost(f"no answer for {silent_s:.1f} s")
+                with sigterm.noting() if dragging else nullcontext():  # It cuts the clerk's patience short.
+                    dragging |= not self._changed.wait(nap_s)
 
     def wait_for(self, future: Future[Any], generation: int | None = None) -> bool:
         """Block until `future` is done; false if `generation` ends first."""
@@ -167,13 +162,12 @@ class Monitor:
         try:
             work(board)
         except Exception as error:
-            if isinstance(error, DistError):
-                error = _store_lost(str(error).partition("\n")[0])
-            elif not isinstance(error, CheckpointError):
+            if not isinstance(error, CheckpointError):
                 logger.exception("The replica group's monitor failed")
                 error = GroupStopped(f"The group's monitor failed with {error!r}. Restart the job.")
             self._error = self._error or error
             self._wake()
+        board.close()
         if work == self._clerk and not self._closed.wait(self._stuck_after_s) and self.out:
             self._quit()
 
@@ -246,10 +240,3 @@ class Monitor:
 def check_attempt(view: View, attempt: int) -> None:
     if view.attempt != attempt:
         raise GroupStopped("The group failed and has started again without this process. Restart it.")
-
-
-def _store_lost(why: str) -> GroupStopped:
-    return GroupStopped(
-        f"The group's store is lost ({why}). Start a store and restart the job; "
-        "it resumes from the newest checkpoint."
-    )

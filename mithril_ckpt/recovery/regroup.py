@@ -22,7 +22,6 @@ from mithril_ckpt.recovery.progress import Activity
 from mithril_ckpt.recovery.reports import report
 from mithril_ckpt.recovery.settings import Settings
 from mithril_ckpt.restore.restorer import Restored
-from mithril_ckpt.world.board import using_store
 
 # What the Checkpointer raises when another replica, or its agent, fails in the middle of a transfer.
 _OTHERS_FAULTS = (Damaged, SnapshotDropped, StepNotFound, StorageError, Timeout)
@@ -157,7 +156,7 @@ class Regroup:
         return self.vote(opening, stage)
 
     def _join(self, replica: int | None, members: list[int], generation: int) -> None:
-        self._ckpt.join(self._incarnation.ckpt_store, replica=replica, members=members, generation=generation)
+        self._incarnation.join(replica, members, generation)
 
     def _meet(self, opening: View, seat: Seat) -> None:
         # The Checkpointer sees up to two worlds in a generation: the donors alone, and then everyone.
@@ -177,9 +176,8 @@ class Regroup:
         if restored is None:
             return None
         # The vote compares steps, and after a rollback two epochs can hold the same one.
-        with using_store():
-            key = f"resumed/{opening.generation}/{restored.step}"
-            epoch = int(self._incarnation.ckpt_store.compare_set(key, "", str(restored.epoch)))
+        key = f"resumed/{opening.generation}/{restored.step}"
+        epoch = int(self._incarnation.ckpt_store.compare_set(key, "", str(restored.epoch)))
         if epoch != restored.epoch:
             raise GroupStopped(
                 f"This replica found step {restored.step} in epoch {restored.epoch}, and another in epoch "

@@ -1,11 +1,32 @@
 """Serving and reaching the c10d store at which the replicas meet."""
 
 import socket
+import time
+from contextlib import closing
 from datetime import timedelta
 
 from torch.distributed import DistError, TCPStore
 
-from mithril_ckpt.errors import InvalidArgument, Timeout
+from mithril_ckpt.errors import GroupStopped, InvalidArgument, Timeout
+from mithril_ckpt.world.store import BoundedStore, Caller, NoAnswer
+
+# Losing the store costs a restart of the whole job, so a short `stuck_after` does not make us hasty.
+LEAST_SILENCE_S = 15.0
+_KNOCK_TIMEOUT_S = 5.0
+_KNOCK_PAUSE_S = 0.2
+
+
+class GroupStore(BoundedStore):
+    """The store that a group cannot go on without."""
+
+    @staticmethod
+    def lost(cause: str) -> GroupStopped:
+        return GroupStopped(
+            f"The group's store is lost ({cause}). Start a store and restart the job; "
+            "it resumes from the newest checkpoint."
+        )
+
+    silent = lost
 
 
 def parse_address(address: str) -> tuple[str, int]:
@@ -36,9 +57,25 @@ def serve(host: str = "127.0.0.1", port: int = 0) -> TCPStore:
 
 def connect(address: str, timeout_s: float) -> TCPStore:
     host, port = parse_address(address)
+    deadline_s = time.monotonic() + timeout_s
+
+    def reach() -> TCPStore:
+        # TCPStore would go on trying past its timeout, and abort a process that is exiting when it returns.
+        while True:
+            try:
+                socket.create_connection((host, port), _KNOCK_TIMEOUT_S).close()
+            except OSError:
+                if time.monotonic() > deadline_s:
+                    raise
+                time.sleep(_KNOCK_PAUSE_S)
+            else:
+                return TCPStore(host, port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
+
     try:
-        return TCPStore(host, port, timeout=timedelta(seconds=timeout_s), wait_for_workers=False)
-    except DistError as error:
+        with closing(Caller()) as caller:
+            return caller.run(reach, max(timeout_s, LEAST_SILENCE_S))  # TCPStore also waits for DNS.
+    except (DistError, NoAnswer, OSError) as error:
+        cause = str(error).partition("\n")[0]
         raise Timeout(
-            f"No store answered at {address} in {timeout_s:g} s. Start one there with `mithril store`."
-        ) from error
+            f"No store answered at {address} ({cause}). Start one there with `mithril store`."
+        ) from None

@@ -6,8 +6,8 @@ A collective would do the same, but it needs a device, and when it times out it 
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from types import GenericAlias
 from typing import Any, TypeVar
 
@@ -17,6 +17,7 @@ import torch.distributed as dist
 from mithril_ckpt.agent.coordinator import name_ranks
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, Timeout
 from mithril_ckpt.format.messages import Failure
+from mithril_ckpt.world.store import BoundedStore
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -25,15 +26,7 @@ _LONGEST_PAUSE_S = 0.01
 _BEAT_S = 0.2
 
 
-@contextmanager
-def using_store() -> Iterator[None]:
-    try:
-        yield
-    except dist.DistError as error:
-        cause = str(error).partition("\n")[0]
-        raise CheckpointError(
-            f"lost the c10d store, so its host (often rank 0) has exited: {cause}"
-        ) from None
+using_store = nullcontext  # The store's calls raise our own errors.
 
 
 def poll(ready: Callable[[], bool], timeout_s: float, progress: Callable[[], int] = lambda: 0) -> bool:
@@ -75,19 +68,22 @@ class Board:
             )
         board = cls(group.rank(), tuple(dist.get_process_group_ranks(group)), timeout_s)
         if board.size > 1:
-            with using_store():
-                board._meet(dist.PrefixStore("mithril/board", group.get_group_store()))
+            board._meet(BoundedStore(group.get_group_store(), timeout_s).under("mithril/board"))
         return board
 
     @property
     def size(self) -> int:
         return len(self.ranks)
 
-    def _meet(self, store: Any) -> None:
+    def close(self) -> None:
+        if self.store:
+            self.store.caller.close()
+
+    def _meet(self, store: BoundedStore) -> None:
         """Find a prefix of our own. The store outlives restarts, so any key in it may be an earlier job's."""
         what = "open the checkpoint"
         if self.rank == 0:
-            self.store = dist.PrefixStore(self.token, store)
+            self.store = store.under(self.token)
             store.set("token", self.token)
             keys = self._await_ranks("hello", what)
             nonces = self.store.multi_get(keys)
@@ -96,8 +92,8 @@ class Board:
         nonce = self.token
 
         def welcomed() -> bool:
-            if store.check(["token"]) and (token := store.get("token").decode()) != self.token:
-                self.token, self.store = token, dist.PrefixStore(token, store)
+            if (token := (store.peek("token") or b"").decode()) not in ("", self.token):
+                self.token, self.store = token, store.under(token)
                 self.store.set(f"hello/{self.rank}", nonce)
             return self.store is not None and bool(self.store.check([f"welcome/{nonce}"]))
 
@@ -110,30 +106,29 @@ class Board:
             return decide([value])
         self._round += 1
         name, (value_kind, answer_kind) = str(self._round), kinds
-        with using_store():
-            if self.rank:
-                self.put(f"{name}/{self.rank}", msgspec.msgpack.encode(value))
-                if not poll(lambda: self.has(name), self.timeout_s, self._beats):
-                    raise self._absent(name, what)
-                reply_kind: Any = GenericAlias(tuple, (Failure | None, answer_kind | None))
-                reply = msgspec.msgpack.decode(self.get(name), type=reply_kind)
-                with suppress(dist.DistError):  # Rank 0 may leave, with the store, before it answers this.
-                    self.store.add(f"{name}/read", 1)
-                if reply[0]:
-                    raise reply[0].error()
-                return reply[1]  # type: ignore[no-any-return]
-            keys: list[str] = []
-            try:
-                keys = self._await_ranks(name, what)
-                others = [
-                    self._whole(key, head) for key, head in zip(keys, self.store.multi_get(keys), strict=True)
-                ]
-                answer = decide([value, *(msgspec.msgpack.decode(data, type=value_kind) for data in others)])
-            except Exception as error:
-                self._answer(name, (Failure.of(error), None), keys)
-                raise
-            self._answer(name, (None, answer), keys)
-            return answer
+        if self.rank:
+            self.put(f"{name}/{self.rank}", msgspec.msgpack.encode(value))
+            if not poll(lambda: self.has(name), self.timeout_s, self._beats):
+                raise self._absent(name, what)
+            reply_kind: Any = GenericAlias(tuple, (Failure | None, answer_kind | None))
+            reply = msgspec.msgpack.decode(self.get(name), type=reply_kind)
+            with suppress(CheckpointError):  # Rank 0 may leave, with the store, before it answers this.
+                self.store.add(f"{name}/read", 1)
+            if reply[0]:
+                raise reply[0].error()
+            return reply[1]  # type: ignore[no-any-return]
+        keys: list[str] = []
+        try:
+            keys = self._await_ranks(name, what)
+            others = [
+                self._whole(key, head) for key, head in zip(keys, self.store.multi_get(keys), strict=True)
+            ]
+            answer = decide([value, *(msgspec.msgpack.decode(data, type=value_kind) for data in others)])
+        except Exception as error:
+            self._answer(name, (Failure.of(error), None), keys)
+            raise
+        self._answer(name, (None, answer), keys)
+        return answer
 
     def all_or_none(self, work: Callable[[], T], what: str, last: type[CheckpointError]) -> T:
         """Run `work` on every rank; if it fails on one, all raise. Errors of kind `last` yield to others."""
@@ -162,8 +157,7 @@ class Board:
         """Tell ranks that wait for this one that it is getting somewhere."""
         if self.size > 1 and time.monotonic() - self._beat_at_s > _BEAT_S:
             self._beat_at_s = time.monotonic()
-            with using_store():
-                self.store.add("beats", 1)
+            self.store.add("beats", 1)
 
     def put(self, key: str, data: bytes) -> None:
         packed = zlib.compress(data, 1)

@@ -1,58 +1,117 @@
-"""Turns a signal to any rank into one step at which all ranks stop."""
+"""Turns a signal to any rank into one step at which all ranks stop.
+
+The ranks share one key. It holds the furthest position that any of them has passed, until a signalled rank
+names the next one as the stop. No rank can have passed that, so all of them will come to it.
+
+A position is a step and the number of rollbacks before it, so positions grow even when steps go back.
+Each generation of a replica group has a key of its own, since a newcomer has seen no rollback.
+"""
 
 import os
 import signal
 import threading
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
-from mithril_ckpt.world.board import using_store
+from mithril_ckpt.world import sigterm
+from mithril_ckpt.world.store import BoundedStore
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+_STOP = b"stop "
+
+
+class _Position(NamedTuple):
+    rollbacks: int = 0
+    step: int = -1
+
+
+class _Agreement:
+    """One rank's side of one key."""
+
+    def __init__(self, store: BoundedStore, key: str) -> None:
+        self.store, self.key = store, key
+        self._seen = b""
+        self._own = _Position()
+
+    def stops_at(self, step: int, *, wanted: bool) -> bool:
+        own = self._own = _Position(self._own.rollbacks + (step < self._own.step), step)
+        while True:
+            shared = _Position(*map(int, self._seen.removeprefix(_STOP).split()))
+            if self._seen.startswith(_STOP):
+                return own >= shared
+            if wanted:
+                wish = _STOP + b"%d %d" % max(own, _Position(shared.rollbacks, shared.step + 1))
+            elif own > shared:
+                wish = b"%d %d" % own
+            else:
+                return False
+            self._seen = self.store.compare_set(self.key, self._seen, wish)
+
+    def has_stop(self) -> bool:
+        return (self.store.peek(self.key) or b"").startswith(_STOP)
 
 
 class Preemption:
+    """One Checkpointer's signal handlers. They pass each signal on to those that they replaced."""
+
     def __init__(self) -> None:
         self.signals = 0
         self._pid = os.getpid()
         self._previous: dict[int, Any] = {}
-        self._seen = b""
-        self._stop_at: int | None = None
+        self._closed = False
+        self._agreement: _Agreement | None = None
+        self._inherited = False  # An earlier generation had a stop, whose rank may be gone by now.
+        _remove_closed_handlers()
 
-    def should_stop(self, step: int, store: Any) -> bool:
-        """One key holds the highest step that any rank has passed, until a signalled rank names the next."""
+    def should_stop(self, step: int, store: BoundedStore | None, key: str) -> bool:
         self._install()
         if store is None:
             return self.signals > 0
-        with using_store():
-            while self._stop_at is None:
-                passed = int(self._seen or -1)
-                if passed >= step and not self.signals:
-                    return False
-                wish = f"stop {max(step, passed + 1)}" if self.signals else str(step)
-                self._seen = store.compare_set("stop", self._seen, wish)
-                if self._seen.startswith(b"stop"):
-                    self._stop_at = int(self._seen.split()[1])
-        return step >= self._stop_at
+        agreement = self._agreement
+        if agreement is None or (agreement.store, agreement.key) != (store, key):
+            if agreement and agreement.store is store:
+                self._inherited |= agreement.has_stop()
+            agreement = self._agreement = _Agreement(store, key)
+        return agreement.stops_at(step, wanted=self.signals > 0 or self._inherited)
 
     def close(self) -> None:
-        if threading.current_thread() is threading.main_thread():
-            for number, handler in self._previous.items():
-                if signal.getsignal(number) == self._handle:
-                    signal.signal(number, signal.SIG_DFL if handler is None else handler)
-        self._previous = {}
+        """Signals have their old effect from now on. This takes no lock, and any thread may call it."""
+        self._closed = True
+        _remove_closed_handlers()
 
     def _install(self) -> None:
         # Not before the first call: a loop that never asks must still die of SIGTERM.
-        if not self._previous and threading.current_thread() is threading.main_thread():
+        if not self._previous and _on_main_thread():
             self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.signals += 1
-        previous = self._previous.get(number)
+        if number == signal.SIGTERM:
+            sigterm.note()
+        previous = _skip_closed(self._previous.get(number), number)
+        # Only the main thread can take a handler away, so a closed one may still be in place.
+        left_over = self._closed and signal.getsignal(number) == self._handle
         if callable(previous):
             previous(number, frame)
-        elif os.getpid() != self._pid and previous != signal.SIG_IGN:
-            # A forked worker inherits this handler, and its parent ends it with SIGTERM.
+        # A forked worker inherits this handler, and its parent ends it with SIGTERM.
+        elif (left_over or os.getpid() != self._pid) and previous != signal.SIG_IGN:
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
+
+
+def _on_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
+
+def _skip_closed(handler: Any, number: int) -> Any:
+    """Checkpointers need not close in the order in which they opened."""
+    while isinstance(owner := getattr(handler, "__self__", None), Preemption) and owner._closed:
+        handler = owner._previous.get(number)
+    return handler
+
+
+def _remove_closed_handlers() -> None:
+    for number in _SIGNALS if _on_main_thread() else ():
+        present = signal.getsignal(number)
+        if (wanted := _skip_closed(present, number)) is not present:
+            signal.signal(number, signal.SIG_DFL if wanted is None else wanted)

@@ -17,8 +17,9 @@ from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import count
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.channel import HANDSHAKE_TIMEOUT_S, Channel
-from mithril_ckpt.world.board import Board, poll, using_store
+from mithril_ckpt.world.board import Board, poll
 from mithril_ckpt.world.roster import Roster, group_by_node, listen_host, own_node
+from mithril_ckpt.world.store import BoundedStore
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Replicas:
     """One process's view of one generation."""
 
     given_store: Any
-    store: Any
+    store: BoundedStore
     board: Board
     node: Node
     secret: str
@@ -36,21 +37,24 @@ class Replicas:
 
     @classmethod
     def meet(cls, given_store: Any, board: Board, session: Session) -> "Replicas":
-        if not isinstance(given_store, dist.Store):
+        if not isinstance(given_store, dist.Store | BoundedStore):
             raise InvalidArgument(
                 f"store must be a torch.distributed Store, not {type(given_store).__name__}"
             )
-        store = inner = dist.PrefixStore("mithril/ckpt", given_store)
+        bounded = (
+            BoundedStore(given_store, board.timeout_s) if isinstance(given_store, dist.Store) else given_store
+        )
+        store = bounded.under("mithril/ckpt", board.timeout_s)
+        inner = store.raw
         while isinstance(inner, dist.PrefixStore):
-            inner = inner.underlying_store  # type: ignore[assignment]
-        with using_store():
-            url = session.address.root
-            if (theirs := store.compare_set("root", "", url).decode()) != url:
-                raise InvalidArgument(f"the replicas at this store save to {theirs}, and this one to {url}")
-            secret = store.compare_set("secret", "", secrets.token_hex(32)).decode()
-            host = listen_host(store, one_machine=not isinstance(inner, dist.TCPStore))
-            node = own_node(session.address.node, host, session.listen(host, secret))
-            store.append("agents", msgspec.json.encode(node) + b"\n")
+            inner = inner.underlying_store
+        url = session.address.root
+        if (theirs := store.compare_set("root", "", url).decode()) != url:
+            raise InvalidArgument(f"the replicas at this store save to {theirs}, and this one to {url}")
+        secret = store.compare_set("secret", "", secrets.token_hex(32)).decode()
+        host = listen_host(store.raw, one_machine=not isinstance(inner, dist.TCPStore))
+        node = own_node(session.address.node, host, session.listen(host, secret))
+        store.append("agents", msgspec.json.encode(node) + b"\n")
         return cls(given_store, store, board, node, secret)
 
     def join(self, replica: int | None, members: Sequence[int], generation: int) -> "Replicas":
@@ -65,10 +69,15 @@ class Replicas:
         if joined != self and self.replica is not None and generation <= self.generation:
             raise InvalidArgument(f"generation {generation} does not come after {self.generation}")
         if replica is not None:
-            with using_store():
-                entry = msgspec.json.encode((self.node, listed, self.board.size))
-                self.store.set(joined._key(replica, self.board.rank), entry)
+            key = joined._key(replica, self.board.rank)
+            if joined != self and self.store.check([key]):
+                self.store.set(joined.stop_key, "")  # What it holds is an earlier job's.
+            self.store.set(key, msgspec.json.encode((self.node, listed, self.board.size)))
         return joined
+
+    @property
+    def stop_key(self) -> str:
+        return f"stop/{self.generation}"
 
     @property
     def place(self) -> Place:
@@ -81,14 +90,13 @@ class Replicas:
             member: [self._key(member, rank) for rank in range(self.board.size)] for member in self.members
         }
         every = [key for own in keys.values() for key in own]
-        with using_store():
-            if not poll(lambda: interrupted() or self.store.check(every), self.board.timeout_s):
-                absent = [member for member, own in keys.items() if not self.store.check(own)]
-                raise Timeout(
-                    f"replicas {absent} did not join generation {self.generation} within "
-                    f"{self.board.timeout_s:g} s. Fence them, and join a new generation without them."
-                )
-            entries = [self._entry(data) for data in self.store.multi_get(every)]
+        if not poll(lambda: interrupted() or self.store.check(every), self.board.timeout_s):
+            absent = [member for member, own in keys.items() if not self.store.check(own)]
+            raise Timeout(
+                f"replicas {absent} did not join generation {self.generation} within "
+                f"{self.board.timeout_s:g} s. Fence them, and join a new generation without them."
+            )
+        entries = [self._entry(data) for data in self.store.multi_get(every)]
         for _, members, size in entries:
             if (members, size) != (self.members, self.board.size):
                 raise InvalidArgument(
@@ -99,32 +107,27 @@ class Replicas:
 
     def agents(self) -> Roster:
         """Every agent that has met here, dead or alive: a fenced replica's still serves reads."""
-        with using_store():
-            nodes = msgspec.json.Decoder(Node).decode_lines(self.store.get("agents"))
+        nodes = msgspec.json.Decoder(Node).decode_lines(self.store.get("agents"))
         return Roster(tuple({node.name: node for node in nodes}.values()), self.secret)
 
     def shared_claim(self, proposal: Claim | None = None) -> Claim | None:
         """The one epoch that all who meet at this store write under. The first proposal wins."""
-        with using_store():
-            if proposal:
-                data = self.store.compare_set("claim", "", msgspec.json.encode(proposal))
-            elif self.store.check(["claim"]):
-                data = self.store.get("claim")
-            else:
-                return None
-        return msgspec.json.decode(data, type=Claim)
+        store = self.store
+        data = (
+            store.compare_set("claim", "", msgspec.json.encode(proposal)) if proposal else store.peek("claim")
+        )
+        return msgspec.json.decode(data, type=Claim) if data else None
 
     def fence(self, replica: int) -> None:
         # One who has taken the replica's place means its predecessor.
         generation = self.generation - (count(replica, "replica", 0) == self.replica)
-        with using_store():
-            key, seen = f"fenced/{replica}", b""
-            while not seen or int(seen) < generation:
-                seen = self.store.compare_set(key, seen, str(generation))
-            keys = [self._key(replica, rank) for rank in range(self.board.size)]
-            if replica == self.replica or not self.store.check(keys):
-                return
-            nodes = {self._entry(data)[0] for data in self.store.multi_get(keys)}
+        key, seen = f"fenced/{replica}", b""
+        while not seen or int(seen) < generation:
+            seen = self.store.compare_set(key, seen, str(generation))
+        keys = [self._key(replica, rank) for rank in range(self.board.size)]
+        if replica == self.replica or not self.store.check(keys):
+            return
+        nodes = {self._entry(data)[0] for data in self.store.multi_get(keys)}
         first = self.members.index(replica) * self.board.size
         notice = Fence(generation, tuple(range(first, first + self.board.size)), self._fenced(replica))
         for node in nodes:
@@ -133,10 +136,8 @@ class Replicas:
     def check_may_save(self) -> None:
         if self.replica is None:
             raise InvalidArgument("a spare has nothing to save. Join as a replica first.")
-        with using_store():
-            key = f"fenced/{self.replica}"
-            if self.store.check([key]) and int(self.store.get(key)) >= self.generation:
-                raise Fenced(self._fenced(self.replica))
+        if int(self.store.peek(f"fenced/{self.replica}") or -1) >= self.generation:
+            raise Fenced(self._fenced(self.replica))
 
     def _fenced(self, replica: int | None) -> str:
         return (

@@ -112,7 +112,7 @@ def call_roll(board: Board, session: Session, shared_options: dict[str, str]) ->
         return Roster(group_by_node([own_node(name)] * board.size), secret)
 
     def listen() -> Node:
-        host = listen_host(board.store, one_machine=machines == 1)
+        host = listen_host(board.store.raw, one_machine=machines == 1)
         if machines > 1 and host.startswith(("127.", "::1")):
             raise InvalidArgument(
                 f"node {name} would listen on {host}, which the job's other machines cannot reach. Set "

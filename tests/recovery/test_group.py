@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from torch import nn
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import incarnation, membership, monitor, settings, store
+from mithril_ckpt.recovery import incarnation, membership, settings, store
 from mithril_ckpt.recovery.board import Board
 from mithril_ckpt.recovery.membership import Policy
 from tests.recovery.jobs import MITHRIL
@@ -230,7 +230,7 @@ def test_private_state_over_the_stores_limit_travels_in_parts_with_a_warning(ser
 
 
 def test_a_store_that_goes_silent_stops_the_group(server, monkeypatch, tmp_path, model):
-    monkeypatch.setattr(monitor, "_LEAST_STORE_SILENCE_S", 0)
+    monkeypatch.setattr(store, "LEAST_SILENCE_S", 0)
     with subprocess.Popen([*MITHRIL, "store", "--port", "0"], stdout=subprocess.PIPE, text=True) as process:
         try:
             monkeypatch.setenv(*process.stdout.readline().strip().split("="))

@@ -4,13 +4,14 @@ import pytest
 import torch.distributed as dist
 
 from mithril_ckpt.world import board
+from mithril_ckpt.world.store import BoundedStore
 
 
 @pytest.mark.timeout(30)
 def test_a_value_in_parts_is_deleted_from_a_file_store(tmp_path, monkeypatch):
     monkeypatch.setattr(board, "_PART_BYTES", 100)
     alone, data = board.Board.alone(), os.urandom(250)
-    alone.store = dist.FileStore(str(tmp_path / "store"), 1)
+    alone.store = BoundedStore(dist.FileStore(str(tmp_path / "store"), 1), 30)
     alone.put("key", data)
     assert alone.get("key") == data and alone.has("key+2")
     alone.delete("key")
