@@ -9,8 +9,9 @@ from typing import Any
 from mithril_ckpt.tiers.retry import PAUSES_S, explain_os_error
 from mithril_ckpt.tiers.store import temporary_key
 
+_AZURE = ("abfs", "abfss", "az")
 # Here a write is atomic and folders are only prefixes; `makedirs` could make a bucket.
-_OBJECT_STORES = {"gs", "gcs", "abfs", "abfss", "az", "oci", "oss", "tos", "cos", "lakefs", "memory"}
+_OBJECT_STORES = {*_AZURE, "gs", "gcs", "oci", "oss", "tos", "cos", "lakefs", "memory"}
 _RACE_TRIES = 20
 _CHECK = "Check the service, the root and storage_options."
 
@@ -141,9 +142,7 @@ class FilesystemDriver:
 
     def _locate(self, key: str) -> tuple[Any, str]:
         if os.getpid() not in self._opened:
-            from fsspec.core import url_to_fs
-
-            self._opened.setdefault(os.getpid(), url_to_fs(self._url, **self._options))
+            self._opened.setdefault(os.getpid(), _open(self._url, self._options))
         fs, root = self._opened[os.getpid()]
         return fs, posixpath.join(root, key) if key else root
 
@@ -181,6 +180,20 @@ class FilesystemDriver:
             fs.info(bucket)
         except FileNotFoundError:
             raise _BadRoot(f"the bucket {bucket} does not exist") from None
+
+
+def _open(url: str, options: dict[str, Any]) -> tuple[Any, str]:
+    """The file system, and the root's path in it."""
+    from fsspec.core import get_filesystem_class, url_to_fs
+
+    protocol = url.partition(":")[0]
+    if protocol not in _AZURE:
+        return url_to_fs(url, **options)  # type: ignore[no-any-return]
+    # adlfs parses every path as a URL, which cuts it off at "#" and trips on brackets.
+    plugin = get_filesystem_class(protocol)
+    literal = type(plugin.__name__, (plugin,), {"_strip_protocol": staticmethod(lambda path: path)})
+    root = plugin._strip_protocol(url.replace("#", "\0")).replace("\0", "#")
+    return literal(**plugin._get_kwargs_from_urls(url) | options), root
 
 
 def _http_status(error: Exception) -> int:

@@ -2,20 +2,16 @@
 
 import os
 import shutil
-import socket
-import subprocess
 import sys
-import tempfile
 import threading
-import time
-import urllib.request
 import uuid
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
-from pathlib import Path
 
 import pytest
+
+from tests.support.servers import http_server
 
 ACCESS_KEY = "dummy-access-key"
 SECRET_KEY = "dummy-secret-key"
@@ -90,7 +86,7 @@ def minio_binary():
 @contextmanager
 def moto_server():
     """Yields the endpoint URL."""
-    with _server(lambda port, _: [sys.executable, "-c", _MOTO, str(port)], {}, "/") as endpoint:
+    with http_server(lambda port, _: [sys.executable, "-c", _MOTO, str(port)], {}, "/") as endpoint:
         yield endpoint
 
 
@@ -123,7 +119,7 @@ def minio_server(parent=None):
         places = ["--address", f"127.0.0.1:{port}", "--certs-dir", f"{folder}/certs", f"{folder}/data"]
         return [minio_binary(), "server", "--quiet", *places]
 
-    with _server(command, env, "/minio/health/cluster", parent) as endpoint:
+    with http_server(command, env, "/minio/health/cluster", parent) as endpoint:
         yield endpoint
 
 
@@ -133,33 +129,6 @@ def _client(endpoint):
 
     session = boto3.Session(ACCESS_KEY, SECRET_KEY, region_name=REGION)
     return session.client("s3", endpoint_url=endpoint)
-
-
-@contextmanager
-def _server(command, env, health_path, parent=None):
-    with socket.create_server(("127.0.0.1", 0)) as placeholder:
-        port = placeholder.getsockname()[1]
-    endpoint = f"http://127.0.0.1:{port}"
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with tempfile.TemporaryDirectory(prefix="s3-server-", dir=parent) as folder:
-        log = Path(folder, "log")
-        env = {**os.environ, "AWS_EC2_METADATA_DISABLED": "true", **env}
-        with log.open("wb") as output:
-            process = subprocess.Popen(command(port, folder), env=env, stdout=output, stderr=output)
-        try:
-            deadline = time.monotonic() + 90
-            while True:
-                try:
-                    opener.open(endpoint + health_path, timeout=30).close()
-                    break
-                except OSError:
-                    if process.poll() is not None or time.monotonic() > deadline:
-                        raise RuntimeError(f"The S3 server did not start:\n{log.read_text()}") from None
-                    time.sleep(0.05)
-            yield endpoint
-        finally:
-            process.kill()
-            process.wait()
 
 
 @pytest.fixture(scope="session")

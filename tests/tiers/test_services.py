@@ -1,10 +1,11 @@
-"""The documented limits of S3 Express, R2, KMS and Google's storage, played by a proxy in front of moto."""
+"""The documented limits of S3 Express, R2, KMS and Google, played by a proxy; and Azure on its emulator."""
 
 import base64
 import os
 import time
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from http.client import HTTPConnection
 
 import google_crc32c
@@ -16,8 +17,17 @@ from mithril_ckpt.tiers import retry
 from mithril_ckpt.tiers.probe import probe
 from mithril_ckpt.tiers.roots import open_store
 from tests.support.agents import eventually
+from tests.support.azure import azure_options, azurite_server, new_container
 from tests.support.proxy import FaultyProxy, refusal
-from tests.support.runs import close_run, committed, open_run, save_and_wait
+from tests.support.runs import (
+    assert_holds,
+    close_run,
+    committed,
+    open_run,
+    save_and_wait,
+    save_steps,
+    state_at,
+)
 
 CHUNK = os.urandom(1 << 20)
 TOO_SOON = refusal(429, "TooManyRequests")
@@ -157,3 +167,28 @@ def test_refusals_through_gcsfs_are_told_apart(proxy, monkeypatch, status):
         assert outage.fired
         assert caught.value.transient == isinstance(caught.value, retry.Throttled) == (status == 429)
         assert ("Check the credentials" in str(caught.value)) == (status in (401, 403))
+
+
+@pytest.fixture
+def azurite():
+    with azurite_server() as endpoint:
+        yield endpoint
+
+
+def test_a_run_on_azure_and_its_refusals(azurite):
+    root, options = f"{new_container(azurite)}/run", azure_options(azurite)
+    for step in (1, 2):
+        with mc.Checkpointer(root, storage_options=options, keep=1) as ckpt:
+            assert (ckpt.restore(state_at(0)) is None) == (step == 1)
+            save_steps(ckpt, [step])
+    assert committed(root, options) == [2]
+    assert_holds(mc.load(root, storage_options=options), 2)
+    for url, given, cause in [
+        (root, azure_options(azurite, key="d3Jvbmc="), "Check the credentials"),
+        ("az://no-such-container/run", options, "container does not exist"),
+    ]:
+        store = open_store(url, given)
+        for call in (partial(store.children, ""), partial(store.get, "a", 1), partial(store.put, "a", b"")):
+            with pytest.raises(StorageError, match=cause) as caught:
+                call()
+            assert not caught.value.transient

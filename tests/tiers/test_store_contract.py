@@ -14,18 +14,25 @@ from mithril_ckpt.tiers.disk import DiskStore
 from mithril_ckpt.tiers.probe import probe
 from mithril_ckpt.tiers.roots import open_store
 from mithril_ckpt.tiers.store import final_name, is_temporary, temporary_key
+from tests.support.azure import azure_options, azurite_server, new_container
 
-BACK_ENDS = ["disk", "moto", "minio", "fsspec-folders", "fsspec-objects"]
+BACK_ENDS = ["disk", "moto", "minio", "azurite", "fsspec-folders", "fsspec-objects"]
 
 
-def server_name(bucket):
+def server_name(endpoint):
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(bucket.endpoint) as reply:
+        with opener.open(endpoint) as reply:
             return reply.headers["Server"]
     except urllib.error.HTTPError as refusal:
         with refusal:
             return refusal.headers["Server"]
+
+
+@pytest.fixture(scope="module")
+def azurite():
+    with azurite_server() as endpoint:
+        yield endpoint
 
 
 @pytest.fixture(params=BACK_ENDS)
@@ -44,9 +51,14 @@ def open_at(request, tmp_path):
         memory.mkdir(bucket)
         yield lambda name: BucketStore(f"memory://{bucket}/{name}")
         memory.rm(bucket, recursive=True)
+    elif kind == "azurite":
+        endpoint = request.getfixturevalue("azurite")
+        assert "Azurite" in server_name(endpoint)
+        container = new_container(endpoint)
+        yield lambda name: open_store(f"{container}/{name}", azure_options(endpoint))
     else:
         bucket = request.getfixturevalue({"moto": "s3", "minio": "minio"}[kind])
-        assert {"moto": "Werkzeug", "minio": "MinIO"}[kind] in server_name(bucket)
+        assert {"moto": "Werkzeug", "minio": "MinIO"}[kind] in server_name(bucket.endpoint)
         yield lambda name: open_store(f"{bucket.url}/{name}", bucket.options)
 
 
@@ -122,7 +134,7 @@ def test_listings_are_fresh_and_stop_at_name_boundaries(open_at):
 
 
 def test_keys_are_text_not_patterns(open_at):
-    store = open_at("r[u]n é*")
+    store = open_at("r[u]n é*#1")
     odd = ["a*", "a?", "a[b]", "a b+c", "a%41", "é中", "a#b", "a&<b>", "a?versionId=1"]
     for name in [*odd, "ab"]:
         store.put(f"[d]/{name}", name.encode())
@@ -130,6 +142,7 @@ def test_keys_are_text_not_patterns(open_at):
     assert [store.get(f"[d]/{name}", 99).decode() for name in odd] == odd
     store.delete(f"[d]/{name}" for name in odd)
     assert store.walk("") == ["[d]/ab"]
+    assert open_at("r[u]n é*#2").walk("") == []
 
 
 def test_keys_cannot_leave_the_root(store):
