@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
-from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, seconds
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, wait_seconds
 from mithril_ckpt.restore.plan import plan_load
 from mithril_ckpt.restore.restorer import Planner, Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import Sources
@@ -36,7 +36,7 @@ def load(
     """
     if isinstance(keys, str | bytes) or not isinstance(keys, Iterable | None):
         raise InvalidArgument(f"keys must be a list of top-level keys, such as [{keys!r}]")
-    source = Root.at(root, storage_options, timeout_s=seconds(timeout, "timeout"))
+    source = Root.at(root, storage_options, timeout_s=wait_seconds(timeout, "timeout"))
     loaded: dict[Any, Any] = _read(
         source, Board.alone(), step, epoch, lambda saved, _: plan_load(saved, keys)
     )[1]
@@ -60,7 +60,7 @@ def load_into(
 
     >>> mc.load_into({"model": model}, "s3://bucket/pretrained", strict=False).skipped
     """
-    timeout_s = seconds(timeout, "timeout")
+    timeout_s = wait_seconds(timeout, "timeout")
     source, board = Root.at(root, storage_options, timeout_s=timeout_s), Board.of(process_group, timeout_s)
     planner = in_place(state, Place(board.ranks, board.rank), strict=strict)
     return _read(source, board, step, epoch, planner)[0]

@@ -3,6 +3,7 @@
 import math
 import numbers
 import os
+import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,9 +14,12 @@ from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.messages import Settings, TierName
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.tiers.channel import MAX_DESCRIPTORS
-from mithril_ckpt.tiers.roots import canonical, portable_options
+from mithril_ckpt.tiers.retry import LONGEST_WAIT_S
+from mithril_ckpt.tiers.roots import canonical, local_folder, portable_options
 
 DEFAULT_TIMEOUT_S = 600.0
+# About 127 years. Locks and sockets count nanoseconds in 63 bits, which is 292 years.
+_FOR_EVER_S = 4e9
 Duration = float | timedelta
 Schedule = int | timedelta
 
@@ -28,12 +32,18 @@ def count(value: object, name: str, least: int, most: int = MAX_STEP) -> int:
 
 
 def seconds(value: object, name: str, *, zero: bool = False) -> float:
+    """A duration, or a time since 1970. One beyond `_FOR_EVER_S`, such as `timedelta.max`, becomes that."""
     number = value.total_seconds() if isinstance(value, timedelta) else value
     if isinstance(number, bool) or not isinstance(number, int | float) or not 0 <= number < math.inf:
         raise InvalidArgument(f"{name} must be a finite number of seconds or a timedelta, not {value!r}")
     if not number and not zero:
         raise InvalidArgument(f"{name} must be more than zero")
-    return float(number)
+    return float(min(number, _FOR_EVER_S))
+
+
+def wait_seconds(value: object, name: str) -> float:
+    """Like `seconds`, for a limit that is handed to a socket or to `poll`."""
+    return min(seconds(value, name), LONGEST_WAIT_S)
 
 
 def _schedule(value: object, name: str) -> tuple[int | None, float | None]:
@@ -85,7 +95,7 @@ class Options:
             keep,
             keep_every,
             count(given["peers"], "peers", 0),
-            rate and float(rate),
+            rate and float(min(rate, sys.float_info.max)),
             local_s,
             remote_s,
         )
@@ -100,7 +110,7 @@ class Options:
             {tier: steps for tier, steps in every.items() if steps},
             slots,
             given["overlap"],
-            seconds(given["timeout"], "timeout"),
+            wait_seconds(given["timeout"], "timeout"),
             None if outage is None else seconds(outage, "max_outage", zero=True),
             log_interval_s(),
         )
@@ -146,9 +156,7 @@ def _local_dir(given: object, url: str) -> str | None:
         return None
     if not isinstance(given, str | os.PathLike) or not os.fspath(given):
         raise InvalidArgument(f"local_dir must be a folder's path or None, not {given!r}")
-    folder = canonical(given)
-    if not folder.startswith("/"):
-        raise InvalidArgument(f"local_dir must be a folder on this node, not {folder}")
+    folder = local_folder(given, "local_dir")
     if f"{folder}/".startswith(f"{url}/"):
         raise InvalidArgument(f"local_dir {folder} is inside the root {url}. Give each tier its own folder.")
     return folder

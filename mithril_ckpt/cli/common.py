@@ -17,7 +17,7 @@ from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.restore.sources import Holder, Sources
 from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.roots import canonical
+from mithril_ckpt.tiers.roots import local_folder
 from mithril_ckpt.tiers.tier import Tier
 
 RootArgument = Annotated[str, typer.Argument(metavar="ROOT", help="The run's folder or URL.")]
@@ -110,7 +110,7 @@ def open_sources(
 
 
 def _local_dir(given: str) -> str:
-    folder = canonical(given) if given.strip() else ""
+    folder = local_folder(given, "--local-dir") if given.strip() else ""
     if not os.path.isdir(folder):
         raise InvalidArgument(f"--local-dir {given} is not a folder on this machine")
     return folder

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.step import OpenStep, with_snapshot
 from mithril_ckpt.convert.zarr_layout import Layout
-from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, seconds
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, wait_seconds
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
 
@@ -36,7 +36,7 @@ def open_zarr(
 
     from mithril_ckpt.integrations.zarr_store import StepStore
 
-    source = Root.at(root, storage_options, timeout_s=seconds(timeout, "timeout"))
+    source = Root.at(root, storage_options, timeout_s=wait_seconds(timeout, "timeout"))
     opened = with_snapshot(Sources(source), step, epoch, OpenStep)
     layout = Layout(opened.snapshot, [(tensor.path, tensor) for tensor in opened.tensors], opened.read)
     store = StepStore(layout, f"{opened.snapshot} of {source.where}")

@@ -1,13 +1,47 @@
 """Credentials: taken from the trainer's environment for the agent, and kept out of messages."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from typing import Any
+
+from mithril_ckpt.tiers import aws_files
 
 _SECRET_NAME = re.compile(r"key|secret|token|passw|credential|connection_string|auth|user", re.IGNORECASE)
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]*:[^/\s]*(?=@)|(?<=\?)[^\s'\"]*=[^\s'\"]*")
 _KEY_VARIABLES = {"key": "AWS_ACCESS_KEY_ID", "secret": "AWS_SECRET_ACCESS_KEY", "token": "AWS_SESSION_TOKEN"}
+# Options that name a file: botocore's, paramiko's (sftp), and those of the plugins for HDFS, lakeFS and OCI.
+_FILE_OPTIONS = {
+    *("verify", "client_cert", "proxy_ca_bundle", "proxy_client_cert", "key_filename"),
+    *("kerb_ticket", "session_cert", "session_verify", "ssl_ca_cert", "config"),
+}
+
+
+def with_absolute_paths(value: Any, name: str = "") -> Any:
+    """Options in which the files that they name can be found from any folder."""
+    if isinstance(value, dict):
+        return {key: with_absolute_paths(inner, key) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [with_absolute_paths(inner, name) for inner in value]
+    return _absolute(value) if name in _FILE_OPTIONS else value
+
+
+def with_google_key_file(options: dict[str, Any]) -> dict[str, Any]:
+    """gcsfs `options`, with the key file that they or this process's environment name by a relative path."""
+    token, file = options.get("token"), os.environ.get("GOOGLE_APPLICATION_CREDENTIALS", "")
+    if token not in (None, "google_default"):
+        return options if token in ("anon", "cache", "cloud") else options | {"token": _absolute(token)}
+    if not os.path.isabs(file):
+        with suppress(OSError, ValueError, AttributeError), open(file, "rb") as key:
+            if json.load(key).get("type") in ("service_account", "authorized_user"):  # All that gcsfs reads.
+                return options | {"token": _absolute(file)}
+    return options
+
+
+def _absolute(value: Any) -> Any:
+    return os.path.abspath(value) if isinstance(value, str) and os.path.exists(value) else value
 
 
 def with_aws_environment(options: dict[str, Any]) -> dict[str, Any]:
@@ -31,6 +65,7 @@ def with_aws_environment(options: dict[str, Any]) -> dict[str, Any]:
         client["region_name"] = region
     if "AWS_CA_BUNDLE" in env and "verify" not in client:
         client["verify"] = os.path.abspath(env["AWS_CA_BUNDLE"])
+    options[aws_files.OPTION] = aws_files.of_this_process()
     return options | {"client_kwargs": client} if client else options
 
 

@@ -21,6 +21,8 @@ PAUSES_S = (0.05, 0.15, 0.4, 1.0)
 BUDGET_S = 20.0
 # For callers that give no timeout, such as the agent. It outlasts a limit of one write a second to a key.
 BRIEF_TIMEOUT_S = 2.0
+# 23 days. poll(2), and so a socket, counts milliseconds in 31 bits.
+LONGEST_WAIT_S = 2e6
 _FIRST_BACKOFF_S, _LONGEST_BACKOFF_S = 0.05, 4.0
 _TICK_S = 0.1
 

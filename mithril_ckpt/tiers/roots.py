@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 from urllib.parse import unquote
 
-from mithril_ckpt.errors import InvalidArgument
-from mithril_ckpt.tiers.credentials import with_aws_environment
+from mithril_ckpt.errors import InvalidArgument, StorageError, warn
+from mithril_ckpt.format import paths
+from mithril_ckpt.tiers import aws_files, near_misses
+from mithril_ckpt.tiers.credentials import with_absolute_paths, with_aws_environment, with_google_key_file
 from mithril_ckpt.tiers.disk import DiskStore
 from mithril_ckpt.tiers.store import Store
 
@@ -23,10 +25,14 @@ _IN_PROCESS = {
     *("simplecache", "filecache", "blockcache", "cached", "zip", "tar", "libarchive"),
 }
 _MAX_OPTION_DEPTH = 16
+_LOCAL_TIER = re.compile(r"[0-9a-f]{32}-[0-9a-f]{12}")
 
 
 def canonical(root: str | os.PathLike[str]) -> str:
-    """The one spelling of `root`: an absolute path with links resolved, or a URL with no trailing slash."""
+    """The one spelling of `root`: an absolute path with links resolved, or a URL with no trailing slash.
+
+    A folder that is a near miss is refused here; a URL by `open_store`, which can look for a run there.
+    """
     if not isinstance(root, str | os.PathLike):
         raise InvalidArgument(f"The root must be a path or a URL, not {type(root).__name__}.")
     text = os.fsdecode(root)
@@ -35,16 +41,26 @@ def canonical(root: str | os.PathLike[str]) -> str:
     if _CHAINED.match(text):
         raise InvalidArgument("The root is a chained URL (a::b). Give the URL of the storage itself.")
     if match := _URL.fullmatch(text):
-        protocol = _ALIASES.get(match[1].lower(), match[1].lower())
-        return _file_url(match[2]) if protocol == "file" else _remote_url(protocol, match[2])
-    if text.startswith("file:/"):
-        return _file_url(text.removeprefix("file:"))
-    if match := re.match(r"(s3a?|gc?s|az|abfss?):/", text):
-        raise InvalidArgument(
-            f"The root starts with {match[0]} where {match[0]}/ is needed. "
-            "pathlib drops that slash: give a URL as a string."
-        )
-    return _real_path(text)
+        protocol, text = _ALIASES.get(match[1].lower(), match[1].lower()), match[2]
+        if protocol != "file":
+            return _remote_url(protocol, text)
+        path = _file_url(text)
+    else:
+        path = _file_url(text.removeprefix("file:")) if text.startswith("file:/") else _real_path(text)
+    if (flaw := near_misses.in_folder(text, path, _new_names(path))) and not os.path.isfile(path):
+        _refuse_unless_in_use(DiskStore(path), flaw)
+    return path
+
+
+def local_folder(given: str | os.PathLike[str], name: str) -> str:
+    """Like `canonical`, for a setting called `name` that cannot be a URL."""
+    try:
+        folder = canonical(given)
+    except InvalidArgument as error:
+        raise InvalidArgument(str(error).replace("The root", name)) from None
+    if not folder.startswith("/"):
+        raise InvalidArgument(f"{name} must be a folder on this node, not {folder}")
+    return folder
 
 
 def open_store(
@@ -52,9 +68,12 @@ def open_store(
     storage_options: Mapping[str, Any] | None = None,
     timeout_s: float | None = None,
 ) -> Store:
-    """The store at `root`. Nothing is read, written or connected to until it is used."""
+    """The store at `root`. Nothing is read, written or connected to until it is used, bar a near miss."""
     url = canonical(root)
-    return store_at(url, _with_fsspec_config(url, storage_options), timeout_s)
+    store = store_at(url, _with_fsspec_config(url, storage_options), timeout_s)
+    if not url.startswith("/") and (flaw := near_misses.in_url(url)):
+        _refuse_unless_in_use(store, flaw)
+    return store
 
 
 def store_at(
@@ -70,14 +89,37 @@ def store_at(
 
 
 def portable_options(url: str, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
-    """Plain JSON options with which another process reaches `url` as this one does.
+    """Plain JSON options with which a process in any folder reaches `url` as this one does.
 
     They take in this process's fsspec configuration and AWS variables, so they may hold secrets: pass them
     over the agent's socket only, never on a command line or in a file.
     """
     url = canonical(url)
-    options = _with_fsspec_config(url, storage_options)
+    options: dict[str, Any] = with_absolute_paths(_with_fsspec_config(url, storage_options))
+    if url.startswith("gs://"):
+        return with_google_key_file(options)
     return with_aws_environment(options) if url.startswith("s3://") else options
+
+
+def _new_names(path: str) -> list[str]:
+    """The last part of `path`, and those above it that do not exist yet."""
+    parent, name = os.path.split(path)
+    if not name:
+        return []
+    return [name] if os.path.lexists(parent) else [*_new_names(parent), name]
+
+
+def _refuse_unless_in_use(store: Store, flaw: str) -> None:
+    """A run that is at a near miss already must go on. An empty folder is none: scripts make those."""
+    try:
+        names = store.children("")
+    except StorageError as error:
+        cause = " (It could not be listed, so it is not known whether a run is there already.)"
+        raise InvalidArgument(f"The root {flaw}{cause}") from error
+    if not any(name in (paths.EPOCHS, paths.COMMITS) or _LOCAL_TIER.fullmatch(name) for name in names):
+        raise InvalidArgument(f"The root {flaw}")
+    problem = flaw.rpartition(". ")[0]
+    warn(f"{store.url!r} is used because it holds checkpoints already, though its name {problem}.")
 
 
 def _real_path(path: str) -> str:
@@ -153,7 +195,7 @@ def _checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
     if given is not None and not isinstance(given, Mapping):
         raise InvalidArgument(f"storage_options must be a dict, not {type(given).__name__}.")
     checked: dict[str, Any] = _plain(dict(given or {}), "storage_options", 0)
-    for name in ("client_kwargs", "config_kwargs", "s3_additional_kwargs"):
+    for name in ("client_kwargs", "config_kwargs", "s3_additional_kwargs", aws_files.OPTION):
         if not isinstance(checked.get(name) or {}, dict):
             raise InvalidArgument(f"storage_options[{name!r}] must be a dict.")
     config = checked.get("config_kwargs") or {}

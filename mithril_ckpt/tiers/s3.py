@@ -8,13 +8,15 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from mithril_ckpt._native import crc32c
-from mithril_ckpt.tiers.s3_client import Request, S3Client
+from mithril_ckpt.tiers.s3_client import Request, S3Client, broken_pin
 from mithril_ckpt.tiers.s3_reads import read_range
 
 _SLICE_BYTES = 512 << 10
 _SMALL_BYTES = 256 << 10
 _CHECKSUM_HEADERS = ("content-md5", "x-amz-checksum-", "x-amz-sdk-checksum-")
 
+# How two libraries that do not fit each other fail.
+_MISFITS = (ImportError, AttributeError, TypeError, LookupError, NameError, ValueError)
 _RENEWABLE = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 _TRANSIENT = {
     *("InternalError", "ServiceUnavailable", "RequestTimeout", "OperationAborted", "BadDigest"),
@@ -111,11 +113,15 @@ class S3Driver:
             raise _KeysRefused(worst, len(refused))
 
     def explain(self, error: Exception) -> tuple[str, str, bool]:
+        code, status, message = _refusal(error)
+        cause = f"{code}: {message}" if code else f"{type(error).__name__}: {error}"
+        if isinstance(error, _MISFITS) and (cure := broken_pin()):
+            return cause, cure, False
+        if isinstance(error, ImportError):
+            return cause, "Repair the S3 libraries: pip install --upgrade s3fs aiobotocore.", False
         import aiohttp
         from botocore import exceptions
 
-        code, status, message = _refusal(error)
-        cause = f"{code}: {message}" if code else f"{type(error).__name__}: {error}"
         if self.is_throttling(error):
             return cause, _CHECK_SERVICE, True
         if (code.startswith("KMS.") and status < 500) or (code == "AccessDenied" and "kms:" in message):

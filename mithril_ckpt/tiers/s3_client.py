@@ -12,7 +12,8 @@ from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
-from mithril_ckpt.tiers import s3_reads
+from mithril_ckpt.tiers import aws_files, s3_reads
+from mithril_ckpt.tiers.retry import LONGEST_WAIT_S
 
 T = TypeVar("T")
 
@@ -66,6 +67,8 @@ class S3Client:
 
     def __init__(self, options: dict[str, Any], before_signing: Callable[..., None]) -> None:
         config: dict[str, Any] = _CONFIG | (options.get("config_kwargs") or {})
+        for name in ("connect_timeout", "read_timeout"):
+            config[name] = config[name] and min(config[name], LONGEST_WAIT_S)
         config["s3"] = {"payload_signing_enabled": False} | (config.get("s3") or {})
         self._options = options | {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
         self._before_signing = before_signing
@@ -117,10 +120,12 @@ class _Session:
         from aiobotocore.session import AioSession
         from s3fs import S3FileSystem
 
-        self.fs = S3FileSystem(**options)
+        self.fs = S3FileSystem(**{name: value for name, value in options.items() if name != aws_files.OPTION})
         if self.fs.session is None:
             self.fs.session = AioSession(**self.fs.kwargs)
             self.fs.session.register_component("data_loader", _models())
+            region = self.fs.client_kwargs.get("region_name")
+            aws_files.apply(options.get(aws_files.OPTION) or {}, self.fs.session, region)
         self.users = 0
         self.stale = False
         self._before_signing = before_signing
@@ -150,6 +155,23 @@ class _Session:
             self._connections.close()
         if client is not None:
             await client.close()
+
+
+def broken_pin() -> str | None:
+    """What to do if botocore is not a release that aiobotocore, which uses its insides, was made for."""
+    from importlib import metadata
+
+    from packaging.requirements import Requirement
+
+    with suppress(metadata.PackageNotFoundError):
+        ours, found = metadata.version("aiobotocore"), metadata.version("botocore")
+        for wanted in map(Requirement, metadata.requires("aiobotocore") or ()):
+            if wanted.name == "botocore" and found not in wanted.specifier:
+                return (
+                    f"aiobotocore {ours} needs {wanted}, but {found} is installed, as often happens when "
+                    f"boto3 or awscli is added later. Run: pip install aiobotocore=={ours} boto3 '{wanted}'"
+                )
+    return None
 
 
 @cache
