@@ -29,6 +29,7 @@ from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.format.messages import TIERS
+from mithril_ckpt.integrations.hooks import TESTED_TORCH, Framework, own
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.restore.selection import Selection
@@ -47,6 +48,20 @@ _LOAD_HOOKS = (
     "lookup_tensor",
     "transform_tensor",
 )
+_TORCH = Framework(
+    "torch",
+    TESTED_TORCH,
+    uses={
+        "torch.distributed.checkpoint:DefaultSavePlanner": " ".join(
+            (*_SAVE_HOOKS, "set_up_planner", "flatten_state_dict", "mappings", "state_dict")
+        ),
+        "torch.distributed.checkpoint:DefaultLoadPlanner": " ".join(
+            (*_LOAD_HOOKS, "allow_partial_load", "original_state_dict")
+        ),
+        "torch.distributed.checkpoint.default_planner": "_EmptyStateDictLoadPlanner",
+        "torch.distributed.checkpoint.staging:AsyncStager": "_synchronize_after_execute",
+    },
+)
 
 # Code written for DCP often keeps its opaque state in one of these.
 register_codec(io.BytesIO, io.BytesIO.getvalue, io.BytesIO, name="io.BytesIO")
@@ -64,6 +79,7 @@ class MithrilWriter(StorageWriter, AsyncStager):
     _synchronize_after_execute = False
 
     def __init__(self, checkpointer: Checkpointer, step: int, *, tier: str = "memory") -> None:
+        _TORCH.check(MithrilWriter)
         if tier not in TIERS:
             raise InvalidArgument(f"tier must be one of {', '.join(map(repr, TIERS))}, not {tier!r}")
         self._checkpointer = _checked(checkpointer, self)
@@ -83,6 +99,7 @@ class MithrilWriter(StorageWriter, AsyncStager):
         handle.wait(self._tier)
         return _completed([])
 
+    @own
     def _save(self, state: Mapping[str, Any]) -> SaveHandle:
         handle = self._checkpointer.save(self._step, state, durable=self._tier in ("local", "remote"))
         handle.wait_copied()  # DCP's callers may change anything next, even with overlap=True.
@@ -126,6 +143,7 @@ class MithrilReader(StorageReader):
     def __init__(
         self, checkpointer: Checkpointer, step: int | str | None = None, *, epoch: int | None = None
     ) -> None:
+        _TORCH.check(MithrilReader)
         self._checkpointer, self._step, self._epoch = _checked(checkpointer, self), step, epoch
         self.restored: Restored | None = None
 

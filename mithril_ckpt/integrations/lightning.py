@@ -12,14 +12,17 @@ from functools import partial
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
-from lightning.pytorch.callbacks import Checkpoint
-from lightning.pytorch.callbacks.early_stopping import EarlyStoppingReason
+from lightning.pytorch.callbacks import Checkpoint, early_stopping
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy
 from lightning.pytorch.trainer import call
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, warn
-from mithril_ckpt.integrations.lightning_position import Position, replaced
+from mithril_ckpt.integrations.hooks import own
+from mithril_ckpt.integrations.lightning_hooks import LIGHTNING, replaced
+from mithril_ckpt.integrations.lightning_position import Position
+from mithril_ckpt.integrations.lightning_stopping import FitStopper
+from mithril_ckpt.integrations.loader_workers import LOADERS
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.restore.selection import OWN_OR_FIRST
@@ -30,6 +33,8 @@ __all__ = ["MithrilCheckpoint"]
 
 class MithrilCheckpoint(Checkpoint):
     """Resumes `trainer.fit` from the run at `root` if it has a checkpoint, and saves as the fit goes on.
+
+    On SIGTERM or SIGUSR1 to any rank it stores the step in progress, and `fit` raises `SystemExit(143)`.
 
     >>> callback = MithrilCheckpoint("s3://bucket/run-7", every_n_train_steps=10, local_dir="/nvme/ckpt")
     >>> Trainer(callbacks=[callback]).fit(model, loader)
@@ -51,6 +56,8 @@ class MithrilCheckpoint(Checkpoint):
         resume_from: int | str | None = None,
         **options: Any,
     ) -> None:
+        LIGHTNING.check(MithrilCheckpoint)
+        LOADERS.check()
         self._open = partial(Checkpointer, root, **options)
         self._every, self._resume_from = count(every_n_train_steps, "every_n_train_steps", 1), resume_from
         self._fit: _Fit | None = None
@@ -75,11 +82,14 @@ class MithrilCheckpoint(Checkpoint):
             self._fit.save(mid_epoch=False)
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        if self._fit:
+            self._fit.end()
         self._leave(None)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(exception)
 
+    @own
     def _leave(self, error: BaseException | None) -> None:
         fit, self._fit = self._fit, None
         if fit:
@@ -95,6 +105,7 @@ class _Fit:
         self._trainer, self._every, self._position = trainer, every, Position(trainer)
         self.stack = ExitStack()
         self._checkpointer = self.stack.enter_context(checkpointer)
+        self._stopper = self.stack.enter_context(FitStopper(checkpointer, trainer))
         self._saved_step = 0
         self._stop_is_held = False
         self._resuming: dict[str, Any] | None = None
@@ -122,14 +133,14 @@ class _Fit:
         trainer = self._trainer
         if trainer.global_step == self._saved_step:
             return
-        own = {
+        data = {
             "position": self._position.describe(),
             "metrics": dict(trainer._logger_connector._callback_metrics),
         }
         state = {
             **self._live(),
             "lightning": _dump(trainer) | {"mid_epoch": mid_epoch, "world": trainer.world_size},
-            "data": PerRank(own),
+            "data": PerRank(data),
         }
         self._checkpointer.save(trainer.global_step, state)
         self._saved_step = trainer.global_step
@@ -143,7 +154,7 @@ class _Fit:
             _apply(trainer, saved)
             # Or each start of a fit that has stopped early would train another epoch.
             reasons = {callback.stopping_reason for callback in trainer.early_stopping_callbacks}
-            stopped = bool(reasons - {EarlyStoppingReason.NOT_STOPPED})
+            stopped = bool(reasons - {early_stopping.EarlyStoppingReason.NOT_STOPPED})
             trainer.should_stop = trainer.strategy.reduce_boolean_decision(stopped, all=False)
             self._resuming = {"mid_epoch": saved["mid_epoch"]}
             if saved["world"] == trainer.world_size:
@@ -154,6 +165,12 @@ class _Fit:
                     f"{trainer.world_size}, so epoch {trainer.current_epoch} starts its data over"
                 )
         return restored
+
+    def end(self) -> None:
+        """After the hooks that end a fit, because Lightning would not run those for a finished fit again."""
+        self._checkpointer.close()
+        if self._stopper.was_signalled():
+            self._stopper.leave_fit()
 
     def _live(self) -> dict[str, Any]:
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
@@ -194,9 +211,12 @@ class _Fit:
             self.save(mid_epoch=True)
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        # True only right after an optimizer step, so no accumulated gradient is ever left behind.
-        if self._trainer.global_step // self._every != self._saved_step // self._every:
+        # Both are true only right after an optimizer step, so no accumulated gradient is ever left behind.
+        preempted = self._stopper.is_due(self._trainer.global_step)
+        if preempted or self._trainer.global_step // self._every != self._saved_step // self._every:
             self.save(mid_epoch=True)
+        if preempted:
+            self._stopper.leave_fit()
         original(fetcher)
         # A stop waits for the optimizer's step, or a resume would skip the batches since the last one.
         stopping = self._trainer.should_stop or self._stop_is_held

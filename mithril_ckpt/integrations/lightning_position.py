@@ -4,15 +4,16 @@ Lightning's own resume starts a plain loader over, makes the iterator before the
 and keeps only rank 0's loader state. This replaces that part of it.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any
 
 import torch
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning.fabric.utilities import distributed
 from lightning.pytorch import Trainer
-from lightning.pytorch.loops.fetchers import _DataFetcher
+from lightning.pytorch.loops import fetchers
 
+from mithril_ckpt.integrations.lightning_hooks import replaced
+from mithril_ckpt.integrations.loader_workers import has_started, start_persistent
 from mithril_ckpt.state.markers import RNG
 from mithril_ckpt.state.walk import is_stateful
 
@@ -30,7 +31,8 @@ class Position:
         self._marks[moment] = self._generator_states()
 
     def describe(self) -> dict[str, Any]:
-        loaders, position = self._loaders(), {"now": self._generator_states(), "marks": self._marks}
+        loaders, started = self._loaders(), any(map(has_started, self._validation_loaders()))
+        position = {"now": self._generator_states(), "marks": self._marks, "validation_workers": started}
         if not all(map(is_stateful, loaders)):
             return position
         # From a loader without a length, Lightning fetches one batch ahead.
@@ -40,6 +42,7 @@ class Position:
     def seek(self, saved: dict[str, Any], fetcher: Any) -> None:
         """To the middle of an epoch."""
         done, self._marks = self._loop.epoch_loop.batch_progress.current.ready, saved["marks"]
+        self._start_validation_workers(saved)
         if "loaders" in saved:
             if self._orders():
                 self._begin_again(fetcher)
@@ -54,9 +57,22 @@ class Position:
 
     def seek_end(self, saved: dict[str, Any], fetcher: Any) -> None:
         """To the end of an epoch, so that the next one is shuffled as it would have been."""
+        self._start_validation_workers(saved)
         if "loaders" in saved:
             self._load(saved, fetcher)
         self._set_generators(saved["now"])
+
+    def _start_validation_workers(self, saved: dict[str, Any]) -> None:
+        if saved.get("validation_workers"):
+            self._loop.trainer.validating = True
+            self._loop.epoch_loop.val_loop.setup_data()
+            self._loop.trainer.training = True
+            for loader in self._validation_loaders():
+                start_persistent(loader)
+
+    def _validation_loaders(self) -> list[Any]:
+        combined = self._loop.epoch_loop.val_loop._combined_loader
+        return [] if combined is None else list(combined.flattened)
 
     def _begin_again(self, fetcher: Any) -> None:
         self._set_generators(self._marks["iterator"])
@@ -73,14 +89,15 @@ class Position:
                 stack.enter_context(replaced(order, "reset", lambda: None))
             for loader, state in zip(self._loaders(), saved["loaders"], strict=True):
                 loader.load_state_dict(state)
-            _DataFetcher.__iter__(fetcher)  # Without fetching ahead.
+            fetchers._DataFetcher.__iter__(fetcher)  # Without fetching ahead.
 
     def _orders(self) -> list[Any]:
         """Lightning shards a sampler that it does not know by listing it anew for every iterator.
 
         That hides the sampler from its stateful loader, and torchdata's own shuffling is such a sampler.
         """
-        return [one.dataset for one in self._samplers() if isinstance(one, DistributedSamplerWrapper)]
+        wrapper = distributed.DistributedSamplerWrapper
+        return [one.dataset for one in self._samplers() if isinstance(one, wrapper)]
 
     def _samplers(self) -> list[Any]:
         owners = (getattr(loader, "batch_sampler", None) for loader in self._loaders())
@@ -110,16 +127,3 @@ class Position:
 def _source(fetcher: Any) -> Any:
     """When `training_step` takes `dataloader_iter`, the fetcher hands out an iterator instead of batches."""
     return getattr(fetcher, "iterator_wrapper", fetcher)
-
-
-@contextmanager
-def replaced(owner: object, name: str, method: Callable[..., Any]) -> Iterator[None]:
-    """Shadows a method on one instance."""
-    fields = vars(owner)
-    before = {name: fields[name]} if name in fields else {}
-    fields[name] = method
-    try:
-        yield
-    finally:
-        del fields[name]
-        fields.update(before)

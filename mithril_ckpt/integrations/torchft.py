@@ -29,6 +29,7 @@ from mithril_ckpt.agent.core import background
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, Timeout, UnsupportedState
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.integrations.hooks import Framework, own
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.plan import plan_load
@@ -48,12 +49,13 @@ try:
     from torchft.checkpointing.transport import CheckpointTransport
 except ImportError as error:
     raise ImportError(
-        f"torchft does not import ({error}). In a clone, run: pip install '.[torchft]'"
+        f"torchft does not import ({error}). Run: pip install 'torchft>=0.2' 'opentelemetry-sdk<1.46'"
     ) from error
 
 __all__ = ["Transport"]
 
 T = TypeVar("T")
+_TORCHFT = Framework("torchft", tested=("0.2", "0.2"), uses={})
 _RUN = "0" * 32
 _SHARD = "mithril.shard"
 _POLL_S = 0.005
@@ -84,6 +86,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
     """
 
     def __init__(self, mesh: DeviceMesh | None = None) -> None:
+        _TORCHFT.check(Transport)
         self._mesh = mesh
         self._copier = Copier()
         self._offer: _Offer | None = None
@@ -168,6 +171,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
                 channel.interrupt()
         self._copier.close()
 
+    @own
     def _read(self, tier: Tier, receipt: Receipt) -> Any:
         with closing(Pieces(cast(Sources, _OneSource(tier)), Choice([receipt], [[]]))) as pieces:
             plan = plan_load(SavedState([receipt], pieces.manifest), None)
@@ -180,6 +184,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
                 sink.finish()
         return plan.finish()["state"]
 
+    @own
     def _as_dtensor(self, shard: dict[str, Any]) -> DTensor:
         names, mesh_shape, cuts, shape, stride = shard[_SHARD]
         mesh = self._mesh
@@ -200,11 +205,13 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         ]
         return DTensor.from_local(shard["local"], mesh, placements, shape=shape, stride=stride)
 
+    @own
     def _accept(self) -> None:
         with suppress(OSError):
             while True:
                 background("mithril transport", self._serve, Channel(self._listener.accept()[0]))
 
+    @own
     def _serve(self, channel: Channel) -> None:
         with self._lock:
             self._channels.add(channel)
@@ -216,6 +223,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         with self._lock:
             self._channels.discard(channel)
 
+    @own
     def _answer(self, channel: Channel, request: m.Message, opened: _Offer | None) -> _Offer | None:
         offer = self._offer
         match request:

@@ -9,31 +9,77 @@ import tempfile
 from collections.abc import Iterator, MutableMapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-from transformers import EarlyStoppingCallback, Trainer, TrainerState
-from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_callback import ExportableState
+import torch
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, trainer_callback
+from transformers import trainer as stock
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
+from mithril_ckpt.integrations.hooks import Framework, own
+from mithril_ckpt.integrations.loader_workers import LOADERS, has_started, start_persistent
+from mithril_ckpt.integrations.stopping import EXIT_STATUS, Stopper
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.restore.selection import OWN_OR_FIRST
+from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.state.markers import RNG, PerRank
 from mithril_ckpt.state.walk import is_stateful
 
 __all__ = ["MithrilTrainer"]
 
 _OWN_KEYS = ("model", "optim", "sched", "scaler", "trainer", "data")
+_TRANSFORMERS = Framework(
+    "transformers",
+    tested=("5.27", "5.27"),
+    uses={
+        "transformers:EarlyStoppingCallback": "early_stopping_patience early_stopping_patience_counter",
+        "transformers:Trainer": """_eval_dataloaders accelerator add_callback args callback_handler control
+            get_eval_dataloader is_deepspeed_enabled is_fsdp_xla_enabled is_world_process_zero lr_scheduler
+            model_wrapped optimizer state store_flos""",
+        "transformers:TrainerControl": "should_save should_training_stop",
+        "transformers:TrainerState": "best_global_step epoch global_step max_steps stateful_callbacks",
+        "transformers:TrainingArguments": "device load_best_model_at_end world_size",
+        "transformers.trainer": "TRAINER_STATE_NAME",
+        "transformers.trainer_callback": "ExportableState",
+        "transformers.trainer_callback:CallbackHandler": "callbacks train_dataloader",
+    },
+)
+_ACCELERATE = Framework(
+    "accelerate",
+    tested=("1.16", "1.16"),
+    uses={
+        "accelerate:Accelerator": "reduce scaler state",
+        "accelerate.data_loader:DataLoaderAdapter": """base_dataloader load_state_dict state_dict
+            use_stateful_dataloader""",
+        "accelerate.state:AcceleratorState": "fsdp_plugin",
+        "accelerate.utils:FullyShardedDataParallelPlugin": "fsdp_version",
+    },
+)
 
 
 class _FellBack(Exception):
     """The step that the loop was set up for turned out damaged, and an older one was restored."""
 
 
+class _SaveAfterEpochEnd(TrainerCallback):
+    """Holds the save of an epoch's last step until the epoch has ended, since a resume starts at the next."""
+
+    def __init__(self) -> None:
+        self._is_held = False
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self._is_held = control.should_save and state.epoch % 1 == 0
+        control.should_save = control.should_save and not self._is_held
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        control.should_save, self._is_held = control.should_save or self._is_held, False
+
+
 class MithrilTrainer(Trainer):
     """`train()` resumes from the Checkpointer's run if it has a checkpoint, and saves by `save_strategy`.
 
+    On SIGTERM or SIGUSR1 to any rank it stores the step in progress and raises `SystemExit(143)`.
     To use it with another Trainer, put it first: `class Mine(MithrilTrainer, Seq2SeqTrainer)`.
 
     >>> args = TrainingArguments("out", save_steps=10)  # This starts torch.distributed.
@@ -54,6 +100,9 @@ class MithrilTrainer(Trainer):
         resume_from: int | str | None = None,
         **kwargs: Any,
     ) -> None:
+        _TRANSFORMERS.check(MithrilTrainer, _SaveAfterEpochEnd)
+        _ACCELERATE.check()
+        LOADERS.check()
         if not isinstance(checkpointer, Checkpointer):
             raise InvalidArgument(f"checkpointer must be an mc.Checkpointer, not {checkpointer!r}")
         self._checkpointer, self._resume_from = checkpointer, resume_from
@@ -66,7 +115,10 @@ class MithrilTrainer(Trainer):
             raise InvalidArgument(
                 "MithrilTrainer cannot read DeepSpeed's or FSDP1's shards. Use DDP or FSDP2."
             )
+        self.add_callback(_SaveAfterEpochEnd())
         self.restored: Restored | None = None
+        self._stopper: Stopper | None = None  # While `train` runs.
+        self._last_save: SaveHandle | None = None
         self._stand_in: str | None = None  # The folder that the Trainer believes it resumes from.
         self._saved_step = -1
         self._best_step: int | None = None
@@ -81,6 +133,15 @@ class MithrilTrainer(Trainer):
             raise InvalidArgument(
                 "a Checkpointer holds one run, so give each trial a MithrilTrainer of its own"
             )
+        self._last_save = None
+        try:
+            with Stopper(self._checkpointer, self._any_rank) as self._stopper:
+                return self._resume_and_train(resume_from_checkpoint, *args, **kwargs)
+        finally:
+            self._stopper = None
+
+    @own
+    def _resume_and_train(self, resume_from_checkpoint: str | bool | None, *args: Any, **kwargs: Any) -> Any:
         found = {"trainer": OWN_OR_FIRST}
         self.restored = self._checkpointer.restore(found, self._resume_from)
         self._stand_in, self._position, self._saved_step, self._best_step = None, None, -1, None
@@ -96,12 +157,13 @@ class MithrilTrainer(Trainer):
         saved = found["trainer"]
         while True:
             with tempfile.TemporaryDirectory(prefix="mithril-") as self._stand_in:
-                Path(self._stand_in, TRAINER_STATE_NAME).write_bytes(saved["state"])
+                Path(self._stand_in, stock.TRAINER_STATE_NAME).write_bytes(saved["state"])
                 try:
                     return super().train(self._stand_in, *args, **kwargs)
                 except _FellBack as older:
                     (saved,) = older.args
 
+    @own
     def _live_state(self) -> dict[str, Any]:
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
         live = {"model": self.model_wrapped, "optim": self.optimizer, "sched": self.lr_scheduler}
@@ -109,23 +171,34 @@ class MithrilTrainer(Trainer):
         return live | ({"scaler": scaler} if scaler else {})
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        is_best = self.args.load_best_model_at_end and self.state.best_global_step == self.state.global_step
+        self._save_step(is_best=is_best, durable=self.control.should_training_stop)
+
+    @own
+    def _save_step(self, *, is_best: bool, durable: bool) -> None:
         step, previous_best = self.state.global_step, self._best_step
         if step == self._saved_step:
             return
         self.store_flos()
-        exportable = [
-            c for c in (*self.callback_handler.callbacks, self.control) if isinstance(c, ExportableState)
-        ]
+        callbacks = (*self.callback_handler.callbacks, self.control)
+        exportable = [each for each in callbacks if isinstance(each, trainer_callback.ExportableState)]
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
-        if self.args.load_best_model_at_end and self.state.best_global_step == step:
+        if is_best:
             self._best_step = step
         loader = self.callback_handler.train_dataloader
-        position = {"rng": RNG().state_dict(), "fetch_rng": self._fetch_rng}
+        evaluated = getattr(self, "_eval_dataloaders", {})  # Those with persistent workers.
+        position = {
+            "rng": RNG().state_dict(),
+            "fetch_rng": self._fetch_rng,
+            "evaluation_workers": [name for name, each in evaluated.items() if has_started(_inner(each))],
+        }
         trainer = {
             "state": json.dumps(vars(self.state)).encode(),
             "best_step": self._best_step,
             "world": self.args.world_size,
-            "impatience": max((each.early_stopping_patience_counter for each in self._stoppers()), default=0),
+            "impatience": max(
+                (each.early_stopping_patience_counter for each in self._early_stoppers()), default=0
+            ),
         }
         state = {
             **self._live_state(),
@@ -133,11 +206,12 @@ class MithrilTrainer(Trainer):
             "trainer": trainer,
             "data": PerRank(position | ({"loader": loader.state_dict()} if _keeps_place(loader) else {})),
         }
-        self._checkpointer.save(step, state, durable=self.control.should_training_stop)
+        self._last_save = self._checkpointer.save(step, state, durable=durable)
         self._saved_step = step
         if self._best_step != previous_best:
             self._pin_best(previous_best)
 
+    @own
     def _pin_best(self, previous: int | None) -> None:
         """The new pin comes first, so that a crash never leaves the run without its best step."""
         if self.is_world_process_zero() and self._best_step is not None:
@@ -150,15 +224,50 @@ class MithrilTrainer(Trainer):
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         """The Trainer asks whether it has finished only after a step, so each start would train another."""
+        if self._stopper:
+            self._stopper.listen(self.state.global_step)
         if self._stopped_early or self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
         else:
+            self._start_training_workers()
             super()._run_epoch(*args, **kwargs)
+        if not self.control.should_training_stop:
+            self._stop_if_due()
 
-    def _stoppers(self) -> list[Any]:
+    @own
+    def _start_training_workers(self) -> None:
+        """At the first whole epoch after a resume, since part of one is read from a copy of the loader."""
+        loader = self.callback_handler.train_dataloader
+        if self.restored and self.state.epoch % 1 == 0 and not _keeps_place(loader):
+            generators = RNG().state_dict()
+            start_persistent(_inner(loader))
+            RNG().load_state_dict(generators)
+
+    @own
+    def _stop_if_due(self) -> None:
+        if self._stopper and self._stopper.is_due(self.state.global_step):
+            self._stop(self._stopper)
+
+    @own
+    def _stop(self, stopper: Stopper) -> NoReturn:
+        # Off the schedule, a step must not become the best: a run without the signal would not have kept it.
+        self._save_step(is_best=False, durable=True)
+        stopper.finish(self.state.global_step)
+        raise SystemExit(EXIT_STATUS)
+
+    @own
+    def _any_rank(self, true: bool) -> bool:
+        return bool(self.accelerator.reduce(torch.tensor(int(true), device=self.args.device), "sum"))
+
+    @own
+    def _early_stoppers(self) -> list[Any]:
         return [each for each in self.callback_handler.callbacks if isinstance(each, EarlyStoppingCallback)]
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
+        if self._last_save:
+            self._last_save.wait()  # Here, where a signal cannot cut it short.
+        if self._stopper and self._stopper.was_signalled():
+            self._stop(self._stopper)
         if self._best_step is not None:
             self._checkpointer.restore({"model": self.model_wrapped}, f"best-{self._best_step}")
         return super()._finalize_training(*args, **kwargs)
@@ -182,11 +291,13 @@ class MithrilTrainer(Trainer):
         self._extra_state.update((key, state[key]) for key in self._extra_state)
         self._resume_from = None  # A second train() goes on from the first.
         self._saved_step, self._best_step = self.restored.step, state["trainer"]["best_step"]
-        for stopper in self._stoppers():
-            stopper.early_stopping_patience_counter = impatience = state["trainer"]["impatience"]
-            self._stopped_early |= impatience >= max(1, stopper.early_stopping_patience)
+        for early in self._early_stoppers():
+            early.early_stopping_patience_counter = impatience = state["trainer"]["impatience"]
+            self._stopped_early |= impatience >= max(1, early.early_stopping_patience)
         if state["trainer"]["world"] == self.args.world_size:
             self._position = state["data"].value
+            for name in state["data"].value.get("evaluation_workers", ()):
+                start_persistent(_inner(self.get_eval_dataloader(None if name == "eval" else name)))
         if self._best_step == self._saved_step:  # The job may have died between the save and the pin.
             self._pin_best(None)
 
@@ -217,6 +328,7 @@ class MithrilTrainer(Trainer):
             RNG().load_state_dict(position["rng"])
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+        self._stop_if_due()  # The last step's evaluation and save are over, and no batch has been fetched.
         position, self._position = self._position, None
         if position:
             # Accelerate collates one batch ahead. Repeating the last fetch gives that batch the same
@@ -228,6 +340,7 @@ class MithrilTrainer(Trainer):
             RNG().load_state_dict(position["rng"])
         return super().get_batch_samples(self._noting_rng(epoch_iterator), *args, **kwargs)
 
+    @own
     def _noting_rng(self, batches: Iterator[Any]) -> Iterator[Any]:
         while True:
             self._fetch_rng = RNG().state_dict()
@@ -235,6 +348,11 @@ class MithrilTrainer(Trainer):
                 yield next(batches)
             except StopIteration:
                 return
+
+
+def _inner(loader: Any) -> Any:
+    """The loader that Accelerate wraps."""
+    return getattr(loader, "base_dataloader", loader)
 
 
 def _keeps_place(loader: Any) -> bool:

@@ -3,13 +3,14 @@
 import hashlib
 import logging
 import os
-import signal
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import lightning.pytorch as pl
 import torch
 from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, Timer
 from lightning.pytorch.plugins import MixedPrecision
+from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
@@ -19,7 +20,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from mithril_ckpt.integrations.lightning import MithrilCheckpoint
-from tests.support.frameworks import die
+from tests.support.frameworks import die, stored_before_exit
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 BATCHES = 4  # In an epoch, on each rank.
@@ -83,16 +84,38 @@ class Sharded(Model):
 
 
 class Killer(pl.Callback):
-    def __init__(self, after_step, number):
-        self.after_step, self.number = after_step, number
+    def __init__(self, after_step, gently):
+        self.after_step, self.gently = after_step, gently
 
     def on_train_batch_start(self, trainer, *_):
         if trainer.global_step == self.after_step:
             trainer.strategy.barrier()
-            if self.number is None:  # As a timer does.
+            if self.gently:  # As a timer does.
                 trainer.should_stop = True
             else:
-                die() if self.number == signal.SIGKILL else os.kill(os.getpid(), self.number)
+                die()
+
+
+def _preempter(preempt):
+    def hook(self, trainer, *_):
+        preempt.at(preempt.hook, trainer.global_step)
+
+    return type("Preempter", (pl.Callback,), {preempt.hook: hook})()
+
+
+def _slurm(folder, world, requeue_signal):
+    """With a double for `scontrol`, which notes its arguments and the steps that the root holds by then."""
+    scontrol = folder / "scontrol"
+    with open(scontrol, "a", opener=lambda path, flags: os.open(path, flags, 0o755)) as script:
+        script.write(
+            '#!/bin/sh\ncd "$(dirname "$0")"; echo "$@" $(ls run/commits | grep e1) >>requeued; exit\n'
+        )
+    rank = os.environ.get("RANK", "0")
+    os.environ.update(
+        SLURM_JOB_ID="42", SLURM_NODEID="0", SLURM_NTASKS=str(world), SLURM_NTASKS_PER_NODE=str(world)
+    )
+    os.environ.update(SLURM_PROCID=rank, SLURM_LOCALID=rank, PATH=f"{folder}:{os.environ['PATH']}")
+    return SLURMEnvironment(requeue_signal=requeue_signal)
 
 
 def _loader(features, world):
@@ -108,7 +131,17 @@ def _loader(features, world):
 
 
 def fit(
-    folder, features, *, kill_after=None, number=signal.SIGKILL, epochs=3, steps=-1, ckpt_path=None, **options
+    folder,
+    features,
+    *,
+    kill_after=None,
+    gently=False,
+    preempt=None,
+    requeue_on=None,
+    epochs=3,
+    steps=-1,
+    ckpt_path=None,
+    **options,
 ):
     """Without a folder, there is no MithrilCheckpoint."""
     world = int(os.environ.get("WORLD_SIZE", 1))
@@ -121,12 +154,17 @@ def fit(
     ema = EMAWeightAveraging(decay=0.5) if "ema" in features else None
     scaler = torch.amp.GradScaler("cpu", 2.0**18, growth_interval=2) if "scaler" in features else None
     early = EarlyStopping("val", 99, 1) if "early" in features else EarlyStopping("val", patience=99)
-    callbacks = [ours, ema, early, Timer(), Killer(kill_after, number)]
+    callbacks = [ours, ema, early, Timer(), Killer(kill_after, gently), preempt and _preempter(preempt)]
+    plugins = [
+        scaler and MixedPrecision("16-mixed", "cpu", scaler),
+        requeue_on and _slurm(folder, world, requeue_on),
+    ]
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=world,
         strategy=ModelParallelStrategy(world, 1) if "fsdp" in features else "ddp" if world > 1 else "auto",
-        plugins=[MixedPrecision("16-mixed", "cpu", scaler)] if scaler else None,
+        plugins=[plugin for plugin in plugins if plugin],
+        default_root_dir=folder,
         callbacks=[callback for callback in callbacks if callback],
         max_epochs=epochs,
         max_steps=steps,
@@ -137,7 +175,17 @@ def fit(
         enable_progress_bar="bar" in features,
         enable_model_summary=False,
     )
-    trainer.fit(model, _loader(features, world), DataLoader(Noisy(4, 0.1), 2), ckpt_path=ckpt_path)
+    validation = (
+        DataLoader(Noisy(4, 0.0), 2, num_workers=1, persistent_workers=True)
+        if "validation-workers" in features
+        else None
+    )
+    arguments = model, _loader(features, world), validation or DataLoader(Noisy(4, 0.1), 2)
+    with stored_before_exit(folder and folder / "run", lambda: trainer.global_step):
+        if "thread" in features:
+            ThreadPoolExecutor().submit(trainer.fit, *arguments).result()
+        else:
+            trainer.fit(*arguments, ckpt_path=ckpt_path)
     if "fsdp" in features:
         model.net.reshard()  # Validation leaves the parameters gathered.
     (optimizer,) = trainer.optimizers

@@ -3,6 +3,8 @@ import signal
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.tiers.root import Root
+from tests.support.frameworks import Preempt
 
 KILLED = -signal.SIGKILL
 
@@ -57,8 +59,10 @@ def test_a_finished_fit_can_be_run_again_extended_and_rolled_back(fit, tmp_path)
 def test_takes_over_from_a_lightning_file_and_survives_sigterm(fit, tmp_path):
     file = tmp_path / "stock.ckpt"
     fit(1, None, {"stock file": str(file)}, epochs=1)
-    stopped = fit(1, tmp_path, [], ckpt_path=file, kill_after=6, number=signal.SIGTERM, remote_every=100)
-    assert stopped == [0]
+    stopped = fit(
+        1, tmp_path, [], ckpt_path=file, preempt=Preempt("on_train_batch_start", 5), remote_every=100
+    )
+    assert stopped == [143]
     assert mc.load(tmp_path / "run", keys=["lightning"])["lightning"]["checkpoint"]["global_step"] == 6
     (resumed,) = fit(1, tmp_path, [], ckpt_path=file)
     assert (resumed["restored"].step, resumed["trained"]) == (6, 6)
@@ -92,7 +96,7 @@ def test_the_tuners_trials_are_not_the_runs_steps(zygote, tmp_path):
 
 def test_a_stop_in_the_middle_of_an_accumulation_loses_no_batch(fit, tmp_path):
     options = {"features": ["accumulate"], "every_n_train_steps": 10}
-    assert fit(1, tmp_path, kill_after=2, number=None, **options)[0]["trained"] == 6
+    assert fit(1, tmp_path, kill_after=2, gently=True, **options)[0]["trained"] == 6
     (resumed,) = fit(1, tmp_path, **options)
     assert (resumed["restored"].step, resumed["trained"]) == (3, 6)
 
@@ -100,3 +104,53 @@ def test_a_stop_in_the_middle_of_an_accumulation_loses_no_batch(fit, tmp_path):
 def test_shards_that_cannot_be_read_are_refused_before_training(zygote, tmp_path):
     with pytest.raises(mc.InvalidArgument, match=r"FSDPStrategy\. Use DDP"):
         zygote.launcher("tests.integrations.lightning_fits", "set_up_under_fsdp1")(1, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("world", "features", "preempt", "stops"),
+    [
+        (1, "accumulate", Preempt("on_train_batch_start", 2, signal.SIGUSR1), [3]),
+        (1, "stateful", Preempt("on_train_batch_start", 3), [4]),  # An epoch's last batch.
+        (1, "often ema validation-workers", Preempt("on_validation_batch_start", 6, to="group"), [6]),
+        (
+            1,
+            "stateful workers persistent",
+            Preempt("on_train_batch_start", 1, signal.SIGUSR1, to="group"),
+            [2],
+        ),
+        (2, "accumulate often", Preempt("on_train_batch_start", 2, rank=1), [3, 4]),
+        (2, "fsdp", Preempt("on_validation_batch_start", 12, rank=1), [12]),  # After the fit's last step.
+    ],
+)
+def test_a_signal_stores_its_step_and_the_fit_goes_on_exactly(fit, tmp_path, world, features, preempt, stops):
+    features, never = features.split(), {"every_n_train_steps": 1000, "remote_every": 1000}
+    assert fit(world, tmp_path, features, preempt=preempt, **never) == [143] * world
+    resumed = fit(world, tmp_path, features)
+    assert ends(resumed) == ends(fit(world, None, features))
+    assert resumed[0]["restored"].step in stops
+
+
+@pytest.mark.parametrize(
+    ("world", "requeue_on", "sent", "calls"),
+    [
+        (2, signal.SIGUSR1, signal.SIGUSR1, 1),
+        (1, signal.SIGHUP, signal.SIGHUP, 1),
+        (1, signal.SIGUSR1, signal.SIGTERM, 0),
+    ],
+)
+def test_slurm_is_asked_to_requeue_once_the_step_is_stored(fit, tmp_path, world, requeue_on, sent, calls):
+    (tmp_path / "requeued").touch()
+    preempt = Preempt("on_train_batch_start", 1, sent, rank=world - 1)
+    assert (
+        fit(world, tmp_path, [], preempt=preempt, requeue_on=requeue_on, every_n_train_steps=1000)
+        == [143] * world
+    )
+    (stored,) = Root.at(tmp_path / "run", None).committed()
+    assert (tmp_path / "requeued").read_text().splitlines() == [f"requeue 42 e1-g0-s{stored.step}"] * calls
+    assert not list(tmp_path.glob("*.ckpt"))
+
+
+def test_off_the_main_thread_it_fits_and_says_that_signals_keep_their_effect(fit, tmp_path):
+    (outcome,) = fit(1, tmp_path, ["thread"])
+    assert outcome["trained"] == 12
+    assert sum("only to the main thread" in warning for warning in outcome["warnings"]) == 1

@@ -4,6 +4,7 @@ import pytest
 
 import mithril_ckpt as mc
 from mithril_ckpt.tiers.root import Root
+from tests.support.frameworks import Preempt
 
 KILLED = -signal.SIGKILL
 
@@ -22,7 +23,7 @@ def ends(outcomes):
     ("world", "features", "kills"),
     [
         (1, "scaler", (1, 4, 7)),
-        (1, "stateful", (2, 4, 6)),
+        (1, "stateful evaluate", (2, 4, 6)),
         (1, "epoch accumulate compile", (2,)),
         (2, "scaler accumulate", (3,)),
         (2, "stateful best", (6,)),
@@ -73,3 +74,48 @@ def test_a_finished_run_trains_no_further(train, tmp_path, features, steps):
     (first,), (again,) = train(1, tmp_path, features), train(1, tmp_path, features)
     assert (first["trained"], again["trained"]) == (steps - 2, 0)
     assert again["end"]["model"] == first["end"]["model"]
+
+
+@pytest.mark.parametrize(
+    ("world", "features", "preempt", "stops"),
+    [
+        (1, "never accumulate", Preempt("on_substep_end", 2, signal.SIGUSR1), [3]),
+        (1, "evaluate stateful", Preempt("on_step_begin", 3), [4]),  # An epoch's last batch.
+        (1, "best seldom", Preempt("on_prediction_step", 1), [1]),  # The best step, but off the schedule.
+        (1, "never workers persistent evaluate", Preempt("on_step_begin", 5, to="all"), [6]),
+        (1, "never jit workers persistent", Preempt("on_step_begin", 3), [4]),
+        (2, "best seldom", Preempt("on_prediction_step", 5, rank=1), [5, 6]),
+        (2, "never", Preempt("on_epoch_end", 12, signal.SIGUSR1, rank=1), [12]),  # After the last step.
+    ],
+)
+def test_a_signal_stores_its_step_and_the_run_goes_on_exactly(
+    train, tmp_path, world, features, preempt, stops
+):
+    features = features.split()
+    reference = train(world, tmp_path / "calm", features)
+    assert train(world, tmp_path, features, preempt=preempt, remote_every=1000) == [143] * world
+    resumed = train(world, tmp_path, features)
+    assert ends(resumed) == ends(reference)
+    assert resumed[0]["restored"].step in stops
+    assert resumed[0]["trained"] == reference[0]["trained"] - resumed[0]["restored"].step
+
+
+def test_the_scripts_own_handler_runs_once_the_step_is_stored(train, tmp_path):
+    assert train(1, tmp_path, ["never", "handler"], preempt=Preempt("on_step_begin", 1)) == [7]
+    assert train(1, tmp_path, [])[0]["restored"].step == 2
+
+
+def test_a_second_train_listens_again(train, tmp_path):
+    assert train(1, tmp_path, ["seldom", "twice"], preempt=Preempt("on_step_begin", 12)) == [143]
+    assert mc.load(tmp_path / "run", 13, keys=["model"])["model"]
+
+
+def test_a_signal_after_the_ranks_last_asked_is_not_swallowed(train, tmp_path):
+    assert train(1, tmp_path, ["seldom"], preempt=Preempt("on_train_end", 12)) == [143]
+
+
+def test_off_the_main_thread_it_trains_and_says_that_signals_keep_their_effect(train, tmp_path):
+    assert train(1, tmp_path, ["thread"], preempt=Preempt("on_step_begin", 2)) == [-signal.SIGTERM]
+    (resumed,) = train(1, tmp_path, ["thread"])
+    assert resumed["restored"].step + resumed["trained"] == 12
+    assert sum("only to the main thread" in warning for warning in resumed["warnings"]) == 1

@@ -2,6 +2,9 @@
 
 import hashlib
 import os
+import signal
+import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import torch
@@ -19,7 +22,7 @@ from transformers import (
 
 import mithril_ckpt as mc
 from mithril_ckpt.integrations.transformers import MithrilTrainer
-from tests.support.frameworks import die
+from tests.support.frameworks import die, stored_before_exit
 
 BATCHES = 4  # In an epoch, on each rank.
 
@@ -67,11 +70,30 @@ class Hooks(TrainerCallback):
         self.trained += 1
 
 
+def _preempter(preempt):
+    def hook(name):
+        return lambda self, args, state, control, **_: preempt.at(name, state.global_step)
+
+    return type("Preempter", (TrainerCallback,), {preempt.hook: hook(preempt.hook)})
+
+
+def unmasked(rows):
+    """For workers, whose random numbers no loader saves."""
+    tokens = torch.stack([row["input_ids"] for row in rows])
+    return {"input_ids": tokens, "labels": tokens}
+
+
+def _handlers():
+    return [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)]
+
+
 def _digest(tensors):
     return hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
-def train(folder, features, *, stock=False, kill_after=None, resume=None, resume_from=None, **options):
+def train(
+    folder, features, *, stock=False, kill_after=None, preempt=None, resume=None, resume_from=None, **options
+):
     set_seed(0)
     config = GPT2Config(vocab_size=32, n_embd=16, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
     model = Bigram() if "compile" in features else GPT2LMHeadModel(config)
@@ -89,27 +111,43 @@ def train(folder, features, *, stock=False, kill_after=None, resume=None, resume
         max_steps=6 if "short" in features else -1,
         learning_rate=0.01,
         max_grad_norm=0.0 if "scaler" in features else 1.0,
-        save_strategy="epoch" if "epoch" in features else "steps",
-        save_steps=1,
+        save_strategy="epoch" if "epoch" in features else "no" if "never" in features else "steps",
+        save_steps=4 if "seldom" in features else 1,
+        dataloader_num_workers="workers" in features,
+        dataloader_persistent_workers="persistent" in features,
+        enable_jit_checkpoint="jit" in features,
         logging_steps=1,
         disable_tqdm=True,
         report_to="none",
         torch_compile_backend="eager" if "compile" in features else None,
-        **(best if "best" in features else {}),
+        **(best if "best" in features else {"eval_strategy": "epoch"} if "evaluate" in features else {}),
     )
     extra = {"ema": AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5)), "steps": []}
     hooks = Hooks(extra, kill_after)
     with nullcontext() if stock else mc.Checkpointer(folder / "run", **options) as ckpt:
         kinds = (Stateful, MithrilStateful) if "stateful" in features else (Trainer, MithrilTrainer)
         ours = {} if stock else {"checkpointer": ckpt, "extra_state": extra, "resume_from": resume_from}
-        trainer = kinds[not stock](model, args, masking, rows, rows[:4], callbacks=[hooks], **ours)
+        collate = unmasked if "workers" in features else masking
+        trainer = kinds[not stock](model, args, collate, rows, rows[:4], callbacks=[hooks], **ours)
         if "early" in features:
             trainer.add_callback(EarlyStoppingCallback(2, 99.0))
         if "scaler" in features:  # Accelerate makes one only for a GPU.
             trainer.accelerator.scaler = torch.amp.GradScaler("cpu", growth_interval=2)
         torch.manual_seed(torch.initial_seed())
         torch.rand(args.process_index)  # The ranks' generators must differ.
-        trainer.train(resume)
+        if preempt:
+            trainer.add_callback(_preempter(preempt))
+        if "handler" in features:
+            signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+        handlers = _handlers()
+        with stored_before_exit(folder / "run", lambda: trainer.state.global_step):
+            if "thread" in features:
+                ThreadPoolExecutor().submit(trainer.train, resume).result()
+            else:
+                for _ in range(1 + ("twice" in features)):
+                    trainer.train(resume)
+                    args.num_train_epochs += 1
+        assert "jit" in features or _handlers() == handlers
     moments = [value for p in model.parameters() for value in trainer.optimizer.state[p].values()]
     return {
         "end": {
@@ -118,6 +156,7 @@ def train(folder, features, *, stock=False, kill_after=None, resume=None, resume
             "extra": (_digest(extra["ema"].state_dict().values()), extra["steps"]),
             "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
             "scale": "scaler" in features and trainer.accelerator.scaler.get_scale(),
+            "evaluations": sum("eval_loss" in entry for entry in trainer.state.log_history),
             "best": trainer.state.best_global_step,
         },
         "restored": getattr(trainer, "restored", None),

@@ -9,11 +9,14 @@ import socket
 import sys
 import traceback
 import warnings
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 
 import pytest
 import torch
 
+from mithril_ckpt.agent import registry
+from mithril_ckpt.tiers.root import Root
 from tests.support.agents import eventually
 from tests.support.processes import Process
 
@@ -22,6 +25,44 @@ _PATIENCE_S = 100
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+@dataclass
+class Preempt:
+    """Sends a real signal from the framework's `hook`, the first time that it runs with `step` steps done.
+
+    `to` is "rank", "group" for its loaders' workers too, as torchrun does, or "all" for the agent as well.
+    """
+
+    hook: str
+    step: int
+    number: int = signal.SIGTERM
+    rank: int = 0
+    to: str = "rank"
+    sent: bool = False
+
+    def at(self, hook, step):
+        if self.sent or (hook, step, int(os.environ.get("RANK", 0))) != (self.hook, self.step, self.rank):
+            return
+        self.sent = True
+        if self.to == "rank":
+            os.kill(os.getpid(), self.number)
+            return
+        assert multiprocessing.active_children(), "there is no worker to signal"
+        os.killpg(0, self.number)
+        if self.to == "all":
+            (agent,) = registry.agents()
+            os.kill(agent.pid, self.number)
+
+
+@contextmanager
+def stored_before_exit(root, current_step):
+    """Looks at once, since the agent would store the step a moment later in any case."""
+    try:
+        yield
+    except SystemExit:
+        assert current_step() in [snapshot.step for snapshot in Root.at(root, None).committed()]
+        raise
 
 
 def _rank_main(pipe, environment, function, args, kwargs):

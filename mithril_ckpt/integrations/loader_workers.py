@@ -1,0 +1,97 @@
+"""What a DataLoader's workers need so that a run can stop on a signal, and go on exactly.
+
+torchrun signals a rank's process group, and Slurm every process. A worker that died of that would make its
+loader raise at once, before the step in progress could be finished and saved.
+
+Persistent workers draw a seed from torch's generator only when they start. So those that had started before a
+save must start again before the generator is restored.
+"""
+
+import ctypes
+import multiprocessing
+import os
+import signal
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
+from typing import Any
+
+from torch.utils.data import DataLoader, dataloader
+
+from mithril_ckpt.integrations.hooks import TESTED_TORCH, Framework
+
+LOADERS = Framework(
+    "torch",
+    TESTED_TORCH,
+    uses={
+        "torch.utils.data:DataLoader": "_iterator",
+        "torch.utils.data.dataloader": "_BaseDataLoaderIter",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_worker_init_fn",
+    },
+)
+
+
+def has_started(loader: Any) -> bool:
+    """Whether `loader` has persistent workers that are running."""
+    return isinstance(loader, DataLoader) and loader.persistent_workers and loader._iterator is not None
+
+
+def start_persistent(loader: Any) -> None:
+    if isinstance(loader, DataLoader) and loader.persistent_workers and loader._iterator is None:
+        iter(loader)
+
+
+@contextmanager
+def workers_ignoring(signals: Collection[int]) -> Iterator[None]:
+    """Workers that start inside this block ignore `signals` until it ends.
+
+    A framework builds, copies and wraps loaders where no adapter sees them. All their iterators, torchdata's
+    too, keep `worker_init_fn` in one attribute, so that is where ours is put in front of it.
+    """
+    ignoring = _shared_flag(os.getpid())
+
+    def read(iterator: object) -> Callable[[int], None]:
+        return partial(_start_worker, signals, ignoring, vars(iterator)["_worker_init_fn"])
+
+    def write(iterator: object, function: object) -> None:
+        vars(iterator)["_worker_init_fn"] = function
+
+    iterators: Any = dataloader._BaseDataLoaderIter
+    if ignoring.value:  # One training inside another.
+        yield
+        return
+    iterators._worker_init_fn, ignoring.value = property(read, write), True
+    try:
+        yield
+    finally:
+        ignoring.value = False
+        del iterators._worker_init_fn
+
+
+@cache
+def _shared_flag(pid: int) -> ctypes.c_bool:
+    """One for the life of a process, because persistent workers may serve a second training."""
+    return multiprocessing.RawValue(ctypes.c_bool, False)
+
+
+def _start_worker(
+    signals: Collection[int], ignoring: ctypes.c_bool, users: Callable[[int], None] | None, worker: int
+) -> None:
+    """Not SIG_IGN: Python ends the workers that are left at exit with SIGTERM, and waits for them."""
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    for number in signals:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+
+    def exit_when_told() -> None:
+        """On a thread, because a worker that is stuck in native code never runs a handler."""
+        while os.read(reader, 1)[0] != signal.SIGTERM or ignoring.value:
+            pass
+        os._exit(0)
+
+    threading.Thread(target=exit_when_told, name="mithril signals", daemon=True).start()
+    if users:
+        users(worker)
