@@ -30,7 +30,9 @@ set_seed(0)
 config = GPT2Config(vocab_size=64, n_embd=32, n_layer=1, n_head=2, bos_token_id=0, eos_token_id=0)
 model = GPT2LMHeadModel(config)
 rows = [{"input_ids": row, "labels": row} for row in torch.randint(64, (64, 16))]
-training = TrainingArguments(max_steps=20, save_steps=1, report_to="none")
+training = TrainingArguments(
+    max_steps=20, save_steps=1, report_to="none", use_cpu=not torch.accelerator.is_available()
+)
 
 with mc.Checkpointer(args.root, remote_every=10) as ckpt:
     trainer = MithrilTrainer(model, training, train_dataset=rows, callbacks=[Crash], checkpointer=ckpt)
