@@ -4,7 +4,7 @@
 #SBATCH --time=24:00:00 --signal=TERM@180
 #SBATCH --requeue --open-mode=append
 
-# This script gets SIGTERM only once Slurm has cancelled or requeued the job. The trap runs after srun ends.
+# SIGTERM here means that Slurm has cancelled or requeued the job. Leave, once srun has written the log.
 trap 'exit 143' TERM
 
 # A new store at each of torchrun's restarts, so that no rank reads the last attempt's addresses.
