@@ -87,6 +87,7 @@ class Agent:
         self.successor: Claim | None = None
         self.crashed = False  # A writer of this job left without closing.
         self.orphaned = False  # And now none is left.
+        self.leaving = False  # It goes as soon as it has stored what it holds.
         self.closing = False
         self.progress = 0
         self.outages: dict[tuple[TierName, str], _Outage] = {}

@@ -1,5 +1,6 @@
 """The agent process: its listeners, its workers, and when it leaves."""
 
+import errno
 import faulthandler
 import logging
 import os
@@ -10,8 +11,8 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Callable
-from contextlib import closing, suppress
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
 from mithril_ckpt.agent import links, reads, replication
@@ -80,13 +81,15 @@ class _Daemon:
         if metrics := metrics_address():
             background("metrics", serve_metrics, agent, self.events, metrics)
         self._ports: dict[str, int] = {}
+        self._tcp: list[socket.socket] = []
         self._handshakes = threading.Semaphore(_HANDSHAKES_AT_ONCE)
-        self._listening = threading.RLock()  # For `_listener`, `_accepting` and `_ports`.
+        self._listening = threading.RLock()  # For `_listener`, `_accepting`, `_ports` and `_tcp`.
         self._accepting: socket.socket | None = None
         self._linger_s = linger_s()
         self._signalled = False
         self._heirs: list[Channel] = []  # Each is a `mithril agent` that waits for the address.
         self._waiting: set[Channel] = set()  # Each is a `mithril wait`.
+        self._closing_sessions = 0  # Of trainers that have left, and have yet to get their answer.
         self._released = False  # The last trainer closed cleanly.
         self._visited = False
         self._storing = Storing(agent, self._lookout)
@@ -99,15 +102,14 @@ class _Daemon:
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         agent = self._agent
         alone_since_s = moved_at_s = time.monotonic()
-        progress, terminated, yielding = 0, False, False
+        progress, terminated = 0, False
         while True:
             self.stay_reachable()
             time.sleep(_TICK_S)
             now_s = time.monotonic()
-            if self._signalled and not terminated:
+            if signalled := self._signalled and not terminated:
                 terminated, moved_at_s = True, now_s
                 self.events.terminated()
-                self._rescue()
             with agent.changed:
                 agent.tick(now_s)
                 self.events.gauges.sample()
@@ -116,20 +118,22 @@ class _Daemon:
                 if agent.progress != progress:
                     progress, moved_at_s = agent.progress, now_s
                 # To those who watch a replica, an agent that goes is a fault. So an heir waits for its end.
-                yielded, yielding = yielding, bool(self._heirs) and not self._sentry.is_watching()
-                if yielding and not yielded:
+                leaving = terminated or (bool(self._heirs) and not self._sentry.is_watching())
+                if signalled or (leaving and not agent.leaving):
                     self._rescue()
-                if terminated or yielding:
-                    replaceable = self._heirs or all(trainer.starts_agents for trainer in agent.trainers)
-                    if not self._storing.has_rescued():
-                        if terminated and now_s - moved_at_s > _STUCK_AFTER_SIGTERM_S:
-                            self._exit(1)
-                    elif replaceable:
-                        self._exit(0)
-                    else:
-                        moved_at_s = now_s
-                elif not agent.trainers and self._may_leave(now_s - alone_since_s, now_s - moved_at_s):
-                    self._leave()
+                agent.leaving = leaving
+                abandoned = not agent.trainers and self._may_leave(now_s - alone_since_s, now_s - moved_at_s)
+                if not leaving:
+                    if abandoned:
+                        self._leave()
+                elif not self._heirs and not all(trainer.starts_agents for trainer in agent.trainers):
+                    moved_at_s = now_s  # They could get no other agent.
+                elif self._storing.has_rescued() and not self._closing_sessions:
+                    self._exit(0)
+                elif abandoned or (
+                    terminated and not self._waiting and now_s - moved_at_s > _STUCK_AFTER_SIGTERM_S
+                ):
+                    self._exit(1)
 
     def _rescue(self) -> None:
         with self._agent.change() as ledger:
@@ -161,6 +165,8 @@ class _Daemon:
             heirs = list(self._heirs)
         self.events.settle()
         with self._listening:
+            for listener in self._tcp:  # The next agent must listen on the same ports.
+                listener.shutdown(socket.SHUT_RDWR)
             if not any(map(self._hand_over, heirs)):
                 self._listener.vacate(keep_log=status != 0)
             sys.stderr.flush()
@@ -200,8 +206,19 @@ class _Daemon:
                     "MITHRIL_HOST to an address of this machine that the other nodes can reach."
                 ) from None
             port = self._ports[host] = listener.getsockname()[1]
+            self._tcp.append(listener)
         background_when_possible("accept", self._accept, listener)
         return int(port)
+
+    @contextmanager
+    def closing_session(self) -> Iterator[None]:
+        with self._agent.changed:
+            self._closing_sessions += 1
+        try:
+            yield
+        finally:
+            with self._agent.changed:
+                self._closing_sessions -= 1
 
     def release(self, reply: Callable[[m.Message], None], *, rescue: bool) -> None:
         """A trainer has closed. The last one waits until the work is done, and sees the agent exit."""
@@ -246,7 +263,7 @@ class _Daemon:
                 sock, _ = listener.accept()
                 channel = Channel(sock)
             except OSError as error:
-                if listener.family == socket.AF_UNIX and listener is not self._listener.socket:
+                if error.errno == errno.EINVAL:  # It was shut down.
                     return listener.close()
                 log.warning("cannot accept a connection: %s", error)
                 time.sleep(_TICK_S)

@@ -225,7 +225,13 @@ class Ledger:
         if not candidates:
             return None
         if tier == "remote" and not local_failing:
-            candidates = [piece for piece in candidates if "local" not in self.owed(piece)]
+            # In a hurry the newest goes from its slot, or an older upload would start meanwhile.
+            newest = max(piece.snapshot for piece in candidates)
+            candidates = [
+                piece
+                for piece in candidates
+                if "local" not in self.owed(piece) or (piece.snapshot == newest and self._is_urgent(piece))
+            ]
         if tier == "local" and len(backlog := self.backlog()) >= self.backlog_limit:
             candidates = [
                 piece

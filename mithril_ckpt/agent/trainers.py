@@ -3,7 +3,7 @@
 import os
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from mithril_ckpt.agent import links, replication
@@ -27,6 +27,8 @@ class Host(Protocol):
     def stay_reachable(self) -> None: ...
 
     def listen(self, request: m.Listen) -> int: ...
+
+    def closing_session(self) -> AbstractContextManager[None]: ...
 
     def release(self, reply: Callable[[m.Message], None], *, rescue: bool) -> None: ...
 
@@ -65,10 +67,11 @@ class TrainerSession:
             self._channel.send(m.Failure.of(error))
         finally:
             self._host.events.part(trainer, closing=leave is not None)
-            self._detach(clean=leave is not None and not leave.rescue)
-            if leave:
-                speaker.join()
-                self._host.release(self._channel.send, rescue=leave.rescue)
+            with self._host.closing_session():
+                self._detach(clean=leave is not None and not leave.rescue)
+                if leave:
+                    speaker.join()
+                    self._host.release(self._channel.send, rescue=leave.rescue)
             self._channel.interrupt()
             for thread in threads:
                 thread.join()
@@ -167,6 +170,8 @@ class TrainerSession:
                 agent.crashed = True
             if agent.crashed and not agent.writers():
                 agent.orphaned = True
+                ledger.rescue(everything=True)
+            elif agent.leaving and not clean:  # The next agent gets only the other trainers' slots.
                 ledger.rescue(everything=True)
 
     def _speak(self) -> None:

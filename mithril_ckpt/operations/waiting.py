@@ -6,21 +6,24 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from mithril_ckpt.agent.registry import connect, socket_folder
-from mithril_ckpt.errors import CheckpointError, Damaged, StorageError, Timeout
+from mithril_ckpt.agent.listener import Listener
+from mithril_ckpt.agent.registry import Address, connect, node_name, socket_folder
+from mithril_ckpt.errors import CheckpointError, Damaged, StorageError, Timeout, warn
 from mithril_ckpt.format.messages import Describe, Description, Message, Store, Unstored
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.tiers.channel import Channel
 
 _PAUSE_S = 0.05
 _RECONNECTIONS = 5
+_STRANGER_PATIENCE_S = 5.0
 
 
 @dataclass
 class _Awaited:
-    """One agent, and those that its trainers may start in its place."""
+    """One socket, and what its agent has said so far."""
 
     path: Path
+    wanted: bool  # False while it may be another run's.
     channel: Channel | None = None
     agent: Description | None = None
     state: Unstored | None = None
@@ -51,13 +54,13 @@ def wait_until_stored(root: str | None, timeout_s: float | None, tell: Callable[
     `timeout_s` bounds the whole wait. Without it, each agent gets the default timeout without progress.
     """
     started_s = time.monotonic()
-    awaited = [_Awaited(path) for path in sorted(socket_folder().glob("*.sock"))]
+    own = root and Address.of(root, node_name()).file(".sock")
+    awaited = [_Awaited(path, own in (None, path)) for path in sorted(socket_folder().glob("*.sock"))]
     errors: list[CheckpointError] = []
     while awaited:
         for one in list(awaited):
             try:
-                if not _has_finished(one, root, tell):
-                    _check_time(one, started_s, timeout_s)
+                if not _has_finished(one, root, tell) and _is_worth_waiting_for(one, started_s, timeout_s):
                     continue
             except CheckpointError as error:
                 errors.append(error)
@@ -78,30 +81,40 @@ def _has_finished(one: _Awaited, root: str | None, tell: Callable[[str], None]) 
         if not one.channel.readable():
             return False
         answer = one.channel.receive()
-    except (FileNotFoundError, ConnectionRefusedError, PermissionError):
-        if one.state:
-            raise CheckpointError(f"{one.name} ended before it had stored {one.steps}") from None
-        return True
     except OSError as error:
-        one.close()
-        one.reconnections += 1
-        if one.reconnections > _RECONNECTIONS:
-            raise CheckpointError(
-                f"{one.name} keeps hanging up ({error}). It may be of an earlier release."
-            ) from None
-        return False
+        return _is_gone(one, error)
     if isinstance(answer, Description):
-        one.agent = answer
-        if root not in (None, answer.root):
-            return True
-        _ask(one.channel, Store(rescue=True))
-        return False
+        one.agent, one.wanted = answer, root in (None, answer.root)
+        if one.wanted:
+            _ask(one.channel, Store(rescue=True))
+        return not one.wanted
     if not isinstance(answer, Unstored):
         raise CheckpointError(f"{one.name} answered {answer}")
     if _judge(one, answer, tell):
         return True
     _ask(one.channel, Store(rescue=False))
     return False
+
+
+def _is_gone(one: _Awaited, error: OSError) -> bool:
+    """False if it is worth connecting again."""
+    one.close()
+    if one.state:  # Another agent may have its address by now, but not its slots.
+        raise CheckpointError(f"{one.name} ended before it had stored {one.steps}")
+    if isinstance(error, ConnectionRefusedError) and one.wanted:
+        warn(f"{one.name} was killed. What it had not stored by then is lost: see `mithril ls`.")
+        with suppress(OSError):  # Said once is enough.
+            if listener := Listener.take(Address("", "", one.path.with_suffix(""))):
+                listener.vacate(keep_log=True)
+                listener.close()
+    elif isinstance(error, PermissionError) and one.wanted:
+        raise CheckpointError(f"{one.name} is another user's. Run `mithril wait` as the trainers' user.")
+    elif not isinstance(error, FileNotFoundError | ConnectionRefusedError | PermissionError):
+        one.reconnections += 1
+        if one.reconnections > _RECONNECTIONS:
+            raise CheckpointError(f"{one.name} keeps hanging up ({error}). It may be of an earlier release.")
+        return False
+    return True
 
 
 def _ask(channel: Channel, request: Message) -> None:
@@ -129,10 +142,14 @@ def _judge(one: _Awaited, state: Unstored, tell: Callable[[str], None]) -> bool:
     return False
 
 
-def _check_time(one: _Awaited, started_s: float, timeout_s: float | None) -> None:
+def _is_worth_waiting_for(one: _Awaited, started_s: float, timeout_s: float | None) -> bool:
     waited_s = time.monotonic() - (one.moved_at_s if timeout_s is None else started_s)
-    if waited_s <= (DEFAULT_TIMEOUT_S if timeout_s is None else timeout_s):
-        return
+    limit_s = DEFAULT_TIMEOUT_S if timeout_s is None else timeout_s
+    if not one.wanted and waited_s > min(limit_s, _STRANGER_PATIENCE_S):
+        warn(f"{one.name} does not answer. It is taken to be another run's.")
+        return False
+    if waited_s <= limit_s:
+        return True
     cause = "the root is slow" if one.state else "it does not answer, so it may be stopped"
     if one.state and one.state.fault:
         cause = one.state.fault.message

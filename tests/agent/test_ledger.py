@@ -1,5 +1,5 @@
 from mithril_ckpt.agent.ledger import MIN_BACKLOG_STEPS, Ledger
-from mithril_ckpt.format.messages import TIERS, Begin, Held
+from mithril_ckpt.format.messages import TIERS, Begin, Held, Learn
 from tests.support.rules import fate, job, receipt, snap
 
 
@@ -156,3 +156,15 @@ def test_each_arrival_is_reported_once_and_memory_first():
     arrivals = [(piece.snapshot.step, tier) for piece, tier in ledger.arrivals(sent)]
     assert arrivals == [(1, "memory"), (2, "memory"), (1, "remote")]
     assert ledger.arrivals(sent) == []
+
+
+def test_a_preempted_jobs_last_step_goes_ahead_of_the_backlog():
+    ledger = ledger_of(local_dir="/nvme")
+    *backlog, last = [save(ledger, step, "memory remote") for step in range(1, MIN_BACKLOG_STEPS + 2)]
+    for piece in backlog:
+        ledger.stored(piece, "local")
+    assert (ledger.next_write("local"), ledger.next_write("remote")) == (None, backlog[0])
+    ledger.learn(Learn(fate(last.snapshot.step), last=True))
+    assert (ledger.next_write("local"), ledger.next_write("remote")) == (last, last)
+    ledger.stored(last, "remote")
+    assert ledger.next_write("remote") is backlog[-1]

@@ -135,6 +135,19 @@ def test_a_sidecar_stores_what_a_dead_trainers_agent_holds_before_it_takes_over(
     assert_holds(mc.load(root), 1)
 
 
+def test_a_sidecar_takes_over_from_an_agent_whose_run_was_deleted(tmp_path, launch, monkeypatch):
+    in_agents(monkeypatch, tmp_path, "from mithril_ckpt.agent import lookout\nlookout._INTERVAL_S = 0.1")
+    root, trainer = tmp_path / "run", launch.process()
+    trainer.call(put_on_path, sys.path[0])
+    trainer.call(open_run, root, remote_every=NEVER)
+    trainer.call(save_and_wait, [1])
+    root.rename(tmp_path / "deleted")
+    with sidecar(root) as heir:
+        assert "waiting for the running agent" in heir.stderr.readline()
+        trainer.kill()
+        assert serves(heir)
+
+
 def test_trainers_that_may_start_no_agent_wait_for_the_sidecar(tmp_path, launch, monkeypatch):
     monkeypatch.setenv("MITHRIL_START_AGENT", "0")
     with pytest.raises(mc.Timeout, match="MITHRIL_START_AGENT=0 keeps this trainer from starting one"):

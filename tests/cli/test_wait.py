@@ -10,7 +10,7 @@ import pytest
 
 import mithril_ckpt as mc
 from mithril_ckpt.agent import registry
-from tests.support.agents import agent_of, eventually, kill
+from tests.support.agents import agent_of, eventually, is_running, kill
 from tests.support.proxy import FaultyProxy
 from tests.support.runs import (
     NEVER,
@@ -37,6 +37,11 @@ def wait(*args):
     with waiting(*args) as process:
         error = process.stderr.read()
         return process.wait(), error
+
+
+def agents_log():
+    agent = agent_of()
+    return registry.Address.of(agent.root, agent.node).log_tail()
 
 
 @pytest.fixture
@@ -98,7 +103,7 @@ def test_it_has_a_running_trainers_steps_stored_and_only_for_the_root_given(tmp_
 def test_the_timeout_names_the_steps_and_the_cause(trainer, proxy):
     with proxy.outage("503"):
         trainer.kill()
-        eventually(lambda: "remote tier" in registry.Address.of(agent_of().root, agent_of().node).log_tail())
+        eventually(lambda: "remote tier" in agents_log())
         status, error = wait("--timeout", 1)
     assert status == 1 and "has not stored steps 2, 3" in error and "SlowDown" in error
 
@@ -126,11 +131,47 @@ def test_an_agent_that_dies_meanwhile_fails_the_wait(trainer, proxy):
             assert process.wait() == 1 and "ended before it had stored" in process.stderr.read()
 
 
+def test_an_agent_that_takes_a_dead_ones_place_does_not_pass_for_it(trainer, s3, proxy):
+    with proxy.outage("503"):
+        trainer.kill()
+        with waiting() as process:
+            assert "waiting for the agent" in process.stderr.readline()
+            process.send_signal(signal.SIGSTOP)
+            kill(agent_of().pid)
+            with mc.Checkpointer(f"{s3.url}/run", storage_options=s3.options):
+                process.send_signal(signal.SIGCONT)
+                assert process.wait() == 1 and "ended before it had stored" in process.stderr.read()
+
+
+def test_an_agent_that_was_killed_before_is_named_once(trainer):
+    trainer.kill_node()
+    status, error = wait()
+    assert status == 0 and "was killed" in error
+    assert wait() == (0, "")
+
+
+def test_a_rank_that_dies_while_its_agent_is_leaving_keeps_its_piece(launch, s3, proxy):
+    """As when Slurm signals every process, and one rank lives a little longer than the other."""
+    job, root = launch.job("aa"), f"{s3.url}/run"
+    job.call(open_run, root, remote_every=NEVER, storage_options=s3.through(proxy).options)
+    job.call(save_and_wait, [1])
+    with proxy.outage("503") as outage:
+        os.kill(pid := agent_of().pid, signal.SIGTERM)
+        eventually(lambda: outage.fired and "remote tier" in agents_log())
+        job.call(save_and_wait, [2])
+        job[1].kill()
+        eventually(lambda: agent_of().trainers == 1)
+    eventually(lambda: not is_running(pid))
+    assert committed(root, s3.options) == [1, 2]
+
+
 def test_a_stopped_agent_is_not_taken_for_one_that_has_finished(trainer):
     os.kill(pid := agent_of().pid, signal.SIGSTOP)
     status, error = wait("--timeout", 0.5)
+    other_status, other_error = wait("/another/run", "--timeout", 0.5)
     os.kill(pid, signal.SIGCONT)
     assert status == 1 and "does not answer" in error
+    assert other_status == 0 and "another run's" in other_error
 
 
 def test_a_step_with_no_good_copy_fails_the_wait(trainer):

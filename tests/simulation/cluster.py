@@ -299,6 +299,7 @@ class Cluster:
     def _agent_sigterm(self, machine):
         if process := machine.process:
             with process.agent.change() as ledger:
+                process.agent.leaving = True
                 ledger.rescue(everything=True)
             while process.alive and ledger.rescuing():
                 yield (process.agent.changed, machine.turned)
