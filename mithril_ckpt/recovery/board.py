@@ -3,6 +3,8 @@
     view                         the one agreed record; changed only by compare-and-set
     bell/VERSION                 appears once the view has reached VERSION, so that readers can block
     origin                       the epoch of the run's newest step before the first attempt
+    once                         there if no job will be requeued at this store
+    ATTEMPT/ended                the attempt's last view, once another has begun
     ATTEMPT/votes/GEN/ROUND      a count of votes
     ATTEMPT/found/GEN            the steps that ranks resumed from
     ATTEMPT/NAME/RANK/...        a rank's pulse, its agent's address, and its private state
@@ -66,11 +68,21 @@ class Board:
     def begin(self, policy: Policy) -> View:
         while True:
             old = self.peek()
-            new = membership.begin(old, policy)
+            new = membership.begin(old, policy, requeues=not self._store.check(["once"]))
+            if old and new is not old:
+                self._store.set(f"{old.attempt}/ended", msgspec.json.encode(old))
             if new is old or self._swap(new):
                 assert self._last is not None
                 self._attempt = self._last[1].attempt
                 return self._last[1]
+
+    def refuse_requeues(self) -> None:
+        """Have a process that comes after a `break` find the job ended, and not begin it again."""
+        self._store.set("once", "")
+
+    def own(self, view: View) -> View:
+        """`view`, unless it is a later attempt's: to those of this one, its end is the last that happens."""
+        return view if view.attempt == self._attempt else _decode(self._store.get(f"{self._attempt}/ended"))
 
     def update(self, rule: Callable[[View], View]) -> View:
         """Apply a rule to the newest view. Returns the view that then stands."""

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 import torch
 from torch.nn.parameter import is_lazy
+from torch.utils.hooks import RemovableHandle
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import GroupStopped, InvalidArgument, warn
@@ -16,7 +17,7 @@ from mithril_ckpt.recovery.custody import ABSENT_KEY, Custody
 from mithril_ckpt.recovery.drift import Drift
 from mithril_ckpt.recovery.gradients import Exchange, Interrupted, LinkFailed, device_for
 from mithril_ckpt.recovery.incarnation import Incarnation
-from mithril_ckpt.recovery.membership import Stage, View
+from mithril_ckpt.recovery.membership import Ending, Stage, View
 from mithril_ckpt.recovery.private import State
 from mithril_ckpt.recovery.progress import Activity
 from mithril_ckpt.recovery.regroup import Regroup
@@ -78,31 +79,20 @@ class ReplicaGroup:
             )
         private.capture(state)  # What cannot travel with a vote is refused before this replica counts.
         self._ckpt, self._state = ckpt, state
-        device = device_for(trained.parameters)
-        if device.type == "cuda":
+        if device_for(trained.parameters).type == "cuda":
             check_nccl_environment()
-        self._incarnation = Incarnation(ckpt, self._settings, device)
-        self._monitor = self._incarnation.monitor
-        self._custody = Custody(state, self._monitor, self._incarnation.me)
-        self._regroup = Regroup(ckpt, state, self._settings, self._incarnation, self._custody)
-        self._drift = Drift(self._monitor, self._incarnation.me)
         self._exchanges: list[Exchange] = []
-        self._hooks = [
-            parameter.register_post_accumulate_grad_hook(lambda _: self.progress())
-            for parameter in _some([parameter for parameter in trained.parameters if parameter.requires_grad])
-        ]
         self._phase: Literal["new", "between", "open", "committed", "aborted", "over"] = "new"
         self._step = 0
         self._saves = 0.0  # The Checkpointer's count when the step began.
         self._closed = False
-        try:
-            self._regroup.prepare()
-            self._incarnation.enrol()
-        except BaseException as error:
-            self._leave(f"raised {type(error).__name__}")
-            raise
-        self._view = self._monitor.view
-        self._came_late = self._view.stage is Stage.ENDED
+        self._hooks: list[RemovableHandle] = []
+        self._total = 0
+        self._enter()
+        self._hooks += [
+            parameter.register_post_accumulate_grad_hook(lambda _: self.progress())
+            for parameter in _some([parameter for parameter in trained.parameters if parameter.requires_grad])
+        ]
 
     @property
     def replica(self) -> int | None:
@@ -125,7 +115,7 @@ class ReplicaGroup:
             raise InvalidArgument(f"total is {total!r}. Give the number of the last step.")
         if self._phase != "new" or self._closed:
             raise InvalidArgument("A group runs one loop over steps(). Work out epochs from the step.")
-        self._phase = "between"
+        self._phase, self._total = "between", total
         return self._loop(total)
 
     def commit(self, *modules: torch.nn.Module) -> bool:
@@ -191,6 +181,23 @@ class ReplicaGroup:
         else:
             self._leave(f"raised {type(error).__name__}")
 
+    def _enter(self) -> None:
+        """Enrol as a new incarnation."""
+        ckpt, state, settings = self._ckpt, self._state, self._settings
+        self._incarnation = Incarnation(ckpt, settings, device_for(self._trained.parameters))
+        self._monitor = self._incarnation.monitor
+        self._custody = Custody(state, self._monitor, self._incarnation.me)
+        self._regroup = Regroup(ckpt, state, settings, self._incarnation, self._custody)
+        self._drift = Drift(self._monitor, self._incarnation.me)
+        try:
+            self._regroup.prepare()
+            self._incarnation.enrol()
+        except BaseException as error:
+            self._leave(f"raised {type(error).__name__}")
+            raise
+        self._view = self._monitor.view
+        self._came_late = self._view.stage is Stage.ENDED and self._incarnation.name not in self._view.names
+
     def _loop(self, total: int) -> Iterator[int]:
         while self._settle():
             while self._step < total:
@@ -215,6 +222,10 @@ class ReplicaGroup:
         for exchange in self._exchanges[-1:]:
             exchange.abandon()
         opening = self._regroup.settle()
+        while not opening and membership.belongs_to_next_attempt(self._monitor.view, self._incarnation.name):
+            self._incarnation.leave("came too late")
+            self._enter()
+            opening = self._regroup.settle()
         self._view = opening or self._monitor.view
         if opening is None:
             self._phase = "over"
@@ -272,7 +283,9 @@ class ReplicaGroup:
             self._regroup.save(self._view, self._step)
 
     def _finish(self) -> None:
-        self._monitor.propose(lambda view: membership.finish(view, self._incarnation.name))
+        early = Ending.SIGNAL if self._ckpt.stats()["stop_signals"] else Ending.BREAK
+        ending = early if self._step < self._total else Ending.TOTAL
+        self._monitor.propose(lambda view: membership.finish(view, self._incarnation.name, ending))
 
     def _trainable(self, modules: tuple[torch.nn.Module, ...]) -> list[torch.Tensor]:
         if not modules or not all(isinstance(module, torch.nn.Module) for module in modules):

@@ -15,7 +15,7 @@ from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.recovery import membership, store
 from mithril_ckpt.recovery.board import Board
 from mithril_ckpt.recovery.membership import Fault, Stage, View
-from mithril_ckpt.recovery.monitor import Monitor, check_attempt
+from mithril_ckpt.recovery.monitor import Monitor
 from mithril_ckpt.recovery.progress import Activity, Pulse
 from mithril_ckpt.recovery.reports import report
 from mithril_ckpt.recovery.settings import Settings
@@ -37,8 +37,7 @@ class Incarnation:
         self.me = (self.name, settings.rank)
         board.close()
         board = self._connect(self._attempt)
-        view = board.read()
-        check_attempt(view, self._attempt)
+        view = board.own(board.read())
         if view.policy != settings.policy:
             raise InvalidArgument(
                 f"This process has {settings.policy}, but the group at {settings.store} has {view.policy}. "
@@ -62,7 +61,7 @@ class Incarnation:
         _broadcast_after_all(b"")
         if self._settings.rank == 0:
             self.monitor.propose(lambda view: membership.arrive(view, self.name, self._settings.wants))
-        self.monitor.wait(lambda: self.name in self.monitor.view.names)
+        self.monitor.wait(lambda: self.name in (view := self.monitor.view).names or view.stage is Stage.ENDED)
 
     def has_rolled_back(self) -> bool:
         """Whether an earlier attempt of this job has left a step. All ranks of the replica call it."""
@@ -102,6 +101,7 @@ class Incarnation:
                     self.monitor.wait_for(told)
         self._watch.close()
         self.monitor.close()
+        self.ckpt_store.caller.close()
 
     def pulse(self, beats: int) -> Pulse:
         world = dist.group.WORLD

@@ -128,6 +128,7 @@ class Launcher:
     def _attempt(self, server: TCPStore) -> int | str:
         """The job's exit code, or the reason to restart it."""
         board, self._address, self._crashes, worst = Board(server), store.address_of(server), 0, 0
+        board.refuse_requeues()  # A spare that is still starting when the job ends is no new job.
         for index in range(self._layout.nodes):
             self._launch(index)
         while not self._stop.wait(_POLL_S):

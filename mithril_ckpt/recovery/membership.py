@@ -12,6 +12,9 @@ No round passes without the vote of every seated rank, so a rank that is still s
 one round behind. It may therefore skip any number of views and still tell from the newest whether its
 round passed (`verdict`). That is why a rank whose all-reduce succeeded and one whose all-reduce failed
 cannot part ways.
+
+An *attempt* is one start of the whole job. One that fails, or is cut short before its last step, leaves the
+store open for the next, which resumes from the newest checkpoint. A view that has ENDED never changes.
 """
 
 from collections.abc import Collection
@@ -34,6 +37,14 @@ class Stage(StrEnum):
     RUN = "run"
     CLOSE = "close"  # The committed step is made durable.
     ENDED = "ended"
+
+
+class Ending(StrEnum):
+    """Why a replica ends the job. If they differ, the one that is further down here counts."""
+
+    BREAK = "break"
+    SIGNAL = "signal"
+    TOTAL = "total"
 
 
 class Policy(Struct, frozen=True):
@@ -91,6 +102,13 @@ class View(Struct, frozen=True):
     failure: str | None = None
     # The group ended with its committed step durable.
     saved: bool = False
+    ending: Ending | None = None
+    # Whether a job that was cut short may come back to this store.
+    requeues: bool = True
+    # The loop was left on purpose, so a replica that is merely late must not go on by itself.
+    needs_all: bool = False
+    # Who has arrived since the last round passed, and so cannot tell whether the others are still alive.
+    newcomers: tuple[str, ...] = ()
 
     @property
     def names(self) -> list[str]:
@@ -138,19 +156,32 @@ def must_meet(view: View, generation: int, round: int) -> bool:
     return view.paused_at == round or (view.policy.ranks == 1 and view.generation != generation)
 
 
-def begin(view: View | None, policy: Policy) -> View:
-    """The view that a starting incarnation joins. After a failure, that is a new attempt."""
-    if view is not None and not (view.stage is Stage.ENDED and view.failure):
-        return view
-    attempt = 0 if view is None else view.attempt + 1
-    return View(policy, attempt=attempt, due=tuple(range(policy.replicas)))
+def is_unfinished(view: View) -> bool:
+    """Whether this attempt is over, and another may follow it."""
+    cut_short = view.requeues and view.ending in (Ending.BREAK, Ending.SIGNAL)
+    return view.stage is Stage.ENDED and (cut_short or view.failure is not None)
+
+
+def begin(view: View | None, policy: Policy, *, requeues: bool = True) -> View:
+    """The view that a starting incarnation joins. After an unfinished attempt, that is a new one."""
+    first = View(policy, due=tuple(range(policy.replicas)), requeues=requeues)
+    if view is None or not is_unfinished(view):
+        return view or first
+    needs_all = view.needs_all if view.step is None else view.ending is Ending.BREAK and not view.failure
+    return replace(first, attempt=view.attempt + 1, needs_all=needs_all)
+
+
+def belongs_to_next_attempt(view: View, name: str) -> bool:
+    """Whether `name` came to an attempt that was over already, as a requeued job does if all were killed."""
+    never_in = name not in view.names and all(fault.name != name for fault in view.faults)
+    return is_unfinished(view) and (never_in or (name in view.newcomers and view.step is not None))
 
 
 def arrive(view: View, name: str, wants: int | None) -> View:
     """Add a warm incarnation. It takes a seat now if the group is waiting, else at a commit."""
-    if name in view.names:
+    if name in view.names or view.stage is Stage.ENDED:
         return view
-    view = replace(view, spares=(*view.spares, Spare(name, wants)))
+    view = replace(view, spares=(*view.spares, Spare(name, wants)), newcomers=(*view.newcomers, name))
     return _regroup(view) if view.stage is Stage.GATHER else view
 
 
@@ -161,7 +192,8 @@ def fence(view: View, accuser: str, fault: Fault) -> View:
         return view
     seat = view.seat_of(fault.name)
     fault = replace(fault, replica=seat.replica if seat else None)
-    view = replace(view, faults=(*view.faults, fault)[-FAULTS_KEPT:])
+    newcomers = tuple(name for name in view.newcomers if name != fault.name)
+    view = replace(view, faults=(*view.faults, fault)[-FAULTS_KEPT:], newcomers=newcomers)
     if seat is None:
         return replace(view, spares=tuple(spare for spare in view.spares if spare.name != fault.name))
     seats = tuple(other for other in view.seats if other != seat)
@@ -196,19 +228,20 @@ def expire(view: View, round: int) -> View:
     return _give_up(view, f"no spare came in time for replicas {missing}")
 
 
-def finish(view: View, name: str) -> View:
+def finish(view: View, name: str, ending: Ending = Ending.TOTAL) -> View:
     """End the job at the committed step, at the wish of a replica that holds it."""
     seat = view.seat_of(name)
-    if seat is None or not seat.synced or view.closing or view.stage is Stage.ENDED:
+    if seat is None or not seat.synced or view.stage is Stage.ENDED:
         return view
-    return _regroup(replace(view, closing=True))
+    view = replace(view, ending=max(ending, view.ending or ending, key=list(Ending).index))
+    return view if view.closing else _regroup(replace(view, closing=True))
 
 
 def advance(view: View, generation: int, round: int, found: Collection[int | None] = ()) -> View:
     """Pass a round that has all its votes. `found` holds the steps that the ranks resumed from."""
     if (view.generation, view.round) != (generation, round):
         return view
-    view = replace(view, round=round + 1)
+    view = replace(view, round=round + 1, newcomers=())
     match view.stage:
         case Stage.MEET:
             return replace(view, stage=agenda(view)[1], vacated=())
@@ -267,7 +300,8 @@ def _regroup(view: View) -> View:
     # Enough survivors go on at once; a spare would hold them up, so it waits for their next commit.
     if not view.failure and (view.step is None or view.closing or len(view.seats) < view.policy.minimum):
         view = _fill(view)
-    enough = view.closing or (not view.due and len(view.seats) >= view.policy.minimum)
+    least = view.policy.replicas if view.needs_all and view.step is None else view.policy.minimum
+    enough = view.closing or (not view.due and len(view.seats) >= least)
     return replace(view, generation=view.generation + 1, stage=Stage.MEET if enough else Stage.GATHER)
 
 

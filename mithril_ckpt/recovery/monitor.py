@@ -147,10 +147,10 @@ class Monitor:
                 self._observer.fenced(recorded, view)
 
     def _adopt(self, view: View, board: Board) -> None:
+        view = board.own(view)
         with self._adopting:
             if view.version <= self.view.version:
                 return
-            check_attempt(view, self.view.attempt)
             self._observer.changed(self.view, view, board)
             name = self._me[0]
             with self._changed:
@@ -178,7 +178,7 @@ class Monitor:
             self._adopt(board.read(), board)
 
     def _over(self) -> bool:
-        return self._admitted and self.view.stage is Stage.ENDED
+        return self.view.stage is Stage.ENDED
 
     def _clerk(self, board: Board) -> None:
         judge, judged, ticked_at = Judge(self._stuck_after_s), -1, time.monotonic()
@@ -235,8 +235,3 @@ class Monitor:
     def _wake(self) -> None:
         with self._changed:
             self._changed.notify_all()
-
-
-def check_attempt(view: View, attempt: int) -> None:
-    if view.attempt != attempt:
-        raise GroupStopped("The group failed and has started again without this process. Restart it.")

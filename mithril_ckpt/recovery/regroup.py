@@ -38,6 +38,7 @@ class Regroup:
         # The committed step at which we last looked for a description of the optimizer's state.
         self._looked_at: int | None = None
         self._prepared = False
+        self._allocated: standby.Allocated = []
 
     def prepare(self) -> None:
         """In a spare, allocate what a restore and the snapshots after it will need, once that is known."""
@@ -46,7 +47,7 @@ class Regroup:
         if description is not None:
             self._prepared = True
             with self._incarnation.doing(Activity.SAVING):
-                standby.allocate_moments(self._state, description)
+                self._allocated = standby.allocate_moments(self._state, description)
                 self._ckpt.reserve(self._state)
 
     def warm_up(self, opening: View) -> None:
@@ -58,7 +59,7 @@ class Regroup:
             self._ckpt.reserve(self._custody.to_save())
 
     def settle(self) -> View | None:
-        """The view that opened the generation to train in; None once the job is complete."""
+        """The view that opened the generation to train in; None if there is no more to do in this attempt."""
         while (opening := self._await_meeting()).stage is not Stage.ENDED:
             seat = opening.seat_of(self._incarnation.name)
             assert seat is not None
@@ -69,6 +70,9 @@ class Regroup:
                     return opening
                 if not self._take(stage, opening, seat):
                     break
+        if membership.belongs_to_next_attempt(opening, self._incarnation.name):
+            standby.free_moments(self._allocated)
+            return None
         if opening.failure is None:
             return None
         kept = f"Step {opening.step} is saved; restart" if opening.saved else "Restart"

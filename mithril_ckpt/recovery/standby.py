@@ -12,6 +12,8 @@ from mithril_ckpt.recovery.trained import trained_in
 from mithril_ckpt.state.leaves import DTYPE_NAMES, TORCH_DTYPES
 from mithril_ckpt.state.optimizers import parameters_in
 
+Allocated = list[tuple[torch.optim.Optimizer, torch.Tensor, str]]
+
 
 def describe_moments(state: State) -> bytes:
     """For each optimized parameter, the names and dtypes of the state that has its shape."""
@@ -30,12 +32,23 @@ def describe_moments(state: State) -> bytes:
     )
 
 
-def allocate_moments(state: State, description: bytes) -> None:
+def allocate_moments(state: State, description: bytes) -> Allocated:
+    allocated: Allocated = []
     described = msgpack.decode(description, type=list[dict[str, str]])
     # If the optimizers differ, the restore will say how.
     for (optimizer, parameter), dtypes in zip(_optimized(state), described, strict=False):
         for key in dtypes.keys() - optimizer.state.get(parameter, {}).keys():
             optimizer.state[parameter][key] = torch.zeros_like(parameter, dtype=TORCH_DTYPES[dtypes[key]])
+            allocated.append((optimizer, parameter, key))
+    return allocated
+
+
+def free_moments(allocated: Allocated) -> None:
+    """If no restore follows, the optimizer must make its own state."""
+    for optimizer, parameter, key in allocated:
+        del optimizer.state[parameter][key]
+        if not optimizer.state[parameter]:
+            del optimizer.state[parameter]
 
 
 def _optimized(state: State) -> list[tuple[torch.optim.Optimizer, torch.Tensor]]:

@@ -7,6 +7,7 @@ all-reduces that it has applied.
 
 import random
 from collections import Counter, defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 from mithril_ckpt.recovery import membership
@@ -38,6 +39,7 @@ class World:
         self.asleep = {}
         self.dead = set()
         self.fenced = set()
+        self.took_part = set()
         self.seen = Counter()
         self.launched = 0
         for wants in [*range(replicas), *[None] * self.random.randint(0, 2)]:
@@ -52,6 +54,7 @@ class World:
     def apply(self, rule, *args):
         old, new = self.view, rule(self.view, *args)
         self.view = new
+        assert old.stage is not Stage.ENDED or new == old, "a view changed after the end"
         self.fenced |= set(old.names) - set(new.names)
         assert not self.fenced & set(new.names), "a fenced incarnation came back"
         assert len(set(new.members)) == len(new.seats), "two incarnations hold one seat"
@@ -119,6 +122,8 @@ class World:
         view = self.view
         if view.stage is Stage.ENDED and not view.failure:
             assert view.saved and view.step == TOTAL, "the job ended early without saying why"
+        for name in filter(partial(self.rules.belongs_to_next_attempt, view), view.names):
+            assert name not in self.took_part, "one whose state the group has changed would start it again"
         for name in view.names:
             calls = sorted((self.collectives[name, rank] for rank in range(self.policy.ranks)), key=len)
             assert calls[-1][: len(calls[0])] == calls[0], "the ranks of one replica parted ways"
@@ -138,6 +143,8 @@ class Rank:
         if self.rank == 0:
             world.apply(rules.arrive, self.name, self.wants)
         while self.name not in world.fenced and self.name not in world.view.names:
+            if world.view.stage is Stage.ENDED:
+                raise Gone
             yield
         while True:
             opening = yield from self.settle()
@@ -173,6 +180,7 @@ class Rank:
     def act(self, stage, opening, seat):
         world = self.world
         if stage is not Stage.MEET:
+            world.took_part.add(self.name)
             world.collectives[self.name, self.rank].append((stage, opening.generation))
         if stage is Stage.RESUME and world.saved_step is not None:
             # A damaged piece sends some replicas back a step.

@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import threading
+from itertools import islice
 
 import psutil
 import pytest
@@ -108,15 +109,16 @@ def test_a_process_with_other_options_cannot_join(server, ckpt, model):
         mc.ReplicaGroup(ckpt, {"model": model})
 
 
-def test_a_group_that_starts_again_while_a_process_is_joining_turns_it_away(server, ckpt, model, monkeypatch):
+def test_a_process_that_is_joining_while_the_group_starts_again_follows_it(server, ckpt, model, monkeypatch):
     def late(line):
         board = Board(server)
         board.begin(board.update(lambda view: membership.expire(view, 0)).policy)
         return line
 
     monkeypatch.setattr(incarnation, "_broadcast_after_all", late)
-    with pytest.raises(mc.GroupStopped, match="started again without this process"):
-        mc.ReplicaGroup(ckpt, {"model": model})
+    with mc.ReplicaGroup(ckpt, {"model": model}) as job:
+        assert [step for step in job.steps(2) if job.commit(model)] == [1, 2]
+    assert Board(server).read().attempt == 1
 
 
 def test_a_late_replica_does_not_move_the_group_off_its_pin(server, tmp_path, model, monkeypatch):
@@ -179,6 +181,14 @@ def test_a_store_whose_job_has_ended_cannot_silently_skip_a_longer_one(server, t
     assert train(2) == []
     with pytest.raises(mc.GroupStopped, match="new store"):
         train(4)
+
+
+def test_a_job_that_left_its_loop_early_goes_on_at_the_same_store(server, tmp_path, model):
+    def train(until):
+        with mc.Checkpointer(tmp_path) as ckpt, mc.ReplicaGroup(ckpt, {"model": model}) as job:
+            return [step for step in islice(job.steps(5), until) if job.commit(model)]
+
+    assert [train(2), train(1), train(9), train(9)] == [[1, 2], [3], [4, 5], []]
 
 
 def test_a_group_saves_and_pins_on_request_and_rolls_back(monkeypatch, server, tmp_path, model):

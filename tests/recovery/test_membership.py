@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from mithril_ckpt.recovery import membership as rules
-from mithril_ckpt.recovery.membership import Fault, Policy, Stage
+from mithril_ckpt.recovery.membership import Ending, Fault, Policy, Stage
 from tests.recovery.simulation import World
 
 SCHEDULES = 100_000 if os.environ.get("MITHRIL_LONG") == "1" else 1_500
@@ -124,6 +124,35 @@ def test_with_no_spare_the_group_saves_and_then_fails():
 def test_a_spare_alone_cannot_go_on():
     view = lose(lose(lose(running(spares=["s"]), "a"), "b"), "c")
     assert view.stage is Stage.ENDED and not view.saved and "step 1" in view.failure
+
+
+def alone_after(*endings):
+    """What becomes of one replica that comes to a store whose job has ended, and is joined by nobody."""
+    view = running(minimum=1)
+    for name, ending in zip("abc", endings, strict=False):
+        view = rules.finish(view, name, ending)
+    view = settled(view)
+    for _ in range(2):
+        view = rules.arrive(rules.begin(view, view.policy), "late", 0)
+        view = settled(rules.expire(view, view.round))
+    return view.attempt, view.stage
+
+
+def test_only_a_preempted_job_goes_on_without_all_its_replicas():
+    assert alone_after(Ending.BREAK, Ending.SIGNAL, Ending.BREAK) == (1, Stage.RUN)
+    assert alone_after(Ending.BREAK) == (2, Stage.ENDED)
+    assert alone_after(Ending.TOTAL, Ending.SIGNAL) == (0, Stage.ENDED)
+
+
+def test_a_store_that_serves_one_job_is_not_reopened_by_a_late_spare():
+    view = settled(rules.finish(replace(running(), requeues=False), "a", Ending.SIGNAL))
+    assert rules.begin(view, view.policy) is view and not rules.belongs_to_next_attempt(view, "late")
+
+
+def test_only_those_who_never_saw_the_group_alive_start_it_again():
+    view = rules.arrive(running(spares=["s"]), "new", 0)
+    view = lose(lose(lose(view, "a"), "b"), "c")
+    assert [name for name in ("a", "s", "new") if rules.belongs_to_next_attempt(view, name)] == ["new"]
 
 
 def test_retries_are_bounded():

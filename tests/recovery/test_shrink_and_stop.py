@@ -208,6 +208,26 @@ def test_a_store_serves_the_next_attempt_after_a_failed_one(tmp_path, reference)
     assert job.results() == reference.results()
 
 
+@pytest.mark.parametrize("should_stop", [True, False])
+def test_a_preempted_group_goes_on_when_it_is_requeued_at_the_same_store(tmp_path, reference, should_stop):
+    """Without `should_stop`, all die at once, and the store still shows them training."""
+    server = store.serve()
+    script = Script(tmp_path, TOTAL, options={"save_every": 3}, gate_at=5, should_stop=should_stop)
+    job = Record(script)
+    with cluster(script, store.address_of(server)) as start:
+        processes = [start(replica) for replica in range(3)]
+        job.await_note("commit", 3, step=4)
+        until(lambda: saved_step(tmp_path) == 3, "step 3 to be saved")
+        for number in (signal.SIGSTOP, signal.SIGTERM, signal.SIGCONT):
+            for process in processes:
+                os.kill(process.pid, number)
+        job.open_gate()
+        assert codes(processes) == 3 * [0 if should_stop else -signal.SIGTERM]
+        assert saved_step(tmp_path) in (3, 4, 5)
+        assert codes([start(replica) for replica in range(3)]) == [0, 0, 0]
+    assert not job.notes("error") and job.results() == reference.results()
+
+
 def test_a_break_on_one_replica_ends_the_job_for_all(tmp_path):
     job = Job(Script(tmp_path, TOTAL, break_at=4)).run()
     assert job.code == 0 and not job.notes("fenced") and saved_step(tmp_path) == 4
