@@ -3,8 +3,11 @@
 import atexit
 import os
 import time
+import weakref
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from types import TracebackType
 from typing import Any, Self
 
@@ -27,6 +30,7 @@ from mithril_ckpt.restore.restorer import Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.save import epochs
 from mithril_ckpt.save.handle import SaveHandle, dropped
+from mithril_ckpt.save.release import Releaser, await_releases
 from mithril_ckpt.save.timekeeper import Timekeeper
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
@@ -39,6 +43,15 @@ from mithril_ckpt.world.replicas import Replicas
 from mithril_ckpt.world.roster import call_roll
 
 _PEER_SILENCE_S = 30.0
+_opened: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()
+
+
+@atexit.register
+def _detach_all() -> None:
+    with ExitStack() as each:
+        each.callback(await_releases, DEFAULT_TIMEOUT_S)
+        for ckpt in list(_opened):
+            each.callback(ckpt._detach)
 
 
 class Checkpointer:
@@ -69,6 +82,8 @@ class Checkpointer:
         process_group: The ranks that save together; by default all.
         peer_bytes_per_s: A cap on each node's traffic to its peers.
     """
+
+    _owner_pid: int | None = None  # None unless it is open.
 
     def __init__(
         self,
@@ -104,6 +119,7 @@ class Checkpointer:
             peer_bytes_per_s=peer_bytes_per_s,
         )
         self._root = Root.at(options.url, options.settings.storage_options, timeout_s=options.timeout_s)
+        await_releases(options.timeout_s)
         self._copier = Copier(stream_ordered=options.overlap)
         self._board = Board.of(process_group, options.timeout_s)
         self._session = Session(
@@ -124,8 +140,9 @@ class Checkpointer:
         self._parts = Parts()
         self._seconds = {"save": 0.0, "last_save": 0.0, "restore": 0.0}
         self._timekeeper = Timekeeper(self._session, options, self._writer)
-        self._owner_pid: int | None = os.getpid()
-        atexit.register(self._detach)
+        self._releaser = Releaser()
+        self._owner_pid = os.getpid()
+        _opened.add(self)
 
     def save(self, step: int, state: Mapping[Any, Any], *, durable: bool = False) -> SaveHandle:
         """Snapshot `state` into host memory; the agent takes it from there. Steps must increase.
@@ -356,17 +373,34 @@ class Checkpointer:
         else:
             self._detach()
 
+    def __del__(self) -> None:
+        """Like a crash. This may run on any thread and under any lock, so it takes none."""
+        if self._owner_pid == os.getpid():
+            self._owner_pid = None
+            self._preemption.close()
+            self._writer.note_quiet()
+            self._releaser.start(partial(self._let_go, elsewhere=True), self._writer)
+            warn(
+                f"the Checkpointer of {self._options.url} was dropped without close(). Its agent stores what "
+                "was saved, as after a crash. Use `with`, or call close()."
+            )
+
     def _detach(self) -> None:
         if self._owner_pid != os.getpid():
             return
         self._owner_pid = None
-        atexit.unregister(self._detach)
+        with ExitStack() as last:
+            last.callback(self._preemption.close)
+            last.callback(self._writer.hang_up)
+            self._releaser.cancel()
+            self._let_go(elsewhere=False)
+
+    def _let_go(self, *, elsewhere: bool) -> None:
+        """Of everything but the session."""
         try:
             self._timekeeper.farewell()
-            self._writer.close()
+            self._writer.close(elsewhere=elsewhere)
         finally:
-            self._session.detach()
-            self._preemption.close()
             self._copier.close()
             self._board.close()
             if self._replicas:
@@ -396,6 +430,7 @@ class Checkpointer:
 
     def _sources(self) -> Sources:
         session, local_dir = self._session, self._options.settings.local_dir
+        await_releases(self._options.timeout_s)
         session.ping()
         roster = self._replicas.agents() if self._replicas else self._roster
         return Sources(
@@ -416,7 +451,7 @@ class Checkpointer:
 
     def _catalog(self) -> Catalog:
         self._check_open()
-        self._writer.land()
+        self._writer.land_everywhere()
         sources = self._sources()
         # One rank may ask after the others have closed, which leaves the newest step in the root.
         if sources.others and self._root.committed():

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from mithril_ckpt.agent.core import background
 from mithril_ckpt.agent.interrupts import uninterrupted
 from mithril_ckpt.format.messages import Fate, Held
 from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.save import quiet
 from mithril_ckpt.snapshot.copier import Copier, Copy
 from mithril_ckpt.state.capture import Capture
 
@@ -37,6 +39,7 @@ class Flight:
         # Dropped once published, so that a handle that is kept holds no tensor and no slot.
         self._work: tuple[Capture, list[Copy], memoryview, np.ndarray] | None = capture, copies, memory, crcs
         self._torn: str | None = None  # None until checked.
+        self._saver, self._quiet = threading.get_ident(), False
         self._checking, self._publishing = threading.Lock(), threading.Lock()
         self.tracked: Tracked = session.track(fate)
 
@@ -57,14 +60,33 @@ class Flight:
             self._check()
             self._publish()
 
-    def _check(self) -> bool:
-        """True the first time. This runs on the training thread, where no write can be half done."""
+    def note_quiet(self) -> None:
+        """On the training thread after the copy has ended, no write can tear it unseen. Takes no lock."""
+        if (work := self._work) and not self.on_device and threading.get_ident() == self._saver:
+            self._quiet = work[1][-1].done()
+
+    def land_from_elsewhere(self, timeout_s: float) -> None:
+        """`land`, for a thread that cannot tell what the training one is doing. Others wait `timeout_s`."""
+        if (work := self._work) is None:
+            return
+        capture, copies, _, _ = work
+        with suppress(Exception):  # `_publish` meets it again.
+            copies[-1].wait()
+        on_host = any(tensor.is_cpu and tensor.numel() > 1 for tensor in capture.deferred.tensors)
+        limit_s = min(quiet.LONGEST_WRITE_S, timeout_s / 2) if on_host else 0.0
+        quiet.await_quiet(lambda: self._quiet or self._torn is not None, max(limit_s, quiet.QUEUEING_S))
+        self._check(copied=True)
+        self._publish()
+
+    def _check(self, *, copied: bool = False) -> bool:
+        """True the first time. No write may be half done that began before the copy ended."""
         with self._checking:
             if self._work is None:
                 return False
             capture, copies, _, _ = self._work
             try:
-                copies[-1].guard()  # Every time: the next optimizer may be on another stream.
+                if not copied:
+                    copies[-1].guard()  # Every time: the next optimizer may be on another stream.
                 changed = capture.changed() if self.overlaps and self._torn is None else None
                 torn = changed and (
                     f"{changed} was changed in place while overlap=True was copying it. Call "

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from mithril_ckpt.agent.client import Tracked
-from mithril_ckpt.errors import InvalidArgument, SnapshotDropped
+from mithril_ckpt.errors import CheckpointError, InvalidArgument, SnapshotDropped
 from mithril_ckpt.format.messages import TIERS, TierName
 from mithril_ckpt.options import Duration, seconds
 from mithril_ckpt.save.flight import Flight
@@ -116,7 +116,13 @@ class SaveHandle:
         if error := dropped(self._tracked, tier):
             self._tracked.reported = True
             raise error
-        return tier in self._tracked.fate.complete
+        fate = self._tracked.fate
+        if self._waiter.hung_up and tier not in fate.complete:
+            raise CheckpointError(
+                f"{fate.snapshot} was not complete in the {tier} tier when its Checkpointer went away. The "
+                "agent still stores what it holds; open a new Checkpointer and see steps()."
+            )
+        return tier in fate.complete
 
     def __repr__(self) -> str:
         complete = [tier for tier in TIERS if tier in self._tracked.fate.complete]

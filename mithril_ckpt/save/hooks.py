@@ -35,6 +35,16 @@ class StepHooks:
             hook = torch.compiler.disable(self._before_step)  # A compiled step must still run it.
             self._hooked[key] = _Hooked(wanted[key], wanted[key].register_step_pre_hook(hook))
 
+    def abandon(self) -> None:
+        """Detach, from a thread that cannot tell whether an optimizer is going through its hooks."""
+        hooked, self._hooked = self._hooked, {}
+        for each in hooked.values():
+            hooks = each.optimizer._optimizer_step_pre_hooks
+            if len(hooks) == 1:
+                each.handle.remove()
+            else:  # The loop over them would raise if one went away.
+                hooks[each.handle.id] = _do_nothing
+
     def cover_every_step(self, on_device: bool) -> bool:
         """False if an optimizer may write without running its hook."""
         return self._all_hooked and not (on_device and any(map(_may_be_replayed, self._hooked.values())))
@@ -62,6 +72,10 @@ class StepHooks:
         if len(args) > 1:
             return (args[0], guarded, *args[2:]), kwargs
         return args, kwargs | {"closure": guarded}
+
+
+def _do_nothing(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    return None
 
 
 def _is_capturing() -> bool:

@@ -24,6 +24,7 @@ class Waiter:
     def __init__(self, session: Session, options: Options) -> None:
         self._session, self._options = session, options
         self.changed = session.changed
+        self.hung_up = False  # No more news will come.
         self._warned: set[tuple[TierName, bool]] = set()
         self.handle_wait_s = 0.0  # On the thread that saves; elsewhere a wait holds up no training.
 

@@ -1,21 +1,24 @@
 """Takes a state into a slot and hands it to the agent, step after step."""
 
 import time
+import weakref
 from collections import Counter
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from mithril_ckpt.agent.client import Session, Tracked
 from mithril_ckpt.agent.interrupts import uninterrupted
 from mithril_ckpt.agent.slots import slot_bytes_for
-from mithril_ckpt.errors import SnapshotDropped, warn
+from mithril_ckpt.errors import CheckpointError, SnapshotDropped, warn
 from mithril_ckpt.format.messages import TIERS, Fate, Job, TierName
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.flight import Flight
 from mithril_ckpt.save.handle import SaveHandle, dropped, may_skip
 from mithril_ckpt.save.hooks import StepHooks
-from mithril_ckpt.save.waiter import Waiter
+from mithril_ckpt.save.publisher import Publisher
+from mithril_ckpt.save.waiter import Subject, Waiter
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.state.place import Place
@@ -23,6 +26,7 @@ from mithril_ckpt.tiers.region import Region
 
 _STALL_WORTH_SAYING_S = 0.02
 _DROPS_IN_A_ROW = 3
+_OVERLAP_PATIENCE_S = 10.0
 
 
 class Writer:
@@ -40,12 +44,15 @@ class Writer:
         self._pinned_for: frozenset[Any] = frozenset()
         self._flight: Flight | None = None
         self._hooks = StepHooks(self._guard)
+        self._publisher: Publisher | None = None
+        self._alone = True
+        self._handles: list[tuple[weakref.ref[SaveHandle], Tracked]] = []
         self._stalled: set[TierName] = set()
         self._drops = 0
 
     def begin(self, job: Job, place: Place, members: tuple[int, ...]) -> None:
         self._session.begin(job, place.rank)
-        self.job, self._reserved = job, False
+        self.job, self._reserved, self._alone = job, False, place.world == 1
         self._sign = partial(Receipt, run=job.claim.run, rank=place.rank, world=place.world, members=members)
 
     def end_job(self, reason: str) -> None:
@@ -100,16 +107,35 @@ class Writer:
                 self._hooks.attach(capture.optimizers)
                 if not self._hooks.cover_every_step(flight.on_device):
                     flight.guard()
+                elif not self._alone:
+                    self._publisher = self._publisher or Publisher(self._session, self._options.timeout_s)
+                    self._publisher.follow(flight)
             else:
                 flight.land()
         self.counters["saves"] += 1
         self.counters["bytes_saved"] += capture.geometry.image_bytes
-        return SaveHandle(flight, self.waiter, self._options.timed)
+        handle = SaveHandle(flight, self.waiter, self._options.timed)
+        self._handles = [*self._open_handles(), (weakref.ref(handle), flight.tracked)]
+        return handle
 
     def land(self) -> None:
         if self._flight:
             self._flight.land()
             self._flight = None
+
+    def note_quiet(self) -> None:
+        if flight := self._flight:
+            flight.note_quiet()
+
+    def land_everywhere(self) -> None:
+        """`land`, and give the other ranks a moment to do so. It is no error if they do not."""
+        self.land()
+        if self._publisher and (latest := self.latest()):
+            with self._session.changed:
+                self._session.changed.wait_for(
+                    lambda: latest.abandoned or "memory" not in latest.fate.pending,
+                    min(_OVERLAP_PATIENCE_S, self._options.timeout_s),
+                )
 
     def review(self) -> None:
         """Say which steps were lost, and forget those that need nothing more."""
@@ -161,13 +187,44 @@ class Writer:
         self.drain()
         return newest
 
-    def close(self) -> None:
+    def close(self, *, elsewhere: bool = False) -> None:
+        """Let go of the state. `elsewhere` is for a thread other than the one that trains."""
         try:
+            if elsewhere and self._flight:
+                self._flight.land_from_elsewhere(self._options.timeout_s)
             self.land()
+            if self._publisher:
+                self._publisher.close()
+            if elsewhere:
+                with suppress(CheckpointError):
+                    self._session.ping()  # The next Checkpointer asks on another connection.
         finally:
+            if elsewhere:
+                self._hooks.abandon()
             self._hooks.attach([])
             while self._pinned:
                 self._copier.unpin(self._pinned.popitem()[1])
+
+    def awaited_by_handle(self) -> Subject:
+        """A step that some handle could still wait for, and its tier."""
+        fates = (tracked.fate for _, tracked in self._open_handles())
+        return next(((f.snapshot, tier) for f in fates for tier in TIERS if tier in f.pending), None)
+
+    def serve_handles(self) -> None:
+        with suppress(CheckpointError):
+            self.waiter.until(lambda: not self.awaited_by_handle(), self.awaited_by_handle)
+
+    def hang_up(self) -> None:
+        """Leave the agent as a crash would, and end the waits of all handles."""
+        try:
+            self._session.detach()
+        finally:
+            with self._session.changed:
+                self.waiter.hung_up = True
+                self._session.changed.notify_all()
+
+    def _open_handles(self) -> list[tuple[weakref.ref[SaveHandle], Tracked]]:
+        return [(handle, t) for handle, t in self._handles if handle() and t.fate.pending and not t.abandoned]
 
     def _take_slot(self) -> int:
         session, started_s = self._session, time.perf_counter()
