@@ -107,7 +107,7 @@ class View(Struct, frozen=True):
     requeues: bool = True
     # The loop was left on purpose, so a replica that is merely late must not go on by itself.
     needs_all: bool = False
-    # Who has arrived since the last round passed, and so cannot tell whether the others are still alive.
+    # Who has not seen the group at work: no round has passed since they came, but for those that close it.
     newcomers: tuple[str, ...] = ()
 
     @property
@@ -241,7 +241,9 @@ def advance(view: View, generation: int, round: int, found: Collection[int | Non
     """Pass a round that has all its votes. `found` holds the steps that the ranks resumed from."""
     if (view.generation, view.round) != (generation, round):
         return view
-    view = replace(view, round=round + 1, newcomers=())
+    # A requeued job may start while the old one is still closing.
+    waiting = view.newcomers if view.closing and view.requeues else ()
+    view = replace(view, round=round + 1, newcomers=tuple(name for name in waiting if not view.seat_of(name)))
     match view.stage:
         case Stage.MEET:
             return replace(view, stage=agenda(view)[1], vacated=())

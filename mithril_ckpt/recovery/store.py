@@ -12,6 +12,7 @@ from mithril_ckpt.world.store import BoundedStore, Caller, NoAnswer
 
 # Losing the store costs a restart of the whole job, so a short `stuck_after` does not make us hasty.
 LEAST_SILENCE_S = 15.0
+_SLOW_CONNECT_S = 8.0  # TCPStore looks its peer up in DNS, where one lost packet costs 5 s.
 _KNOCK_TIMEOUT_S = 5.0
 _KNOCK_PAUSE_S = 0.2
 
@@ -73,7 +74,7 @@ def connect(address: str, timeout_s: float) -> TCPStore:
 
     try:
         with closing(Caller()) as caller:
-            return caller.run(reach, max(timeout_s, LEAST_SILENCE_S))  # TCPStore also waits for DNS.
+            return caller.run(reach, max(timeout_s, LEAST_SILENCE_S), _SLOW_CONNECT_S)
     except (DistError, NoAnswer, OSError) as error:
         cause = str(error).partition("\n")[0]
         raise Timeout(

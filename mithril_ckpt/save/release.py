@@ -28,7 +28,7 @@ class Releaser:
     def __init__(self) -> None:
         self._orders: queue.SimpleQueue[tuple[Callable[[], None], Writer] | None] = queue.SimpleQueue()
         self._released = threading.Event()
-        background("mithril release", self._serve)
+        self._thread = background("mithril release", self._serve)
 
     def start(self, let_go: Callable[[], None], writer: Writer) -> None:
         """Have `let_go` called, and then the session ended. Safe in a finalizer."""
@@ -37,6 +37,7 @@ class Releaser:
 
     def cancel(self) -> None:
         self._orders.put(None)
+        self._thread.join()
 
     def _serve(self) -> None:
         if (order := self._orders.get()) is None:

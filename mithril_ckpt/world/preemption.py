@@ -47,8 +47,8 @@ class _Agreement:
                 return False
             self._seen = self.store.compare_set(self.key, self._seen, wish)
 
-    def has_stop(self) -> bool:
-        return (self.store.peek(self.key) or b"").startswith(_STOP)
+    def has_stop(self, *, look: bool) -> bool:
+        return ((look and self.store.peek(self.key)) or self._seen).startswith(_STOP)
 
 
 class Preemption:
@@ -69,8 +69,8 @@ class Preemption:
             return self.signals > 0
         agreement = self._agreement
         if agreement is None or (agreement.store, agreement.key) != (store, key):
-            if agreement and agreement.store is store:
-                self._inherited |= agreement.has_stop()
+            if agreement:  # A store that was left for another may be gone.
+                self._inherited |= agreement.has_stop(look=agreement.store is store)
             agreement = self._agreement = _Agreement(store, key)
         return agreement.stops_at(step, wanted=self.signals > 0 or self._inherited)
 

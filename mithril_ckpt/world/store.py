@@ -61,38 +61,42 @@ class Caller:
         self.silent = False  # The last call got no answer.
         self._lock = threading.Lock()
         self._calls: queue.SimpleQueue[_Call | None] | None = None
+        self._thread: threading.Thread | None = None
         self._end: Callable[[], object] = lambda: None
 
-    def run(self, work: Callable[[], T], timeout_s: float) -> T:
+    def run(self, work: Callable[[], T], timeout_s: float, after_sigterm_s: float | None = None) -> T:
         """What `work` returns or raises, or else `NoAnswer`. A call that is given up may still take place."""
         call = _Call(work)
         with self._lock:
             if self._calls is None:
                 calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
-                background("mithril store", _serve, calls)
+                self._thread = background("mithril store", _serve, calls)
                 self._calls, self._end = calls, weakref.finalize(self, calls.put, None)
                 self._end.atexit = False  # The program's own exit handlers may still need the store.
             self._calls.put(call)
         if not call.pending.acquire(timeout=_NAP_S):
-            self._await(call, _AFTER_SILENCE_S if self.silent else max(timeout_s, _LEAST_PATIENCE_S))
+            patience_s = _AFTER_SILENCE_S if self.silent else max(timeout_s, _LEAST_PATIENCE_S)
+            self._await(call, patience_s, after_sigterm_s or _AFTER_SIGTERM_S)
         self.silent = False
         if call.error:
             raise call.error
         return call.result  # type: ignore[no-any-return]
 
     def close(self) -> None:
-        """Let the thread end. A later call starts another."""
+        """End the thread, unless it is stuck in a call. A later call starts another."""
         with self._lock:
-            self._calls = None
+            thread, self._thread, self._calls = self._thread, None, None
             self._end()
+        if thread and not self.silent:
+            thread.join(_AFTER_SILENCE_S)
 
-    def _await(self, call: _Call, patience_s: float) -> None:
+    def _await(self, call: _Call, patience_s: float, after_sigterm_s: float) -> None:
         # Naps are summed, not read off the clock: a pause of this process is not the store's silence.
         waited_s = _NAP_S
         with sigterm.noting():
             while not call.pending.acquire(timeout=_NAP_S):
                 waited_s += _NAP_S
-                hurried = sigterm.received() and waited_s >= _AFTER_SIGTERM_S
+                hurried = sigterm.received() and waited_s >= after_sigterm_s
                 if hurried or waited_s >= patience_s:
                     self.silent, call.work = True, None
                     raise NoAnswer(f"no answer for {waited_s:.0f} s{' and told to end' * hurried}")

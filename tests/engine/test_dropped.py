@@ -19,7 +19,7 @@ from mithril_ckpt.save import release
 from tests.support.agents import eventually, is_running
 from tests.support.runs import NEVER, Training, assert_holds, committed, save_steps, state_at
 
-pytestmark = pytest.mark.filterwarnings("ignore:the Checkpointer of")
+pytestmark = pytest.mark.filterwarnings("ignore:the Checkpointer of", "ignore:the local tier of node")
 
 
 def cell(me, root, overlap):

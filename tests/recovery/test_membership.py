@@ -155,6 +155,11 @@ def test_only_those_who_never_saw_the_group_alive_start_it_again():
     assert [name for name in ("a", "s", "new") if rules.belongs_to_next_attempt(view, name)] == ["new"]
 
 
+def test_a_replica_that_comes_while_a_preempted_job_closes_belongs_to_the_next():
+    view = settled(rules.arrive(rules.finish(running(spares=["s"]), "a", Ending.SIGNAL), "new", 0))
+    assert [name for name in view.names if rules.belongs_to_next_attempt(view, name)] == ["new"]
+
+
 def test_retries_are_bounded():
     view = running()
     for _ in range(rules.MAX_RETRIES + 1):
