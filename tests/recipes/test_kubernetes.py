@@ -74,6 +74,7 @@ class PodDouble:
 
 
 @pytest.mark.long
+@pytest.mark.timeout(900)
 @only_when_long
 def test_one_pod_is_evicted_and_replaced(root, tmp_path):
     log = Log(tmp_path / "job.log")
