@@ -4,7 +4,6 @@ import errno
 import faulthandler
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
@@ -29,6 +28,7 @@ from mithril_ckpt.agent.watch import Sentry
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, StorageError
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.tiers.channel import Channel, ProtocolError
+from mithril_ckpt.tiers.descriptors import raise_descriptor_limit
 
 _TICK_S = 0.1
 _FIRST_TRAINER_S = 30.0
@@ -57,9 +57,7 @@ def serve(listener: Listener, *, resident: bool) -> NoReturn:
             os._exit(1)
 
     threading.excepthook = lambda failure: crash(failure.exc_value)
-    # The coordinator has a link from every node, and the usual soft limit is 1,024 descriptors.
-    with suppress(OSError, ValueError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    raise_descriptor_limit()  # The coordinator has a link from every node.
     try:
         with needing_threads():
             daemon = _Daemon(listener, resident)

@@ -6,7 +6,7 @@ from functools import partial
 
 from mithril_ckpt.agent.core import FULL, Agent, log
 from mithril_ckpt.agent.ledger import MAX_BACKLOG_STEPS, MIN_BACKLOG_STEPS
-from mithril_ckpt.agent.room import discard, with_room
+from mithril_ckpt.agent.room import with_room
 from mithril_ckpt.agent.slots import Piece
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import Damaged, Fenced
@@ -38,7 +38,7 @@ class Flusher:
                 if full := with_room(agent, target, partial(self._store, piece, target)):
                     lost = f"the disk of node {agent.node} is full. {full}".removesuffix(".")
                     if piece.own:
-                        discard(target, piece.receipt)
+                        target.discard(piece.receipt)  # Or it would take the next step's room.
             elif self._may_upload(piece):
                 self._store(piece, target)
             else:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from mithril_ckpt.agent.core import CROWDED, Agent
 from mithril_ckpt.errors import StorageError
-from mithril_ckpt.format import history, paths
-from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.format import history
+from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.retry import DiskFull
 
@@ -29,12 +29,6 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
                     f"{local.where} has room for fewer steps than `keep`, so older ones are deleted early."
                 )
                 agent.report("local", CROWDED, StorageError(notice, transient=True))
-
-
-def discard(local: DurableTier, receipt: Receipt) -> None:
-    """Remove the part of a piece that did fit, or it would take the next step's room."""
-    if not local.has(receipt):
-        local.store.delete(local.store.walk(paths.piece_folder(receipt.snapshot, receipt.rank)))
 
 
 def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:

@@ -8,6 +8,7 @@ import typer
 
 from mithril_ckpt.cli.common import JsonOption
 from mithril_ckpt.cli.output import print_json
+from mithril_ckpt.errors import warn
 
 
 def agents(as_json: JsonOption = False) -> None:
@@ -45,9 +46,8 @@ def agent(root: Annotated[str, typer.Argument(help="The run's root, as the train
     from mithril_ckpt.agent.daemon import serve
     from mithril_ckpt.agent.registry import Address, node_name
     from mithril_ckpt.agent.starting import take_over
-    from mithril_ckpt.tiers.roots import canonical
 
-    address = Address.of(canonical(root), node_name())
+    address = Address.of(_named(root), node_name())
     listener = take_over(address, lambda: _tell("waiting for the running agent to store what it holds"))
     print(f"agent of node {address.node} for {address.root}", flush=True)
     serve(listener, resident=True)
@@ -70,10 +70,20 @@ def wait(
         signal.signal(number, signal.SIG_IGN)
     from mithril_ckpt.operations.waiting import wait_until_stored
     from mithril_ckpt.options import seconds
-    from mithril_ckpt.tiers.roots import canonical
 
     timeout_s = None if timeout is None else seconds(timeout, "--timeout")
-    wait_until_stored(None if root is None else canonical(root), timeout_s, _tell)
+    wait_until_stored(None if root is None else _named(root), timeout_s, _tell)
+
+
+def _named(root: str) -> str:
+    """These commands have no credentials with which to see if a URL that looks wrong holds a run."""
+    from mithril_ckpt.tiers import near_misses
+    from mithril_ckpt.tiers.roots import canonical
+
+    url = canonical(root)
+    if not url.startswith("/") and (flaw := near_misses.in_url(url)):
+        warn(f"The root {flaw}")
+    return url
 
 
 def _tell(text: str) -> None:

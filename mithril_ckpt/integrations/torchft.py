@@ -30,6 +30,7 @@ from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, Timeo
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.integrations.hooks import Framework, own
+from mithril_ckpt.options import wait_seconds
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.plan import plan_load
@@ -137,11 +138,9 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
             address = msgspec.json.decode(metadata, type=_Address)
         except msgspec.DecodeError:
             raise InvalidArgument(f"Replica {src_rank} uses another transport. Give all the same.") from None
-        connect = partial(Channel.dial, address.node, address.secret, timeout.total_seconds())
-        tier, deadline = (
-            PeerTier(address.node.name, connect, "memory"),
-            time.monotonic() + timeout.total_seconds(),
-        )
+        timeout_s = wait_seconds(timeout, "timeout")
+        connect = partial(Channel.dial, address.node, address.secret, timeout_s)
+        tier, deadline = PeerTier(address.node.name, connect, "memory"), time.monotonic() + timeout_s
         with talking_to(tier.where), closing(connect()) as channel:
             while True:
                 offered = channel.call(m.Survey(_RUN, "memory"), m.Surveyed).holdings.receipts

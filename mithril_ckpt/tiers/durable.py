@@ -129,6 +129,11 @@ class DurableTier:
                 self._unfinished.pop(abandoned, None)
             raise
 
+    def discard(self, receipt: Receipt) -> None:
+        """Remove what a `put` that will not be repeated has left."""
+        if not self.has(receipt):
+            self.store.delete(self.store.walk(paths.piece_folder(receipt.snapshot, receipt.rank)))
+
     def commit(self, receipts: Iterable[Receipt]) -> None:
         ordered = sorted(receipts, key=lambda receipt: receipt.rank)
         snapshot = ordered[0].snapshot

@@ -195,8 +195,9 @@ class _IoThread:
                     for name in _TELLING_LOGGERS:
                         logging.getLogger(f"{package}.{name}").addFilter(_is_not_our_trace)
                 # poll, not epoll: a forked child shares an epoll set, and could unhook our sockets from it.
-                loop = self._loops[os.getpid()] = asyncio.SelectorEventLoop(selectors.PollSelector())
+                loop = asyncio.SelectorEventLoop(selectors.PollSelector())
                 threading.Thread(target=loop.run_forever, name=_THREAD_NAME, daemon=True).start()
+                self._loops[os.getpid()] = loop  # Only now: calls to a loop without a thread would never end.
             return self._loops[os.getpid()]
 
     def running_loop(self) -> asyncio.AbstractEventLoop:

@@ -280,7 +280,7 @@ threading.Thread.start = start
 """
 
 
-@pytest.mark.parametrize("kind", ["rank", "follow", "link", "verify", "ThreadPoolExecutor"])
+@pytest.mark.parametrize("kind", ["rank", "follow", "link", "verify", "mithril"])
 def test_a_thread_that_cannot_start_only_delays_a_step(tmp_path, launch, monkeypatch, kind):
     in_agents(monkeypatch, tmp_path, THREAD_LIMIT_DOUBLE.format(folder=tmp_path))
     job = launch.job("ab")
@@ -289,13 +289,23 @@ def test_a_thread_that_cannot_start_only_delays_a_step(tmp_path, launch, monkeyp
     pids = {agent.pid for agent in registry.agents()}
     (tmp_path / f"refuse-{kind}").touch()
     for rank in job:
-        rank.start(save_and_wait, [1], "remote" if kind == "ThreadPoolExecutor" else "peer", size=10_000_000)
+        rank.start(save_and_wait, [1], "remote" if kind == "mithril" else "peer", size=10_000_000)
     eventually((tmp_path / f"refused-{kind}").exists)
     (tmp_path / f"refuse-{kind}").unlink()
     for rank in job:
         rank.result()
     assert [restored.step for restored in job.call(restore_there, size=10_000_000)] == [1, 1]
     assert {agent.pid for agent in registry.agents()} == pids
+
+
+def test_s3_works_once_its_thread_can_start(tmp_path, s3, monkeypatch):
+    in_agents(monkeypatch, tmp_path, THREAD_LIMIT_DOUBLE.format(folder=tmp_path))
+    (tmp_path / "refuse-mithril").touch()
+    with mc.Checkpointer(f"{s3.url}/run", storage_options=s3.options) as ckpt:
+        save_steps(ckpt, [1])
+        eventually((tmp_path / "refused-mithril").exists)
+        (tmp_path / "refuse-mithril").unlink()
+    assert committed(f"{s3.url}/run", s3.options) == [1]
 
 
 def put_on_path(me, folder):

@@ -184,3 +184,7 @@ def test_a_step_with_no_good_copy_fails_the_wait(trainer):
 def test_a_wrong_timeout_is_named():
     status, error = wait("--timeout", "-1")
     assert status == 2 and "--timeout" in error
+
+
+def test_a_root_that_was_read_from_a_file_with_its_newline_is_named():
+    assert "ends with '\\n'" in wait("s3://bucket/run\n")[1]

@@ -68,7 +68,6 @@ class TierDouble(DurableTier):
 
     name = "local"
     lanes = 1
-    store = Sink()  # No piece is ever half written, so there is nothing to discard.
 
     def __init__(self, cluster, where):
         self._cluster, self.where = cluster, where
@@ -136,6 +135,9 @@ class TierDouble(DurableTier):
 
     def tidy(self):
         """No write here is ever half done."""
+
+    def discard(self, receipt):
+        """So there is nothing to remove."""
 
     def finish(self, receipt):
         """Nor is one ever left unsynced."""
