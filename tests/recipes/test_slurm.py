@@ -63,8 +63,8 @@ def test_a_killed_rank_resumes_from_memory_in_the_same_step(slurm, root, log):
     root.stall.stop()
     job = submit(slurm, log, TRAIN, root.url)
     log.await_training()
-    (torchrun,) = [p for p in slurm.machines["n2"].init.children(recursive=True) if p.name() == "torchrun"]
-    (rank,) = torchrun.children()
+    processes = slurm.machines["n2"].init.children(recursive=True)
+    (rank,) = [process for process in processes if process.cmdline()[1:3] == ["-u", str(TRAIN)]]
     rank.kill()
     assert slurm.outcome(job) == ("COMPLETED", 0, 0)
     assert_lost_nothing(log, tiers=["memory", "memory"])
