@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.[ch] native/cuda/*)
 
-.PHONY: demo test test-long test-gpu lint
+.PHONY: demo test test-long test-recipes test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/mithril demo
@@ -16,6 +16,10 @@ test: $(VENV)/installed-dev
 # The seeded fault tests at full length.
 test-long: $(VENV)/installed-dev
 	MITHRIL_LONG=1 $(BIN)/python -m pytest --numprocesses 2 --timeout 0 -m long
+
+# The recipes under a real Slurm, and through a pod's eviction. Needs root and Debian's slurm-wlm.
+test-recipes: $(VENV)/installed-dev
+	MITHRIL_LONG=1 $(BIN)/python -m pytest -m long tests/recipes
 
 test-gpu: $(VENV)/installed-dev
 	$(BIN)/python -m pytest -m gpu

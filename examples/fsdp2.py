@@ -6,6 +6,7 @@ torchrun --standalone --nproc-per-node 2 --max-restarts 3 examples/fsdp2.py runs
 import argparse
 import os
 import signal
+import sys
 from datetime import timedelta
 
 import torch
@@ -42,6 +43,7 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 torch.manual_seed(1 + rank)
 
 state = {"model": model, "optim": optimizer, "rng": mc.RNG()}
+stopped = False
 with mc.Checkpointer(args.root, local_dir=args.local_dir, remote_every=timedelta(minutes=10)) as ckpt:
     restored = ckpt.restore(state)
     if restored and rank == 0:
@@ -58,6 +60,8 @@ with mc.Checkpointer(args.root, local_dir=args.local_dir, remote_every=timedelta
         if step == args.crash_at and not restored and rank == world - 1:
             handle.wait("memory")
             os.kill(os.getpid(), signal.SIGKILL)
-        if ckpt.should_stop(step):
+        if stopped := ckpt.should_stop(step):
             break
 dist.destroy_process_group()
+if stopped:
+    sys.exit(143)  # So that a scheduler does not take the job for finished.

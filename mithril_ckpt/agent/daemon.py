@@ -95,7 +95,7 @@ class _Daemon:
     def run(self) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: setattr(self, "_signalled", True))
-        for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm sends its warning to every process.
+        for number in (signal.SIGUSR1, signal.SIGUSR2):  # Slurm may send its warning to every process.
             signal.signal(number, lambda *_: None)
         signal.pthread_sigmask(signal.SIG_SETMASK, [])
         agent = self._agent
