@@ -22,7 +22,7 @@ from mithril_ckpt.format import paths
 from mithril_ckpt.format.messages import Job, Repair
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
-from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
 from mithril_ckpt.restore import pins
 from mithril_ckpt.restore.catalog import Catalog, Choice, Step
 from mithril_ckpt.restore.parts import Parts
@@ -256,8 +256,11 @@ class Checkpointer:
         self._check_open()
         replicas = self._replicas
         store, key = (replicas.store, replicas.stop_key) if replicas else (self._board.store, "stop")
-        self._timekeeper.preempted = self._preemption.should_stop(count(step, "step", 0), store, key)
-        return self._timekeeper.preempted
+        step = count(step, "step", 0)
+        stops = self._timekeeper.preempted = self._preemption.should_stop(step, store, key)
+        if stops:
+            self._session.hurry(step)
+        return stops
 
     def pin(self, step: int, name: str) -> None:
         """Make a step durable and exempt from retention; `step=name` then finds it. One rank is enough."""
@@ -323,7 +326,7 @@ class Checkpointer:
         self._check_open()
         if (replicas := self._replicas) is None:
             raise InvalidArgument("watch() needs a replica group: call join() first")
-        lease_s = seconds(lease, "lease")
+        lease_s = wait_seconds(lease, "lease")
         return Watch(self._session.address.connect(), replicas.node, replicas.secret, on_fault, lease_s)
 
     def log_fault(self, replica: int, cause: str, *, at: float | None = None) -> None:

@@ -32,6 +32,7 @@ class Stopper(ExitStack):
     ) -> None:
         super().__init__()
         self._checkpointer, self._any_rank, self._pid = checkpointer, any_rank, os.getpid()
+        self._preemption = checkpointer._preemption
         self._signals = {signal.SIGTERM, signal.SIGUSR1, extra_signal or signal.SIGTERM}
         self._set_aside: dict[int, Any] = {}
         self._asked_step = 0
@@ -49,7 +50,7 @@ class Stopper(ExitStack):
         """Call this once `step` is restored. Until then there is nothing to lose, so a signal may kill."""
         if self._set_aside or not self._on_main_thread:
             return
-        _remove_handlers(self._checkpointer)  # So that `should_stop` puts its handlers in front of ours.
+        self._preemption.release()  # So that `should_stop` puts its handlers in front of ours.
         # The script's handlers wait until the step is stored, because many of them exit.
         self._set_aside = {number: signal.signal(number, self._note) for number in self._signals}
         self.push(self._hand_back)
@@ -89,7 +90,7 @@ class Stopper(ExitStack):
             self._received.add(number)
 
     def _hand_back(self, kind: type[BaseException] | None, *_: object) -> None:
-        _remove_handlers(self._checkpointer)
+        self._preemption.release()  # Or its handlers would swallow a signal that comes after training.
         for number, handler in self._restore_handlers().items():
             if number in self._received and callable(handler):
                 handler(number, None)
@@ -101,12 +102,3 @@ class Stopper(ExitStack):
         for number, handler in handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
         return handlers
-
-
-def _remove_handlers(checkpointer: Checkpointer) -> None:
-    """Until its next `should_stop`. Left in place, they would swallow a signal that comes after training."""
-    preemption = checkpointer._preemption
-    previous, preemption._previous = preemption._previous, {}
-    for number, handler in previous.items():
-        if signal.getsignal(number) == preemption._handle:
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -23,7 +23,7 @@ from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.retry import while_backing_off
-from mithril_ckpt.world.board import Board, using_store
+from mithril_ckpt.world.board import Board
 
 Planner = Callable[[SavedState, Choice], Plan]
 
@@ -194,8 +194,7 @@ class Restorer:
                 plan = board.all_or_none(make_plan, "plan its restore", Damaged)
             finally:
                 if board.size > 1:
-                    with using_store():
-                        board.delete(f"manifest/{board.rank}")
+                    board.delete(f"manifest/{board.rank}")
             board.all_or_none(read, "read its state", Damaged)
         self.value = board.all_or_none(partial(_finish, plan), "load its state", Damaged)
         for detour in pieces.detours.values():
@@ -206,13 +205,11 @@ class Restorer:
         """Holders of replicated data need each other's manifests; this way each is read from storage once."""
         board = self._board
         if any(spread.holders > 1 for spread in pieces.manifest(board.rank).spreads):
-            with using_store():
-                board.put(f"manifest/{board.rank}", pieces.manifest_bytes(board.rank))
+            board.put(f"manifest/{board.rank}", pieces.manifest_bytes(board.rank))
 
     def _shared_manifest(self, rank: int) -> bytes | None:
         board, key = self._board, f"manifest/{rank}"
-        with using_store():
-            return board.get(key) if board.size > 1 and rank != board.rank and board.has(key) else None
+        return board.get(key) if board.size > 1 and rank != board.rank and board.has(key) else None
 
 
 def _finish(plan: Plan) -> Any:

@@ -22,11 +22,6 @@ def dropped(tracked: Tracked, tier: TierName) -> SnapshotDropped | None:
     )
 
 
-def may_skip(tier: TierName, timed: frozenset[TierName]) -> bool:
-    """Whether the tier promises only a recent step, so that a newer one may take this one's turn."""
-    return tier == "peer" or tier in timed
-
-
 class SaveHandle:
     """One saved step on its way through the tiers `"memory"`, `"peer"`, `"local"` and `"remote"`.
 
@@ -102,7 +97,7 @@ class SaveHandle:
         """A faster tier that has passed the step over is not owed: the slowest one holds it."""
         tracked, fate = self._tracked, self._tracked.fate
         slowest, *faster = (tier for tier in reversed(TIERS) if tier in fate.bound)
-        owed = (tier for tier in faster if not (may_skip(tier, self._timed) and dropped(tracked, tier)))
+        owed = (tier for tier in faster if not dropped(tracked, tier))
         return next((tier for tier in (slowest, *owed) if tier not in fate.complete), slowest)
 
     def _finished(self, wanted: TierName | None) -> Callable[[], bool]:

@@ -15,9 +15,21 @@ _CHECK_S = 0.1
 
 
 def _describe(fault: Fault) -> str:
+    if fault.full:
+        return f"the {fault.tier} tier of node {fault.node} is full: {fault.message}"
     return (
         f"the {fault.tier} tier of node {fault.node} has been failing for {fault.age_s:g} s: {fault.message}"
     )
+
+
+def _outlook(fault: Fault) -> str:
+    if fault.full and not fault.pruning:
+        return "Training goes on without that tier, and steps reach the root from memory."
+    if fault.full:
+        return "Training goes on."
+    if fault.transient or fault.pruning:
+        return "Training goes on while the agent tries again."
+    return "The agent tries again, but a call that has to wait for that tier will raise."
 
 
 class Waiter:
@@ -45,7 +57,7 @@ class Waiter:
             # A peer's agent that is restarting is back within a second or so.
             if (fault.tier, fault.pruning) not in self._warned and (fault.tier != "peer" or fault.age_s > 5):
                 self._warned.add((fault.tier, fault.pruning))
-                warn(f"{_describe(fault)} Training goes on while the agent tries again.")
+                warn(f"{_describe(fault)} {_outlook(fault)}")
 
     def until(
         self, ready: Callable[[], bool], subject: Callable[[], Subject], limit_s: float | None = None

@@ -15,7 +15,7 @@ from mithril_ckpt.format.messages import TIERS, Fate, Job, TierName
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.flight import Flight
-from mithril_ckpt.save.handle import SaveHandle, dropped, may_skip
+from mithril_ckpt.save.handle import SaveHandle, dropped
 from mithril_ckpt.save.hooks import StepHooks
 from mithril_ckpt.save.publisher import Publisher
 from mithril_ckpt.save.waiter import Subject, Waiter
@@ -49,6 +49,8 @@ class Writer:
         self._handles: list[tuple[weakref.ref[SaveHandle], Tracked]] = []
         self._stalled: set[TierName] = set()
         self._drops = 0
+        # The newest steps that the local tier has lost, and has completed.
+        self._passed_local = self._reached_local = SnapshotId(0, 0, 0)
 
     def begin(self, job: Job, place: Place, members: tuple[int, ...]) -> None:
         self._session.begin(job, place.rank)
@@ -148,10 +150,16 @@ class Writer:
                     self._drops = 0 if "memory" in fate.complete else self._drops + 1
                     self.counters["dropped"] += "memory" not in fate.complete
                 lost = [tier for tier in TIERS if tier in (fate.failed & fate.bound) - fate.complete]
-                unplanned = [tier for tier in lost if not may_skip(tier, self._options.timed)]
+                unplanned = [tier for tier in lost if tier != "peer" and tier not in self._options.timed]
                 if unplanned and not tracked.reported and not tracked.warned:
                     tracked.warned = True
-                    losses.append(dropped(tracked, unplanned[0]))
+                    # A full disk is passed by step after step, and the first of those speaks for all.
+                    if unplanned != ["local"] or self._passed_local <= self._reached_local:
+                        losses.append(dropped(tracked, unplanned[0]))
+                    if unplanned == ["local"]:
+                        self._passed_local = max(self._passed_local, snapshot)
+                if "local" in fate.complete:
+                    self._reached_local = max(self._reached_local, snapshot)
                 if (tracked.abandoned or not fate.pending) and not (tracked.held and tracked.held.slot):
                     del self._session.steps[snapshot]
         if self._drops >= _DROPS_IN_A_ROW and losses:

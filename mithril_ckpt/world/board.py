@@ -7,7 +7,7 @@ import secrets
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from types import GenericAlias
 from typing import Any, TypeVar
 
@@ -24,9 +24,6 @@ U = TypeVar("U")
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB.
 _LONGEST_PAUSE_S = 0.01
 _BEAT_S = 0.2
-
-
-using_store = nullcontext  # The store's calls raise our own errors.
 
 
 def poll(ready: Callable[[], bool], timeout_s: float, progress: Callable[[], int] = lambda: 0) -> bool:

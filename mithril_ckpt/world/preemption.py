@@ -74,6 +74,13 @@ class Preemption:
             agreement = self._agreement = _Agreement(store, key)
         return agreement.stops_at(step, wanted=self.signals > 0 or self._inherited)
 
+    def release(self) -> None:
+        """Give the signals back until the next `should_stop`. Call it on the main thread."""
+        previous, self._previous = self._previous, {}
+        for number, handler in previous.items():
+            if signal.getsignal(number) == self._handle:
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+
     def close(self) -> None:
         """Signals have their old effect from now on. This takes no lock, and any thread may call it."""
         self._closed = True

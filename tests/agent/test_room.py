@@ -65,7 +65,9 @@ def test_with_no_room_training_goes_on_and_the_root_gets_every_step(
                     handle.wait()
     assert committed(root) == list(range(1, 21))
     assert_holds(mc.load(root), 20)
-    assert len(warned()) == 2 and all("No space left" in warning for warning in warned())
+    # Each job hears once of the disk, and once of the first step that its schedule lost.
+    assert len(warned()) == (4 if local_every == 1 else 2)
+    assert all("No space left" in warning for warning in warned())
 
 
 def test_the_newest_step_stays_and_the_tier_comes_back_with_the_room(tmp_path, small_disk, warned):

@@ -1,6 +1,8 @@
 """A wait that names no tier means every tier that the step is bound for."""
 
 import itertools
+import re
+import signal
 from datetime import timedelta
 
 import pytest
@@ -9,6 +11,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.format.messages import Fate
 from tests.distributed.calls import save_own
 from tests.support.agents import eventually
+from tests.support.proxy import FaultyProxy
 from tests.support.runs import close_run, committed, local_folder, open_run, save_steps
 
 pytestmark = pytest.mark.filterwarnings("ignore:the local tier of node")
@@ -70,3 +73,29 @@ def test_the_peer_copy_is_awaited_unless_it_was_overtaken(tmp_path, launch):
     with pytest.raises(mc.SnapshotDropped, match="peer tier: overtaken"):
         job[1].call(wait, "peer")
     job.call(close_run)
+
+
+def save_until_stopped(me, steps):
+    for step in steps:
+        if step == steps[-1]:
+            signal.raise_signal(signal.SIGTERM)
+        save_steps(me.ckpt, [step]).wait("memory")
+        if me.ckpt.should_stop(step):
+            me.ckpt._session.ping()  # The agent has heard.
+            return step
+
+
+def test_the_step_that_a_preempted_job_stops_at_is_uploaded_before_its_backlog(tmp_path, launch, s3):
+    with FaultyProxy(s3.endpoint) as proxy:
+        trainer, options = launch.process(), s3.through(proxy).options
+        trainer.call(open_run, f"{s3.url}/run", local_dir=tmp_path, storage_options=options, keep=None)
+        stall = proxy.inject("stall", None, method="PUT", path="/rank-0/")
+        assert trainer.call(save_until_stopped, range(1, 5)) == 4
+        eventually(lambda: stall.fired)
+        stall.stop()
+        trainer.call(close_run)
+        receipts = [
+            re.search(r"-s(\d+)/rank-0/zarr.json", r.path) for r in proxy.requests if r.method == "PUT"
+        ]
+    order = [int(found[1]) for found in receipts if found]
+    assert [step for step in order if step != 1] == [4, 3, 2]  # The first was under way.

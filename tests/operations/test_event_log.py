@@ -176,7 +176,7 @@ def test_many_faults_go_on_to_further_pages(tmp_path):
 
 
 def test_an_uncaught_error_is_noted_without_a_with_block(tmp_path):
-    script = "import sys, mithril_ckpt as mc; mc.Checkpointer(sys.argv[1]).save(1, {'a': 1}); {}['key']"
+    script = "import sys, mithril_ckpt as mc; c = mc.Checkpointer(sys.argv[1]); c.save(1, {'a': 1}); {}['x']"
     assert subprocess.run([sys.executable, "-c", script, tmp_path], capture_output=True).returncode == 1
     assert eventually(lambda: endings(tmp_path)) == ["exception"]
     assert causes(tmp_path)[0][1].startswith("KeyError at <string>:1")
