@@ -11,14 +11,20 @@ _PROTOCOLS = (
     "|s?ftp|ssh|smb|https?|file"
 )
 # What is left of "s3://" once it has been through a path function. A folder named "gs:128" is not that.
-_URL_START = re.compile(rf"(?<![\w.-])(({_PROTOCOLS})\s*:[/\\]|s3a?:)", re.IGNORECASE)
+# Nor is "data=s3:/b", which is how Hydra names a folder after a setting.
+_URL_START = re.compile(rf"(?<![\w.=-])({_PROTOCOLS})\s*:[/\\]", re.IGNORECASE)
+_NO_SLASHES = re.compile(r"(?<![\w.=-])s3a?:", re.IGNORECASE)
 _MISTYPED_START = re.compile(r"^[^\w/.~]*(s3a?|gc?s|az|abfss?);?//|://", re.IGNORECASE)
 _QUOTES = "\"'`\u2018\u2019\u201c\u201d\u201e\u00ab\u00bb"
 
 
 def in_folder(given: str, path: str, new_names: list[str]) -> str | None:
     """What is suspect about the folder `given`. `new_names` are the last parts of its real `path`."""
-    if found := _URL_START.search(_as_it_looks(path) + "/") or _MISTYPED_START.search(_as_it_looks(given)):
+    if found := (
+        _URL_START.search(_as_it_looks(path) + "/")
+        or _NO_SLASHES.search(_as_it_looks("/".join(new_names)))  # A mount point may be named "s3:bucket".
+        or _MISTYPED_START.search(_as_it_looks(given))
+    ):
         return (
             f"holds {found[0]!r} like a URL, but would be a folder on this machine. Write a URL as "
             "protocol://bucket/run with nothing around it, and keep it away from pathlib and os.path."
@@ -31,7 +37,8 @@ def in_folder(given: str, path: str, new_names: list[str]) -> str | None:
 def in_url(url: str) -> str | None:
     """What is suspect about a canonical URL."""
     path = url.partition("://")[2]
-    if found := _URL_START.search(path.partition("/")[2] + "/"):
+    key = path.partition("/")[2]
+    if found := _URL_START.search(key + "/") or _NO_SLASHES.search(key):
         return f"holds {found[0]!r} inside its path, as when one URL is joined to another. Give one URL."
     if path[-1] in _QUOTES and not any(quote in path[:-1] for quote in _QUOTES):
         return f"ends with the quote {path[-1]}. Remove it."

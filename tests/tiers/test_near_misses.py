@@ -102,6 +102,16 @@ def test_other_odd_names_are_plain_text(name):
     assert canonical(name) == os.path.abspath(name)
 
 
+@pytest.mark.parametrize("root", ["s3:bucket/run", "s3:bucket/new/run", "multirun/data=s3:/b/x/ckpt"])
+def test_a_run_starts_under_a_mount_point_or_a_setting_that_is_named_after_a_bucket(root):
+    os.mkdir("s3:bucket")
+    with mc.Checkpointer(root) as ckpt:
+        save_steps(ckpt, [1])
+    assert_holds(mc.load(root), 1)
+    with pytest.raises(mc.InvalidArgument, match="'s3:/' like a URL"):
+        mc.Checkpointer(f"{root}/s3:/b/a")
+
+
 def test_a_run_that_is_in_such_a_folder_goes_on():
     with mc.Checkpointer("run", local_dir="local") as ckpt:
         save_steps(ckpt, [1])
