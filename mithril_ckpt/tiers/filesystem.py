@@ -12,6 +12,8 @@ from mithril_ckpt.tiers.store import temporary_key
 _AZURE = ("abfs", "abfss", "az")
 # Here a write is atomic and folders are only prefixes; `makedirs` could make a bucket.
 _OBJECT_STORES = {*_AZURE, "gs", "gcs", "oci", "oss", "tos", "cos", "lakefs", "memory"}
+# Google answers 410 and 499 for an upload that it lost or cancelled, which can be started again.
+_PASSING = (408, 409, 410, 429, 499)
 _RACE_TRIES = 20
 _CHECK = "Check the service, the root and storage_options."
 
@@ -130,7 +132,7 @@ class FilesystemDriver:
         if status in (401, 403):
             return cause, "Check the credentials, and let them read, write, delete and list objects.", False
         if status:
-            return cause, _CHECK, status in (408, 409, 429) or status >= 500
+            return cause, _CHECK, status in _PASSING or status >= 500
         if isinstance(error, OSError):
             return explain_os_error(error)
         if isinstance(error, ImportError):

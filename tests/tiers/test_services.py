@@ -144,7 +144,7 @@ def test_a_refusal_by_kms_names_its_permissions(s3, proxy, reply):
     assert not caught.value.transient
 
 
-@pytest.mark.parametrize("status", [401, 403, 400, 429])
+@pytest.mark.parametrize("status", [401, 403, 400, 410, 429, 499])
 def test_refusals_through_gcsfs_are_told_apart(proxy, monkeypatch, status):
     monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")  # It would call Google's gRPC service.
     monkeypatch.setenv("NO_GCE_CHECK", "true")
@@ -153,8 +153,10 @@ def test_refusals_through_gcsfs_are_told_apart(proxy, monkeypatch, status):
     assert gcsfs.GCSFileSystem is gcsfs.core.GCSFileSystem
     monkeypatch.setattr(gcsfs.retry, "is_retriable", lambda _: False)  # Its own tries take half a minute.
     monkeypatch.setattr(retry, "BRIEF_TIMEOUT_S", 0)
+    monkeypatch.setattr(retry, "PAUSES_S", (0,))
     store = open_store("gs://bucket/run", {"token": "anon", "endpoint_url": proxy.endpoint})
-    reply = status, b'{"error": {"code": %d, "message": "Refused by the proxy."}}' % status
+    body = b'{"error": {"code": %d, "message": "Refused by the proxy."}}' % status
+    reply = 400 if status == 499 else status, body  # gcsfs raises a 499 only if it reads it in the body.
     for call in (
         lambda: store.put("a", b"x"),
         lambda: store.create("a", b"x"),
@@ -165,7 +167,8 @@ def test_refusals_through_gcsfs_are_told_apart(proxy, monkeypatch, status):
         with proxy.outage(reply) as outage, pytest.raises(StorageError, match="by the proxy") as caught:
             call()
         assert outage.fired
-        assert caught.value.transient == isinstance(caught.value, retry.Throttled) == (status == 429)
+        assert caught.value.transient == (status in (410, 429, 499))
+        assert isinstance(caught.value, retry.Throttled) == (status == 429)
         assert ("Check the credentials" in str(caught.value)) == (status in (401, 403))
 
 
