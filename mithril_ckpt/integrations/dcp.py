@@ -53,10 +53,10 @@ _TORCH = Framework(
     TESTED_TORCH,
     uses={
         "torch.distributed.checkpoint:DefaultSavePlanner": " ".join(
-            (*_SAVE_HOOKS, "set_up_planner", "flatten_state_dict", "mappings", "state_dict")
+            (*_SAVE_HOOKS, "set_up_planner", ".flatten_state_dict", ".mappings", ".state_dict")
         ),
         "torch.distributed.checkpoint:DefaultLoadPlanner": " ".join(
-            (*_LOAD_HOOKS, "allow_partial_load", "original_state_dict")
+            (*_LOAD_HOOKS, ".allow_partial_load", ".original_state_dict")
         ),
         "torch.distributed.checkpoint.default_planner": "_EmptyStateDictLoadPlanner",
         "torch.distributed.checkpoint.staging:AsyncStager": "_synchronize_after_execute",

@@ -35,6 +35,7 @@ class Framework:
         package: Its name, for `import` and for pip.
         tested: The oldest and the newest minor release that the adapter was tested with.
         uses: For each "module" or "module:Class", the names that the adapter uses, with spaces between.
+            A field, which only instances have, starts with a dot.
     """
 
     package: str
@@ -47,18 +48,20 @@ class Framework:
         release = str(getattr(module, "__version__", None) or metadata.version(self.package))
         tested = oldest if oldest == newest else f"{oldest} to {newest}"
         cure = f"pip install '{self.package}=={newest}.*'"
-        if missing := sorted({*_unmatched_overrides(adapters), *self._missing_uses()}):
+        is_tested = _minor(oldest) <= _minor(release) <= _minor(newest)
+        if missing := sorted({*_unmatched_overrides(adapters), *self._missing_uses(is_tested)}):
             raise InvalidArgument(
                 f"{self.package} {release} lacks {', '.join(missing)}, which Mithril's adapter needs to save "
                 f"and resume correctly. It is tested with {self.package} {tested}: {cure}"
             )
-        if not _minor(oldest) <= _minor(release) <= _minor(newest):
+        if not is_tested:
             warn(
                 f"Mithril's adapter is tested with {self.package} {tested}, and this is {release}. Its hooks "
                 f"are there, but may behave differently. Check that a resume is exact, or: {cure}"
             )
 
-    def _missing_uses(self) -> Iterator[str]:
+    def _missing_uses(self, is_tested: bool) -> Iterator[str]:
+        """A tested release has its fields, though `has` misses them once `__init__` has been wrapped."""
         for path, names in self.uses.items():
             label = path.rpartition(":")[2]
             try:
@@ -66,7 +69,8 @@ class Framework:
             except (ImportError, AttributeError):
                 yield label
             else:
-                yield from (f"{label}.{name}" for name in names.split() if not has(owner, name))
+                sought = [name.lstrip(".") for name in names.split() if not (is_tested and name[0] == ".")]
+                yield from (f"{label}.{name}" for name in sought if not has(owner, name))
 
 
 def has(owner: Any, name: str) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, early_stopping
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy
+from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy, launchers
 from lightning.pytorch.trainer import call
 
 from mithril_ckpt.checkpointer import Checkpointer
@@ -71,6 +71,8 @@ class MithrilCheckpoint(Checkpoint):
             )
         if stage == "fit" and not trainer.fast_dev_run:
             self._fit = _Fit(trainer, self, self._open(), self._every)
+            run_stage = partial(self._run_in_rank, trainer, trainer._run_stage)
+            self._fit.stack.enter_context(replaced(trainer, "_run_stage", run_stage))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
@@ -83,11 +85,21 @@ class MithrilCheckpoint(Checkpoint):
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if self._fit:
-            self._fit.end()
+            self._run_in_rank(trainer, self._fit.end)
         self._leave(None)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(exception)
+
+    @own
+    def _run_in_rank(self, trainer: Trainer, function: Callable[[], Any]) -> Any:
+        """ddp_spawn and its kin call `on_exception` only in the parent process, which has no fit to leave."""
+        try:
+            return function()
+        except BaseException as error:
+            if isinstance(trainer.strategy.launcher, launchers._MultiProcessingLauncher):
+                self._leave(error)
+            raise
 
     @own
     def _leave(self, error: BaseException | None) -> None:

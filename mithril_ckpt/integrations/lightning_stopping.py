@@ -4,12 +4,14 @@ Its SIGTERM handler starts a broadcast that the other ranks do not expect, and r
 accumulation or a validation. Its handler for Slurm saves from wherever the signal finds the step.
 """
 
+import signal
 from functools import partial
 from typing import NoReturn
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
 from lightning.pytorch.strategies import launchers
+from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.utilities import exceptions
 
 from mithril_ckpt.checkpointer import Checkpointer
@@ -37,13 +39,23 @@ class FitStopper(Stopper):
 
     def leave_fit(self) -> NoReturn:
         """Call this with the current step saved."""
-        trainer, signals = self._trainer, self._trainer._signal_connector
+        trainer = self._trainer
         self.finish(trainer.global_step)
         if isinstance(launcher := trainer.strategy.launcher, launchers._SubprocessScriptLauncher):
             launcher.procs.clear()  # Or it answers their exit status by sending SIGKILL to this process.
         if self._requeue_signal and self.was_signalled(self._requeue_signal):
-            with replaced(trainer, "save_checkpoint", lambda path: None):
-                signals._slurm_sigusr_handler_fn(self._requeue_signal, None)
+            self._requeue(self._requeue_signal)
             trainer.strategy.barrier()  # srun may kill rank 0 as soon as another exits.
-        signals.received_sigterm = True
+        trainer._signal_connector.received_sigterm = True
         raise exceptions.SIGTERMException(EXIT_STATUS)
+
+    def _requeue(self, number: int) -> None:
+        """Like Lightning, this leaves it to a script that has taken the signal for itself."""
+        handler = self.earlier_handler(number)
+        # Lightning's handler for SIGTERM calls the script's too, so that one must be handed the signal.
+        if isinstance(handler, signal_connector._HandlersCompose) and number != signal.SIGTERM:
+            self.forget(number)  # Or it would be called, and requeue the job again.
+        elif handler not in (None, signal.SIG_DFL):
+            return
+        with replaced(self._trainer, "save_checkpoint", lambda path: None):
+            self._trainer._signal_connector._slurm_sigusr_handler_fn(number, None)

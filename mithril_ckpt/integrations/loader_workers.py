@@ -15,6 +15,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from multiprocessing.util import Finalize
 from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
@@ -25,9 +26,9 @@ LOADERS = Framework(
     "torch",
     TESTED_TORCH,
     uses={
-        "torch.utils.data:DataLoader": "_iterator",
+        "torch.utils.data:DataLoader": "._iterator",
         "torch.utils.data.dataloader": "_BaseDataLoaderIter",
-        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "_worker_init_fn",
+        "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": "._worker_init_fn",
     },
 )
 
@@ -49,30 +50,54 @@ def workers_ignoring(signals: Collection[int]) -> Iterator[None]:
     A framework builds, copies and wraps loaders where no adapter sees them. All their iterators, torchdata's
     too, keep `worker_init_fn` in one attribute, so that is where ours is put in front of it.
     """
-    ignoring = _shared_flag(os.getpid())
+    ignoring = _flag(os.getpid())
 
     def read(iterator: object) -> Callable[[int], None]:
-        return partial(_start_worker, signals, ignoring, vars(iterator)["_worker_init_fn"])
+        return partial(_start_worker, signals, ignoring.shared(), vars(iterator)["_worker_init_fn"])
 
     def write(iterator: object, function: object) -> None:
         vars(iterator)["_worker_init_fn"] = function
 
     iterators: Any = dataloader._BaseDataLoaderIter
-    if ignoring.value:  # One training inside another.
+    if ignoring.is_set:  # One training inside another.
         yield
         return
-    iterators._worker_init_fn, ignoring.value = property(read, write), True
+    iterators._worker_init_fn = property(read, write)
+    ignoring.set(True)
+    # A process that exits inside the block must clear it too, before it waits for its workers to end.
+    clear = Finalize(None, ignoring.set, (False,), exitpriority=0)
     try:
         yield
     finally:
-        ignoring.value = False
+        clear()
         del iterators._worker_init_fn
 
 
+class _Flag:
+    """Moves to shared memory when a worker first needs it, since that takes a writable /dev/shm."""
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._shared: ctypes.c_bool | None = None
+        self._lock = threading.Lock()  # Any thread may start a loader.
+
+    def set(self, value: bool) -> None:
+        with self._lock:
+            self.is_set = value
+            if self._shared is not None:
+                self._shared.value = value
+
+    def shared(self) -> ctypes.c_bool:
+        with self._lock:
+            if self._shared is None:
+                self._shared = multiprocessing.RawValue(ctypes.c_bool, self.is_set)
+            return self._shared
+
+
 @cache
-def _shared_flag(pid: int) -> ctypes.c_bool:
+def _flag(pid: int) -> _Flag:
     """One for the life of a process, because persistent workers may serve a second training."""
-    return multiprocessing.RawValue(ctypes.c_bool, False)
+    return _Flag()
 
 
 def _start_worker(

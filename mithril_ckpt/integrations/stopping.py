@@ -74,6 +74,14 @@ class Stopper(ExitStack):
         received = bool(self._received) if number is None else number in self._received
         return bool(self._set_aside) and self._any_rank(received)
 
+    def earlier_handler(self, number: int) -> Any:
+        """What `listen` set aside."""
+        return self._set_aside[number]
+
+    def forget(self, number: int) -> None:
+        """This signal has been acted on, so its earlier handler is not to be called."""
+        self._received.discard(number)
+
     def finish(self, step: int) -> None:
         """Returns once the newest saved step is durable. The caller then exits with `EXIT_STATUS`."""
         self._checkpointer.close()

@@ -33,26 +33,26 @@ _TRANSFORMERS = Framework(
     "transformers",
     tested=("5.27", "5.27"),
     uses={
-        "transformers:EarlyStoppingCallback": "early_stopping_patience early_stopping_patience_counter",
-        "transformers:Trainer": """_eval_dataloaders accelerator add_callback args callback_handler control
-            get_eval_dataloader is_deepspeed_enabled is_fsdp_xla_enabled is_world_process_zero lr_scheduler
-            model_wrapped optimizer state store_flos""",
+        "transformers:EarlyStoppingCallback": ".early_stopping_patience .early_stopping_patience_counter",
+        "transformers:Trainer": """._eval_dataloaders .accelerator add_callback .args .callback_handler
+            .control .eval_dataset get_eval_dataloader .is_deepspeed_enabled .is_fsdp_xla_enabled
+            is_world_process_zero .lr_scheduler .model_wrapped .optimizer .state store_flos""",
         "transformers:TrainerControl": "should_save should_training_stop",
         "transformers:TrainerState": "best_global_step epoch global_step max_steps stateful_callbacks",
         "transformers:TrainingArguments": "device load_best_model_at_end world_size",
         "transformers.trainer": "TRAINER_STATE_NAME",
         "transformers.trainer_callback": "ExportableState",
-        "transformers.trainer_callback:CallbackHandler": "callbacks train_dataloader",
+        "transformers.trainer_callback:CallbackHandler": ".callbacks .train_dataloader",
     },
 )
 _ACCELERATE = Framework(
     "accelerate",
     tested=("1.16", "1.16"),
     uses={
-        "accelerate:Accelerator": "reduce scaler state",
-        "accelerate.data_loader:DataLoaderAdapter": """base_dataloader load_state_dict state_dict
-            use_stateful_dataloader""",
-        "accelerate.state:AcceleratorState": "fsdp_plugin",
+        "accelerate:Accelerator": "reduce .scaler .state",
+        "accelerate.data_loader:DataLoaderAdapter": """.base_dataloader load_state_dict state_dict
+            .use_stateful_dataloader""",
+        "accelerate.state:AcceleratorState": ".fsdp_plugin",
         "accelerate.utils:FullyShardedDataParallelPlugin": "fsdp_version",
     },
 )
@@ -297,9 +297,18 @@ class MithrilTrainer(Trainer):
         if state["trainer"]["world"] == self.args.world_size:
             self._position = state["data"].value
             for name in state["data"].value.get("evaluation_workers", ()):
-                start_persistent(_inner(self.get_eval_dataloader(None if name == "eval" else name)))
+                start_persistent(_inner(self._evaluation_loader(name)))
         if self._best_step == self._saved_step:  # The job may have died between the save and the pin.
             self._pin_best(None)
+
+    @own
+    def _evaluation_loader(self, name: str) -> Any:
+        """None if this script has no such data, as when it was only ever passed to `evaluate`."""
+        if name in getattr(self, "_eval_dataloaders", {}):
+            return self._eval_dataloaders[name]
+        if isinstance(self.eval_dataset, dict):
+            return self.get_eval_dataloader(name) if name in self.eval_dataset else None
+        return self.get_eval_dataloader() if name == "eval" and self.eval_dataset is not None else None
 
     def _load_scaler(self, checkpoint: str | None) -> None:
         if checkpoint != self._stand_in:

@@ -2,7 +2,10 @@
 
 import hashlib
 import logging
+import multiprocessing.heap
 import os
+import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -138,6 +141,7 @@ def fit(
     gently=False,
     preempt=None,
     requeue_on=None,
+    requeue_handler=None,
     epochs=3,
     steps=-1,
     ckpt_path=None,
@@ -175,6 +179,14 @@ def fit(
         enable_progress_bar="bar" in features,
         enable_model_summary=False,
     )
+    if requeue_handler == "script":
+        signal.signal(requeue_on, lambda *_: (folder / "handled").touch())
+    elif requeue_handler == "ignored":
+        signal.signal(requeue_on, signal.SIG_IGN)
+    elif requeue_handler == "lightning":
+        trainer._signal_connector.register_signal_handlers()
+    if "no-shm" in features:
+        multiprocessing.heap.Arena._dir_candidates = [str(folder / "missing")]
     validation = (
         DataLoader(Noisy(4, 0.0), 2, num_workers=1, persistent_workers=True)
         if "validation-workers" in features
@@ -230,6 +242,40 @@ def tune_and_fit(folder):
     trials, model.rates = len(model.rates), []
     trainer.fit(model)
     return {"trials": trials, "restored": ours.restored, "rates": model.rates, "lr": model.lr}
+
+
+class Failing(Tunable):
+    def __init__(self, hook):
+        super().__init__()
+        self.hook = hook
+
+    def train_dataloader(self):
+        return DataLoader(Noisy(8, 0.0), 2, num_workers=1, persistent_workers=True)
+
+    def on_train_batch_start(self, *_):
+        self.fail_in("on_train_batch_start")
+
+    def on_fit_start(self):
+        if self.hook == "on_fit_start":
+            self.batches = iter(self.train_dataloader())
+            self.fail_in("on_fit_start")
+
+    def fail_in(self, hook):
+        if hook == self.hook:
+            assert multiprocessing.active_children(), "there is no worker to wait for"
+            raise RuntimeError(f"failed in {hook}")
+
+
+def fit_in_a_fork(folder, *, fail_in=None, preempt=None, handler=False):
+    if handler:
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+    callbacks = [MithrilCheckpoint(folder / "run"), *([_preempter(preempt)] if preempt else [])]
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    trainer = pl.Trainer(
+        accelerator="cpu", devices=1, strategy="ddp_fork", callbacks=callbacks, max_epochs=1, **quiet
+    )
+    trainer.fit(Failing(fail_in))
+    return {}
 
 
 def set_up_under_fsdp1(folder):

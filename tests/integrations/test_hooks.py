@@ -103,6 +103,33 @@ def test_only_an_untested_release_is_warned_of(build, adapter, package, release)
     assert f"tested with {package} " in warning and f"this is {release}" in warning
 
 
+def _build_with_a_wrapped_init(adapter, folder, path, **versions):
+    """As a logging library patches it, without functools.wraps."""
+    kind = resolve_name(path)
+    original = kind.__init__
+    kind.__init__ = lambda self, *args, **kwargs: original(self, *args, **kwargs)
+    return _build_on_another_release(adapter, folder, **versions)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "path", "field"),
+    [
+        ("transformers", "transformers:Trainer", "callback_handler"),
+        ("lightning", "lightning.pytorch:Trainer", "_signal_connector"),
+    ],
+)
+def test_fields_are_looked_for_only_in_an_untested_release(zygote, build, tmp_path, adapter, path, field):
+    launch = zygote.launcher(__name__, "_build_with_a_wrapped_init")
+    assert launch(1, adapter, tmp_path, path)[0]["warnings"] == []
+    with pytest.raises(mc.InvalidArgument, match=rf"lacks .*Trainer\.{field},"):
+        launch(1, adapter, tmp_path, path, **{adapter: "1.2.3"})
+
+
+def test_a_tested_release_must_still_have_its_methods(build):
+    with pytest.raises(mc.InvalidArgument, match=r"lacks Trainer\.store_flos, which"):
+        build("transformers", "transformers.Trainer.store_flos")
+
+
 def test_a_new_override_is_checked_without_being_listed():
     class Adapter(ast.NodeVisitor):
         def visit(self, node): ...
@@ -122,7 +149,7 @@ def _unlisted(adapter):
     modules = [import_module(f"mithril_ckpt.integrations.{file.stem}") for file in files]
     values = [value for module in modules for value in vars(module).values()]
     uses = [use for value in values if isinstance(value, hooks.Framework) for use in value.uses.items()]
-    known = {name for path, names in uses for name in names.split()}
+    known = {name.lstrip(".") for path, names in uses for name in names.split()}
     classes = [resolve_name(path) for path, _ in uses if ":" in path and "DataLoader" not in path]
     attributes, strings = set(), set()
     for node in (node for file in files for node in ast.walk(ast.parse(file.read_text()))):

@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+from torch.multiprocessing import ProcessExitedException, ProcessRaisedException
 
 import mithril_ckpt as mc
 from mithril_ckpt.tiers.root import Root
@@ -148,6 +149,47 @@ def test_slurm_is_asked_to_requeue_once_the_step_is_stored(fit, tmp_path, world,
     (stored,) = Root.at(tmp_path / "run", None).committed()
     assert (tmp_path / "requeued").read_text().splitlines() == [f"requeue 42 e1-g0-s{stored.step}"] * calls
     assert not list(tmp_path.glob("*.ckpt"))
+
+
+@pytest.mark.parametrize(("handler", "calls"), [("script", 0), ("ignored", 0), ("lightning", 1)])
+def test_a_requeue_signal_that_the_script_took_is_left_to_it(fit, tmp_path, handler, calls):
+    (tmp_path / "requeued").touch()
+    preempt = Preempt("on_train_batch_start", 1, signal.SIGUSR1)
+    assert fit(1, tmp_path, [], preempt=preempt, requeue_on=signal.SIGUSR1, requeue_handler=handler) == [143]
+    assert len((tmp_path / "requeued").read_text().splitlines()) == calls
+    assert (tmp_path / "handled").exists() == (handler == "script")
+    assert not list(tmp_path.glob("*.ckpt"))
+
+
+@pytest.fixture
+def fit_in_a_fork(zygote):
+    return zygote.launcher("tests.integrations.lightning_fits", "fit_in_a_fork")
+
+
+@pytest.mark.parametrize("hook", ["on_train_batch_start", "on_fit_start"])
+def test_a_spawned_rank_with_workers_exits_after_an_exception(fit_in_a_fork, tmp_path, hook):
+    with pytest.raises(ProcessRaisedException, match=f"RuntimeError: failed in {hook}"):
+        fit_in_a_fork(1, tmp_path, fail_in=hook)
+
+
+@pytest.mark.parametrize(
+    ("preempt", "handler", "status", "stored"),
+    [
+        (Preempt("on_train_batch_start", 1), False, 143, 2),
+        (Preempt("on_train_batch_start", 1), True, 7, 2),
+        (Preempt("on_train_end", 4), True, 7, 4),
+    ],
+)
+def test_a_spawned_rank_with_workers_stops_on_a_signal(
+    fit_in_a_fork, tmp_path, preempt, handler, status, stored
+):
+    with pytest.raises(ProcessExitedException, match=f"exit code {status}"):
+        fit_in_a_fork(1, tmp_path, preempt=preempt, handler=handler)
+    assert max(snapshot.step for snapshot in Root.at(tmp_path / "run", None).committed()) == stored
+
+
+def test_a_fit_without_workers_needs_no_dev_shm(fit, tmp_path):
+    assert fit(1, tmp_path, ["no-shm"], epochs=1)[0]["trained"] == 4
 
 
 def test_off_the_main_thread_it_fits_and_says_that_signals_keep_their_effect(fit, tmp_path):

@@ -100,6 +100,23 @@ def test_a_signal_stores_its_step_and_the_run_goes_on_exactly(
     assert resumed[0]["trained"] == reference[0]["trained"] - resumed[0]["restored"].step
 
 
+@pytest.mark.parametrize(
+    ("before", "after", "started"),
+    [
+        ((None, [None]), (None, []), []),
+        ((None, [None]), (None, [None]), ["eval"]),
+        ((["a", "b"], ["a", "b", None]), (["a"], []), ["a"]),
+    ],
+)
+def test_a_resume_starts_the_evaluation_workers_that_it_has_data_for(
+    zygote, tmp_path, before, after, started
+):
+    run = zygote.launcher("tests.integrations.transformers_runs", "evaluate_and_train")
+    assert run(1, tmp_path, 1, *before)[0]["started"] == [name or "eval" for name in before[1]]
+    (resumed,) = run(1, tmp_path, 2, *after)
+    assert (resumed["restored"].step, resumed["step"], resumed["started"]) == (1, 2, started)
+
+
 def test_the_scripts_own_handler_runs_once_the_step_is_stored(train, tmp_path):
     assert train(1, tmp_path, ["never", "handler"], preempt=Preempt("on_step_begin", 1)) == [7]
     assert train(1, tmp_path, [])[0]["restored"].step == 2

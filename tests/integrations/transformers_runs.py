@@ -21,6 +21,7 @@ from transformers import (
 )
 
 import mithril_ckpt as mc
+from mithril_ckpt.integrations.loader_workers import has_started
 from mithril_ckpt.integrations.transformers import MithrilTrainer
 from tests.support.frameworks import die, stored_before_exit
 
@@ -162,3 +163,26 @@ def train(
         "restored": getattr(trainer, "restored", None),
         "trained": hooks.trained,
     }
+
+
+def evaluate_and_train(folder, steps, names, evaluated):
+    """`names` are the keys of `eval_dataset`, and `evaluated` those to evaluate; None is other data."""
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 8))]
+    args = TrainingArguments(
+        str(folder / "out"),
+        use_cpu=True,
+        max_steps=steps,
+        dataloader_num_workers=1,
+        dataloader_persistent_workers=True,
+        disable_tqdm=True,
+        report_to="none",
+    )
+    with mc.Checkpointer(folder / "run") as ckpt:
+        datasets = names and dict.fromkeys(names, rows)
+        trainer = MithrilTrainer(Bigram(), args, None, rows, datasets, checkpointer=ckpt)
+        for name in evaluated:
+            trainer.evaluate(name or rows)
+        trainer.train()
+    loaders = getattr(trainer, "_eval_dataloaders", {})
+    started = [name for name, loader in loaders.items() if has_started(loader.base_dataloader)]
+    return {"restored": trainer.restored, "step": trainer.state.global_step, "started": started}
