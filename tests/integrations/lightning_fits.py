@@ -258,6 +258,7 @@ class Failing(Tunable):
     def on_fit_start(self):
         if self.hook == "on_fit_start":
             self.batches = iter(self.train_dataloader())
+            next(self.batches)  # Until its worker has started, SIGTERM would end it in any case.
             self.fail_in("on_fit_start")
 
     def fail_in(self, hook):
