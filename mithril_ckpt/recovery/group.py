@@ -283,7 +283,9 @@ class ReplicaGroup:
             self._regroup.save(self._view, self._step)
 
     def _finish(self) -> None:
-        early = Ending.SIGNAL if self._ckpt.stats()["stop_signals"] else Ending.BREAK
+        # The signal may have gone to another replica, which need not get this far.
+        signalled = self._ckpt.stats()["stop_signals"] or self._ckpt._timekeeper.preempted
+        early = Ending.SIGNAL if signalled else Ending.BREAK
         ending = early if self._step < self._total else Ending.TOTAL
         self._monitor.propose(lambda view: membership.finish(view, self._incarnation.name, ending))
 

@@ -107,6 +107,8 @@ class View(Struct, frozen=True):
     requeues: bool = True
     # The loop was left on purpose, so a replica that is merely late must not go on by itself.
     needs_all: bool = False
+    # The job was told to stop, and so far only spares have come since. They may be the old job's.
+    only_spares: bool = False
     # Who has not seen the group at work: no round has passed since they came, but for those that close it.
     newcomers: tuple[str, ...] = ()
 
@@ -168,11 +170,14 @@ def begin(view: View | None, policy: Policy, *, requeues: bool = True) -> View:
     if view is None or not is_unfinished(view):
         return view or first
     needs_all = view.needs_all if view.step is None else view.ending is Ending.BREAK and not view.failure
-    return replace(first, attempt=view.attempt + 1, needs_all=needs_all)
+    only_spares = view.only_spares if view.step is None else not view.failure
+    return replace(first, attempt=view.attempt + 1, needs_all=needs_all, only_spares=only_spares)
 
 
 def belongs_to_next_attempt(view: View, name: str) -> bool:
     """Whether `name` came to an attempt that was over already, as a requeued job does if all were killed."""
+    if Spare(name, None) in view.spares and not view.failure:
+        return False  # It ends with the job that it found, like that job's other spares.
     never_in = name not in view.names and all(fault.name != name for fault in view.faults)
     return is_unfinished(view) and (never_in or (name in view.newcomers and view.step is not None))
 
@@ -182,6 +187,7 @@ def arrive(view: View, name: str, wants: int | None) -> View:
     if name in view.names or view.stage is Stage.ENDED:
         return view
     view = replace(view, spares=(*view.spares, Spare(name, wants)), newcomers=(*view.newcomers, name))
+    view = replace(view, only_spares=view.only_spares and wants is None)
     return _regroup(view) if view.stage is Stage.GATHER else view
 
 
@@ -302,7 +308,8 @@ def _regroup(view: View) -> View:
     # Enough survivors go on at once; a spare would hold them up, so it waits for their next commit.
     if not view.failure and (view.step is None or view.closing or len(view.seats) < view.policy.minimum):
         view = _fill(view)
-    least = view.policy.replicas if view.needs_all and view.step is None else view.policy.minimum
+    doubtful = (view.needs_all or view.only_spares) and view.step is None
+    least = view.policy.replicas if doubtful else view.policy.minimum
     enough = view.closing or (not view.due and len(view.seats) >= least)
     return replace(view, generation=view.generation + 1, stage=Stage.MEET if enough else Stage.GATHER)
 

@@ -1,9 +1,10 @@
 """Every wait of a trainer for its agent: none is endless, and each error says what was missing."""
 
 import time
+import weakref
 from collections.abc import Callable
 
-from mithril_ckpt.agent.client import Session
+from mithril_ckpt.agent.client import Session, Tracked
 from mithril_ckpt.agent.coordinator import name_ranks
 from mithril_ckpt.errors import CheckpointError, StorageError, Timeout, warn
 from mithril_ckpt.format.messages import Fault, TierName
@@ -37,8 +38,14 @@ class Waiter:
         self._session, self._options = session, options
         self.changed = session.changed
         self.hung_up = False  # No more news will come.
+        # Here, since handles keep this alive: the collector clears weak references that only garbage holds.
+        self.handles: list[tuple[weakref.ref[object], Tracked]] = []
         self._warned: set[tuple[TierName, bool]] = set()
         self.handle_wait_s = 0.0  # On the thread that saves; elsewhere a wait holds up no training.
+
+    def open_handles(self) -> list[tuple[weakref.ref[object], Tracked]]:
+        """Those that somebody holds, and could still wait on."""
+        return [(handle, t) for handle, t in self.handles if handle() and t.fate.pending and not t.abandoned]
 
     def check(self) -> None:
         """Raise if this process may not go on saving; warn once of each outage."""

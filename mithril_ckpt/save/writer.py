@@ -46,7 +46,6 @@ class Writer:
         self._hooks = StepHooks(self._guard)
         self._publisher: Publisher | None = None
         self._alone = True
-        self._handles: list[tuple[weakref.ref[SaveHandle], Tracked]] = []
         self._stalled: set[TierName] = set()
         self._drops = 0
         # The newest steps that the local tier has lost, and has completed.
@@ -117,7 +116,7 @@ class Writer:
         self.counters["saves"] += 1
         self.counters["bytes_saved"] += capture.geometry.image_bytes
         handle = SaveHandle(flight, self.waiter, self._options.timed)
-        self._handles = [*self._open_handles(), (weakref.ref(handle), flight.tracked)]
+        self.waiter.handles = [*self.waiter.open_handles(), (weakref.ref(handle), flight.tracked)]
         return handle
 
     def land(self) -> None:
@@ -215,7 +214,7 @@ class Writer:
 
     def awaited_by_handle(self) -> Subject:
         """A step that some handle could still wait for, and its tier."""
-        fates = (tracked.fate for _, tracked in self._open_handles())
+        fates = (tracked.fate for _, tracked in self.waiter.open_handles())
         return next(((f.snapshot, tier) for f in fates for tier in TIERS if tier in f.pending), None)
 
     def serve_handles(self) -> None:
@@ -230,9 +229,6 @@ class Writer:
             with self._session.changed:
                 self.waiter.hung_up = True
                 self._session.changed.notify_all()
-
-    def _open_handles(self) -> list[tuple[weakref.ref[SaveHandle], Tracked]]:
-        return [(handle, t) for handle, t in self._handles if handle() and t.fate.pending and not t.abandoned]
 
     def _take_slot(self) -> int:
         session, started_s = self._session, time.perf_counter()

@@ -59,7 +59,7 @@ class Caller:
 
     def __init__(self) -> None:
         self.silent = False  # The last call got no answer.
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # A signal handler may make a call in the middle of another.
         self._calls: queue.SimpleQueue[_Call | None] | None = None
         self._thread: threading.Thread | None = None
         self._end: Callable[[], object] = lambda: None
@@ -68,12 +68,12 @@ class Caller:
         """What `work` returns or raises, or else `NoAnswer`. A call that is given up may still take place."""
         call = _Call(work)
         with self._lock:
-            if self._calls is None:
-                calls: queue.SimpleQueue[_Call | None] = queue.SimpleQueue()
+            if (calls := self._calls) is None:
+                calls = queue.SimpleQueue()
                 self._thread = background("mithril store", _serve, calls)
                 self._calls, self._end = calls, weakref.finalize(self, calls.put, None)
                 self._end.atexit = False  # The program's own exit handlers may still need the store.
-            self._calls.put(call)
+            calls.put(call)
         if not call.pending.acquire(timeout=_NAP_S):
             patience_s = _AFTER_SILENCE_S if self.silent else max(timeout_s, _LEAST_PATIENCE_S)
             self._await(call, patience_s, after_sigterm_s or _AFTER_SIGTERM_S)

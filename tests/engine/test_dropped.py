@@ -64,6 +64,19 @@ def test_a_handle_that_outlives_its_checkpointer_still_works(tmp_path):
     assert_holds(mc.load(tmp_path), 1)
 
 
+def test_so_does_one_whose_checkpointer_was_collected_in_a_cycle(tmp_path):
+    (tmp_path / "disk").touch()  # Holds the step back from the local tier.
+    cycle = [mc.Checkpointer(tmp_path / "run", local_dir=tmp_path / "disk/local")]
+    cycle.append(cycle)
+    handle = cycle[0].save(1, state_at(1))
+    with pytest.warns(mc.CheckpointWarning, match="dropped without close"):
+        del cycle
+        gc.collect()
+    release.await_releases(60)
+    (tmp_path / "disk").unlink()
+    handle.wait("local")
+
+
 def test_a_handle_says_at_once_that_its_checkpointer_has_detached(tmp_path):
     (tmp_path / "disk").touch()
     with (

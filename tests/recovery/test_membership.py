@@ -160,6 +160,15 @@ def test_a_replica_that_comes_while_a_preempted_job_closes_belongs_to_the_next()
     assert [name for name in view.names if rules.belongs_to_next_attempt(view, name)] == ["new"]
 
 
+def test_a_spare_alone_does_not_start_a_preempted_job_again():
+    view = settled(rules.arrive(rules.finish(running(minimum=1), "a", Ending.SIGNAL), "early", None))
+    assert not rules.belongs_to_next_attempt(view, "early")
+    view = rules.arrive(rules.begin(view, view.policy), "late", None)
+    assert settled(rules.expire(view, view.round)).stage is Stage.ENDED
+    view = rules.arrive(view, "requeued", 1)
+    assert settled(rules.expire(view, view.round)).stage is Stage.RUN
+
+
 def test_retries_are_bounded():
     view = running()
     for _ in range(rules.MAX_RETRIES + 1):

@@ -180,3 +180,14 @@ def test_after_sigterm_a_script_exits_and_its_agent_stores_the_step(tmp_path, se
             script.kill()
     assert script.returncode == 1 and "told to end" in errors, errors
     eventually(lambda: committed(tmp_path) == [1])
+
+
+def test_a_signal_handler_may_make_a_call_in_the_middle_of_another():
+    store, answers = bounded.BoundedStore(dist.HashStore(), 60), []
+    before = signal.signal(signal.SIGUSR2, lambda *_: answers.append(store.add("key", 1)))
+    try:
+        with store.caller._lock:  # Where the call that it interrupts may be.
+            signal.raise_signal(signal.SIGUSR2)
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+    assert answers == [1]
