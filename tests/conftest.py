@@ -1,6 +1,7 @@
 """Every test gets its own socket folder, and must leave no agent running in it."""
 
 import os
+import signal
 import subprocess
 
 import pytest
@@ -9,6 +10,8 @@ from tests.support.agents import kill_agents
 
 pytest_plugins = ["tests.support.processes", "tests.support.frameworks", "tests.support.s3"]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+# A shell starts a background job with SIGINT ignored, and the tests and their processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """A local tier that is full deletes its own older steps. If that is not enough, steps go past it."""
 
 from collections.abc import Callable
+from contextlib import suppress
 
 from mithril_ckpt.agent.core import CROWDED, Agent
 from mithril_ckpt.errors import StorageError
@@ -14,6 +15,9 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
     """Call `write`, and again after each step that can go. Returns the error if it never fits."""
     deleted: set[SnapshotId] = set()  # A stranger's file can keep a step's folder in the listing.
     while True:
+        with suppress(DiskFull):  # Once may pass: retention, or another program, is about to free some.
+            write()
+            return None
         try:
             write()
             return None

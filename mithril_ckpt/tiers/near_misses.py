@@ -60,7 +60,7 @@ def _in_quotes(path: str) -> str | None:
 
 
 def _is_unseen(character: str) -> bool:
-    return character.isspace() or unicodedata.category(character) in ("Cc", "Cf")
+    return character.isspace() or unicodedata.category(character) == "Cf"
 
 
 def _as_it_looks(text: str) -> str:
