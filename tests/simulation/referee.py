@@ -111,6 +111,10 @@ class Referee:
         ):
             if tier == "peer" and self._was_short_of_copies(snapshot):
                 continue
+            # During a takeover, `newest` stands still and some of its machines are out of sight.
+            overtaken = any(other > snapshot and tier in s.complete for other, s in self._stories.items())
+            if overtaken and self._cluster.claim is None:
+                continue
             if self.newest.get(tier) == snapshot and not self._is_superseded(snapshot):
                 copies = self._copies_in_ram()
                 kept = any(s >= snapshot and min(count) >= needed for s, count in copies.items())
