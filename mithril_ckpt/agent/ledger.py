@@ -209,6 +209,10 @@ class Ledger:
             piece.snapshot for piece in self.pieces.values() if self.owed(piece) or self.is_awaited(piece)
         }
 
+    def uploading(self, job: Job) -> set[SnapshotId]:
+        """The job's snapshots that are on their way to the root, from any node."""
+        return {fate.snapshot for fate in self.book if "remote" in fate.pending and job.wrote(fate.snapshot)}
+
     def is_left_over(self, snapshot: SnapshotId) -> bool:
         """Whether what the local tier has of a snapshot serves nobody: it was passing through, or failed."""
         fate = self.book[snapshot]

@@ -6,9 +6,9 @@ from functools import partial
 
 from mithril_ckpt.agent.commits import Committer
 from mithril_ckpt.agent.core import CROWDED, Agent
+from mithril_ckpt.agent.room import list_steps
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import CheckpointError, StorageError
-from mithril_ckpt.format import history
 from mithril_ckpt.format.messages import Job
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
@@ -34,11 +34,8 @@ class LocalRetention:
         return partial(self._prune, agent.local, agent.job, self._committer.commits, set(agent.ledger.staged))
 
     def _prune(self, local: DurableTier, job: Job, commits: int, staged: set[SnapshotId]) -> None:
-        epoch = job.claim.epoch
         with _never_fatal():
-            committed = [snapshot for snapshot in local.committed() if snapshot.epoch <= epoch]
-            started = [snapshot for snapshot in local.started() if snapshot.epoch <= epoch]
-            expired = history.expired(committed, started, {epoch: job.claim}.get, keep=job.settings.keep)
+            committed, _, expired = list_steps(local, job, keep=job.settings.keep)
             with self._agent.changed:
                 in_use = self._agent.ledger.in_use()
             for snapshot in sorted({*expired, *staged.difference(committed)} - in_use):
@@ -49,7 +46,7 @@ class LocalRetention:
         with self._agent.changed:
             self._commits, self._spared = commits, in_use.intersection(expired)
             self._agent.ledger.staged -= staged
-            if set(expired).intersection(committed):  # There was room for more than `keep`.
+            if expired & committed:  # There was room for more than `keep`.
                 self._agent.report("local", CROWDED, None)
 
 
@@ -73,9 +70,7 @@ class RemoteRetention:
             expired = set(root.expired(job.settings.keep, job.settings.keep_every, job.claim.epoch))
             with agent.changed:
                 ledger = agent.ledger
-                expired -= {
-                    f.snapshot for f in ledger.book if "remote" in f.pending and job.wrote(f.snapshot)
-                }
+                expired -= ledger.uploading(job)
                 expired -= {
                     piece.snapshot for piece in ledger.pieces.values() if "remote" in ledger.owed(piece)
                 }

@@ -6,6 +6,7 @@ from contextlib import suppress
 from mithril_ckpt.agent.core import CROWDED, Agent
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import history
+from mithril_ckpt.format.messages import Job
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.retry import DiskFull
@@ -41,16 +42,19 @@ def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[Snaps
         job = agent.job if local is agent.local and not agent.successor else None
     if job is None:
         return set(), set()
+    committed, started, expired = list_steps(local, job, keep=1)
+    with agent.changed:
+        ledger = agent.ledger
+        spare = expired.union(filter(ledger.is_left_over, started - committed))
+        spare -= ledger.in_use() | ledger.uploading(job)  # Nodes may share the folder.
+    return spare - committed, spare & committed
+
+
+def list_steps(
+    local: DurableTier, job: Job, *, keep: int | None
+) -> tuple[set[SnapshotId], set[SnapshotId], set[SnapshotId]]:
+    """The committed steps, the started ones, and those that `keep` does not cover. None of a later epoch."""
     epoch = job.claim.epoch
     committed = {snapshot for snapshot in local.committed() if snapshot.epoch <= epoch}
     started = {snapshot for snapshot in local.started() if snapshot.epoch <= epoch}
-    spare = set(history.expired(committed, started, {epoch: job.claim}.get, keep=1))
-    with agent.changed:
-        ledger = agent.ledger
-        spare.update(filter(ledger.is_left_over, started - committed))
-        # Nodes may share the folder, and the book knows of their uploads too.
-        spare -= {
-            fate.snapshot for fate in ledger.book if "remote" in fate.pending and job.wrote(fate.snapshot)
-        }
-        spare -= ledger.in_use()
-    return spare - committed, spare & committed
+    return committed, started, set(history.expired(committed, started, {epoch: job.claim}.get, keep=keep))

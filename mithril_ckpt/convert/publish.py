@@ -9,7 +9,7 @@ from pathlib import Path
 
 from mithril_ckpt.errors import InvalidArgument, StorageError
 from mithril_ckpt.tiers.retry import explain_os_error
-from mithril_ckpt.tiers.roots import canonical
+from mithril_ckpt.tiers.roots import canonical_setting
 from mithril_ckpt.tiers.store import temporary_key
 
 _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
@@ -17,10 +17,7 @@ _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP)
 
 def local_path(given: str, name: str) -> Path:
     """Takes the spellings that a root may have, except for remote URLs."""
-    try:
-        path = canonical(given)
-    except InvalidArgument as error:
-        raise InvalidArgument(str(error).replace("The root", name)) from None
+    path = canonical_setting(given, name)
     if not path.startswith("/"):
         raise InvalidArgument(f"{name} must be a path on this machine, not the URL {path}")
     return Path(path)

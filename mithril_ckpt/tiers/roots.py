@@ -52,12 +52,17 @@ def canonical(root: str | os.PathLike[str]) -> str:
     return path
 
 
-def local_folder(given: str | os.PathLike[str], name: str) -> str:
-    """Like `canonical`, for a setting called `name` that cannot be a URL."""
+def canonical_setting(given: str | os.PathLike[str], name: str) -> str:
+    """Like `canonical`, for a place that is not a root. Errors call it `name`."""
     try:
-        folder = canonical(given)
+        return canonical(given)
     except InvalidArgument as error:
         raise InvalidArgument(str(error).replace("The root", name)) from None
+
+
+def local_folder(given: str | os.PathLike[str], name: str) -> str:
+    """Like `canonical_setting`, for one that cannot be a URL."""
+    folder = canonical_setting(given, name)
     if not folder.startswith("/"):
         raise InvalidArgument(f"{name} must be a folder on this node, not {folder}")
     return folder
