@@ -14,11 +14,12 @@ from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.format.tree import TENSOR, Path, show, tag_of
 from mithril_ckpt.restore.items import Item, Items
+from mithril_ckpt.restore.later import Mode, resolve
 from mithril_ckpt.restore.live import key_for
 from mithril_ckpt.restore.plan import Plan
 from mithril_ckpt.restore.saved import SavedTensor
 from mithril_ckpt.restore.transfer import transfer
-from mithril_ckpt.restore.values import Mode, Values, resolve
+from mithril_ckpt.restore.values import Values
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.leaves import TORCH_DTYPES
 

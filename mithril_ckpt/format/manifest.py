@@ -14,6 +14,8 @@ from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES, MAX_STEP, Count, Geom
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Part, Path, children, show, tag_of
 
 VERSION = 1
+# Counts the additions to a version that an older reader may ignore.
+REVISION = 1
 MAX_ENTRIES = 1 << 22
 
 # "bytes" is no tensor: it holds the payload of a large plain value.
@@ -56,6 +58,10 @@ class Entry(Struct, omit_defaults=True, gc=False):
     spread: Count | None = None
     # Where the entry starts on the line that its holders split, and the length of that line.
     line: tuple[Count, Count] = (0, 0)
+    # The live tensor's dimensions from outermost to innermost, unless it was row-major as its boxes are.
+    order: StoredShape = ()
+    # Optimizer state whose order was not its parameter's.
+    own_order: bool = False
 
     @property
     def nbytes(self) -> int:
@@ -85,6 +91,7 @@ class Manifest(_Checksums, dict=True):
     # With several ranks: a digest per top-level key, and a CRC32C per entry (0 unless it is unmarked).
     outlines: list[Count] = []
     contents: list[Count] = []
+    revision: Count = 0
 
     @cached_property
     def index(self) -> dict[Path, int]:
@@ -135,6 +142,7 @@ def encode_manifest(
             "values": Raw(values),
             "outlines": outlines,
             "contents": contents,
+            "revision": REVISION,
         }
     )
 
@@ -202,6 +210,8 @@ def _fault(manifest: Manifest, number: int, entry: Entry) -> str | None:
     nbytes = prod(shape) * item_bytes
     if (nbytes or prod(filter(None, shape)) * item_bytes) > MAX_STEP:
         return "is too large"
+    if entry.order and sorted(entry.order) != list(range(len(shape))):
+        return "has an order that does not list its dimensions"
     if entry.alias is not None:
         first = manifest.entries[entry.alias] if entry.alias < number else None
         if first is None or first.alias is not None or entry.boxes:

@@ -10,9 +10,10 @@ from torch.nn.parameter import is_lazy
 
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, malformed, show, tag_of
 from mithril_ckpt.restore.items import Item
+from mithril_ckpt.restore.later import FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import part_for
 from mithril_ckpt.restore.targets import difference
-from mithril_ckpt.restore.values import FIXED, HINT, Later, Mode, Values, resolve
+from mithril_ckpt.restore.values import Values
 from mithril_ckpt.state.leaves import TORCH_DTYPES, decode_whole
 from mithril_ckpt.state.modules import Survey, metadata_of, parameters_of, state_dict_of
 

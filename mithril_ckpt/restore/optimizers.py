@@ -10,13 +10,15 @@ from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from mithril_ckpt.format.manifest import Entry
-from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Part, Path, children, part_of, tag_of
+from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, children, part_of, show, tag_of
 from mithril_ckpt.restore.items import Item
+from mithril_ckpt.restore.later import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import key_for, part_for
 from mithril_ckpt.restore.modules import loading, unwrapped
-from mithril_ckpt.restore.values import ABSENT, HINT, Later, Mode, Values, resolve
+from mithril_ckpt.restore.values import Values
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.optimizers import NAME_KEYS
+from mithril_ckpt.state.stepped import OTHER_PARAMS
 from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor
 
 # In torch.optim these always have their parameter's shape, which lets a fresh optimizer check it.
@@ -45,6 +47,7 @@ class _Saved:
     groups: list[Item]
     names: list[list[Part]]
     rest: dict[Part, Item]
+    other_params: Item | None
     groups_of: dict[Part, list[Item]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -57,7 +60,8 @@ def _read(values: Values, item: Item, live: Any) -> _Saved | None:
     if states and groups and tag_of(states.node) in MAPPINGS and tag_of(groups.node) == "list":
         if values.contested(states) or values.contested(groups):
             return None
-        saved = _Saved(values.items.members(states), list(values.items.members(groups).values()), [], rest)
+        listed_groups, others = list(values.items.members(groups).values()), rest.pop(OTHER_PARAMS, None)
+        saved = _Saved(values.items.members(states), listed_groups, [], rest, others)
         for group in saved.groups:
             listed = values.items.members(group).get("params") if tag_of(group.node) in MAPPINGS else None
             if listed is None or tag_of(listed.node) not in ("list", "packed"):
@@ -84,14 +88,15 @@ def _names(values: Values, listed: Item, first: int) -> list[Part]:
 
 
 def _make(values: Values, parameter: Any, group: Item, item: Item, entry: Entry) -> torch.Tensor:
-    """New state lives where its parameter does, and is sharded as it is."""
+    """New state lives where its parameter does, and is sharded and ordered as it is unless it was not."""
     if not is_lazy(parameter):
         check_storable(local_tensor(parameter, item.path), item.path)
         follows = entry.shape == parameter.shape and bool(entry.shape or item.path[-1] != "step")
         if is_dtensor(parameter):
             follows = not entry.local and (follows or entry.dtensor or len(entry.shape) == parameter.ndim > 0)
         if follows:
-            return values.targets.make(item, entry, parameter.device, parameter)
+            own_order = entry.own_order or entry.shape != parameter.shape
+            return values.targets.make(item, entry, parameter.device, parameter, saved_order=own_order)
     if entry.shape:
         return values.targets.make(item, entry, parameter.device)
     settings = children(group.node, group.path)
@@ -172,11 +177,39 @@ def plan_optimizers(
             values.mismatch((*path, "state", name), "is in the checkpoint, but not in the optimizer", None)
     name_of = dict(zip(map(id, parameters), names, strict=True))
     loads = [_plan_part(values, part, saved, name_of, path) for part in parts]
+    by_name = dict(zip(names, parameters, strict=True))
+    if saved.other_params:
+        loads.insert(0, plan_other_params(values, by_name, saved.other_params))
+    elif tag_of(item.node) not in WRAPPERS or not values.items.saved.manifest(item.rank).revision:
+        held = {one for _, own in modules for one in own}
+        unsaved = [name for name, one in by_name.items() if type(name) is int and id(one) not in held]
+        if lacking := [name for name in unsaved if not values.targets.fills(by_name[name])]:
+            values.warnings.append(
+                f"{show(path)} steps {len(lacking)} tensors that this restore did not fill (the first is its "
+                f"parameter {lacking[0]}), because they were not saved with it. If they are master weights, "
+                "copy the model's weights into them now, or the next step will undo the restore."
+            )
 
     def load() -> Any:
         for one in loads:
             one.get()
         return live
+
+    return Later(load)
+
+
+def plan_other_params(values: Values, parameters: dict[Part, Any], item: Item) -> Later:
+    """Fills the tensors that were saved with an optimizer, since nothing else held them."""
+    saved = {} if values.contested(item) else values.items.members(item)
+    planned = [(p, values.plan(p, saved[name], FIXED)) for name, p in parameters.items() if name in saved]
+
+    def load() -> None:
+        for parameter, one in planned:
+            if (value := resolve(one)) is not parameter:
+                if is_lazy(parameter):
+                    parameter.materialize(value.shape)
+                with torch.no_grad():
+                    parameter.copy_(value)
 
     return Later(load)
 

@@ -11,17 +11,19 @@ from torch.nn import Module
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, warn
 from mithril_ckpt.format.tree import MAPPINGS, Path, label, show, tag_of
 from mithril_ckpt.restore.items import Item, Items
+from mithril_ckpt.restore.later import ABSENT, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import holds, key_for, module_states, part_for
 from mithril_ckpt.restore.loaders import resuming
 from mithril_ckpt.restore.modules import loading, plan_gradients, plan_modules
-from mithril_ckpt.restore.optimizers import plan_optimizers
+from mithril_ckpt.restore.optimizers import plan_optimizers, plan_other_params
 from mithril_ckpt.restore.runs import Runs
 from mithril_ckpt.restore.saved import SavedState
 from mithril_ckpt.restore.selection import OWN_OR_FIRST, Selection, plan_selection
-from mithril_ckpt.restore.values import ABSENT, HINT, Later, Mode, Values, resolve
+from mithril_ckpt.restore.values import Values
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.markers import RNG, Gradients, Merged
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.state.stepped import OTHER_PARAMS
 
 _SHOWN = 8
 _RNG_KEYS = {"python", "numpy", "torch"}  # By way of DCP or a file, an RNG is a dict.
@@ -42,6 +44,8 @@ class Plan:
         result = self._complete()
         for action in self._values.last:
             action()
+        for message in self._values.warnings:
+            warn(message)
         return result
 
 
@@ -93,6 +97,12 @@ class _Planner(Values):
                     self.kept |= {key: made[key] for key in made.keys() & module_states(live.state_dict())}
             except Exception:  # An object that shapes itself on first use may have no state to give yet.
                 hint = ABSENT
+        stepped = None
+        reals = optimizers.unwrap(live) if tag_of(item.node) == "dict" else []
+        if reals and (saved := self.items.members(item).get(OTHER_PARAMS)):
+            parameters: dict[Any, Any] = dict(enumerate(optimizers.parameters_in(reals)))
+            stepped = plan_other_params(self, parameters, saved)
+            hint = {**(hint if isinstance(hint, dict) else {}), OTHER_PARAMS: parameters}
         known = len(self.mismatches)
         planned = self.plan(hint, item, HINT)
         if hint is ABSENT and len(self.mismatches) > known:
@@ -103,8 +113,12 @@ class _Planner(Values):
             return live
 
         def load() -> Any:
+            state = resolve(planned)
+            if stepped:
+                stepped.get()
+                del state[OTHER_PARAMS]
             with resuming(live, sets_rng=self._sets_rng):
-                loading(item.path, live.load_state_dict, resolve(planned))
+                loading(item.path, live.load_state_dict, state)
             return live
 
         return Later(load)

@@ -65,6 +65,10 @@ class SavedState:
             listed.append(SavedTensor(path, entry.dtype, entry.shape, alias_of))
         return listed
 
+    def order_of(self, path: Path) -> Shape:
+        """The order in memory that one of `tensors` had."""
+        return self.entry(self._homes[path], path).order
+
     def runs_for(self, path: Path, offset: Sequence[int], shape: Sequence[int]) -> dict[int, Runs]:
         """By saved rank, the runs that fill target 0, a C-ordered array of `shape`, with that box."""
         path, offset, shape = tuple(path), tuple(offset), tuple(shape)

@@ -5,8 +5,9 @@ from typing import Any
 
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, label, tag_of
 from mithril_ckpt.restore.items import Item
+from mithril_ckpt.restore.later import HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import holds, is_data, is_owner, key_for, part_for
-from mithril_ckpt.restore.values import HINT, Later, Mode, Values, resolve
+from mithril_ckpt.restore.values import Values
 
 # At a top-level key, takes whatever was saved, as None does; but after a resize rank 0 speaks for all.
 OWN_OR_FIRST: Any = object()

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, warn
+from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, UnsupportedState, warn
 from mithril_ckpt.format.boxes import Patch, Shape, span_length
 from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
 from mithril_ckpt.format.tree import Path, malformed, show
@@ -13,7 +13,7 @@ from mithril_ckpt.restore.runs import Reads
 from mithril_ckpt.restore.saved import SavedState
 from mithril_ckpt.state.leaves import DTYPE_NAMES, TORCH_DTYPES
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
-from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor
+from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor, order_of
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -30,6 +30,19 @@ def difference(live: torch.Tensor, entry: Entry) -> str | None:
 
 def _whole(shape: Shape) -> Patch:
     return Patch((0,) * len(shape), shape, (0,) * len(shape))
+
+
+def _empty(
+    shape: Shape, dtype: torch.dtype, device: torch.device, path: Path, order: Shape = ()
+) -> torch.Tensor:
+    try:
+        if order:
+            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        return torch.empty(shape, dtype=dtype, device=device)
+    except RuntimeError as error:
+        raise OutOfMemory(
+            f"there is no room on {device} for {show(path)}, of shape {shape}: {error}"
+        ) from None
 
 
 def _copy(target: torch.Tensor, scratch: torch.Tensor) -> None:
@@ -65,6 +78,24 @@ class Targets:
         if (entry.dtype == "bytes") != payload or (payload and len(entry.shape) != 1):
             raise malformed(item.path, f"its entry is {entry.dtype}")
         return entry
+
+    def knows_order(self, item: Item) -> bool:
+        """Before revision 1, an entry without an order may have had any."""
+        return self._saved.manifest(item.rank).revision > 0
+
+    def is_reordered(self, live: Any, item: Item, entry: Entry) -> bool:
+        """Whether `live` lies in memory in another way than the tensor that was saved."""
+        if type(live) not in PLAIN or (not entry.order and live.is_contiguous()):
+            return False
+        return order_of(live) != entry.order and self.knows_order(item)
+
+    def fills(self, live: Any) -> bool:
+        """Whether the plan so far writes to this tensor, or to one that starts where it does."""
+        try:
+            local = local_tensor(live, ())
+            return not local.numel() or local.data_ptr() in self._claims
+        except (UnsupportedState, RuntimeError, ValueError):  # Made of several tensors, sparse, or lazy.
+            return False
 
     def fill(self, live: Any, item: Item, entry: Entry, *, tied: bool = True) -> bool:
         """Read into `live`, whose shape and dtype match.
@@ -103,7 +134,7 @@ class Targets:
             twin = True
         target = local
         if twin or not local.is_contiguous() or local.is_conj() or local.is_neg():
-            target = self._empty(tuple(local.shape), local.dtype, local.device, path)
+            target = _empty(tuple(local.shape), local.dtype, local.device, path)
             if twin:
                 self._twins.append((path, local, target))
             else:
@@ -125,16 +156,10 @@ class Targets:
             for holder, box in self._saved.boxes(rank, entry, patch):
                 self.reads.add(holder, box, number, shape, patch, item_bytes)
 
-    def _empty(self, shape: Shape, dtype: torch.dtype, device: torch.device, path: Path) -> torch.Tensor:
-        try:
-            return torch.empty(shape, dtype=dtype, device=device)
-        except RuntimeError as error:
-            raise OutOfMemory(
-                f"there is no room on {device} for {show(path)}, of shape {shape}: {error}"
-            ) from None
-
-    def make(self, item: Item, entry: Entry, device: torch.device, like: Any = None) -> torch.Tensor:
-        """A new tensor: with the memory format and the shards of `like` if given, else whole.
+    def make(
+        self, item: Item, entry: Entry, device: torch.device, like: Any = None, *, saved_order: bool = False
+    ) -> torch.Tensor:
+        """A new tensor, whole and in its saved order; or with the shards and the order of `like`.
 
         Tensors that were saved as aliases of each other come back as one object.
         """
@@ -151,11 +176,14 @@ class Targets:
             # Before allocating: a manifest may claim any shape, but only so much is stored.
             if stored.spread is not None:
                 self._saved.boxes(item.rank, stored, _whole(entry.shape))
-            tensor = self._empty(entry.shape, dtype, device, item.path)
+            tensor = target = _empty(entry.shape, dtype, device, item.path, entry.order)
+            if not tensor.is_contiguous():
+                target = _empty(entry.shape, dtype, device, item.path)
+                self._copies.append((tensor, target))
             if tensor.numel():
-                self._read(tensor, item.rank, stored, None)
+                self._read(target, item.rank, stored, None)
         else:
-            tensor = _like(like, entry.shape, dtype, item.path)
+            tensor = _like(like, entry.shape, dtype, item.path, entry.order if saved_order else None)
             self.fill(tensor, item, entry)
         self._made[key] = tensor
         return tensor
@@ -183,17 +211,16 @@ def _same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
     )
 
 
-def _like(like: Any, shape: Shape, dtype: torch.dtype, path: Path) -> torch.Tensor:
+def _like(like: Any, shape: Shape, dtype: torch.dtype, path: Path, order: Shape | None) -> torch.Tensor:
     """Sharded along the dimensions in which `shape` agrees with `like`; Adafactor's moments have fewer."""
-    local = local_tensor(like, path).detach()
+    if order is None:
+        order = order_of(like) if like.shape == shape else ()
     if not is_dtensor(like):
-        return torch.empty_like(local, dtype=dtype)
+        return _empty(shape, dtype, like.device, path, order)
     from torch.distributed.tensor import DTensor, Replicate
 
-    placements, stride = list(like.placements), like.stride()
-    if like.shape == shape:
-        local = torch.empty_like(local, dtype=dtype)
-    else:
+    placements, stride, local_shape = list(like.placements), like.stride(), like._local_tensor.shape
+    if like.shape != shape:
         cuts = cuts_of(like._spec, path)
         for cut in cuts:
             if cut.dim >= len(shape) or shape[cut.dim] != like.shape[cut.dim]:
@@ -201,6 +228,9 @@ def _like(like: Any, shape: Shape, dtype: torch.dtype, path: Path) -> torch.Tens
         cuts = tuple(cut for cut in cuts if not placements[cut.axis].is_replicate())
         coordinate = like.device_mesh.get_coordinate()
         spans = [[]] if coordinate is None else spans_at(like.device_mesh, cuts, coordinate, shape)
-        local = local.new_empty(tuple(map(span_length, spans)), dtype=dtype)
-        stride = torch.empty(shape, device="meta").stride()
+        local_shape = tuple(map(span_length, spans))
+    if like.shape != shape or order != order_of(like):
+        stride = _empty(shape, dtype, torch.device("meta"), path, order).stride()
+    # A rank outside the mesh has an empty shard of one dimension.
+    local = _empty(local_shape, dtype, like.device, path, order if len(local_shape) == len(shape) else ())
     return DTensor.from_local(local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)

@@ -3,7 +3,7 @@
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -25,6 +25,7 @@ from mithril_ckpt.format.tree import (
     tag_of,
 )
 from mithril_ckpt.restore.items import Item, Items
+from mithril_ckpt.restore.later import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import (
     GENERATOR_SETTERS,
     algorithm_of,
@@ -46,36 +47,9 @@ from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor
 from mithril_ckpt.state.tree import FACTORIES
 
 _T = TypeVar("_T")
-ABSENT: Any = object()
 _CPU = torch.device("cpu")
 _NUMPY_NAMES = {dtype.name for dtype in NUMPY_DTYPES}
 _DICTS = {"dict": dict, "ordered": OrderedDict, "defaultdict": defaultdict, "counter": Counter}
-
-
-class Later:
-    """A value that can only be made, or a change that may only be made, once the bytes have landed."""
-
-    __slots__ = ("get",)
-
-    def __init__(self, get: Callable[[], Any]) -> None:
-        self.get = get
-
-
-def resolve(planned: Any) -> Any:
-    return planned.get() if type(planned) is Later else planned
-
-
-class Mode(NamedTuple):
-    # The live value is a hint from a `state_dict`: its containers stay as they are, and where it does not
-    # fit, the checkpoint wins and `load_state_dict` is the judge.
-    hint: bool = False
-    # The tensors belong to a module, which has tied them on purpose.
-    module: bool = False
-    # Makes a new tensor of optimizer state.
-    make: Callable[[Item, Entry], torch.Tensor] | None = None
-
-
-HINT, FIXED = Mode(hint=True), Mode(module=True)
 
 
 class Values:
@@ -86,6 +60,7 @@ class Values:
         self.targets = Targets(items.saved)
         self.mismatches: dict[Path, str] = {}
         self.skipped: list[str] = []
+        self.warnings: list[str] = []  # Given once the plan has been carried out.
         self.clashes: list[Path] = []  # For `mc.load`: names that several pipeline stages gave other values.
         # Generators are set after every load_state_dict, which may draw from them.
         self.last: list[Callable[[], object]] = []
@@ -234,6 +209,8 @@ class Values:
         if why := difference(live, entry):
             if not mode.hint or (is_dtensor(live) and mode.make is None):
                 return self.mismatch(item.path, why, live)
+        elif mode.hint and not mode.module and self.targets.is_reordered(live, item, entry):
+            pass  # Kernels round, and fused ones index, by the order in memory.
         elif self.targets.fill(live, item, entry, tied=mode.module):
             return live
         elif mode.make is None:
@@ -282,7 +259,8 @@ class Values:
                 like = next(
                     (live for path, live in reversed(examples) if path[-1] in item.path), examples[0][1]
                 )
-                return self.targets.make(item, entry, like.device, like)
+                known = self.targets.knows_order(item)
+                return self.targets.make(item, entry, like.device, like, saved_order=known)
             if len(self.place.ranks) > 1:
                 why = "was a DTensor, and no live one tells how to shard it (put its owner in the state)"
                 return self.mismatch(item.path, why, live)

@@ -21,7 +21,7 @@ from mithril_ckpt.snapshot.plan import Batch, Sight, look_at
 from mithril_ckpt.state.leaves import DTYPE_NAMES
 from mithril_ckpt.state.meshes import Holders, Meshes, Seat, has_empty_shards, local_patches
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor
+from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor, order_of
 from mithril_ckpt.state.walk import Walk
 
 ALIGN_BYTES = 64
@@ -138,6 +138,7 @@ class Layout:
             local_patches(spec, tuple(flat.local[index].shape), flat.leaves[index][0])
         self._signature = (flat.leaves, flat.kinds, flat.owned, flat.specs)
         self._forms = [list(map(get, flat.local)) for get in _FORM]
+        self._strides = list(map(torch.Tensor.stride, flat.local))
         # DLPack does not tell uint8 from uint4, nor int8 from int4.
         self._of_bytes = [index for index, dtype in enumerate(self._forms[1]) if dtype.itemsize == 1]
         self._has_complex = any(dtype.is_complex for dtype in set(self._forms[1]))
@@ -176,6 +177,9 @@ class Layout:
             for get, known in zip(_FORM if moved else _FORM[:2], self._forms, strict=False):
                 if not all(map(eq, map(get, flat.local), known)):
                     return False
+            known_strides = flat.sight and self._sight and flat.sight.forms == self._sight.forms
+            if not known_strides and not all(map(eq, map(torch.Tensor.stride, flat.local), self._strides)):
+                return False
         except RuntimeError:  # A nested tensor has no shape; a new layout will say so.
             return False
         if moved:
@@ -216,6 +220,9 @@ class Layout:
             )
             entry.dtensor, entry.alias = spec is not None, self._aliases.get(index)
             entry.local = scope.of_dtensor and spec is None
+            if order := order_of(flat.local[index]):
+                entry.order = order
+            entry.own_order = scope.optimizer_state and order != scope.parameter_order
             self.entries.append(entry)
             if place.joined and scope.role == "plain" and self._is_parameter(flat, index):
                 holders = Holders(holders.group, True)

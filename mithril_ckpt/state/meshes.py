@@ -1,6 +1,7 @@
 """From DTensor placements and DDP groups to spreads over the ranks that save together."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
@@ -66,6 +67,7 @@ def spans_at(mesh: Any, cuts: tuple[Cut, ...], coordinate: Sequence[int], shape:
     return shard_spans(Spread(tuple(mesh.shape), strides=(0,) * mesh.ndim, cuts=cuts), coordinate, shape)
 
 
+@lru_cache(maxsize=4096)
 def has_empty_shards(spec: Any) -> bool:
     """Chunks only get smaller, so the last coordinate tells."""
     last = [size - 1 for size in spec.mesh.shape]

@@ -1,13 +1,18 @@
 """From a live tensor of any class to the plain tensor that holds this rank's bytes."""
 
 import sys
+from functools import lru_cache
+from math import prod
 from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.format.boxes import MAX_DIMS, Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
+from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.format.tree import Path, show
 from mithril_ckpt.state.leaves import DTYPE_NAMES
 
@@ -45,6 +50,23 @@ def local_tensor(tensor: Any, path: Path) -> torch.Tensor:
     )
 
 
+def order_of(tensor: Any) -> Shape:
+    """Its dimensions from outermost to innermost in memory, or () if row-major. A DTensor's shard's."""
+    local = tensor._local_tensor if is_dtensor(tensor) else tensor
+    if local.layout is not torch.strided or is_lazy(local):
+        return ()
+    return _order(local.shape, local.stride())
+
+
+@lru_cache(maxsize=4096)
+def _order(shape: Shape, strides: Shape) -> Shape:
+    if not all(shape) or not all(strides):  # Empty or expanded.
+        return ()
+    # A dimension of length 1 has the stride of the one outside it. Its place tells channels_last apart.
+    order = sorted(range(len(shape)), key=lambda dim: (-strides[dim], shape[dim] == 1))
+    return () if order == sorted(order) else tuple(order)
+
+
 def check_storable(tensor: torch.Tensor, path: Path) -> None:
     if tensor.is_meta:
         problem = (
@@ -56,11 +78,29 @@ def check_storable(tensor: torch.Tensor, path: Path) -> None:
         problem = f"has the layout {tensor.layout}; use to_dense()"
     elif DTYPE_NAMES.get(tensor.dtype) not in ITEM_BYTES:
         problem = f"has the dtype {tensor.dtype}; use int_repr() with its scale and zero point"
+    elif _is_partitioned(tensor, path):
+        problem = (
+            "is empty, because DeepSpeed's ZeRO-3 keeps its values elsewhere; to save the weights, clone "
+            "them inside deepspeed.zero.GatheredParameters, and to resume use the engine's save_checkpoint"
+        )
+    elif tensor.ndim > MAX_DIMS:
+        problem = f"has {tensor.ndim} dimensions, and at most {MAX_DIMS} can be stored; reshape it"
+    elif prod(filter(None, tensor.shape)) * tensor.element_size() > MAX_STEP:
+        problem = f"has the shape {tuple(tensor.shape)}, which is too large to store; reshape it"
     elif tensor.numel() and not _has_data(tensor):
         problem = "has no data, because its storage was freed; put it back first"
     else:
         return
     raise UnsupportedState(f"{show(path)} {problem}")
+
+
+def _is_partitioned(tensor: torch.Tensor, path: Path) -> bool:
+    if tensor.shape != (0,) or "deepspeed" not in sys.modules:
+        return False
+    if type(tensor) is torch.nn.Parameter:
+        return bool(getattr(tensor, "ds_numel", 0))
+    # A `state_dict` has detached it, and only its name is left to tell by.
+    return isinstance(path[-1], str) and path[-1].rpartition(".")[2] == "weight"
 
 
 def _has_data(tensor: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import Role
 from mithril_ckpt.format.tree import MAX_DEPTH, PAYLOADS, TENSOR, Node, Path, part_of, show
 from mithril_ckpt.state import codecs
@@ -43,6 +44,8 @@ class Scope(NamedTuple):
     payload: bool = False
     # The optimizer state of a DTensor parameter.
     of_dtensor: bool = False
+    # For optimizer state, its parameter's order in memory.
+    parameter_order: Shape = ()
 
 
 Leaf = tuple[Path, Scope]
@@ -117,7 +120,8 @@ class TreeBuilder(ABC):
             return ["lazy"] if is_lazy(value) else self._tensor(value, path, scope)
         if kind is np.ndarray or kind is np.memmap:
             if value.dtype in NUMPY_DTYPES:
-                view = torch.from_numpy(np.require(value, requirements=["C", "A", "W", "E"]))
+                order: Any = "F" if np.isfortran(value) else "C"
+                view = torch.from_numpy(np.require(value, requirements=[order, "A", "W", "E"]))
                 self._tensor(view, path, scope._replace(optimizer_state=False))
                 return ["numpy"]
             value = np.asarray(value)

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -16,7 +16,8 @@ from mithril_ckpt.state.leaves import encode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.meshes import EVERYONE, Holders
 from mithril_ckpt.state.modules import Survey, glance, metadata_of, parameters_of, state_dict_of
-from mithril_ckpt.state.tensors import is_dtensor
+from mithril_ckpt.state.stepped import OTHER_PARAMS, unheld
+from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
 
 
@@ -36,6 +37,8 @@ class _Parameters(NamedTuple):
     scopes: dict[int, Scope]
     # Where each value of the state_dict is among the tensors that `glance` lists.
     order: list[int]
+    # Those that the state_dict leaves out.
+    unsaved: set[int]
 
 
 def is_stateful(value: Any) -> bool:
@@ -63,6 +66,7 @@ class Walk(TreeBuilder):
         self._joined = joined
         self._names: list[tuple[Path, dict[int, str]]] = []
         self._scopes: dict[int, Scope] = {}
+        self._unsaved: set[int] = set()
         self._waiting: list[tuple[list[Node], list[Any], bool, Path, Scope]] = []
         self.tree = ["dict", *self._members(state, (), Scope())]
         # Optimizers come last: they take their parameters' names and holders from the modules.
@@ -127,12 +131,13 @@ class Walk(TreeBuilder):
     def _adopt(self, path: Path, memo: Memo) -> Node:
         self._names.append((path, memo.notes.names))
         self._scopes.update(memo.notes.scopes)
+        self._unsaved |= memo.notes.unsaved
         return memo.node
 
     def _survey(
         self, modules: list[Module], states: list[Mapping[Any, Any]], path: Path, scope: Scope
     ) -> tuple[Memo, bool]:
-        mark, parameters = len(self.leaves), _Parameters({}, {}, [])
+        mark, parameters = len(self.leaves), _Parameters({}, {}, [], set())
         values: dict[Any, Any] = {}
         metadata: dict[Any, Any] = {}
         keys, nodes = [], []
@@ -159,6 +164,9 @@ class Walk(TreeBuilder):
                 nodes.append(self._visit(value, (*path, part_of(keys[-1])), own))
                 reusable &= nodes[-1] is TENSOR and found is not None and found.tensor_id == id(value)
             reusable &= survey.parameter_names.keys() <= set(map(id, state.values()))
+            parameters.unsaved.update(
+                one for one, name in survey.parameter_names.items() if name not in values
+            )
             metadata.update((survey.canonical(name), one) for name, one in metadata_of(state).items())
         node = ["ordered", keys, nodes, self._encode(encode_whole, metadata, path)]
         return Memo(None, self.leaves[mark:], node, parameters), reusable
@@ -176,6 +184,7 @@ class Walk(TreeBuilder):
 
     def _optimizers(self, parts: list[Any], merged: bool, path: Path, scope: Scope) -> Node:
         stepped: list[int] = []
+        everything: list[Any] = []
         parameters: list[Any] = []
         owners: list[Scope | None] = []
         states, groups, rest = [], [], {}
@@ -184,6 +193,7 @@ class Walk(TreeBuilder):
             own, state = optimizers.parameters_in(real), _state_of(share, path)
             self.optimizers += [one for one in real if one not in self.optimizers]
             stepped += map(id, own)
+            everything += own
             self.owned.update(map(id, own))
             if share is part:
                 owners += map(self._scopes.get, map(id, own))
@@ -200,7 +210,14 @@ class Walk(TreeBuilder):
                     raise UnsupportedState(
                         f"{show(path)} merges a {type(part).__name__}, which is no torch optimizer"
                     )
-                return ["object", self._visit(state, path, scope)]
+                keys, nodes = self._other_params(range(len(everything)), everything, stepped, path, scope)
+                node = self._visit(state, path, scope)
+                if keys and type(state) is not dict:
+                    raise UnsupportedState(
+                        f"{show(path)} steps tensors that are nowhere in the state; add their module, or a "
+                        "list of them"
+                    )
+                return ["object", ["dict", node[1] + keys, node[2] + nodes] if keys else node]
             parameters += own
             loose = dict(state["state"])
             states += [
@@ -221,6 +238,7 @@ class Walk(TreeBuilder):
                 f"{show(path)} merges optimizers by parameter name, so each parameter must be in one of them "
                 "only, and in a module of the state; add the model, for example as mc.Merged(stages)"
             )
+        other_keys, other_nodes = self._other_params(names, everything, stepped, path, scope)
         if merged:
             name_of = dict(zip(stepped, names, strict=True))
             names = [name_of[id(parameter)] for parameter in parameters]
@@ -235,10 +253,28 @@ class Walk(TreeBuilder):
                 own = [self._key(name, path) for name in own]
             group_nodes.append(["dict", [*keys, "params"], [*nodes, ["list", own]]])
         keys, nodes = self._members(rest, path, scope)
-        return [
-            "optimizer",
-            ["dict", ["state", "param_groups", *keys], [by_name, ["list", group_nodes], *nodes]],
-        ]
+        keys = ["state", "param_groups", *keys, *other_keys]
+        return ["optimizer", ["dict", keys, [by_name, ["list", group_nodes], *nodes, *other_nodes]]]
+
+    def _other_params(
+        self, names: Iterable[Any], parameters: list[Any], ids: list[int], path: Path, scope: Scope
+    ) -> tuple[list[Node], list[Node]]:
+        """The key and the node, if any, that save what only the optimizer has."""
+        if not self._unsaved and all(map(self._scopes.__contains__, ids)):
+            return [], []
+        loose = {
+            name: parameter
+            for name, parameter, one in zip(names, parameters, ids, strict=True)
+            if one not in self._scopes or one in self._unsaved
+        }
+        keys, nodes = [], []
+        for name, parameter in unheld(loose, self.tensors).items():
+            own = (
+                scope if scope.role != "plain" else self._scopes.get(id(parameter), self._shared(scope, None))
+            )
+            keys.append(self._key(name, path))
+            nodes.append(self._visit(parameter, (*path, OTHER_PARAMS, part_of(keys[-1])), own))
+        return ([OTHER_PARAMS], [["dict", keys, nodes]]) if keys else ([], [])
 
     def _parameter_states(
         self,
@@ -264,9 +300,9 @@ class Walk(TreeBuilder):
                 continue
             own = scope if scope.role != "plain" else owner or self._shared(scope, None)
             keys.append(self._key(name, path))
-            first, own = (
-                len(self.leaves),
-                own._replace(optimizer_state=True, of_dtensor=is_dtensor(parameter)),
+            first = len(self.leaves)
+            own = own._replace(
+                optimizer_state=True, of_dtensor=is_dtensor(parameter), parameter_order=order_of(parameter)
             )
             nodes.append(self._visit(state, (*path, part_of(keys[-1])), own))
             if own.of_dtensor and own.holders == Holders(None, True):

@@ -1,5 +1,7 @@
 """Saves to and restores from images in memory, with the real copier and no agent."""
 
+import json
+
 import numpy as np
 
 from mithril_ckpt._native import crc32c
@@ -102,3 +104,15 @@ def save_ranks(states):
     images = Images([piece(state, place_of(rank, len(states))) for rank, state in enumerate(states)])
     assert images.balanced
     return images
+
+
+def as_revision_0(images):
+    """The same snapshot without the fields that revision 1 added to a manifest."""
+    manifests = list(map(json.loads, images.manifests))
+    for manifest in manifests:
+        del manifest["revision"]
+        for entry in manifest["entries"]:
+            entry.pop("order", None), entry.pop("own_order", None)
+    return Images(
+        zip(images.receipts, images.images, [json.dumps(m).encode() for m in manifests], strict=True)
+    )

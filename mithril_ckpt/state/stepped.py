@@ -1,0 +1,42 @@
+"""Finds the tensors that an optimizer steps and nothing else in the state holds, such as master weights."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from mithril_ckpt.state.meshes import has_empty_shards
+from mithril_ckpt.state.tensors import PLAIN, is_dtensor
+
+OTHER_PARAMS = "other_params"  # Their key in the optimizer's saved state.
+
+
+def unheld(parameters: dict[Any, Any], held: Sequence[Any]) -> dict[Any, Any]:
+    """Those of `parameters` that are not among `held`, nor share their memory as a `state_dict`'s do."""
+    ids, memory = set(map(id, held)), set(_memory(held))
+    return {
+        name: parameter
+        for (name, parameter), own in zip(parameters.items(), _memory(list(parameters.values())), strict=True)
+        if id(parameter) not in ids and (own is None or own not in memory or not own[0])
+    }
+
+
+def _memory(tensors: Sequence[Any]) -> Iterable[tuple[int, int] | None]:
+    if set(map(type, tensors)) <= PLAIN:
+        try:
+            return list(
+                zip(map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.numel, tensors), strict=True)
+            )
+        except RuntimeError:  # A sparse one.
+            pass
+    return map(_memory_of, tensors)
+
+
+def _memory_of(tensor: Any) -> tuple[int, int] | None:
+    if is_dtensor(tensor):
+        # A rank with an empty shard cannot compare addresses, and all ranks must come to one answer.
+        return None if has_empty_shards(tensor._spec) else _memory_of(tensor._local_tensor)
+    try:
+        return tensor.data_ptr(), tensor.numel()
+    except (RuntimeError, ValueError):  # Sparse, or lazy.
+        return None

@@ -1,0 +1,117 @@
+"""Whatever an optimizer steps is saved, and saved once."""
+
+import pytest
+import torch
+from torch import nn, optim
+
+from mithril_ckpt.errors import CheckpointWarning, StateMismatch, UnsupportedState
+from mithril_ckpt.state.markers import Replicated
+from tests.support.sameness import assert_same
+from tests.support.saved_images import as_revision_0, save
+
+
+class Nested(optim.Optimizer):
+    """A wrapper whose state_dict is not in torch's form."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.step = optimizer, optimizer.step
+
+    def state_dict(self):
+        return {"inner": self.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        assert list(state) == ["inner"]
+        self.optimizer.load_state_dict(state["inner"])
+
+
+class MixedPrecision:
+    def __init__(self, seed, wrap=lambda optimizer: optimizer, width=8):
+        torch.manual_seed(seed)
+        self.model = nn.Linear(width, 1).bfloat16()
+        self.masters = [p.detach().float().requires_grad_() for p in self.model.parameters()]
+        self.state = {"optim": wrap(optim.Adam(self.masters, lr=0.05)), "model": self.model}
+
+    def train(self, steps):
+        for step in range(steps):
+            x = torch.randn(16, 8, generator=torch.Generator().manual_seed(step)).bfloat16()
+            self.model.zero_grad()
+            (self.model(x) - x.sum(1, keepdim=True)).square().mean().backward()
+            for master, parameter in zip(self.masters, self.model.parameters(), strict=True):
+                master.grad = parameter.grad.float()
+            self.state["optim"].step()
+            for master, parameter in zip(self.masters, self.model.parameters(), strict=True):
+                parameter.data.copy_(master.data)
+        return [master.detach().clone() for master in self.masters]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Nested])
+def test_master_weights_resume_exactly(wrap):
+    running, fresh = MixedPrecision(1, wrap), MixedPrecision(2, wrap)
+    saved = running.train(5)
+    images, want = save(running.state, overlap=True), running.train(3)
+    assert_same(images.load()["optim"]["other_params"], dict(enumerate(saved)))
+    for job in (fresh, running):
+        assert images.restore(job.state) == []
+        assert_same(job.train(3), want)
+    with pytest.raises(StateMismatch, match=r"\['other_params'\]\[0\] has the shape"):
+        images.restore({"optim": MixedPrecision(2, wrap, width=3).state["optim"]})
+
+
+def test_a_checkpoint_without_them_restores_with_a_warning_whose_cure_works():
+    running, fresh = MixedPrecision(1), MixedPrecision(2)
+    running.train(5)
+    # With the masters under a key of their own the optimizer is stored without them, as it used to be.
+    old = as_revision_0(save(running.state | {"masters": running.masters}))
+    for images in (old, save(running.state | {"optim": running.state["optim"].state_dict()})):
+        with pytest.warns(CheckpointWarning, match=r"steps 2 tensors .* copy the model's weights"):
+            images.restore(fresh.state)
+    for master, parameter in zip(fresh.masters, fresh.model.parameters(), strict=True):
+        master.data.copy_(parameter.data)
+    torch.testing.assert_close(fresh.train(1), running.train(1), atol=0.01, rtol=0)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "held",
+    [
+        lambda model: model,
+        lambda model: model.state_dict(),
+        lambda model: Replicated(model.state_dict()),
+        lambda model: list(model.parameters()),
+    ],
+)
+def test_what_the_state_holds_elsewhere_is_not_saved_again(held):
+    model = nn.Linear(4, 4)
+    state = {"optim": optim.SGD(model.parameters()), "model": held(model)}
+    images = save(state)
+    assert list(images.load()["optim"]) == ["state", "param_groups"] and images.stored_bytes(0) == 80
+    images.restore({"optim": state["optim"]})
+    as_revision_0(images).restore(state)
+
+
+def test_a_trained_parameter_that_its_module_leaves_out_is_saved():
+    def make():
+        model = nn.Linear(2, 2)
+        model.register_state_dict_post_hook(lambda _, state, *rest: state.__delitem__("bias"))
+        return {"model": model, "optim": optim.SGD(model.parameters())}
+
+    running, fresh = make(), make()
+    save(running).restore(fresh)
+    assert_same(list(fresh["model"].parameters()), list(running["model"].parameters()))
+
+
+def test_an_optimizer_with_no_place_for_them_is_refused_until_they_are_in_the_state():
+    class Listed(Nested):
+        def state_dict(self):
+            return [self.optimizer.state_dict()]
+
+        def load_state_dict(self, state):
+            self.optimizer.load_state_dict(*state)
+
+    running, fresh = MixedPrecision(1, Listed), MixedPrecision(2, Listed)
+    running.train(2)
+    with pytest.raises(UnsupportedState, match="nowhere in the state"):
+        save(running.state)
+    save(running.state | {"masters": running.masters}).restore(fresh.state | {"masters": fresh.masters})
+    assert_same(fresh.train(2), running.train(2))
