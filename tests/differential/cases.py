@@ -1,0 +1,204 @@
+"""One case: a job, a step to save at, a target to resume in, and a route there.
+
+    python -m tests.differential.cases SEED [COUNT] [NAME=CHOICE ...]
+
+replays and describes cases. A single case that fails is also made as plain as it can be, and traced.
+"""
+
+import math
+import os
+import sys
+import tempfile
+import traceback
+import warnings
+from collections import Counter
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+import mithril_ckpt as mc
+from tests.differential.draws import Draws
+from tests.differential.facts import facts_of
+from tests.differential.jobs import Job, state_dicts
+from tests.differential.routes import ROUTES, Engine, Reference
+from tests.differential.values import CLASSES, OF_CLASSES
+
+EXACT, REFUSED, FAILED = "exact", "refused at save", "FAILED"
+NO_TRAINING, NO_REFERENCE = "does not train", "torch.save is not exact"
+COMPARED = (EXACT, REFUSED, FAILED)
+_STEPS_AFTER = 3
+
+
+class Outcome(NamedTuple):
+    draws: Draws
+    verdict: str
+    why: str = ""
+    error: BaseException | None = None
+
+    def __str__(self):
+        return f"{self.verdict}: {self.draws}" + (f"\n    {self.why}" if self.why else "")
+
+
+def _go_on(job):
+    """The facts of a job's state now and some steps later, and the losses in between."""
+    now = facts_of(state_dicts(job.parts), ("at first",))
+    losses = job.train(_STEPS_AFTER).losses[-_STEPS_AFTER:]
+    weights = list(job.model.parameters())
+    return (
+        now
+        | facts_of(losses, ("result", "losses"))
+        | facts_of(weights, ("result", "weights"))
+        | facts_of(state_dicts(job.parts), ("at last",))
+    )
+
+
+def _target(draws, source):
+    kind = draws.one("target", ("fresh", "fresh", "rolled_back", "warmed_up"))
+    if kind == "rolled_back":
+        return source
+    return Job(draws, resumed=True).train(1 if kind == "warmed_up" else 0)
+
+
+def _differing(got, want):
+    return [path for path, fact in want.items() if path not in got or got[path] != fact]
+
+
+def _said(error):
+    return f"{type(error).__name__}: {error}"[:400]
+
+
+@contextmanager
+def _surroundings():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # This also fills `torch.empty` with NaN.
+    try:
+        # Compiling takes seconds and leaves no trace in a state. The wrappers of torch.compile are still there.
+        with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+        torch.set_num_threads(threads)
+
+
+def run_case(engine, draws):
+    with (
+        _surroundings(),
+        torch.serialization.safe_globals(CLASSES if draws.flag("safe_globals", 0.5) else []),
+    ):
+        return Outcome(draws, *_run(engine, draws))
+
+
+def _run(engine, draws):
+    saved_at, reference = draws.one("saved_at", (1, 0, 2, 3, 3, 4, 5)), Reference()
+    try:
+        source = Job(draws).train(saved_at)
+        try:
+            reference.save(source)
+        except Exception as error:
+            return NO_REFERENCE, _said(error), error
+        truth = _go_on(source)
+    except Exception as error:
+        return NO_TRAINING, _said(error), error
+    if not all(map(math.isfinite, source.losses)):
+        return NO_TRAINING, "the loss is not finite"
+    try:
+        target = _target(draws, source)
+        reference.restore(target)
+        lost = _differing(_go_on(target), truth)
+    except Exception as error:
+        return NO_REFERENCE, _said(error), error
+    if any(path[0] == "result" for path in lost):
+        return NO_REFERENCE, f"it differs in {lost[0]}"
+    # Facts without effect that the reference loses too, such as an address, are not held against the engine.
+    for path in lost:
+        del truth[path]
+    route = ROUTES[draws.one("route", ROUTES, plain=0.15)](engine)
+    try:
+        return _compare(draws, route, saved_at, truth)
+    except Exception as error:
+        engine.end_run(route.overlap)  # After a restore that failed midway, it would refuse to save.
+        return FAILED, _said(error), error
+
+
+def _compare(draws, route, saved_at, truth):
+    # Earlier saves leave the engine with plans for a state that has changed since.
+    first = min(1, saved_at) if draws.flag("saved_before", 0.3) else saved_at
+    source = Job(draws).train(first)
+    try:
+        route.save(source)
+    except mc.UnsupportedState as error:
+        return REFUSED, str(error), error
+    for _ in range(first, saved_at):
+        route.save(source.train(1))
+    if wrong := _differing(_go_on(source), truth):
+        return FAILED, f"saving changed the job, in {wrong[0]}"
+    target = _target(draws, source)
+    route.restore(target)
+    if not route.keeps_classes and not draws.made["safe_globals"]:
+        truth = {path: fact for path, fact in truth.items() if path[1] not in OF_CLASSES}
+    got = _go_on(target)
+    if wrong := _differing(got, truth):
+        path, effect = (
+            wrong[0],
+            "training" if any(path[0] == "result" for path in wrong) else "only the state",
+        )
+        return FAILED, f"{effect} differs: {path} is {got.get(path, 'absent')!s:.90}, not {truth[path]!s:.90}"
+    return (EXACT,)
+
+
+def plainest(engine, outcome):
+    """The same failure, with each choice that it does not need made plain."""
+    tried = set()
+    while untried := [name for name in outcome.draws.unusual() if name not in tried]:
+        draws, name = outcome.draws, untried[0]
+        tried.add(name)
+        plainer = run_case(
+            engine, Draws(draws.seed, draws.fixed | {name: draws.plainest[name]}, plain=draws.plain)
+        )
+        if plainer.verdict == FAILED and type(plainer.error) is type(outcome.error):
+            outcome = plainer
+    return outcome
+
+
+def tally(outcomes):
+    verdicts = Counter(outcome.verdict for outcome in outcomes)
+    compared = [outcome.draws.made for outcome in outcomes if outcome.verdict in COMPARED]
+    routes = Counter(made["route"] for made in compared)
+    kinds = Counter(library for library, _ in {(made["library"], made["optimizer"]) for made in compared})
+    return "\n".join(
+        f"{title}: {', '.join(f'{name} {count}' for name, count in counts.most_common())}"
+        for title, counts in [
+            (f"{len(outcomes)} drawn, {len(compared)} compared", verdicts),
+            ("compared by route", routes),
+            ("kinds of optimizer compared", kinds),
+        ]
+    )
+
+
+def main(arguments):
+    fixed = dict(argument.split("=", 1) for argument in arguments if "=" in argument)
+    first, count = [*(int(argument) for argument in arguments if "=" not in argument), 1][:2]
+    os.environ["MITHRIL_HOST"] = "127.0.0.1"
+    outcomes = []
+    with tempfile.TemporaryDirectory() as folder, closing(Engine(Path(folder))) as engine:
+        for seed in range(first, first + count):
+            outcomes.append(run_case(engine, Draws(seed, fixed)))
+            print(outcomes[-1], flush=True)
+        if count > 1:
+            print(tally(outcomes))
+        else:
+            outcome = plainest(engine, outcomes[0]) if outcomes[0].verdict == FAILED else outcomes[0]
+            if outcome.error:
+                traceback.print_exception(outcome.error)
+            if outcome.verdict == FAILED:
+                print(f"At its plainest, {outcome}")
+    return any(outcome.verdict == FAILED for outcome in outcomes)
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 2:
+        sys.exit(__doc__)
+    sys.exit(main(sys.argv[1:]))

@@ -1,0 +1,78 @@
+"""Wherever `torch.save` and `load_state_dict` resume a job bit for bit, so does each of our routes.
+
+The only other right answer is a refusal at the first save. A failure names its seed, and
+`python -m tests.differential.cases SEED` replays it.
+"""
+
+import itertools
+import os
+import re
+from contextlib import closing
+
+import pytest
+import torch
+
+from tests.differential import routes
+from tests.differential.cases import COMPARED, EXACT, FAILED, REFUSED, plainest, run_case, tally
+from tests.differential.draws import Draws
+
+LONG = os.environ.get("MITHRIL_LONG") == "1"
+CASES = 2500 if LONG else 100
+KNOWN_REFUSALS = re.compile("^$")
+CHANNELS_LAST = {"block0": "conv2d", "layout": "channels_last", "kernel": "fused", "saved_at": 3}
+
+
+@pytest.fixture
+def engine(tmp_path, monkeypatch):
+    monkeypatch.setenv("MITHRIL_HOST", "127.0.0.1")
+    with closing(routes.Engine(tmp_path)) as made:
+        yield made
+
+
+def plain(**fixed):
+    return Draws(0, fixed, plain=True)
+
+
+@pytest.mark.long
+@pytest.mark.timeout(7200 if LONG else 600)
+def test_random_jobs_resume_exactly(engine, capsys):
+    outcomes, compared = [], []
+    for seed in itertools.count():
+        outcomes.append(run_case(engine, Draws(seed)))
+        compared += [outcomes[-1]] if outcomes[-1].verdict in COMPARED else []
+        assert seed < 2 * CASES, f"too few jobs train and resume with torch.save:\n{tally(outcomes)}"
+        if len(compared) == CASES:
+            break
+    if LONG:
+        with capsys.disabled():
+            print(f"\n{tally(outcomes)}")
+    refused = [outcome for outcome in compared if outcome.verdict == REFUSED]
+    wrong = [outcome for outcome in compared if outcome.verdict == FAILED]
+    wrong += [outcome for outcome in refused if not KNOWN_REFUSALS.search(outcome.why)]
+    assert not wrong, "\n".join(map(str, wrong))
+    assert len(refused) <= CASES // 50
+    assert {outcome.draws.made["route"] for outcome in compared} == set(routes.ROUTES)
+
+
+@pytest.mark.parametrize("route", routes.ROUTES)
+def test_channels_last_with_a_fused_optimizer(engine, route):
+    outcome = run_case(engine, plain(**CHANNELS_LAST, route=route, held="optim"))
+    assert outcome.verdict == EXACT, outcome
+
+
+def test_a_route_that_loses_strides_is_caught(engine, monkeypatch):
+    class RowMajorDouble(routes.Reference, routes.Load):
+        def restore(self, job):
+            super().restore(job)
+            for state in job.optimizer.state.values():
+                state.update(
+                    {key: value.contiguous() for key, value in state.items() if torch.is_tensor(value)}
+                )
+
+    monkeypatch.setitem(routes.ROUTES, "load", RowMajorDouble)
+    outcome = run_case(engine, plain(**CHANNELS_LAST, route="load", schedule="cosine"))
+    assert outcome.verdict == FAILED
+    assert outcome.why.startswith("training differs")
+    needed = plainest(engine, outcome).draws.unusual()
+    assert "layout" in needed
+    assert "schedule" not in needed
