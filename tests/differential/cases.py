@@ -22,11 +22,13 @@ import mithril_ckpt as mc
 from tests.differential.draws import Draws
 from tests.differential.facts import facts_of
 from tests.differential.jobs import Job, state_dicts
-from tests.differential.routes import ROUTES, Engine, Reference
+from tests.differential.routes import ROUTES, Dcp, DcpFiles, Engine, Reference
 from tests.differential.values import CLASSES, OF_CLASSES
 
 EXACT, REFUSED, FAILED = "exact", "refused at save", "FAILED"
 NO_TRAINING, NO_REFERENCE = "does not train", "torch.save is not exact"
+# dcp.load reads what the target's state_dict names, and loads strictly. No adapter has a say in that.
+DCP_RAISES = "dcp.load raises with its own files too"
 COMPARED = (EXACT, REFUSED, FAILED)
 _STEPS_AFTER = 3
 
@@ -75,7 +77,7 @@ def _surroundings():
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)  # This also fills `torch.empty` with NaN.
     try:
-        # Compiling takes seconds and leaves no trace in a state. The wrappers of torch.compile are still there.
+        # Tracing takes seconds and leaves nothing in a state. The wrappers of torch.compile are still there.
         with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
             yield
     finally:
@@ -119,20 +121,29 @@ def _run(engine, draws):
     try:
         return _compare(draws, route, saved_at, truth)
     except Exception as error:
-        engine.end_run(route.overlap)  # After a restore that failed midway, it would refuse to save.
+        engine.recover(route.overlap)
+        if isinstance(route, Dcp) and _raises(draws, DcpFiles(engine), saved_at, truth):
+            return DCP_RAISES, _said(error), error
         return FAILED, _said(error), error
+
+
+def _raises(*arguments):
+    try:
+        _compare(*arguments)
+    except Exception:
+        return True
+    return False
 
 
 def _compare(draws, route, saved_at, truth):
     # Earlier saves leave the engine with plans for a state that has changed since.
     first = min(1, saved_at) if draws.flag("saved_before", 0.3) else saved_at
     source = Job(draws).train(first)
-    try:
-        route.save(source)
-    except mc.UnsupportedState as error:
-        return REFUSED, str(error), error
-    for _ in range(first, saved_at):
-        route.save(source.train(1))
+    for step in range(first, saved_at + 1):
+        try:
+            route.save(source.train(step > first))
+        except mc.UnsupportedState as error:  # The first save of a value that has only now appeared counts.
+            return REFUSED, str(error), error
     if wrong := _differing(_go_on(source), truth):
         return FAILED, f"saving changed the job, in {wrong[0]}"
     target = _target(draws, source)

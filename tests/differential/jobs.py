@@ -125,7 +125,7 @@ class Job:
         if hasattr(self.optimizer, "train"):
             self.optimizer.train()
         self.late = late
-        if late:
+        if late and hasattr(self.optimizer, "_optimizer_load_state_dict_pre_hooks"):
             self.optimizer.register_load_state_dict_pre_hook(self._follow_groups)
         if sparse:
             kind = draws.one("sparse_optimizer", ("SparseAdam", "Adagrad", "SGD"))

@@ -35,8 +35,7 @@ _SETTINGS = {
     **dict.fromkeys(("steps_before_using_centered", "lookahead_merge_time", "grad_accu_steps"), 2),
     **dict.fromkeys(("inverse_steps", "preconditioning_compute_steps", "warmup_epoch", "max_iter"), 2),
     **dict.fromkeys(("history_size", "memory_length", "keep_num", "rank", "leading_basis", "threshold"), 3),
-    **{"num_iterations": 20, "num_data": 100, "momentum": 0.9, "lr": 0.01, "solver_max_iterations": 3},
-}
+} | {"num_iterations": 20, "num_data": 100, "momentum": 0.9, "lr": 0.01, "solver_max_iterations": 3}
 _NOT_DRAWN = {"differentiable", "capturable", "is_paged", "maximize", "foreach", "fused"}
 WRAPPERS = {
     "bare": None,
@@ -112,7 +111,10 @@ def _settings(draws, library, kind):
     for name, default in arguments.items():
         if type(default) is bool and name not in _NOT_DRAWN and draws.flag(f"flip_{name}", 0.12):
             settings[name] = not default
-    if kernels := [name for name in ("foreach", "fused", "fused") if name in arguments]:
+    kernels = [name for name in ("foreach", "fused", "fused") if name in arguments]
+    if kind is torch.optim.SGD and draws.made["dtype"] in ("bfloat16", "float16"):
+        kernels = ["foreach"]  # On the CPU its fused kernel gives other momenta in each uninterrupted run.
+    if kernels:
         kernel = draws.one("kernel", ["default", *kernels])
         settings |= {} if kernel == "default" else {kernel: True}
     if library == "torch" and draws.flag("tensor_lr", 0.15):
@@ -124,7 +126,7 @@ def _groups(draws, kind, named):
     if kind in _MATRICES_ONLY:
         named = [(name, parameter) for name, parameter in named if parameter.ndim == 2]
     parameters = [parameter for _, parameter in named]
-    if "use_muon" in _source_of(kind):
+    if _sorts_by_use_muon(kind):
         groups = [
             {"params": [p for p in parameters if (p.ndim > 1) == muon], "use_muon": muon}
             for muon in (True, False)
@@ -142,8 +144,12 @@ def _groups(draws, kind, named):
 
 
 @cache
-def _source_of(kind):
-    return inspect.getsource(kind)
+def _sorts_by_use_muon(kind):
+    return not kind.__module__.startswith("torch.") and any(
+        "use_muon" in inspect.getsource(base.__init__)
+        for base in kind.__mro__[:-1]
+        if "__init__" in vars(base)
+    )
 
 
 def draw_optimizer(draws, model, named):

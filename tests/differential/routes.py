@@ -38,6 +38,13 @@ class Engine:
         self._runs[overlap] = root, ckpt, uses + 1
         return root, ckpt
 
+    def recover(self, overlap):
+        """After a restore that failed midway, a Checkpointer refuses to save until one has succeeded."""
+        try:
+            self._runs[overlap][1].restore({})
+        except mc.CheckpointError:
+            self.end_run(overlap)
+
     def end_run(self, overlap):
         if overlap in self._runs:
             root, ckpt, _ = self._runs.pop(overlap)
@@ -108,12 +115,27 @@ class Load(Restore):
 
     def restore(self, job):
         state = job.state(live=False)
-        load_state_dicts(state, self.read())
+        saved = self.read()
+        for key, part in state.items():
+            if isinstance(part, torch.nn.Module):
+                _add_compiled_names(part, saved[key])
+        load_state_dicts(state, saved)
         job.take(state)
 
     def read(self):
         self.handle.wait("remote")
         return mc.load(self.root, self.step)
+
+
+def _add_compiled_names(model, saved):
+    """Our keys are canonical, and the `load_state_dict` of a model with compiled parts wants their wrappers'."""
+    for name, module in model.named_modules():
+        if hasattr(module, "_orig_mod"):
+            inside = f"{name}._orig_mod"
+            for table in (saved, getattr(saved, "_metadata", {})):
+                if not any(key.startswith(inside) for key in table):
+                    for key in [key for key in table if f"{key}.".startswith(f"{name}.")]:
+                        table[inside + key.removeprefix(name)] = table.pop(key)
 
 
 class Export(Load):
@@ -151,13 +173,31 @@ class Torchft(Load):
 class Dcp(Restore):
     def save(self, job):
         with _unwrapped_errors():
-            dcp.save(job.state(live=False), storage_writer=MithrilWriter(self.ckpt, next(self.engine.steps)))
+            dcp.save(job.state(live=False), storage_writer=self.writer())
 
     def restore(self, job):
         state = job.state(live=False)
+        if "history" in state:
+            state["history"] = None  # Of a dict, dcp.load reads only the keys that it already has.
         with _unwrapped_errors():
-            dcp.load(state, storage_reader=MithrilReader(self.ckpt))
+            dcp.load(state, storage_reader=self.reader())
         job.take(state)
+
+    def writer(self):
+        return MithrilWriter(self.ckpt, next(self.engine.steps))
+
+    def reader(self):
+        return MithrilReader(self.ckpt)
+
+
+class DcpFiles(Dcp):
+    """DCP without our adapters."""
+
+    def writer(self):
+        return dcp.FileSystemWriter(self.engine.folder / "dcp", sync_files=False)
+
+    def reader(self):
+        return dcp.FileSystemReader(self.engine.folder / "dcp")
 
 
 @contextlib.contextmanager
