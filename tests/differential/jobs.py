@@ -43,6 +43,22 @@ class Tensors:
             tensor.detach().copy_(value)
 
 
+class Anchor:
+    """The running average of a weight, flat. Until the first update it is a view of that weight."""
+
+    def __init__(self, weight):
+        self.weight, self.flat = weight, weight.detach().reshape(-1)
+
+    def update(self):
+        self.flat = self.weight.detach().reshape(-1) / 2 + self.flat / 2
+
+    def state_dict(self):
+        return {"flat": self.flat}
+
+    def load_state_dict(self, saved):
+        self.flat = saved["flat"]
+
+
 def state_dicts(parts):
     """What a script gives to `torch.save`."""
     return {key: _state_of(part) for key, part in parts.items()}
@@ -94,6 +110,8 @@ class Job:
         if draws.flag("best", 0.1):
             self._materialise()
             self.parts["best"] = {"head": self.model.head.state_dict()}  # At first it views the weights.
+        if draws.flag("anchor", 0.05):
+            self.parts["anchor"] = Anchor(self.model.head.weight)
         self.parts["rng"] = mc.RNG()
         self.values = dict.fromkeys(
             filter(None, (draws.one(f"value{n}", [None, *VALUES], 0.5) for n in "01"))
@@ -193,6 +211,8 @@ class Job:
             schedule.step(*[loss.item()] * isinstance(schedule, torch.optim.lr_scheduler.ReduceLROnPlateau))
         if "average" in parts:
             parts["average"].update_parameters(self.model)
+        if "anchor" in parts:
+            parts["anchor"].update()
         if "best" in parts and step % 2:
             parts["best"] = {"head": {k: v.clone() for k, v in self.model.head.state_dict().items()}}
 

@@ -114,6 +114,17 @@ class Cached(nn.Linear):
         return self
 
 
+class Resetting(nn.BatchNorm1d):
+    """Starts afresh before it loads, so that nothing stale is left if a key is missing."""
+
+    def _load_from_state_dict(self, *args):
+        self.reset_running_stats()
+        super()._load_from_state_dict(*args)
+
+    def forward(self, x):
+        return super().forward(x) + self.running_mean.sum()
+
+
 class Odd(nn.Module):
     """Parameters with no dimension, no elements, no use, and buffers that are not floats."""
 
@@ -246,6 +257,7 @@ BLOCKS = {
     "growing": Growing,
     "late_buffer": LateBuffer,
     "cached": Cached,
+    "resetting": lambda w: Resetting(4),
     "odd": Odd,
     "sometimes": lambda w: Sometimes(w, w),
     "views": Views,

@@ -128,7 +128,7 @@ class Load(Restore):
 
 
 def _add_compiled_names(model, saved):
-    """Our keys are canonical, and the `load_state_dict` of a model with compiled parts wants their wrappers'."""
+    """Our keys are canonical, and a model with compiled parts loads only those with their wrappers' names."""
     for name, module in model.named_modules():
         if hasattr(module, "_orig_mod"):
             inside = f"{name}._orig_mod"
