@@ -6,7 +6,7 @@ repeats those. So the callback wraps the training loop, and saves just before a 
 """
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -14,18 +14,17 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, early_stopping
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy, launchers
-from lightning.pytorch.trainer import call
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.integrations.hooks import own
+from mithril_ckpt.integrations.lightning_checkpoint import Checkpoints
 from mithril_ckpt.integrations.lightning_hooks import LIGHTNING, replaced
 from mithril_ckpt.integrations.lightning_position import Position
 from mithril_ckpt.integrations.lightning_stopping import FitStopper
 from mithril_ckpt.integrations.loader_workers import LOADERS
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
-from mithril_ckpt.restore.selection import OWN_OR_FIRST
 from mithril_ckpt.state.markers import PerRank
 
 __all__ = ["MithrilCheckpoint"]
@@ -73,11 +72,12 @@ class MithrilCheckpoint(Checkpoint):
             self._fit = _Fit(trainer, self, self._open(), self._every)
             run_stage = partial(self._run_in_rank, trainer, trainer._run_stage)
             self._fit.stack.enter_context(replaced(trainer, "_run_stage", run_stage))
+            if not any(getattr(each, "_early_exit", False) for each in trainer.callbacks):  # The Tuner's fit.
+                self._fit.take_over_first_stage(self._resume_from)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
-            self.restored = self._fit.restore(self._resume_from)
-            self._resume_from = None  # A second fit goes on from the first.
+            self._fit.take_over_second_stage(self._note)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
@@ -90,6 +90,10 @@ class MithrilCheckpoint(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(exception)
+
+    @own
+    def _note(self, restored: Restored | None) -> None:
+        self.restored, self._resume_from = restored, None  # A second fit goes on from the first.
 
     @own
     def _run_in_rank(self, trainer: Trainer, function: Callable[[], Any]) -> Any:
@@ -118,6 +122,7 @@ class _Fit:
         self.stack = ExitStack()
         self._checkpointer = self.stack.enter_context(checkpointer)
         self._stopper = self.stack.enter_context(FitStopper(checkpointer, trainer))
+        self._checkpoints = Checkpoints(trainer, callback, checkpointer)
         self._saved_step = 0
         self._stop_is_held = False
         self._resuming: dict[str, Any] | None = None
@@ -150,43 +155,58 @@ class _Fit:
             "metrics": dict(trainer._logger_connector._callback_metrics),
         }
         state = {
-            **self._live(),
-            "lightning": _dump(trainer) | {"mid_epoch": mid_epoch, "world": trainer.world_size},
+            **self._checkpoints.live(),
+            "lightning": self._checkpoints.describe() | {"mid_epoch": mid_epoch, "world": trainer.world_size},
             "data": PerRank(data),
         }
         self._checkpointer.save(trainer.global_step, state)
         self._saved_step = trainer.global_step
 
-    def restore(self, step: int | str | None) -> Restored | None:
-        trainer = self._trainer
-        state = {**self._live(), "lightning": OWN_OR_FIRST, "data": PerRank(None)}
-        restored = self._checkpointer.restore(state, step)
-        if restored:
-            saved, self._saved_step = state["lightning"], restored.step
-            _apply(trainer, saved)
-            # Or each start of a fit that has stopped early would train another epoch.
-            reasons = {callback.stopping_reason for callback in trainer.early_stopping_callbacks}
-            stopped = bool(reasons - {early_stopping.EarlyStoppingReason.NOT_STOPPED})
-            trainer.should_stop = trainer.strategy.reduce_boolean_decision(stopped, all=False)
-            self._resuming = {"mid_epoch": saved["mid_epoch"]}
-            if saved["world"] == trainer.world_size:
-                self._resuming |= state["data"].value
-            elif saved["mid_epoch"]:
-                warn(
-                    f"step {restored.step} was saved by {saved['world']} ranks and there are now "
-                    f"{trainer.world_size}, so epoch {trainer.current_epoch} starts its data over"
-                )
-        return restored
+    def take_over_first_stage(self, step: int | str | None) -> None:
+        """Lightning's own reads `ckpt_path`, which counts only while the run is new."""
+        connector = self._trainer._checkpoint_connector
+        original = connector._restore_modules_and_callbacks
+
+        def load(*args: Any) -> None:
+            if not self._checkpoints.load_modules(step):
+                original(*args)
+
+        self.stack.enter_context(replaced(connector, "_restore_modules_and_callbacks", load))
+
+    def take_over_second_stage(self, note: Callable[[Restored | None], None]) -> None:
+        """For one call, since the finders of batch sizes and learning rates make such calls too."""
+        connector, once = self._trainer._checkpoint_connector, self.stack.enter_context(ExitStack())
+
+        def load() -> None:
+            once.close()
+            if found := self._checkpoints.load_training():
+                self._resume(*found)
+            else:
+                connector.restore_training_state()
+            note(found[0] if found else None)
+
+        once.enter_context(replaced(connector, "restore_training_state", load))
+
+    def _resume(self, restored: Restored, state: dict[str, Any]) -> None:
+        trainer, saved, self._saved_step = self._trainer, state["lightning"], restored.step
+        # Or each start of a fit that has stopped early would train another epoch.
+        reasons = {callback.stopping_reason for callback in trainer.early_stopping_callbacks}
+        stopped = trainer.should_stop or bool(reasons - {early_stopping.EarlyStoppingReason.NOT_STOPPED})
+        trainer.should_stop = trainer.strategy.reduce_boolean_decision(stopped, all=False)
+        self._resuming = {"mid_epoch": saved["mid_epoch"]}
+        if saved["world"] == trainer.world_size:
+            self._resuming |= state["data"].value
+        elif saved["mid_epoch"]:
+            warn(
+                f"step {restored.step} was saved by {saved['world']} ranks and there are now "
+                f"{trainer.world_size}, so epoch {trainer.current_epoch} starts its data over"
+            )
 
     def end(self) -> None:
         """After the hooks that end a fit, because Lightning would not run those for a finished fit again."""
         self._checkpointer.close()
         if self._stopper.was_signalled():
             self._stopper.leave_fit()
-
-    def _live(self) -> dict[str, Any]:
-        """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
-        return {"model": self._trainer.model, "optim": list(self._trainer.optimizers)}
 
     def _before_iterator(self, original: Callable[[], None]) -> None:
         original()
@@ -234,53 +254,3 @@ class _Fit:
         stopping = self._trainer.should_stop or self._stop_is_held
         self._stop_is_held = stopping and self._trainer.fit_loop.epoch_loop._should_accumulate()
         self._trainer.should_stop = stopping and not self._stop_is_held
-
-
-def _hyperparameter_keys(trainer: Trainer) -> Iterator[tuple[Any, tuple[str, str, str]]]:
-    for owner in (trainer.lightning_module, getattr(trainer, "datamodule", None)):
-        if owner is not None and owner.hparams:
-            keys = (
-                owner.CHECKPOINT_HYPER_PARAMS_KEY,
-                owner.CHECKPOINT_HYPER_PARAMS_NAME,
-                owner.CHECKPOINT_HYPER_PARAMS_TYPE,
-            )
-            yield owner, keys
-
-
-def _dump(trainer: Trainer) -> dict[str, Any]:
-    """Lightning's checkpoint, after everyone's hooks, less what is saved from the live objects."""
-    weights = trainer.lightning_module.state_dict()
-    before = [(key, id(value)) for key, value in weights.items()]
-    # A sharded strategy would gather these, or copy them to the host.
-    with (
-        replaced(trainer.strategy, "lightning_module_state_dict", lambda: weights),
-        replaced(trainer.strategy, "optimizer_state", lambda optimizer: optimizer.state_dict()),
-        replaced(trainer.fit_loop, "on_save_checkpoint", dict),  # The loaders' states.
-    ):
-        checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
-    checkpoint["optimizer_states"] = []
-    # These may hold any object, and the script that resumes has built its own.
-    for _, keys in _hyperparameter_keys(trainer):
-        for key in keys:
-            checkpoint.pop(key, None)
-    # A hook may move the weights: WeightAveraging puts its average in their place.
-    untouched = before == [(key, id(value)) for key, value in weights.items()]
-    places = [key for key, value in checkpoint.items() if value is weights and untouched]
-    return {"checkpoint": {k: v for k, v in checkpoint.items() if k not in places}, "weights_at": places}
-
-
-def _apply(trainer: Trainer, saved: dict[str, Any]) -> None:
-    """Lightning's restore, but for the weights and optimizers, which have been filled in place."""
-    connector = trainer._checkpoint_connector
-    checkpoint = saved["checkpoint"] | dict.fromkeys(
-        saved["weights_at"], trainer.lightning_module.state_dict()
-    )
-    checkpoint.update((keys[0], dict(owner.hparams)) for owner, keys in _hyperparameter_keys(trainer))
-    connector._loaded_checkpoint = checkpoint
-    try:
-        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
-        connector.restore_datamodule()
-        connector.restore_callbacks()
-        connector.restore_training_state()
-    finally:
-        connector._loaded_checkpoint = {}

@@ -6,7 +6,7 @@ A callback cannot resume a Trainer, so this overrides the private methods that w
 import json
 import shutil
 import tempfile
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,7 +16,7 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traine
 from transformers import trainer as stock
 
 from mithril_ckpt.checkpointer import Checkpointer
-from mithril_ckpt.errors import InvalidArgument, StepNotFound
+from mithril_ckpt.errors import InvalidArgument, StateMismatch, StepNotFound
 from mithril_ckpt.integrations.hooks import Framework, own
 from mithril_ckpt.integrations.loader_workers import LOADERS, has_started, start_persistent
 from mithril_ckpt.integrations.stopping import EXIT_STATUS, Stopper
@@ -24,6 +24,7 @@ from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.restore.selection import OWN_OR_FIRST
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.state.markers import RNG, PerRank
+from mithril_ckpt.state.modules import Survey
 from mithril_ckpt.state.walk import is_stateful
 
 __all__ = ["MithrilTrainer"]
@@ -36,13 +37,13 @@ _TRANSFORMERS = Framework(
         "transformers:EarlyStoppingCallback": ".early_stopping_patience .early_stopping_patience_counter",
         "transformers:Trainer": """._eval_dataloaders .accelerator add_callback .args .callback_handler
             .control .eval_dataset get_eval_dataloader .is_deepspeed_enabled .is_fsdp_xla_enabled
-            is_world_process_zero .lr_scheduler .model_wrapped .optimizer .state store_flos""",
+            is_world_process_zero .lr_scheduler .model .model_wrapped .optimizer .state store_flos""",
         "transformers:TrainerControl": "should_save should_training_stop",
         "transformers:TrainerState": "best_global_step epoch global_step max_steps stateful_callbacks",
         "transformers:TrainingArguments": "device load_best_model_at_end world_size",
         "transformers.trainer": "TRAINER_STATE_NAME",
         "transformers.trainer_callback": "ExportableState",
-        "transformers.trainer_callback:CallbackHandler": ".callbacks .train_dataloader",
+        "transformers.trainer_callback:CallbackHandler": ".callbacks pop_callback .train_dataloader",
     },
 )
 _ACCELERATE = Framework(
@@ -76,6 +77,17 @@ class _SaveAfterEpochEnd(TrainerCallback):
         control.should_save, self._is_held = control.should_save or self._is_held, False
 
 
+class _AfterTrainBegin(TrainerCallback):
+    """Makes one call, once the callbacks before it have had their `on_train_begin`."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._calls = [call]
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._calls:
+            self._calls.pop()()
+
+
 class MithrilTrainer(Trainer):
     """`train()` resumes from the Checkpointer's run if it has a checkpoint, and saves by `save_strategy`.
 
@@ -100,7 +112,7 @@ class MithrilTrainer(Trainer):
         resume_from: int | str | None = None,
         **kwargs: Any,
     ) -> None:
-        _TRANSFORMERS.check(MithrilTrainer, _SaveAfterEpochEnd)
+        _TRANSFORMERS.check(MithrilTrainer, _SaveAfterEpochEnd, _AfterTrainBegin)
         _ACCELERATE.check()
         LOADERS.check()
         if not isinstance(checkpointer, Checkpointer):
@@ -275,13 +287,25 @@ class MithrilTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if resume_from_checkpoint != self._stand_in:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
+        elif model is None and not Survey(self.model).loads_plainly:
+            # Its load hooks may add parameters, which the optimizer and DDP are about to be built from.
+            with suppress(StateMismatch):  # The next restore is the judge.
+                self._checkpointer.restore({"model": self.model, "trainer": OWN_OR_FIRST}, self._resume_from)
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        """Everything is read here, in one restore, so that all of it comes from the same step."""
         if checkpoint is None or checkpoint != self._stand_in:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         shutil.rmtree(checkpoint)  # It has been read, and a kill would leave it behind.
+        self.callback_handler.pop_callback(_AfterTrainBegin)
+        try:
+            self._restore()
+        except StateMismatch:  # Nothing was written, and a callback may yet give the model its shape.
+            self.add_callback(_AfterTrainBegin(self._restore))
+
+    @own
+    def _restore(self) -> None:
+        """Everything is read in one call, so that all of it comes from the same step."""
         state = {**self._live_state(), **self._extra_state, "trainer": OWN_OR_FIRST, "data": PerRank(None)}
         self.restored = self._checkpointer.restore(state, self._resume_from)
         if self.restored is None:

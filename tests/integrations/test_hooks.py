@@ -166,11 +166,16 @@ def _unlisted(adapter):
     return {"names": {name for name in theirs - known if not name.startswith("__")}}
 
 
+_OF_TORCH = (
+    "_forward_pre_hooks _metadata _parameters _tensor_name _version cpu data dtype named_modules parameters"
+)
+
+
 @pytest.mark.parametrize(
     ("adapter", "namesakes"),
     [
         ("dcp", set()),
-        ("lightning", {"fit", "load_state_dict", "state_dict", "trainer"}),
+        ("lightning", {"fit", "restore", "trainer", *_OF_TORCH.split()}),
         ("torchft", set()),
         ("transformers", {"save", "step"}),
     ],

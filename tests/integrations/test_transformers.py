@@ -136,3 +136,11 @@ def test_off_the_main_thread_it_trains_and_says_that_signals_keep_their_effect(t
     (resumed,) = train(1, tmp_path, ["thread"])
     assert resumed["restored"].step + resumed["trained"] == 12
     assert sum("only to the main thread" in warning for warning in resumed["warnings"]) == 1
+
+
+@pytest.mark.parametrize("kind", ["pruned"])
+def test_an_unusual_model_or_optimizer_resumes_exactly(zygote, tmp_path, kind):
+    run = zygote.launcher("tests.integrations.transformers_runs", "train_special")
+    run(1, tmp_path, kind, stop_after=3)
+    (resumed,), (reference,) = run(1, tmp_path, kind), run(1, tmp_path, kind, stock=True)
+    assert (resumed["restored"].step, resumed["end"], resumed["warnings"]) == (3, reference["end"], [])

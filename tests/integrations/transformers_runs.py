@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import torch
+from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torchdata.stateful_dataloader import StatefulDataLoader
 from transformers import (
@@ -186,3 +187,61 @@ def evaluate_and_train(folder, steps, names, evaluated):
     loaders = getattr(trainer, "_eval_dataloaders", {})
     started = [name for name, loader in loaders.items() if has_started(loader.base_dataloader)]
     return {"restored": trainer.restored, "step": trainer.state.global_step, "started": started}
+
+
+class Growing(Bigram):
+    """Its own loading adds the parameters that were saved."""
+
+    def __init__(self):
+        super().__init__()
+        self.shifts = torch.nn.ParameterList()
+        self.register_load_state_dict_pre_hook(Growing.grow)
+
+    def grow(self, state, prefix, *_):
+        while f"{prefix}shifts.{len(self.shifts)}" in state:
+            self.shifts.append(torch.zeros(32))
+
+    def forward(self, input_ids, labels):
+        logits = self.table(input_ids) + sum(self.shifts)
+        return {"loss": torch.nn.functional.cross_entropy(logits.mT, labels)}
+
+
+class PruneAtStart(TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **_):
+        prune.l1_unstructured(model.table, "weight", 0.3)
+
+
+def train_special(folder, kind, *, stock=False, stop_after=None):
+    """Six steps of a model or an optimizer that is unusual in the way that `kind` names."""
+    set_seed(0)
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 8))]
+    model, options = Bigram(), {}
+    if kind == "growing":
+        model = Growing()
+        if stock or not (folder / "run").exists():
+            model.shifts.append(torch.zeros(32))
+    elif kind == "pruned":
+        options["callbacks"] = [PruneAtStart()]
+    args = TrainingArguments(
+        str(folder / "out"),
+        use_cpu=True,
+        per_device_train_batch_size=2,
+        max_steps=6,
+        learning_rate=0.01,
+        save_strategy="no" if stock else "steps",
+        save_steps=1,
+        disable_tqdm=True,
+        report_to="none",
+    )
+
+    class Stop(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            control.should_training_stop |= state.global_step == stop_after
+
+    with nullcontext() if stock else mc.Checkpointer(folder / "run") as ckpt:
+        options |= {} if stock else {"checkpointer": ckpt}
+        trainer = (Trainer if stock else MithrilTrainer)(model, args, None, rows, **options)
+        trainer.add_callback(Stop)
+        trainer.train()
+    trained = [p.float() for p in model.parameters() if p.requires_grad]
+    return {"end": _digest(trained), "restored": getattr(trainer, "restored", None)}

@@ -1,0 +1,301 @@
+"""Lightning's checkpoint as a step's keys, and back, with the hooks in Lightning's own order.
+
+Lightning resumes in two stages. Before it sets up the strategy, it calls the load hooks and loads the
+weights. After `configure_optimizers` and `on_fit_start`, it loads the optimizers and the loops. Hooks may
+reshape the module and the optimizers all the way, so those are checked and filled in the second stage.
+"""
+
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelSummary, Timer
+from lightning.pytorch.trainer import call
+from lightning.pytorch.utilities.model_helpers import is_overridden
+from torch.nn.utils import prune
+
+from mithril_ckpt._native import crc32c
+from mithril_ckpt.checkpointer import Checkpointer
+from mithril_ckpt.errors import StateMismatch, StepNotFound, warn
+from mithril_ckpt.integrations.lightning_hooks import replaced
+from mithril_ckpt.restore.restorer import Restored
+from mithril_ckpt.restore.selection import OWN_OR_FIRST
+from mithril_ckpt.state.markers import PerRank
+from mithril_ckpt.state.modules import Survey, metadata_of
+from mithril_ckpt.state.tensors import PLAIN, is_dtensor
+
+_HOOKS = ("on_save_checkpoint", "on_load_checkpoint", "on_fit_start")
+_SCALARS = (type(None), bool, int, float, str)
+
+
+class Checkpoints:
+    """Describes one fit for its saves, and takes it through both stages of its resume."""
+
+    def __init__(self, trainer: Trainer, callback: Callback, checkpointer: Checkpointer) -> None:
+        self._trainer, self._callback, self._checkpointer = trainer, callback, checkpointer
+        self._restore: Callable[[dict[str, Any]], Restored | None] = checkpointer.restore
+        self._first: Restored | None = None  # What the first stage read.
+        self._checkpoint: dict[str, Any] = {}  # As the load hooks left it.
+        self._pruned: list[list[str]] = []
+        self._edited: set[str] = set()  # Of "model" and "optim", those that a load hook rewrote.
+        self._has_weights = False  # Whether Lightning's own load of the weights succeeded.
+        self._switches_at_start: dict[str, bool] = {}
+
+    def live(self) -> dict[str, Any]:
+        """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
+        return {"model": self._trainer.model, "optim": list(self._trainer.optimizers)}
+
+    def describe(self) -> dict[str, Any]:
+        """Lightning's checkpoint, after everyone's hooks, less what is saved from the live objects."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        weights = module.state_dict()
+        before = [(key, id(value)) for key, value in weights.items()]
+        # A sharded strategy would gather these, or copy them to the host.
+        with (
+            replaced(trainer.strategy, "lightning_module_state_dict", lambda: weights),
+            replaced(trainer.strategy, "optimizer_state", lambda optimizer: optimizer.state_dict()),
+            replaced(trainer.fit_loop, "on_save_checkpoint", dict),  # The loaders' states.
+        ):
+            checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
+        checkpoint["optimizer_states"] = []
+        # These may hold any object, and the script that resumes has built its own.
+        for owner in _owners_of_hyperparameters(trainer):
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_NAME, None)
+            checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
+            given = checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_KEY, None)
+            if type(given) is dict:
+                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = {
+                    key: value for key, value in given.items() if _is_plain([key, value])
+                }
+        # A hook may move the weights: WeightAveraging puts its average in their place.
+        untouched = before == [(key, id(value)) for key, value in weights.items()]
+        places = [key for key, value in checkpoint.items() if value is weights and untouched]
+        return {
+            "checkpoint": {key: value for key, value in checkpoint.items() if key not in places},
+            "weights_at": places,
+            "pruned": [list(pair) for pair in _pruned(module)],
+            "switched": {
+                name: now
+                for name, owner, field in _switches(module)
+                if (now := getattr(owner, field)) != self._switches_at_start.get(name, True)
+            },
+        }
+
+    def load_modules(self, step: int | str | None) -> bool:
+        """The first stage. False if the run is new."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        # Sharded weights can only be filled in place, which Lightning also does ahead of the hooks.
+        sharded = trainer.strategy.restore_checkpoint_after_setup or any(map(is_dtensor, module.parameters()))
+        whole = not sharded and self._has_hooks()
+        state = {"lightning": OWN_OR_FIRST}
+        if whole:
+            state |= {"model": _Weights(module), "optim": OWN_OR_FIRST}
+        self._restore = partial(self._checkpointer.restore, step=step)
+        self._first = first = self._restore(state)
+        if first is None:
+            return False
+        self._pruned = state["lightning"].get("pruned", [])
+        if whole:
+            # What the hooks do cannot be undone. All of this step has been read, so it needs no fall-back.
+            self._restore = partial(self._checkpointer.restore, step=first.step, epoch=first.epoch)
+            self._load_whole(state["lightning"], state["model"].saved, state["optim"])
+        elif not sharded:
+            self._load_around_weights(state["lightning"])
+        return True
+
+    def load_training(self) -> tuple[Restored, dict[str, Any]] | None:
+        """The second stage. Gives the step and its keys, or None if the run is new."""
+        trainer, module = self._trainer, self._trainer.lightning_module
+        self._switches_at_start = {name: getattr(owner, field) for name, owner, field in _switches(module)}
+        if self._first is None:
+            return None
+        if "model" not in self._edited:
+            _prune_again(module, self._pruned)
+        restored, state = self._fill()
+        # Without hooks, only this stage reads the tensors, and so finds that a step is damaged.
+        if not self._checkpoint or (restored.step, restored.epoch) != (self._first.step, self._first.epoch):
+            self._load_around_weights(state["lightning"])
+        switched = state["lightning"].get("switched", {})
+        for name, owner, field in _switches(module):
+            if name in switched:
+                setattr(owner, field, switched[name])
+        self._call(trainer._checkpoint_connector.restore_training_state)
+        self._checkpoint = {}
+        return restored, state
+
+    def _has_hooks(self) -> bool:
+        """Whether anything could look at the weights or the optimizers' state before the second stage."""
+        module = self._trainer.lightning_module
+        others = [
+            each
+            for each in self._trainer.callbacks
+            if each is not self._callback and type(each) not in (ModelSummary, Timer)
+        ]
+        return (
+            any(is_overridden(hook, each, Callback) for each in others for hook in _HOOKS)
+            or any(is_overridden(hook, module, LightningModule) for hook in _HOOKS)
+            or not module.strict_loading
+            or not Survey(module).loads_plainly
+        )
+
+    def _begin(self, saved: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
+        self._checkpoint = checkpoint = saved["checkpoint"] | dict.fromkeys(saved["weights_at"], weights)
+        for owner in _owners_of_hyperparameters(self._trainer):
+            key = owner.CHECKPOINT_HYPER_PARAMS_KEY
+            checkpoint[key] = dict(owner.hparams) | checkpoint.get(key, {})
+        return self._checkpoint
+
+    def _load_around_weights(self, saved: dict[str, Any]) -> None:
+        trainer, connector = self._trainer, self._trainer._checkpoint_connector
+        checkpoint = self._begin(saved, trainer.lightning_module.state_dict())
+        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+        self._call(connector.restore_datamodule, connector.restore_callbacks)
+
+    def _load_whole(self, saved: dict[str, Any], weights: Mapping[str, Any], optimizers: list[Any]) -> None:
+        trainer, module = self._trainer, self._trainer.lightning_module
+        checkpoint = self._begin(saved, _under_live_names(weights, module))
+        checkpoint["optimizer_states"] = list(map(_by_position, optimizers))
+        before = _fingerprint(checkpoint.get("state_dict")), _fingerprint(checkpoint["optimizer_states"])
+        call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
+        # A load hook that follows a save hook's edit is taken to undo it.
+        if "state_dict" in saved["weights_at"] and _fingerprint(checkpoint.get("state_dict")) != before[0]:
+            self._edited.add("model")
+        if "state_dict" in checkpoint:
+            named = checkpoint | {"state_dict": _under_live_names(checkpoint["state_dict"], module)}
+            try:
+                trainer.strategy.load_model_state_dict(named, strict=module.strict_loading)
+                self._has_weights = True
+            except RuntimeError:  # The module may get its shape later, and then the second stage fills it.
+                if "model" in self._edited:
+                    raise
+        connector = trainer._checkpoint_connector
+        self._call(connector.restore_datamodule, connector.restore_callbacks)
+        if _fingerprint(checkpoint.get("optimizer_states")) != before[1]:
+            self._edited.add("optim")
+        else:
+            checkpoint["optimizer_states"] = []
+
+    def _fill(self) -> tuple[Restored, dict[str, Any]]:
+        state = {key: live for key, live in self.live().items() if key not in self._edited}
+        state |= {"lightning": OWN_OR_FIRST, "data": PerRank(None)}
+        try:
+            restored = self._restore(state)
+        except StateMismatch as mismatch:
+            if not self._has_weights or "model" not in state:
+                raise
+            del state["model"]
+            restored = self._restore(state)
+            differences = str(mismatch).partition(": ")[2].rpartition(". ")[0]
+            warn(f"loaded the weights as Lightning does, and the optimizers by position: {differences}")
+        if restored is None:
+            raise StepNotFound("the run was deleted while it was being restored. Start again.")
+        return restored, state
+
+    def _call(self, *stages: Callable[[], None]) -> None:
+        """Methods of Lightning's connector, which take the checkpoint from a field."""
+        connector = self._trainer._checkpoint_connector
+        connector._loaded_checkpoint = self._checkpoint
+        try:
+            for stage in stages:
+                stage()
+        finally:
+            connector._loaded_checkpoint = {}
+
+
+class _Weights:
+    """Takes a module's saved weights, whatever their keys and shapes, and leaves the module alone."""
+
+    def __init__(self, module: LightningModule) -> None:
+        self._module = module
+        self.saved: Any = None
+
+    def state_dict(self) -> dict[str, Any]:
+        """Copies of the tensors that a restore could not make by itself."""
+        canonical = Survey(self._module).canonical
+        return {
+            canonical(key): value.clone()
+            for key, value in self._module.state_dict().items()
+            if torch.is_tensor(value) and type(value) not in PLAIN and not torch.nn.parameter.is_lazy(value)
+        }
+
+    def load_state_dict(self, saved: Any) -> None:
+        saved.update({key: value.cpu() for key, value in saved.items() if type(value) in PLAIN})
+        self.saved = saved
+
+
+def _under_live_names(weights: Mapping[str, Any], module: LightningModule) -> Mapping[str, Any]:
+    """A step's keys lack what `torch.compile` and other wrappers add."""
+    canonical, live = Survey(module).canonical, module.state_dict()
+
+    def renamed(saved: Mapping[str, Any], like: Mapping[str, Any]) -> "OrderedDict[str, Any]":
+        names = {canonical(key): key for key in like}
+        return OrderedDict((names.get(canonical(key), key), value) for key, value in saved.items())
+
+    named: Any = renamed(weights, live)
+    named._metadata = renamed(metadata_of(weights), metadata_of(live))
+    return named
+
+
+def _by_position(saved: Any) -> Any:
+    """An optimizer's state as its own `state_dict` gives it."""
+    if not isinstance(saved, dict) or not saved.keys() >= {"state", "param_groups"}:
+        return saved
+    names = [name for group in saved["param_groups"] for name in group["params"]]
+    numbers = {name: number for number, name in enumerate(names)}
+    states = {numbers.get(name, name): state for name, state in saved["state"].items()}
+    groups = [group | {"params": [numbers[n] for n in group["params"]]} for group in saved["param_groups"]]
+    return saved | {"state": states | saved.get("other_state", {}), "param_groups": groups}
+
+
+def _fingerprint(value: Any) -> Any:
+    """Differs after any edit. A write through `.data` does not count as a tensor's new version."""
+    if isinstance(value, Mapping):
+        return {key: _fingerprint(member) for key, member in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_fingerprint, value))
+    if not torch.is_tensor(value):
+        return value if type(value) in _SCALARS else id(value)
+    if type(value) not in PLAIN or value.layout is not torch.strided or value.is_quantized or value.is_meta:
+        return id(value), value._version
+    data = value.detach().cpu().resolve_conj().contiguous().view(-1)
+    return value.dtype, value.shape, data.numel() and crc32c(data.view(torch.uint8).numpy().data)
+
+
+def _is_plain(value: Any) -> bool:
+    if type(value) is dict:
+        return _is_plain(list(value.items()))
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SCALARS
+
+
+def _owners_of_hyperparameters(trainer: Trainer) -> list[Any]:
+    owners = (trainer.lightning_module, getattr(trainer, "datamodule", None))
+    return [owner for owner in owners if owner is not None and owner.hparams]
+
+
+def _switches(root: LightningModule) -> Iterator[tuple[str, Any, str]]:
+    """What freezing sets and no `state_dict` holds: a name, the object and its field."""
+    for name, module in root.named_modules():
+        for key, parameter in module._parameters.items():
+            if parameter is not None:
+                yield f"{name}.{key}", parameter, "requires_grad"
+        if "track_running_stats" in vars(module):
+            yield name, module, "track_running_stats"
+
+
+def _pruned(root: LightningModule) -> Iterator[tuple[str, str]]:
+    """The module and the name of each tensor that `torch.nn.utils.prune` masks."""
+    for name, module in root.named_modules():
+        for hook in module._forward_pre_hooks.values():
+            if isinstance(hook, prune.BasePruningMethod):
+                yield name, hook._tensor_name
+
+
+def _prune_again(root: LightningModule, pruned: list[list[str]]) -> None:
+    """With masks of ones, for the restore to fill."""
+    modules = dict(root.named_modules())
+    for name, tensor in pruned:
+        if name in modules and tensor in modules[name]._parameters:
+            prune.identity(modules[name], tensor)
