@@ -12,6 +12,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.planner import WriteItem
 
 from mithril_ckpt.convert.dcp_keys import nested
+from mithril_ckpt.convert.private import NOTE, note_of
 from mithril_ckpt.convert.selection import Selection
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState
 from mithril_ckpt.restore.saved import SavedTensor
@@ -84,6 +85,8 @@ def write_dcp(selection: Selection, folder: Path) -> None:
         if "duplicated flatten key" not in str(error):
             raise
         raise UnsupportedState(f"two keys have one name in DCP ({error}). Use another --format.") from None
+    if private := selection.private_keys():
+        (folder / NOTE).write_text(note_of(private))
 
 
 def read_dcp(folder: Path) -> dict[Any, Any]:

@@ -1,6 +1,7 @@
 """Writes a step as safetensors, Zarr, DCP or a `torch.save` file."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -9,6 +10,7 @@ from pathlib import Path
 import torch
 
 from mithril_ckpt.convert.extras import require
+from mithril_ckpt.convert.private import NOTE, note_of
 from mithril_ckpt.convert.publish import publishing
 from mithril_ckpt.convert.selection import Selection
 from mithril_ckpt.convert.step import OpenStep, name_of, nbytes_of
@@ -61,7 +63,7 @@ def export(
             from mithril_ckpt.convert.dcp_files import write_dcp
 
             write_dcp(selection, draft)
-    selection.warn()
+    selection.warn(only_tensors=kind in ("safetensors", "zarr"))
     return Exported(key, len(written), total_bytes)
 
 
@@ -73,7 +75,8 @@ def _write_safetensors(selection: Selection, draft: Path, max_shard_bytes: int |
     names = {tensor.path: name_of(selection.relative(tensor), ".") for tensor in selection.tensors}
     _check_safetensors(selection.tensors, list(names.values()))
     # As the library's `save_model` does: a tied tensor is stored once, and the metadata names its twins.
-    twins = [(names[path], owner) for path, owner in selection.owners().items() if owner != path]
+    owners = selection.owners()
+    twins = [(names[path], owner) for path, owner in owners.items() if owner != path]
     shards = _shards(selection.distinct(), max_shard_bytes)
     weight_map = {}
     for number, shard in enumerate(shards, 1):
@@ -81,6 +84,10 @@ def _write_safetensors(selection: Selection, draft: Path, max_shard_bytes: int |
         file = draft if max_shard_bytes is None else draft / f"model{suffix}.safetensors"
         here = {tensor.path for tensor in shard}
         metadata = {name: names[owner] for name, owner in twins if owner in here} | {"format": "pt"}
+        if private := [
+            [names[t.path]] for t in selection.tensors if owners[t.path] in here and selection.is_private(t)
+        ]:
+            metadata[NOTE] = note_of(private)
         try:
             save_file({names[tensor.path]: selection.whole(tensor) for tensor in shard}, file, metadata)
         except SafetensorError as error:
@@ -102,7 +109,7 @@ def _check_safetensors(tensors: list[SavedTensor], names: list[str]) -> None:
     for tensor, name in zip(tensors, names, strict=True):
         if (other := taken.setdefault(name, tensor)) is not tensor:
             raise UnsupportedState(f"{show(other.path)} and {show(tensor.path)} both become {name!r}. {cure}")
-        reserved = name == "__metadata__" or (name == "format" and tensor.alias_of)
+        reserved = name == "__metadata__" or (name in ("format", NOTE) and tensor.alias_of)
         if reserved or name.encode(errors="replace").decode() != name:
             raise UnsupportedState(f"safetensors cannot give {show(tensor.path)} the name {name!r}. {cure}")
     for dtype, tensor in {tensor.dtype: tensor for tensor in tensors}.items():
@@ -141,6 +148,9 @@ def _write_torch(selection: Selection, draft: Path) -> None:
     owners, by_path = selection.owners(), {tensor.path: tensor for tensor in selection.tensors}
     read_once = cache(selection.whole)
     state = selection.tree(lambda tensor: read_once(by_path[owners[tensor.path]]))
+    if type(state) in (dict, OrderedDict) and (private := selection.private_keys()):
+        state = state if type(state) is OrderedDict else OrderedDict(state)  # A dict takes no attribute.
+        setattr(state, NOTE, note_of(private))
     with open(draft, "xb") as file:
         try:
             torch.save(state, file)

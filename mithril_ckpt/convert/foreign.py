@@ -7,15 +7,23 @@ import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from mithril_ckpt.convert.extras import require
+from mithril_ckpt.convert.private import NOTE, marked, paths_in
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, UnsupportedState, warn
+from mithril_ckpt.state.markers import PerRank
 from mithril_ckpt.state.modules import WRAPPER_NAMES
 
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+
+
+class _Read(NamedTuple):
+    kind: str
+    content: Any
+    private: list[list[str]]
 
 
 def read_foreign(
@@ -23,7 +31,7 @@ def read_foreign(
 ) -> tuple[str, dict[Any, Any]]:
     """The format's name and the state. Files are mapped, not read, where their library can do that."""
     try:
-        kind, content = _read(source, trust_pickle)
+        kind, content, private = _read(source, trust_pickle)
     except CheckpointError:
         raise
     except Exception as error:  # Each library has its own ways to refuse a bad file.
@@ -35,11 +43,14 @@ def read_foreign(
         raise InvalidArgument(f"{source} is empty, so there is nothing to import")
     if key is None and (_is_weights(content) or not isinstance(content, Mapping)):
         key = "model"
-    state = _canonical(content if key is None else {key: content}, strip_prefix)
-    return kind, dict(state)
+    if key is None and [] in private:
+        private = [[str(name)] for name in content]
+    for path in private:
+        content = marked(content, path)
+    return kind, dict(_canonical(content if key is None else {key: content}, strip_prefix))
 
 
-def _read(source: Path, trust_pickle: bool) -> tuple[str, Any]:
+def _read(source: Path, trust_pickle: bool) -> _Read:
     if source.is_dir():
         if (source / ".metadata").is_file():
             if not trust_pickle:
@@ -49,7 +60,8 @@ def _read(source: Path, trust_pickle: bool) -> tuple[str, Any]:
                 )
             from mithril_ckpt.convert.dcp_files import read_dcp
 
-            return "dcp", read_dcp(source)
+            note = source / NOTE
+            return _Read("dcp", read_dcp(source), paths_in(note.read_text() if note.exists() else None))
         source = _entry_of(source)
     if source.name.endswith(".index.json"):
         return _read_shards(source)
@@ -81,35 +93,37 @@ def _entry_of(folder: Path) -> Path:
     raise InvalidArgument(f"{folder} holds no safetensors, torch.save or DCP checkpoint")
 
 
-def _read_shards(index: Path) -> tuple[str, dict[str, Any]]:
+def _read_shards(index: Path) -> _Read:
     weight_map: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
-    kind, shards = "safetensors", {}
+    kind, shards, private = "safetensors", {}, []
     for name in dict.fromkeys(weight_map.values()):
         if "/" in name:
             raise Damaged(f"{index} names the shard {name!r}, which is not a file beside it")
-        kind, shards[name] = _read_file(index.parent / name)
+        kind, shards[name], own = _read_file(index.parent / name)
+        private += own
     for key, name in weight_map.items():
         if key not in shards[name]:
             raise Damaged(f"{index} says that {key!r} is in {name}, but it is not")
     unlisted = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
-    return kind, unlisted | {key: shards[name][key] for key, name in weight_map.items()}
+    return _Read(kind, unlisted | {key: shards[name][key] for key, name in weight_map.items()}, private)
 
 
-def _read_file(file: Path) -> tuple[str, Any]:
+def _read_file(file: Path) -> _Read:
     """By its content: a suffix such as .bin or .ckpt says nothing."""
     if file.exists() and not file.is_file():
         raise InvalidArgument(f"{file} is not a regular file")
     with open(file, "rb") as stream:
         head = stream.read(9)
     if head[8:] == b"{" and not head.startswith(b"PK\3\4"):
-        return "safetensors", _read_safetensors(file)
+        return _read_safetensors(file)
     if not head.startswith((b"PK\3\4", b"\x80")):
         raise Damaged(f"{file} is neither a safetensors file nor one from torch.save")
     try:
         if zipfile.is_zipfile(file):
-            return "torch", torch.load(str(file), map_location="cpu", weights_only=True, mmap=True)
-        with open(file, "rb") as stream:
-            return "torch", torch.load(stream, map_location="cpu", weights_only=True)
+            content = torch.load(str(file), map_location="cpu", weights_only=True, mmap=True)
+        else:
+            with open(file, "rb") as stream:
+                content = torch.load(stream, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         raise UnsupportedState(
@@ -117,9 +131,10 @@ def _read_file(file: Path) -> tuple[str, Any]:
             "that could run code. If you trust the file, load it in your own script and pass the parts that "
             "you need to Checkpointer.save."
         ) from None
+    return _Read("torch", content, paths_in(getattr(content, NOTE, None)))
 
 
-def _read_safetensors(file: Path) -> dict[str, torch.Tensor]:
+def _read_safetensors(file: Path) -> _Read:
     require("safetensors", "an import from safetensors")
     from safetensors import safe_open
 
@@ -128,7 +143,8 @@ def _read_safetensors(file: Path) -> dict[str, torch.Tensor]:
         metadata = stored.metadata() or {}
     # The library's `save_model` and our export name each dropped twin of a tied tensor here.
     twins = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors and name != "format"}
-    return tensors | {name: tensor for name, tensor in twins.items() if name not in tensors}
+    tensors |= {name: tensor for name, tensor in twins.items() if name not in tensors}
+    return _Read("safetensors", tensors, paths_in(metadata.get(NOTE)))
 
 
 def _is_weights(value: Any) -> bool:
@@ -137,10 +153,14 @@ def _is_weights(value: Any) -> bool:
         isinstance(value, Mapping)
         and bool(value)
         and all(
-            isinstance(name, str) and (torch.is_tensor(member) or name.endswith("_extra_state"))
+            isinstance(name, str) and (torch.is_tensor(_unmarked(member)) or name.endswith("_extra_state"))
             for name, member in value.items()
         )
     )
+
+
+def _unmarked(value: Any) -> Any:
+    return value.value if isinstance(value, PerRank) else value
 
 
 def _canonical(value: Any, prefix: str) -> Any:
@@ -149,6 +169,8 @@ def _canonical(value: Any, prefix: str) -> Any:
     def rename(name: str) -> str:
         return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES).removeprefix(prefix)
 
+    if isinstance(value, PerRank):
+        return PerRank(_canonical(value.value, prefix))
     if not _is_weights(value):
         if type(value) in (dict, OrderedDict):
             value.update({key: _canonical(member, prefix) for key, member in value.items()})

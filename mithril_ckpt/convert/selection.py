@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from mithril_ckpt.convert.step import Bytes, OpenStep, name_of, nbytes_of, slab_shape, slabs
+from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of
+from mithril_ckpt.convert.step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
 from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
@@ -35,14 +36,24 @@ class Selection:
         self.progress: Callable[[int], None] = lambda nbytes: None
         self._stored = {tensor.path: tensor for tensor in step.tensors}
         self._overflowed: dict[Path, None] = {}
+        self._contents = Contents(step.saved, prefix)
+        self._private = self._contents.private()
         self.tensors = [
             tensor._replace(dtype=dtype) if dtype and _is_castable(tensor) else tensor
             for tensor in step.tensors
-            if tensor.path[: len(prefix)] == prefix
+            if is_under(tensor.path, prefix)
         ]
 
     def relative(self, tensor: SavedTensor) -> Path:
         return tensor.path[len(self._prefix) :] or tensor.path[-1:]
+
+    def private_keys(self) -> list[list[Any]]:
+        """The keys that lead to each value of `tree` that is one rank's own."""
+        paths = (path[len(self._prefix) :] for path in self._private.values())
+        return [[key_for(part, ()) for part in path] for path in paths]
+
+    def is_private(self, tensor: SavedTensor) -> bool:
+        return is_under_any(tensor.path, self._private)
 
     def owners(self) -> dict[Path, Path]:
         """For each tensor, the first one in the selection that is tied to it: usually itself."""
@@ -93,16 +104,17 @@ class Selection:
             tree = tree[key_for(part, ())]
         return _picklable(tree)
 
-    def warn(self) -> None:
+    def warn(self, *, only_tensors: bool) -> None:
         """Say where the output is not simply what was saved."""
-        private = [tensor.path for tensor in self.tensors if self.step.differs_by_rank(tensor)]
-        for paths, what in (
-            (private, "differed between ranks, and only the lowest rank's value is exported"),
-            (list(self._overflowed), "had values too large for the new dtype, which became infinite"),
-        ):
-            if paths:
-                more = f" and {len(paths) - 3} more" if len(paths) > 3 else ""
-                warn(f"{', '.join(repr(name_of(path)) for path in paths[:3])}{more} {what}")
+        if self.step.saved.world > 1:
+            warn_of(
+                self._private,
+                "differed between ranks or are per rank, and only the lowest rank's is exported",
+            )
+        if only_tensors:
+            leaves = (leaf.path for leaf in self._contents.leaves())
+            warn_of(leaves, "are left out, since this format holds only tensors. --format torch keeps them.")
+        warn_of(self._overflowed, "had values too large for the new dtype, which became infinite")
         for detour in self.step.pieces.detours.values():
             warn(f"read from another copy instead of {detour}")
 

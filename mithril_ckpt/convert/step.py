@@ -143,19 +143,6 @@ class OpenStep:
         keys = ", ".join(repr(text_of(part)) for part in self.keys()[:20]) or "no keys"
         raise StepNotFound(f"{self.snapshot} has no key {key!r}; at the top it has {keys}")
 
-    def differs_by_rank(self, tensor: SavedTensor) -> bool:
-        """Whether ranks kept values of their own under this path, of which only the lowest rank's is read."""
-        seen = set()
-        for rank in self.saved.representatives if self.saved.world > 1 else ():
-            manifest = self.saved.manifest(rank)
-            if (number := manifest.index.get(tensor.path)) is not None:
-                entry = manifest.entries[number]
-                if entry.role != "plain":
-                    return entry.role == "per_rank"
-                if entry.spread is None and manifest.contents:
-                    seen.add((entry.shape, manifest.contents[number]))
-        return len(seen) > 1
-
     def close(self) -> None:
         self.pieces.close()
 

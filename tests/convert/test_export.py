@@ -85,10 +85,10 @@ def test_a_whole_state_goes_to_torch_and_dcp_and_says_what_it_leaves_out(tmp_pat
 
     root, gathered = sharded
     for kind in ("torch", "dcp"):
-        with pytest.warns(mc.CheckpointWarning, match="'private/mine' differed between ranks"):
+        with pytest.warns(mc.CheckpointWarning, match="'private/mine', 'rng' differed between ranks"):
             mithril("export", root, tmp_path / kind, "--format", kind)
     state = torch.load(tmp_path / "torch", weights_only=False)
-    assert_same(state, mc.load(root))
+    assert_same(dict(state), mc.load(root))
     assert state["model"]["3.weight"].data_ptr() == state["model"]["0.weight"].data_ptr()
     model = tied_model(seed=1)
     optimizer = torch.optim.AdamW(model.parameters(), lr=5)

@@ -1,0 +1,84 @@
+"""What a step holds besides whole tensors, from its manifests alone. No torch."""
+
+from collections.abc import Container, Iterable, Iterator
+
+from mithril_ckpt.convert.step import name_of
+from mithril_ckpt.errors import warn
+from mithril_ckpt.format.tree import ARRAYS, MAPPINGS, SEQUENCES, WRAPPERS, Path, tag_of
+from mithril_ckpt.restore.items import Item, Items
+from mithril_ckpt.restore.saved import SavedState
+
+_MARKED = ("per_rank", "rng")
+_SHOWN = 8
+
+
+class Contents:
+    """The values under `prefix`."""
+
+    def __init__(self, saved: SavedState, prefix: Path) -> None:
+        self._items, self._prefix = Items(saved, None), prefix
+        self._tops = [top for key in prefix[:1] or self._items.all_keys() if (top := self._items.top(key))]
+
+    def leaves(self) -> list[Item]:
+        """Whatever is neither a tensor nor a container. A sequence of JSON's scalars counts as one."""
+        return [leaf for top in self._tops for leaf in self._leaves(top) if is_under(leaf.path, self._prefix)]
+
+    def private(self) -> dict[Path, Path]:
+        """The values that are per rank, or that differed between ranks.
+
+        Each gives the path that a rank must take or leave as a whole. For an unmarked value that is the
+        optimizer around it, or the largest part of the state that has no tensor in common between ranks.
+        """
+        return {path: whole for top in self._tops for path, whole in self._private(top, None)}
+
+    def _inside(self, item: Item) -> list[Item]:
+        tag = tag_of(item.node)
+        if tag in WRAPPERS:
+            return [self._items.inner(item)]
+        members = self._items.members(item).values() if tag in MAPPINGS or tag in SEQUENCES else ()
+        return [one for one in members if one.path[: len(self._prefix)] == self._prefix[: len(one.path)]]
+
+    def _leaves(self, item: Item) -> Iterator[Item]:
+        tag = tag_of(item.node)
+        if tag in SEQUENCES and not any(tag_of(one.node) for one in self._items.members(item).values()):
+            yield item
+        elif tag in MAPPINGS or tag in SEQUENCES or (tag in WRAPPERS and tag != "rng"):
+            for member in self._inside(item):
+                yield from self._leaves(member)
+        elif tag not in ARRAYS:
+            yield item
+
+    def _private(self, item: Item, owner: Item | None) -> Iterator[tuple[Path, Path]]:
+        tag = tag_of(item.node)
+        if tag in _MARKED:
+            yield item.path, item.path
+        elif item.rivals and self._items.dissenter(item) is not None:
+            yield item.path, (owner or item).path
+        else:
+            if owner is None and item.rivals and (self._is_optimizer(item) or not self._has_common(item)):
+                owner = item
+            for member in self._inside(item):
+                yield from self._private(member, owner)
+
+    def _is_optimizer(self, item: Item) -> bool:
+        return tag_of(item.node) in MAPPINGS and self._items.members(item).keys() >= {"state", "param_groups"}
+
+    def _has_common(self, item: Item) -> bool:
+        tag = tag_of(item.node)
+        if tag in ARRAYS:
+            return self._items.dissenter(item) is None
+        return tag not in _MARKED and any(map(self._has_common, self._inside(item)))
+
+
+def is_under(path: Path, prefix: Path) -> bool:
+    return path[: len(prefix)] == prefix
+
+
+def is_under_any(path: Path, prefixes: Container[Path]) -> bool:
+    return any(path[:depth] in prefixes for depth in range(1, len(path) + 1))
+
+
+def warn_of(paths: Iterable[Path], what: str) -> None:
+    if names := list(dict.fromkeys(repr(name_of(path)) for path in paths)):
+        more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
+        warn(f"{', '.join(names[:_SHOWN])}{more} {what}")
