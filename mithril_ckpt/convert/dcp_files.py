@@ -10,12 +10,15 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.planner import WriteItem
+from torch.overrides import TorchFunctionMode
 
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.convert.private import NOTE, note_of
-from mithril_ckpt.convert.selection import Selection
+from mithril_ckpt.convert.selection import Selection, in_order
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState
+from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.restore.saved import SavedTensor
+from mithril_ckpt.state.tensors import order_of
 
 
 class _LazyPlanner(dcp.DefaultSavePlanner):
@@ -34,7 +37,7 @@ class _LazyPlanner(dcp.DefaultSavePlanner):
     def resolve_data(self, write_item: WriteItem) -> torch.Tensor | BytesIO:
         value = self.state_dict[write_item.index.fqn]
         if id(value) in self._unread:
-            return self._selection.whole(self._unread[id(value)][1])
+            return self._selection.strided(self._unread[id(value)][1])
         if torch.is_tensor(value) and (value.layout is not torch.strided or value.is_quantized):
             name = write_item.index.fqn
             raise UnsupportedState(f"DCP cannot hold the sparse or quantized {name!r}. Use --format torch.")
@@ -44,7 +47,7 @@ class _LazyPlanner(dcp.DefaultSavePlanner):
     def _filled(self, value: Any) -> Any:
         """DCP pickles some containers whole, such as tuples, with any tensors in them."""
         if id(value) in self._unread:
-            return self._selection.whole(self._unread[id(value)][1])
+            return self._selection.strided(self._unread[id(value)][1])
         if isinstance(value, dict):
             value.update({key: self._filled(member) for key, member in value.items()})
         elif type(value) in (list, tuple):
@@ -52,6 +55,21 @@ class _LazyPlanner(dcp.DefaultSavePlanner):
         elif hasattr(value, "maxlen"):
             return type(value)(map(self._filled, value), value.maxlen)
         return value
+
+
+class _Orders(TorchFunctionMode):
+    """DCP's files keep strides and its metadata does not, so they show only as its reader copies a shard."""
+
+    def __init__(self) -> None:
+        self._by_storage: dict[int, Shape] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.copy_ and (order := order_of(args[1])):
+            self._by_storage[args[0].untyped_storage().data_ptr()] = order
+        return func(*args, **kwargs or {})
+
+    def of(self, filled: torch.Tensor) -> Shape:
+        return self._by_storage.get(filled.untyped_storage().data_ptr(), ())
 
 
 @contextmanager
@@ -93,14 +111,17 @@ def read_dcp(folder: Path) -> dict[Any, Any]:
     """Unpickles, and so runs whatever the folder's author put there."""
     reader = dcp.FileSystemReader(folder)
     metadata = reader.read_metadata()
-    flat = {
+    flat: dict[str, Any] = {
         name: torch.empty(stored.size, dtype=stored.properties.dtype)
         if isinstance(stored, dcp.TensorStorageMetadata)
         else None
         for name, stored in metadata.state_dict_metadata.items()
     }
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    with _in_one_process():
+    tensors = [name for name, value in flat.items() if value is not None]
+    with _in_one_process(), _Orders() as orders:
         dcp.load(flat, storage_reader=reader, planner=planner, no_dist=True)
+    for name in tensors:
+        flat[name] = in_order(flat[name], orders.of(flat[name]))
     paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
     return nested(flat, paths)

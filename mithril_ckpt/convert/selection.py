@@ -83,6 +83,10 @@ class Selection:
             start = stop
         return data.view(dtype).view(tensor.shape)
 
+    def strided(self, tensor: SavedTensor) -> torch.Tensor:
+        """Whole, and in the order in memory that it was saved from."""
+        return in_order(self.whole(tensor), self.step.saved.order_of(tensor.path))
+
     def tree(self, stand_in: Callable[[SavedTensor], Any]) -> Any:
         """The selection as `mc.load` gives it, but with `stand_in(tensor)` in the place of each tensor."""
         items = Items(self.step.saved, None)
@@ -160,6 +164,16 @@ class _Outline(Values):
         if item.node == TENSOR and not shadowed and item.path in self._tensors:
             return self._replace(self._tensors[item.path])
         return super().plan(live, item, mode)
+
+
+def in_order(tensor: torch.Tensor, order: Shape) -> torch.Tensor:
+    """A row-major tensor's values, with the dimensions from outermost to innermost as given."""
+    if not order:
+        return tensor
+    ordered = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype)
+    # As bytes, because some dtypes have no copy kernel.
+    ordered.unsqueeze(-1).view(torch.uint8).copy_(tensor.unsqueeze(-1).view(torch.uint8))
+    return ordered
 
 
 def _is_castable(tensor: SavedTensor) -> bool:
