@@ -16,7 +16,7 @@ from mithril_ckpt import _native
 from mithril_ckpt.agent.registry import agents, await_exit
 from mithril_ckpt.bench.launch import launch
 from mithril_ckpt.bench.results import Outcome
-from mithril_ckpt.bench.settings import ROWS, Order, Settings
+from mithril_ckpt.bench.settings import LEAST_BYTES, ROWS, Order, Settings
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from mithril_ckpt.tiers.region import available_bytes
 from mithril_ckpt.tiers.roots import canonical, open_store
@@ -24,6 +24,7 @@ from mithril_ckpt.tiers.roots import canonical, open_store
 # In states: the contenders of a row all hold their buffers and checkpoints at once.
 _MEMORY_STATES = 8
 _DISK_STATES = 10
+_SUGGESTED_SHARE = 0.9  # Of what fits now: less may be free when the command is run again.
 
 
 def run(
@@ -86,15 +87,20 @@ def _make_folder(root: str) -> str:
 
 
 def _check_room(settings: Settings, folder: str) -> None:
-    for states, free_bytes, kind, what in (
+    states, free_bytes, kind, what = min(
         (_MEMORY_STATES, available_bytes(), OutOfMemory, "memory"),
         (_DISK_STATES, shutil.disk_usage(folder).free, StorageError, f"space in {os.path.dirname(folder)}"),
-    ):
-        if states * settings.size_bytes > free_bytes:
-            raise kind(
-                f"the benchmark needs free {what} for {states} times --size, and there is "
-                f"{free_bytes / 1e9:.1f} GB. Give --size {free_bytes // states // 10**6}MB or less."
-            )
+        key=lambda room: room[1] / room[0],
+    )
+    if states * settings.size_bytes <= free_bytes:
+        return
+    fits_bytes = int(_SUGGESTED_SHARE * free_bytes / states)
+    size = f"{fits_bytes // 10**6}MB" if fits_bytes >= 10**7 else f"{fits_bytes // 1000}kB"
+    cure = f"Give --size {size} or less." if fits_bytes >= LEAST_BYTES * settings.ranks else "Free some."
+    raise kind(
+        f"the benchmark needs free {what} for {states} times --size, and there is "
+        f"{free_bytes / 1e9:.1f} GB. {cure}"
+    )
 
 
 def _end_agents(sockets: Path) -> None:

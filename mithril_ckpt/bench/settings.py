@@ -9,7 +9,7 @@ from mithril_ckpt.errors import InvalidArgument
 ROWS = ("snapshot", "overlap", "small", "disk", "restore", "peer", "remote", "training", "memory")
 MIXES = ("gpt2", "small", "large")
 GPT2_BYTES = 1_493_278_288  # GPT-2 small with its AdamW state.
-_LEAST_BYTES = 100_000
+LEAST_BYTES = 100_000
 
 
 class Settings(Struct, frozen=True):
@@ -34,8 +34,8 @@ class Settings(Struct, frozen=True):
         for name, least in (("ranks", 1), ("repeats", 1), ("saves", 10)):
             if getattr(self, name) < least:
                 raise InvalidArgument(f"--{name} must be {least} or more, not {getattr(self, name)}")
-        if self.size_bytes < _LEAST_BYTES * self.ranks:
-            raise InvalidArgument(f"--size must be at least {_LEAST_BYTES // 1000} kB for each rank")
+        if self.size_bytes < LEAST_BYTES * self.ranks:
+            raise InvalidArgument(f"--size must be at least {LEAST_BYTES // 1000} kB for each rank")
 
 
 class Order(Struct, frozen=True):

@@ -16,7 +16,7 @@ from mithril_ckpt.bench.results import Report
 from mithril_ckpt.bench.settings import ROWS
 from mithril_ckpt.cli.common import parse_size
 from mithril_ckpt.cli.main import app
-from mithril_ckpt.errors import InvalidArgument, OutOfMemory
+from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from tests.support.agents import eventually
 
 BENCH = [sys.executable, "-m", "mithril_ckpt", "bench"]
@@ -96,7 +96,7 @@ def test_a_run_that_is_told_to_stop_leaves_nothing(root):
     [
         (["--size", "big"], InvalidArgument, "not a size"),
         (["--size", "1kB"], InvalidArgument, "at least 100 kB"),
-        (["--size", "999999GB"], OutOfMemory, "Give --size"),
+        (["--size", "999999GB"], OutOfMemory | StorageError, "Give --size"),
         (["--rows", "disk,tape"], InvalidArgument, "'tape'"),
         (["--mix", "bert"], InvalidArgument, "gpt2, small, large"),
         (["--device", "tpu"], InvalidArgument, "cpu, cuda"),
