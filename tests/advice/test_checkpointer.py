@@ -2,6 +2,7 @@
 
 import os
 import signal
+import socket
 import time
 import warnings
 from contextlib import ExitStack, suppress
@@ -9,6 +10,7 @@ from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
+import psutil
 import pytest
 import torch
 import torch.distributed as dist
@@ -19,7 +21,7 @@ from mithril_ckpt.format import paths
 from mithril_ckpt.restore import pins
 from mithril_ckpt.tiers.root import Root
 from tests.advice.following import refused, stores
-from tests.support.agents import agent_of
+from tests.support.agents import agent_of, eventually
 from tests.support.commands import mithril
 from tests.support.runs import (
     NEVER,
@@ -74,6 +76,20 @@ def test_a_variable_is_changed(monkeypatch, sockets, name, wrong, advice, right)
         stores("run")
     monkeypatch.setenv(name, right.format(sockets=sockets)) if right else monkeypatch.delenv(name)
     stores("run")
+
+
+def test_metrics_get_a_free_address(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        monkeypatch.setenv("MITHRIL_METRICS", str(taken.getsockname()[1]))
+        with mc.Checkpointer("run") as ckpt:
+            save_steps(ckpt, [1]).wait()
+            eventually(lambda: "Set a free address" in mithril("status", "run", "--json"))
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = free.getsockname()
+        monkeypatch.setenv("MITHRIL_METRICS", str(address[1]))
+        with mc.Checkpointer("run"):
+            agent = psutil.Process(agent_of().pid)
+            eventually(lambda: address in [each.laddr for each in agent.net_connections()])
 
 
 @pytest.mark.skipif(os.geteuid(), reason="only root can give a folder away")
@@ -329,7 +345,7 @@ def test_absent_replicas_are_fenced_and_the_fenced_join_a_newer_generation():
             save_steps(present, [1])
         present.fence(1)
         present.join(store, replica=0, members=[0], generation=1)
-        save_steps(present, [1]).wait()
+        save_steps(present, [1]).wait(timeout=60)
         assert_holds(mc.load("run"), 1)
 
         absent.join(store, replica=1, members=[0, 1], generation=0)
@@ -338,5 +354,5 @@ def test_absent_replicas_are_fenced_and_the_fenced_join_a_newer_generation():
         for replica, ckpt in enumerate((present, absent)):
             ckpt.join(store, replica=replica, members=[0, 1], generation=2)
         for handle in [save_steps(ckpt, [2]) for ckpt in (present, absent)]:
-            handle.wait()
+            handle.wait(timeout=60)
     assert_holds(mc.load("run"), 2)

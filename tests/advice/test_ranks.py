@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 
 import mithril_ckpt as mc
 from tests.advice.following import refused, stores
-from tests.support.agents import kill_agents
+from tests.support.agents import eventually, kill_agents
 from tests.support.processes import Launcher
 from tests.support.runs import assert_holds, committed, save_steps
 from tests.support.sameness import assert_same
@@ -123,13 +123,18 @@ def local_sgd_and_its_model_are_each_per_rank(me):
     assert_same(*([value.state_dict() for value in one.values()] for one in (live, state)))
 
 
+def impatience(handle):
+    with refused("is not complete") as caught:
+        handle.wait(timeout=0.05)
+    return str(caught.value)
+
+
 def all_ranks_save_the_same_steps(me):
     with mc.Checkpointer("run") as ckpt:
         save_steps(ckpt, [1]).wait()
         if dist.get_rank() == 0:
             handle = save_steps(ckpt, [2])
-            with refused(r"Every rank must call save\(\) with the same steps"):
-                handle.wait(timeout=2)
+            eventually(lambda: "Every rank must call save() with the same steps" in impatience(handle))
         dist.barrier()
         (handle if dist.get_rank() == 0 else save_steps(ckpt, [2])).wait()
         handle = save_steps(ckpt, [3 + dist.get_rank()])

@@ -233,7 +233,7 @@ def stepped(seed, names="ab"):
 
 
 def moments(*optimizers):
-    return [one.state[p]["exp_avg"] for one in optimizers for g in one.param_groups for p in g["params"]]
+    return [one.state[p].get("exp_avg") for one in optimizers for g in one.param_groups for p in g["params"]]
 
 
 def test_merged_optimizers_get_their_model():
@@ -254,16 +254,24 @@ def test_an_optimizer_is_restored_beside_its_module():
     assert_same(moments(live), moments(optimizer))
 
 
-def test_the_optimizers_of_pipeline_ranks_are_saved_as_merged():
+@pytest.mark.parametrize(
+    ("trained", "advice"), [(True, "in mc.Merged under a name"), (False, "save the optimizer in mc.Merged")]
+)
+def test_the_optimizers_of_pipeline_ranks_are_saved_as_merged(trained, advice):
     ranks, (model, whole) = [stepped(1, "a"), stepped(2, "b")], stepped(3)
+    for _, part in ranks:
+        part.param_groups[0]["lr"] = 0.5
+        if not trained:
+            part.state.clear()
 
     def resume(mark):
         images = save_ranks([{"model": mc.Merged([stage]), "optim": mark(part)} for stage, part in ranks])
         images.restore({"model": model, "optim": whole})
 
-    with refused("mc.Merged"):
+    with refused(advice):
         resume(lambda part: part)
     resume(lambda part: mc.Merged([part]))
+    assert whole.param_groups[0]["lr"] == 0.5
     assert_same(moments(whole), moments(*(part for _, part in ranks)))
 
 

@@ -1,14 +1,17 @@
 """Advice about roots, disks, buckets and damage."""
 
 import os
+import resource
 import shutil
 import subprocess
 import tempfile
 from pathlib import Path
 
+import psutil
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.state import capture
 from tests.advice.following import refused, stores
 from tests.support.agents import in_agents
 from tests.support.proxy import FaultyProxy, refusal
@@ -255,3 +258,40 @@ def test_slots_are_made_to_fit_in_memory(tmp_path, monkeypatch, advice, slots, s
     with mc.Checkpointer("run", slots=slots) as ckpt:
         save_steps(ckpt, [1], size)
     assert_holds(mc.load("run"), 1)
+
+
+def job_under_a_limit(me, root, limit, advice, slots, size):
+    """The agent starts first, so the limit is the trainer's alone."""
+    process, before = psutil.Process(), resource.getrlimit(limit)
+    state = state_at(1, size)
+    with refused(advice), mc.Checkpointer(root, slots=slots) as ckpt:
+        ckpt.restore({})
+        tight = (
+            process.num_fds() + 10
+            if limit == resource.RLIMIT_NOFILE
+            else process.memory_info().vms + (60 << 20)
+        )
+        resource.setrlimit(limit, (tight, before[1]))
+        ckpt.save(1, state)
+    resource.setrlimit(limit, before)
+    with mc.Checkpointer(root, slots=slots) as ckpt:
+        ckpt.save(1, state)
+
+
+@pytest.mark.parametrize(
+    ("limit", "advice", "slots", "size"),
+    [(resource.RLIMIT_NOFILE, "`ulimit -n`", 20, 1000), (resource.RLIMIT_AS, "`ulimit -v`", 2, 1 << 24)],
+)
+def test_a_trainers_limit_is_raised(launch, tmp_path, limit, advice, slots, size):
+    launch.process().call(job_under_a_limit, tmp_path / "run", limit, advice, slots, size)
+    assert_holds(mc.load("run"), 1)
+
+
+def test_a_step_with_a_malformed_manifest_is_passed_over(monkeypatch):
+    with mc.Checkpointer("run") as ckpt:
+        save_steps(ckpt, [1]).wait()
+        monkeypatch.setattr(capture, "_in_full", lambda tree: b'["dict", ["step"], [["no such node"], 2]]')
+        save_steps(ckpt, [2])
+    with refused("use another (copy or another )?step"):
+        mc.load("run", 2)
+    assert_holds(mc.load("run", 1), 1)
