@@ -71,7 +71,8 @@ class Checkpointer:
         local_dir: A folder on each node's own disk. Runs and nodes may share it.
         local_every, remote_every: An int stores every saved step that it divides, stalling `save` if it
             must. A timedelta stores a step about that often, and never stalls.
-        keep: How many of the newest steps each durable tier keeps; None keeps all.
+        keep: How many of the newest steps each durable tier keeps; None keeps all. Steps that are stored
+            off schedule, as at a crash, take no scheduled step's place.
         keep_every: The root also keeps steps that this divides.
         peers: How many other nodes hold a copy of each rank's snapshot in RAM.
         slots: Snapshots that each rank holds in host memory, the one being written included.
@@ -211,6 +212,8 @@ class Checkpointer:
             raise
         if offer.choice:
             self._parts.restored(state, offer.choice.snapshot, newest=newest)
+        if offer.repeated and not self._claimed:  # A job that has saved goes back on purpose.
+            warn(offer.repeated)
         self._inherited = offer.inherited
         if replicas:
             # The group goes on in its epoch, where a step may be saved again only in a new generation.
@@ -258,6 +261,7 @@ class Checkpointer:
         store, key = (replicas.store, replicas.stop_key) if replicas else (self._board.store, "stop")
         step = count(step, "step", 0)
         stops = self._timekeeper.preempted = self._preemption.should_stop(step, store, key)
+        self._writer.stopping = stops
         if stops:
             self._session.hurry(step)
         return stops
@@ -347,7 +351,7 @@ class Checkpointer:
             return
         started_s, writer = time.perf_counter(), self._writer
         try:
-            newest = writer.make_durable()
+            newest = writer.make_durable(closing=True)
             latest = writer.latest()
             losses = [(latest, dropped(latest, "memory"))] if latest else []
             losses += [(newest, dropped(newest, "remote"))] if newest else []

@@ -18,7 +18,7 @@ from mithril_ckpt.tiers.root import Root
 class Committer:
     def __init__(self, agent: Agent, tier: TierName, lookout: Lookout) -> None:
         self._agent, self._tier, self._lookout = agent, tier, lookout
-        self.commits = 0  # Acknowledged ones; retention runs after each.
+        self.commits = 0  # Acknowledged and rescued ones; retention runs after each.
         self._shared: Job | None = None  # Its nodes were seen to write to the same root.
 
     def pick(self) -> Task | None:
@@ -46,7 +46,8 @@ class Committer:
 
     def _seal(self, local: DurableTier | None, pieces: list[Piece]) -> None:
         if local:  # With no room even for the record, the receipts beside the images vouch for the step.
-            with_room(self._agent, local, partial(local.commit, [piece.receipt for piece in pieces]))
+            receipts, extra = [piece.receipt for piece in pieces], self._is_extra(pieces[0].snapshot)
+            with_room(self._agent, local, partial(local.commit, receipts, extra=extra))
         with self._agent.change() as ledger:
             for piece in pieces:
                 piece.sealed = True
@@ -58,7 +59,7 @@ class Committer:
         successor = root.successor(claim)
         if not successor:
             self._check_shared(coordinator.job, root, receipts)
-            root.commit(receipts)
+            root.commit(receipts, extra=self._is_extra(receipts[0].snapshot))
             successor = root.successor(claim)
         with self._agent.change():
             if not successor:
@@ -66,6 +67,10 @@ class Committer:
                 self.commits += 1
             elif self._agent.coordinator is coordinator:
                 self._agent.displace(successor)
+
+    def _is_extra(self, snapshot: SnapshotId) -> bool:
+        with self._agent.changed:
+            return self._agent.ledger.is_extra(snapshot, self._tier)
 
     def _check_shared(self, job: Job, root: Root, receipts: list[Receipt]) -> None:
         """Once in each job. Transient, since a network file system may show a new folder late."""
@@ -88,14 +93,21 @@ class Committer:
         with self._agent.changed:
             # Taken out first, so that a piece stored meanwhile puts it back for another look.
             world = uncommitted.pop(snapshot, None)
+        if not target or not world:
+            return
+
+        def commit() -> None:
+            # Retention follows, or a job that crashes again and again would pile its steps up.
+            self.commits += target.commit_if_whole(run, snapshot, world, extra=self._is_extra(snapshot))
+
         try:
-            if isinstance(target, Root) and world:
+            if isinstance(target, Root):
                 target.check_run(run, snapshot.epoch)
-                target.commit_if_whole(run, snapshot, world)
-            elif target and world:
-                with_room(self._agent, target, partial(target.commit_if_whole, run, snapshot, world))
+                commit()
+            else:
+                with_room(self._agent, target, commit)
         except BaseException:
             with self._agent.changed:
-                if world and run == self._agent.ledger.run:
+                if run == self._agent.ledger.run:
                     uncommitted[snapshot] = world
             raise

@@ -64,7 +64,8 @@ class Coordinator:
             )
         elif tier == "memory":
             # Named together with completion: no agent frees a slot before it hears of a newer one.
-            self.book.merge(Fate(snapshot, self._due(now_s, failing), frozenset({tier})))
+            due = self._due(now_s, failing)
+            self.book.merge(Fate(snapshot, due, frozenset({tier}), scheduled=due))
         elif tier == "peer":
             self.book.merge(Fate(snapshot, complete=frozenset({"memory", tier})))
         else:

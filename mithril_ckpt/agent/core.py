@@ -188,12 +188,15 @@ class Agent:
             self.ledger.displace(successor.resumed_from)
         else:
             self.ledger.rescue(everything=False)
+        reason = (
+            f"`mithril rollback` has set {self.url} back to {successor.resumed_from}. Start this job again, "
+            "or call restore(), to go on from there."
+            if successor.by_command
+            else f"another job has taken over {self.url}, which this one wrote as epoch "
+            f"{self.job.claim.epoch}. Stop this job, or call restore() to take the run back."
+        )
         for trainer in writers:
-            self.fence(
-                trainer,
-                f"another job has taken over {self.url}, which this one wrote as epoch "
-                f"{self.job.claim.epoch}. Stop this job, or call restore() to take the run back.",
-            )
+            self.fence(trainer, reason)
         self.take_pulse()
 
     def fence(self, trainer: Trainer, reason: str) -> None:

@@ -57,4 +57,5 @@ class FateBook:
 
 def merge(a: Fate, b: Fate) -> Fate:
     reason = min(filter(None, (a.reason, b.reason)), default="")
-    return Fate(a.snapshot, a.bound | b.bound, a.complete | b.complete, a.failed | b.failed, reason)
+    tiers = a.bound | b.bound, a.complete | b.complete, a.failed | b.failed
+    return Fate(a.snapshot, *tiers, reason, a.scheduled | b.scheduled, a.final or b.final)

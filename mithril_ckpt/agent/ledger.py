@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 
+from msgspec.structs import replace
+
 from mithril_ckpt.agent.fates import FateBook
 from mithril_ckpt.agent.slots import COPIES_PER_RANK, Piece, Slot, SlotPool
 from mithril_ckpt.format.messages import DURABLE, TIERS, Begin, Fate, Job, Learn, TierName, Tiers
@@ -213,6 +215,13 @@ class Ledger:
         """The job's snapshots that are on their way to the root, from any node."""
         return {fate.snapshot for fate in self.book if "remote" in fate.pending and job.wrote(fate.snapshot)}
 
+    def is_extra(self, snapshot: SnapshotId, tier: TierName) -> bool:
+        """Whether the snapshot goes to this tier though no schedule asked for it."""
+        return tier not in self.book[snapshot].scheduled
+
+    def finals(self) -> set[SnapshotId]:
+        return {fate.snapshot for fate in self.book if fate.final}
+
     def is_left_over(self, snapshot: SnapshotId) -> bool:
         """Whether what the local tier has of a snapshot serves nobody: it was passing through, or failed."""
         fate = self.book[snapshot]
@@ -305,7 +314,7 @@ class Ledger:
         # An earlier job's piece, or one given up on, may have been forgotten before there was a record.
         forgotten = "local" in fate.failed or not (self.job and self.job.wrote(fate.snapshot))
         if self._unsealed(piece) if piece else forgotten:
-            return Fate(fate.snapshot, fate.bound, fate.complete - {"local"}, fate.failed, fate.reason)
+            return replace(fate, complete=fate.complete - {"local"})
         return fate
 
     def blocker(self, slots: Iterable[Slot]) -> tuple[SnapshotId, TierName] | None:

@@ -1,4 +1,4 @@
-"""Deletes what `keep` and `keep_every` no longer cover, after each acknowledged commit."""
+"""Deletes what `keep` and `keep_every` no longer cover, after each commit."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,8 +34,10 @@ class LocalRetention:
         return partial(self._prune, agent.local, agent.job, self._committer.commits, set(agent.ledger.staged))
 
     def _prune(self, local: DurableTier, job: Job, commits: int, staged: set[SnapshotId]) -> None:
+        with self._agent.changed:
+            is_final = self._agent.ledger.finals().__contains__
         with _never_fatal():
-            committed, _, expired = list_steps(local, job, keep=job.settings.keep)
+            committed, _, expired = list_steps(local, job, keep=job.settings.keep, is_final=is_final)
             with self._agent.changed:
                 in_use = self._agent.ledger.in_use()
             for snapshot in sorted({*expired, *staged.difference(committed)} - in_use):
@@ -51,7 +53,7 @@ class LocalRetention:
 
 
 class RemoteRetention:
-    """The coordinator prunes the root."""
+    """Whoever commits prunes the root: the coordinator, or an agent that has rescued a step."""
 
     def __init__(self, agent: Agent, committer: Committer) -> None:
         self._agent, self._committer = agent, committer
@@ -65,9 +67,11 @@ class RemoteRetention:
         return partial(self._prune, agent.root, agent.job, commits)
 
     def _prune(self, root: Root, job: Job, commits: int) -> None:
-        agent = self._agent
+        agent, settings, epoch = self._agent, job.settings, job.claim.epoch
+        with agent.changed:
+            is_final = agent.ledger.finals().__contains__
         with _never_fatal():
-            expired = set(root.expired(job.settings.keep, job.settings.keep_every, job.claim.epoch))
+            expired = set(root.expired(settings.keep, settings.keep_every, epoch, is_final=is_final))
             with agent.changed:
                 ledger = agent.ledger
                 expired -= ledger.uploading(job)
@@ -75,7 +79,7 @@ class RemoteRetention:
                     piece.snapshot for piece in ledger.pieces.values() if "remote" in ledger.owed(piece)
                 }
             if expired and not root.successor(job.claim):
-                root.retire(sorted(expired), agent.advance)
+                root.retire(sorted(expired), agent.advance, epoch=epoch)
             if self._tidied is not job:
                 root.tidy()
                 self._tidied = job

@@ -37,12 +37,14 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
 
 
 def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:
-    """Steps that will never be complete here, and complete ones but the newest. None awaits upload."""
+    """Steps that will never be complete here, and complete ones but the tip. None awaits upload."""
     with agent.changed:
         job = agent.job if local is agent.local and not agent.successor else None
     if job is None:
         return set(), set()
-    committed, started, expired = list_steps(local, job, keep=1)
+    committed, started, expired = list_steps(local, job, keep=1, is_final=lambda _: True)
+    epoch = job.claim.epoch
+    expired |= committed.difference(history.line(committed, {epoch: job.claim}.get, [epoch]))  # Superseded.
     with agent.changed:
         ledger = agent.ledger
         spare = expired.union(filter(ledger.is_left_over, started - committed))
@@ -51,10 +53,14 @@ def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[Snaps
 
 
 def list_steps(
-    local: DurableTier, job: Job, *, keep: int | None
+    local: DurableTier, job: Job, *, keep: int | None, is_final: Callable[[SnapshotId], bool]
 ) -> tuple[set[SnapshotId], set[SnapshotId], set[SnapshotId]]:
     """The committed steps, the started ones, and those that `keep` does not cover. None of a later epoch."""
     epoch = job.claim.epoch
     committed = {snapshot for snapshot in local.committed() if snapshot.epoch <= epoch}
     started = {snapshot for snapshot in local.started() if snapshot.epoch <= epoch}
-    return committed, started, set(history.expired(committed, started, {epoch: job.claim}.get, keep=keep))
+    claim_of = {epoch: job.claim}.get
+    expired = history.expired(
+        committed, started, claim_of, keep=keep, epochs=[epoch], is_extra=local.is_extra, is_final=is_final
+    )
+    return committed, started, set(expired)

@@ -32,7 +32,8 @@ def gc(
     root: RootArgument,
     delete: Annotated[bool, typer.Option("--delete", help="Delete. Without this, only list.")] = False,
     keep: Annotated[
-        int | None, typer.Option(min=1, help="Also remove all but this many of the newest steps.")
+        int | None,
+        typer.Option(min=1, help="Also remove all but this many steps: the newest, then scheduled ones."),
     ] = None,
     keep_every: Annotated[
         int | None, typer.Option(min=1, help="With --keep, spare steps that this divides.")
@@ -72,7 +73,7 @@ def _find(catalog: Catalog, keep: int | None, keep_every: int | None) -> _Garbag
             temporary.append((snapshot, key))
     # After the files: a step that was committed meanwhile must not be taken for an unfinished one.
     committed = set(root.committed())
-    expired = set(root.expired(keep, keep_every, catalog.highest_epoch))
+    expired = set(root.expired(keep, keep_every, catalog.highest_epoch, is_final=lambda _: True))
     if expired:
         _check_survivors(catalog, committed - expired)
     in_use, newest = _in_use(catalog, committed), max(committed, default=None)
@@ -125,7 +126,7 @@ def _in_use(catalog: Catalog, committed: set[SnapshotId]) -> dict[SnapshotId, st
         for receipt in tier.holdings(run).receipts
         if receipt.snapshot not in committed
     }
-    # After a rollback the newest steps are about to be superseded, and the run rests on an older one.
+    # A job that passed over the newest steps is about to supersede them, and rests on an older one.
     claim = root.claim_of(catalog.highest_epoch)
     if claim and claim.resumed_from and all(snapshot.epoch < claim.epoch for snapshot in committed):
         reasons[claim.resumed_from] = f"epoch {claim.epoch} resumed from it, and has no step in the root yet"
@@ -162,13 +163,16 @@ def _delete(catalog: Catalog, garbage: _Garbage) -> None:
             garbage.unfinished.remove(snapshot)
             garbage.spared[snapshot] = "it is being written"
         else:
-            root.retire([snapshot])
-    root.retire(garbage.expired)
-    for name, snapshot in root.pins().items():  # `retire` has spared those that were pinned just now.
+            root.retire([snapshot], epoch=catalog.highest_epoch)
+    root.retire(garbage.expired, epoch=catalog.highest_epoch)
+    # `retire` has spared those that were pinned or resumed from just now.
+    needed = dict.fromkeys(root.resumed_after(catalog.highest_epoch), "the run has just resumed from it")
+    needed |= {snapshot: f"it is pinned as {name}" for name, snapshot in root.pins().items()}
+    for snapshot, reason in needed.items():
         for doomed in (garbage.expired, garbage.unfinished):
             if snapshot in doomed:
                 doomed.remove(snapshot)
-                garbage.spared[snapshot] = f"it is pinned as {name}"
+                garbage.spared[snapshot] = reason
 
 
 def _report(garbage: _Garbage, *, deleted: bool, as_json: bool) -> None:

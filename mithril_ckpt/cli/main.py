@@ -18,6 +18,7 @@ from mithril_ckpt.cli import (
     pins,
     plan,
     report,
+    rollback,
     run,
     status,
     store,
@@ -61,6 +62,7 @@ app.command()(verify.verify)
 app.command()(pins.pin)
 app.command()(pins.unpin)
 app.command()(pins.flush)
+app.command()(rollback.rollback)
 app.command()(gc.gc)
 app.command()(convert.export)
 app.command("import")(convert.import_)

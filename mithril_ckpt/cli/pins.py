@@ -12,7 +12,7 @@ from mithril_ckpt.cli.common import JsonOption, LocalDirs, RootArgument, Storage
 from mithril_ckpt.cli.steps import EpochOption, StepOption, identity, node_tiers, parse_step
 from mithril_ckpt.convert.step import with_snapshot
 from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound
-from mithril_ckpt.format import paths
+from mithril_ckpt.format import history, paths
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.restore import pins
 from mithril_ckpt.restore.catalog import Catalog
@@ -76,6 +76,8 @@ def flush(
     survey = Catalog.survey(sources)
     held = _held(survey)
     partial = [s for s in sorted(held) if epoch in (None, s.epoch) and not survey.tiers(s)]
+    if epoch is None:  # Leave out those that a rollback has superseded.
+        partial = [s for s in partial if history.line([s], survey.claim_of, survey.epochs)]
     matching = [s for s in (*held, *survey.snapshots()) if s.step == wanted and epoch in (None, s.epoch)]
 
     def flush_it(catalog: Catalog, snapshot: SnapshotId) -> tuple[SnapshotId, bool]:

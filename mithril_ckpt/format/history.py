@@ -1,6 +1,23 @@
-"""Which snapshots are the run's present line, and which of them retention may delete."""
+"""Which snapshots a restore can choose from, and which of them retention may delete. Pure.
 
-from collections.abc import Callable, Collection, Iterable
+Each job claims an epoch, and records the snapshot that it resumed from. So the snapshots form a tree. The
+run's line is the path from the tip of that tree back to the start, and the others are superseded. The tip is
+the latest snapshot, unless a later claim is a rollback: then it is where that claim resumed, even if nothing
+saved since has survived. A claim that merely took the newest step within its reach moves nothing.
+
+A tier keeps part of the line. A step is extra if no schedule asked the tier for it: it was rescued at a
+crash, stored at a stop or at `close`, pinned or flushed.
+
+    The tip                        Always stays. If it is a finished run's last, it is one of `keep`
+    A step that is not extra       The newest `keep` of them stay
+    Any other extra step           Stays only to fill up `keep`, newest first
+    A superseded step              Stays until it is older than all of those
+    An unfinished step             May be a scheduled one on its way, so it stays as long as that would;
+                                   but only until the tip is more than `keep` epochs later
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from itertools import islice
 
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
@@ -9,13 +26,25 @@ ClaimOf = Callable[[int], Claim | None]
 """The claim of an epoch, or None if it cannot be read."""
 
 
-def line(snapshots: Iterable[SnapshotId], claim_of: ClaimOf) -> list[SnapshotId]:
-    """The latest snapshot and its ancestors, newest first. The others are superseded."""
+def rollback_target(
+    snapshots: Iterable[SnapshotId], claim_of: ClaimOf, epochs: Iterable[int]
+) -> SnapshotId | None:
+    """Where the last rollback among `epochs` went, if none of these snapshots was saved since."""
+    latest = max((snapshot.epoch for snapshot in snapshots), default=0)
+    for epoch in sorted((epoch for epoch in epochs if epoch > latest), reverse=True):
+        claim = claim_of(epoch)
+        if claim and claim.rollback and claim.resumed_from and claim.resumed_from.epoch < epoch:
+            return claim.resumed_from
+    return None
+
+
+def line(snapshots: Iterable[SnapshotId], claim_of: ClaimOf, epochs: Iterable[int] = ()) -> list[SnapshotId]:
+    """The tip and its ancestors, newest first. `epochs` are the claimed ones, where a rollback may be."""
     ordered = sorted(snapshots, reverse=True)
     found: list[SnapshotId] = []
     if not ordered:
         return found
-    limit = ordered[0]
+    limit = rollback_target(ordered, claim_of, epochs) or ordered[0]
     for snapshot in ordered:
         while snapshot.epoch < limit.epoch:
             claim = claim_of(limit.epoch)
@@ -32,6 +61,21 @@ def line(snapshots: Iterable[SnapshotId], claim_of: ClaimOf) -> list[SnapshotId]
     return found
 
 
+def has_gone_back_to(step: int, tip: SnapshotId, claim_of: ClaimOf) -> bool:
+    """Whether `tip` descends from a job that asked to resume from this step, and has got further."""
+    resumes = (claim for claim in _claims_behind(tip, claim_of, step) if claim.asked)
+    return tip.step > step and any(
+        claim.resumed_from and claim.resumed_from.step == step for claim in resumes
+    )
+
+
+def _claims_behind(snapshot: SnapshotId | None, claim_of: ClaimOf, first_step: int) -> Iterator[Claim]:
+    while snapshot and snapshot.step >= first_step and (claim := claim_of(snapshot.epoch)):
+        yield claim
+        parent = claim.resumed_from
+        snapshot = parent if parent and parent.epoch < claim.epoch else None
+
+
 def expired(
     committed: Collection[SnapshotId],
     unfinished: Collection[SnapshotId],
@@ -40,15 +84,25 @@ def expired(
     keep: int | None,
     keep_every: int | None = None,
     exempt: Collection[SnapshotId] = (),
+    epochs: Collection[int] = (),
+    is_extra: Callable[[SnapshotId], bool] = lambda _: False,
+    is_final: Callable[[SnapshotId], bool] = lambda _: False,
 ) -> list[SnapshotId]:
-    """What a tier may delete, oldest first: whatever has `keep` committed steps of the line after it.
-
-    An unfinished snapshot may still be on its way, so it gets the lifetime it would have if committed.
-    """
-    present = line(committed, claim_of)
+    """What a tier may delete, oldest first. `is_extra` may read a record, so it is asked only as needed."""
+    present = line(committed, claim_of, epochs)
     if keep is None or len(present) < keep:
         return []
-    older = {snapshot for snapshot in (*committed, *unfinished) if snapshot < present[keep - 1]}
+    tip = present[0]
+    counted = list(islice((s for s in present if (s == tip and is_final(s)) or not is_extra(s)), keep))
+    kept = {tip, *counted}
+    kept.update([snapshot for snapshot in present if snapshot not in kept][: max(0, keep - len(kept))])
+    oldest = min(kept)
+    older = {*present, *(snapshot for snapshot in committed if snapshot < oldest)} - kept
+    older.update(
+        snapshot
+        for snapshot in {*unfinished}.difference(committed)
+        if (len(counted) == keep and snapshot < oldest) or snapshot.epoch + keep < tip.epoch
+    )
     if keep_every:
         # An unfinished snapshot must not push a committed one of the same step off the line.
         lasting = {*present, *line({*present, *older}, claim_of)}

@@ -79,6 +79,8 @@ class Fate(Struct, frozen=True, omit_defaults=True):
     complete: Tiers = frozenset()
     failed: Tiers = frozenset()
     reason: str = ""
+    scheduled: Tiers = frozenset()  # Of `bound`, those where it counts towards `keep`. Elsewhere it is extra.
+    final: bool = False  # The job closed at this step, and had not been told to stop.
 
     @property
     def pending(self) -> Tiers:

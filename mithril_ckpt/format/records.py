@@ -24,19 +24,23 @@ class Run(Struct, frozen=True):
     run: RunId
 
 
-class Claim(Struct, frozen=True):
+class Claim(Struct, frozen=True, omit_defaults=True):
     """One job's exclusive right to write under an epoch. `token` tells that job from its rivals."""
 
     run: RunId
     epoch: Annotated[int, Meta(ge=1, le=MAX_EPOCH)]
     token: str
     resumed_from: SnapshotId | None
+    rollback: bool = False  # Whatever came after `resumed_from` is superseded from now on.
+    asked: bool = False  # The job's script named that step.
+    by_command: bool = False  # `mithril rollback` made this claim, and no job writes under it.
 
 
-class Commit(Struct, frozen=True):
+class Commit(Struct, frozen=True, omit_defaults=True):
     """A snapshot is complete in this tier. On the local tier it lists only that node's ranks."""
 
     receipts: Annotated[list[Receipt], Meta(min_length=1)]
+    extra: bool = False  # No schedule asked this tier for it, so it takes no scheduled step's place.
 
 
 class Pin(Struct, frozen=True):

@@ -58,7 +58,9 @@ def gather(root: Root, *, last_epochs: int | None = None) -> Evidence:
         stored = [page for page in pool.map(read, names) if page]
     fresh = [page for found in live.values() for page in found.pages if page.epoch in wanted]
     pages = _newest_versions(page for page in (*stored, *fresh) if page.run == run)
-    if missing := sorted(wanted - {page.epoch for page in pages}):
+    unlogged = sorted(wanted - {page.epoch for page in pages})
+    claims = zip(unlogged, root.at_once(root.claim_of, unlogged), strict=True)
+    if missing := [epoch for epoch, claim in claims if not (claim and claim.by_command)]:
         listed = ", ".join(map(str, missing[:10])) + ", ..." * (len(missing) > 10)
         gaps.append(
             f"The event log has nothing on epoch{'s' * (len(missing) > 1)} {listed}: it was off, the root "

@@ -4,6 +4,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
 from itertools import pairwise
 from typing import Literal
 
@@ -63,7 +64,8 @@ def survey(root: Root, local_dirs: Sequence[str] = ()) -> Status:
     """If the root is down, this machine's agents can still say what is at risk; without any, it raises."""
     try:
         evidence = gather(root, last_epochs=_EPOCHS_READ)
-        stored = {"remote": next(iter(history.line(root.committed(), root.claim_of)), None)}
+        claim_of, epochs = cache(root.claim_of), root.epochs()
+        stored = {"remote": max(history.line(root.committed(), claim_of, epochs), default=None)}
     except StorageError as error:
         live = {node: found for node, found in ask_agents(root.where).items() if found.term}
         if not live:
@@ -72,13 +74,18 @@ def survey(root: Root, local_dirs: Sequence[str] = ()) -> Status:
         now_s = max(found.vitals.at_s for found in live.values())
         evidence, stored = Evidence(now_s, pages, live, [f"The root cannot be read: {error}"]), {}
     else:
+        if epochs and (last := claim_of(epochs[-1])) and last.by_command:
+            evidence.gaps.append(
+                f"The run was rolled back to {last.resumed_from}, where its next start resumes. Later steps "
+                "that are shown here are superseded."
+            )
         vitals, _ = _freshest(evidence)
-        run = root.run_id(root.epochs(), root.committed())
+        run = root.run_id(epochs, root.committed())
         folders = {*local_dirs, *([vitals.local_dir] if vitals and vitals.local_dir else [])}
         for folder in folders:
             if run and os.path.isdir((local := local_tier(folder, root.where, run)).where):
                 with suppress(StorageError):
-                    found = [*local.committed(), stored.get("local")]
+                    found = [*history.line(local.committed(), claim_of, epochs), stored.get("local")]
                     stored["local"] = max(filter(None, found), default=None)
     return assess(root.where, evidence, stored)
 

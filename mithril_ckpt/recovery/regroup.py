@@ -200,6 +200,7 @@ class Regroup:
         with self._incarnation.doing(Activity.SAVING):
             if durable:
                 self._custody.release(opening.members)
+                self._ckpt._writer.stopping = opening.ending is not membership.Ending.TOTAL
             handle = self._ckpt.save(step, self._custody.to_save(), durable=durable)
             handle.wait("remote" if durable else "memory")
 

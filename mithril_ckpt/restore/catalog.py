@@ -1,5 +1,6 @@
 """What all tiers together hold of a run, and which snapshot a request means. No torch."""
 
+import shlex
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
@@ -47,7 +48,7 @@ class Catalog:
         self.sources, self.root = sources, sources.root
         self.claim_of = cache(self.root.claim_of)
         self.run: str | None = None
-        self.highest_epoch = 0
+        self.epochs: set[int] = set()
         self.committed: set[SnapshotId] = set()  # In the root.
         self._started: set[SnapshotId] = set()  # In the root.
         self._vouched: set[SnapshotId] = set()  # Committed in some tier.
@@ -68,7 +69,7 @@ class Catalog:
             self._started = set(self.root.started())
             if not self.committed:  # If the records were lost, the groups show that this is no new run.
                 self._vouched.update(filter(self.root.has_group, self._started))
-            self.highest_epoch = max([*epochs, *(snapshot.epoch for snapshot in self._known())], default=0)
+            self.epochs = {*epochs, *(snapshot.epoch for snapshot in self._known())}
         return self
 
     @classmethod
@@ -85,13 +86,41 @@ class Catalog:
         snapshot = newest()
         return self.choose(snapshot) if snapshot else None
 
+    @property
+    def highest_epoch(self) -> int:
+        return max(self.epochs, default=0)
+
     def snapshots(self) -> list[SnapshotId]:
         """Those that are whole, or that some tier says once were. Oldest first."""
         return sorted(s for s in self._known() if s in self._vouched or self._is_whole(s))
 
     def line(self) -> list[SnapshotId]:
         """The snapshots that are not superseded, newest first."""
-        return history.line(self.snapshots(), self.claim_of)
+        return history.line(self.snapshots(), self.claim_of, self.epochs)
+
+    def next_claim(self, token: str, snapshot: SnapshotId | None, *, asked: bool) -> Claim:
+        """It repeats the mark of a rollback that it resumes from, since local tiers read no other claim."""
+        rollback = snapshot is not None and (asked or snapshot == self._rollback_target())
+        return Claim(self.run or token, self.highest_epoch + 1, token, snapshot, rollback, asked)
+
+    def repeated_rollback(self, claim: Claim) -> str:
+        """A warning if this claim would discard what was trained since a rollback to the same step."""
+        if not claim.asked or not claim.resumed_from or claim.epoch <= self.highest_epoch:
+            return ""
+        if not (tip := self._progress_since(claim.resumed_from.step)):
+            return ""
+        return (
+            f"this start rolls {self.root.where} back to step {claim.resumed_from.step} again: an earlier "
+            f"one did, and trained on to step {tip.step}. The first save supersedes that progress, and "
+            "retention then deletes it. If the job was only restarted, stop it and remove `resume_from` or "
+            "`step=` from the script. If it has saved by then, get the progress back with "
+            f"`{self.rollback_command(tip)}`. That command, unlike the option, acts only once."
+        )
+
+    def rollback_command(self, snapshot: SnapshotId) -> str:
+        return (
+            f"mithril rollback {shlex.quote(self.root.where)} --step {snapshot.step} --epoch {snapshot.epoch}"
+        )
 
     def candidates(self, step: int | str | None, epoch: int | None) -> list[SnapshotId]:
         """What to try, in order. Empty only for a new run when nothing in particular was asked for."""
@@ -102,21 +131,30 @@ class Catalog:
                 raise StepNotFound(f"{where} has no pin named {step!r}; it has {sorted(self.root.pins())}")
             return [pinned]
         snapshots = self.snapshots()
-        within = snapshots if epoch is None else [s for s in snapshots if s.epoch == epoch]
-        line = history.line(within, self.claim_of)
+        within = [snapshot for snapshot in snapshots if snapshot.epoch == epoch]
+        line = self.line() if epoch is None else history.line(within, self.claim_of)
         found = [snapshot for snapshot in line if step in (None, snapshot.step)]
         if not found and (step, epoch) != (None, None):
             asked = " of ".join(
                 f"{name} {n}" for name, n in (("step", step), ("epoch", epoch)) if n is not None
             )
             epochs = sorted({snapshot.epoch for snapshot in snapshots if snapshot.step == step})
-            hint = (
-                f" Step {step} is in epochs {epochs}: pass epoch= to read a superseded step."
-                if epochs
-                else ""
-            )
+            hint = ""
+            if epochs:
+                hint = f" Step {step} is in epochs {epochs}: pass epoch= or --epoch for a superseded step."
+            elif step is not None and self._progress_since(step):
+                hint = (
+                    f" An earlier start already went back to step {step}: to go on from the newest, remove "
+                    "`resume_from` or `step=` from the script."
+                )
             steps = [snapshot.step for snapshot in reversed(self.line()[:10])]
             raise StepNotFound(f"{where} does not have {asked}; its newest steps are {steps}.{hint}")
+        if snapshots and not found:
+            raise StepNotFound(
+                f"{where} was rolled back to {self._rollback_target()}, and no tier within reach has that "
+                "step or one before it. Run `mithril flush` on a node that has, or take the rollback back "
+                f"with `{self.rollback_command(snapshots[-1])}`."
+            )
         return found
 
     def choose(self, snapshot: SnapshotId) -> Choice:
@@ -168,6 +206,15 @@ class Catalog:
 
     def steps(self, snapshots: Iterable[SnapshotId]) -> list[Step]:
         return [Step(s.step, s.epoch, tiers) for s in sorted(snapshots) if (tiers := self.tiers(s))]
+
+    def _rollback_target(self) -> SnapshotId | None:
+        return history.rollback_target(self.snapshots(), self.claim_of, self.epochs)
+
+    def _progress_since(self, step: int) -> SnapshotId | None:
+        """The tip, if it comes from an earlier start that asked for this step."""
+        return next(
+            (tip for tip in self.line()[:1] if history.has_gone_back_to(step, tip, self.claim_of)), None
+        )
 
     def _known(self) -> set[SnapshotId]:
         return self._vouched | self._started | {s for s, receipts in self._receipts.items() if receipts}

@@ -42,7 +42,7 @@ def flush(
                 told = f"no tier holds a good copy of {receipt} any more: {'; '.join(map(str, faults))}"
                 raise next((fault for fault in faults if isinstance(fault, Unreadable)), Damaged(told))
             root.finish(receipt)
-    root.commit(choice.receipts)
+    root.commit(choice.receipts, extra=True)
 
 
 def _report_chunk(progress: Progress, receipt: Receipt, chunks: int) -> None:

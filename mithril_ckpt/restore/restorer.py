@@ -77,6 +77,7 @@ class Offer(Struct, frozen=True):
     # Snapshots that must stay in RAM until the resumed job has a complete one.
     inherited: tuple[SnapshotId, ...] = ()
     passed_over: tuple[str, ...] = ()
+    repeated: str = ""  # The warning for a job that would make the same rollback as an earlier one.
 
 
 class Restorer:
@@ -142,7 +143,7 @@ class Restorer:
             # Surveyed again after each failed read: a newer step may have taken that one's place.
             catalog = Catalog.survey(self._sources)
             self._board.beat()
-            claim = partial(Claim, catalog.run or token, catalog.highest_epoch + 1, token)
+            claim = partial(catalog.next_claim, token, asked=(self._step, self._epoch) != (None, None))
             candidates = [s for s in catalog.candidates(self._step, self._epoch) if s not in tried]
             if not candidates and not tried:
                 yield Offer(None, claim(None))
@@ -162,7 +163,8 @@ class Restorer:
                     self._faults.append(str(error))
                     continue
                 passed_over = tuple(self._faults[:3]) if snapshot < max(tried) else ()
-                yield Offer(choice, claim(snapshot), catalog.inherited(snapshot), passed_over)
+                repeated = catalog.repeated_rollback(running or claim(snapshot))
+                yield Offer(choice, claim(snapshot), catalog.inherited(snapshot), passed_over, repeated)
                 break
 
     def _attempt(self, choice: Choice, planner: Planner) -> tuple[_BytesByTier, list[str]]:

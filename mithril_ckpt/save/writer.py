@@ -37,6 +37,7 @@ class Writer:
         self.seconds: dict[str, float] = {"slot_wait": 0.0, "copy_wait": 0.0}
         self.job: Job | None = None
         self.last_step = -1
+        self.stopping = False  # The job ends before its time, so what it stores off schedule is extra.
         self._sign = partial(Receipt)
         self._interruption = ""
         self._reserved = False
@@ -97,7 +98,8 @@ class Writer:
         assert job
         snapshot = SnapshotId(*job.term, step)
         in_ram: set[TierName] = {"memory", "peer"} if job.peers else {"memory"}
-        fate = Fate(snapshot, self._options.bound(step, durable=durable) | in_ram)
+        scheduled = self._options.bound(step, durable=durable and not self.stopping)
+        fate = Fate(snapshot, self._options.bound(step, durable=durable) | in_ram, scheduled=scheduled)
         sign = partial(self._sign, snapshot=snapshot)
         slot = self._take_slot()
         with uninterrupted():
@@ -181,7 +183,7 @@ class Writer:
 
         self.waiter.until(lambda: oldest() is None, oldest)
 
-    def make_durable(self) -> Tracked | None:
+    def make_durable(self, *, closing: bool = False) -> Tracked | None:
         """Send the newest complete step to every tier, and wait. No rank can have freed its slot yet."""
         self.drain(("memory",))
         with self._session.changed:
@@ -190,7 +192,8 @@ class Writer:
             ]
         newest = max(complete, key=lambda tracked: tracked.fate.snapshot, default=None)
         if newest and not newest.abandoned:
-            self._session.learn(Fate(newest.fate.snapshot, self._options.durable))
+            final = closing and not self.stopping
+            self._session.learn(Fate(newest.fate.snapshot, self._options.durable, final=final))
         self.drain()
         return newest
 

@@ -25,6 +25,7 @@ class DurableTier:
         self.store = store
         self.where = store.url
         self._has_groups = False
+        self._scheduled: set[SnapshotId] = set()  # Seen not to be extra, which then never changes.
         # By folder: the piece whose `put` failed there, and the chunks that it had staged.
         self._unfinished: dict[str, tuple[Receipt, set[int]]] = {}
 
@@ -134,12 +135,26 @@ class DurableTier:
         if not self.has(receipt):
             self.store.delete(self.store.walk(paths.piece_folder(receipt.snapshot, receipt.rank)))
 
-    def commit(self, receipts: Iterable[Receipt]) -> None:
+    def commit(self, receipts: Iterable[Receipt], *, extra: bool = False) -> None:
+        """An `extra` record replaces no other: its writer may just not know the step's schedule."""
         ordered = sorted(receipts, key=lambda receipt: receipt.rank)
         snapshot = ordered[0].snapshot
         self.make_groups(ordered[0].run)
         self.store.put(f"{paths.snapshot_folder(snapshot)}/{paths.NODE}", records.EMPTY_GROUP)
-        self.store.put(paths.commit(snapshot), records.encode_group(Commit(ordered)))
+        write = self.store.create if extra else self.store.put
+        write(paths.commit(snapshot), records.encode_group(Commit(ordered, extra)))
+
+    def is_extra(self, snapshot: SnapshotId) -> bool:
+        """Whether the commit record says that no schedule asked for the step. A damaged one does not."""
+        if snapshot in self._scheduled:
+            return False
+        try:
+            commit = self.record(paths.commit(snapshot), Commit)
+        except Damaged:
+            return False
+        if commit and not commit.extra:
+            self._scheduled.add(snapshot)
+        return commit is None or commit.extra  # One that was deleted just now must take no step's place.
 
     def has_group(self, snapshot: SnapshotId) -> bool:
         """A snapshot's Zarr group is written just before its commit record, and deleted after all else."""
@@ -154,11 +169,11 @@ class DurableTier:
         """The ranks that have no folder here."""
         return sorted(set(range(world)).difference(self._ranks(snapshot)))
 
-    def commit_if_whole(self, run: str, snapshot: SnapshotId, world: int) -> bool:
-        """Commit without a coordinator. The record is deterministic, so rivals write the same bytes."""
+    def commit_if_whole(self, run: str, snapshot: SnapshotId, world: int, *, extra: bool = True) -> bool:
+        """Commit without a coordinator. Rivals write the same receipts."""
         if self.lacks(snapshot, world) or not whole(receipts := self.receipts(run, snapshot)):
             return False
-        self.commit(receipts)
+        self.commit(receipts, extra=extra)
         if not self.lacks(snapshot, len(receipts)):
             return True
         self.uncommit(snapshot)  # Retention took the pieces meanwhile.
@@ -174,6 +189,7 @@ class DurableTier:
         self._has_groups = True
 
     def uncommit(self, snapshot: SnapshotId) -> None:
+        self._scheduled.discard(snapshot)
         key = paths.commit(snapshot)
         folder = key.rpartition("/")[0]
         self.store.delete([k for k in self.store.walk(folder) if final_name(k) == key] or [_nothing(folder)])

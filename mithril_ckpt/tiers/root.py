@@ -5,6 +5,7 @@ import os
 import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from itertools import count, takewhile
 from typing import Any
 
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, StepNotFound, StorageError
@@ -92,6 +93,11 @@ class Root(DurableTier):
             # Whoever wrote it may have failed before syncing it.
             return self.store.sync(paths.claim(claim.epoch).rpartition("/")[0])
         if not self.store.create(paths.claim(claim.epoch), records.encode_group(claim)):
+            if (first := self.claim_of(claim.epoch)) and first.by_command:
+                raise Fenced(
+                    f"`mithril rollback` has set {self.where} back to {first.resumed_from} since this job "
+                    "restored. Start this job again, or call restore(), to go on from there."
+                )
             raise Fenced(
                 f"another job claimed epoch {claim.epoch} of {self.where} first. Stop this job, or "
                 "call restore() again to take the run over."
@@ -157,27 +163,48 @@ class Root(DurableTier):
             raise StepNotFound(f"{self.where} has no pin named {name!r}")
         self.store.delete([key])
 
-    def expired(self, keep: int | None, keep_every: int | None, epoch: int) -> list[SnapshotId]:
+    def expired(
+        self, keep: int | None, keep_every: int | None, epoch: int, *, is_final: Callable[[SnapshotId], bool]
+    ) -> list[SnapshotId]:
         """What retention may delete. Snapshots of epochs after `epoch` are not ours to count or touch."""
         committed = [snapshot for snapshot in self.committed() if snapshot.epoch <= epoch]
         if keep is None or len(committed) < keep:
             return []
         started = [snapshot for snapshot in self.started() if snapshot.epoch <= epoch]
-        pinned = set(self.pins().values())
+        stepless = self.epochs() if committed[-1].epoch < epoch else []
         return history.expired(
-            committed, started, self.claim_of, keep=keep, keep_every=keep_every, exempt=pinned
+            committed,
+            started,
+            self.claim_of,
+            keep=keep,
+            keep_every=keep_every,
+            exempt=set(self.pins().values()),
+            epochs=[claimed for claimed in stepless if claimed <= epoch],
+            is_extra=self.is_extra,
+            is_final=is_final,
         )
+
+    def resumed_after(self, epoch: int) -> set[SnapshotId]:
+        """The snapshots that later epochs rest on."""
+        claims = takewhile(bool, map(self.claim_of, count(epoch + 1)))
+        return {claim.resumed_from for claim in claims if claim and claim.resumed_from}
 
     def is_retiring(self, snapshot: SnapshotId) -> bool:
         """Whether a delete may be under way that no pin can stop."""
         return any(map(paths.is_notice, self.store.children(paths.snapshot_folder(snapshot))))
 
-    def retire(self, snapshots: Sequence[SnapshotId], progress: Callable[[], None] = lambda: None) -> None:
-        """Delete snapshots, unless a pin turns up.
+    def retire(
+        self,
+        snapshots: Sequence[SnapshotId],
+        progress: Callable[[], None] = lambda: None,
+        *,
+        epoch: int | None = None,
+    ) -> None:
+        """Delete snapshots, unless a pin turns up, or a claim after `epoch` that resumes from one.
 
         A pinner writes its pin and then looks for a notice; this posts one and then looks for pins. So at
         least one of the two sees the other. A missing commit record would not do as the notice, because
-        any agent may write that again.
+        any agent may write that again. Claims are read after pins, since a rollback claims before it unpins.
         """
 
         def delete(snapshot: SnapshotId) -> None:
@@ -191,6 +218,7 @@ class Root(DurableTier):
             try:
                 self.at_once(self._post, list(notices.values()))
                 pinned = set(self.pins().values())
+                pinned |= self.resumed_after(epoch) if epoch else set()
             except CheckpointError:
                 with suppress(StorageError):
                     self.store.delete(notices.values())

@@ -77,7 +77,7 @@ def test_keep_spares_the_step_that_a_rollback_rests_on(tmp_path):
         ckpt.restore(state_at(0), step=1)
         ckpt.save(2, state_at(2)).wait()
         report = mithril_json("gc", root, "--keep", 1, *NOW)
-        assert [s["step"] for s in report["expired"]] == [2] and [s["step"] for s in report["spared"]] == [1]
+        assert report["expired"] == [] and mc.load(root)["step"] == 1
 
 
 def test_what_grows_or_is_pinned_during_the_grace_stays(tmp_path, monkeypatch):

@@ -16,6 +16,7 @@ from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
 from mithril_ckpt.format import pieces
 from mithril_ckpt.format.messages import DURABLE, Fate, Job, Node, Settings
 from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.operations.rollback import roll_back
 from mithril_ckpt.restore import pins
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.plan import plan_load
@@ -122,7 +123,7 @@ class SteppedJob:
         """With `crash`, the trainers die at once and the agent rescues the step."""
         agent, snapshot = self._agent, SnapshotId(*self._job.term, step)
         with agent.change() as ledger:
-            ledger.book.merge(Fate(snapshot, frozenset({"memory", *tiers})))
+            ledger.book.merge(Fate(snapshot, frozenset({"memory", *tiers}), scheduled=frozenset(tiers)))
             for rank in range(WORLD):
                 receipt, manifest, region = _piece(step, rank)
                 receipt = msgspec.structs.replace(receipt, run=self._job.claim.run, snapshot=snapshot)
@@ -139,6 +140,14 @@ class SteppedJob:
 
         _persistently(attempt)
         self._promise(name, step)
+
+    def roll_back(self, step):
+        def attempt():
+            catalog = Catalog.survey(sources(self._top))
+            roll_back(catalog, catalog.candidates(step, None)[0])
+
+        _persistently(attempt)
+        self._promise("rollback", step)
 
     def _take_turn(self, pick, snapshot):
         def attempt():

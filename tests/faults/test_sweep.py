@@ -1,10 +1,12 @@
-"""Fail each storage call of save, retention and restore in turn: once, for good, and as a power cut."""
+"""Fail each storage call of save, retention, rollback and restore: once, for good, and as a power cut."""
 
 import errno
+import math
 import os
 import random
 import re
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from unittest import mock
 
 import pytest
 
@@ -36,6 +38,11 @@ def rescue(job):
     job.save(3, [], crash=True)
 
 
+def rollback(job):
+    """From step 4 in the root to step 3, which only the local tier has."""
+    job.roll_back(3)
+
+
 STORIES = [new_run, resumed_run, rescue]
 
 
@@ -49,6 +56,9 @@ class Bench:
             self.job.save(1)
             self.job.pin(1, "first")
             self.job.save(2)
+            if story is rollback:
+                self.job.save(3, ["local"])
+                self.job.save(4, ["remote"])
             self._contents, self._promised = self.disk.after_power_cut(lambda: True), self.job.promised
 
     def reset(self, on_promise=lambda: None):
@@ -153,6 +163,36 @@ def test_a_disk_that_fails_for_good_leaves_a_run_that_the_next_job_carries_on(be
         assert bench.job.promised["local"] == bench.job.promised["remote"] == 4
         assert bench.leftovers() == []
         bench.check_power_cut(bench.disk.after_power_cut(lambda: False), bench.job.promised)
+
+
+def resumed_steps(top):
+    """From the root alone, and from all tiers."""
+    with mock.patch.object(disk, "os", os):
+        return {restore(sources(top, local=local))[1] for local in (False, True)}
+
+
+@pytest.mark.parametrize("story", [rollback])
+@pytest.mark.parametrize("for_good", [False, True])
+def test_a_rollback_that_meets_a_failing_disk_happens_whole_or_not_at_all(bench, record_property, for_good):
+    for index in sweep(bench, record_property):
+        last = math.inf if for_good else index
+        bench.disk.error_for = lambda call, first=index, last=last: errno.EIO * (first <= call <= last)
+        with pytest.raises(mc.StorageError) if for_good else nullcontext():
+            bench.run()
+        assert resumed_steps(bench.top) in ([{3}, {4}] if for_good else [{3}])
+        bench.disk.error_for = {}.get
+        bench.run()
+        assert resumed_steps(bench.top) == {3} and Root.at(bench.top / "run").pins().keys() == {"first"}
+
+
+@pytest.mark.parametrize("story", [rollback])
+def test_a_rollback_that_meets_a_power_cut_happens_whole_or_not_at_all(bench, tmp_path):
+    outcomes = []
+    for contents, promised in bench.power_cuts().items():
+        lay_out(tmp_path / "cut", contents)
+        outcomes.append(resumed_steps(tmp_path / "cut"))
+        assert outcomes[-1] in ([{3}] if "rollback" in promised else [{3}, {4}])
+    assert {3} in outcomes and {4} in outcomes
 
 
 @pytest.mark.parametrize("story", [resumed_run])

@@ -1,4 +1,6 @@
-from mithril_ckpt.format.history import expired, line
+from msgspec.structs import replace
+
+from mithril_ckpt.format.history import expired, has_gone_back_to, line
 from mithril_ckpt.format.records import Claim
 from tests.support.rules import RUN, snap
 
@@ -8,14 +10,56 @@ def claims(**parents):
     return {int(e[1:]): Claim(RUN, int(e[1:]), "token", parent) for e, parent in parents.items()}.get
 
 
+def asking(claim_of, *epochs):
+    """The jobs of these epochs named the step that they resumed from."""
+    return lambda e: replace(claim_of(e), rollback=True, asked=True) if e in epochs else claim_of(e)
+
+
 def steps(*numbers, epoch=1, generation=0):
     return [snap(number, epoch, generation) for number in numbers]
 
 
-def test_a_rollback_supersedes_later_steps_only_once_it_has_a_step():
+def test_a_plain_resume_supersedes_later_steps_only_once_it_has_a_step():
     old, claim_of = steps(1, 2, 3, 4), claims(e2=snap(2))
     assert line(old, claim_of) == steps(4, 3, 2, 1)
     assert line([*old, snap(5, 2)], claim_of) == [snap(5, 2), *steps(2, 1)]
+
+
+def test_a_rollback_supersedes_later_steps_at_once_and_the_last_one_counts():
+    old, claim_of = steps(1, 2, 3, 4), claims(e2=snap(2), e3=snap(5, 2), e4=snap(3))
+    assert line(old, asking(claim_of, 2), [1, 2, 3]) == steps(2, 1)
+    assert line(old, asking(claim_of, 3), [1, 2, 3]) == steps(2, 1)
+    assert line(old, asking(claim_of, 2, 4), [1, 2, 3, 4]) == steps(3, 2, 1)
+    assert line(steps(3, 4), asking(claim_of, 2), [1, 2]) == []
+    assert expired(old, [], asking(claim_of, 2), keep=1, epochs=[1, 2]) == steps(1)
+
+
+def test_a_rollback_is_repeated_only_if_an_ancestor_asked_for_that_step():
+    claim_of = claims(e2=snap(2), e3=snap(5, 2), e4=snap(1))
+    assert has_gone_back_to(2, snap(9, 3), asking(claim_of, 2))
+    assert not has_gone_back_to(2, snap(9, 3), claim_of)
+    assert not has_gone_back_to(1, snap(9, 3), asking(claim_of, 2))
+    assert not has_gone_back_to(2, snap(9, 4), asking(claim_of, 2))
+
+
+def test_extra_steps_take_no_scheduled_steps_place():
+    def gone(committed, unfinished=(), **options):
+        found = expired(
+            steps(*committed), steps(*unfinished), claims(), is_extra=lambda s: s.step % 50, **options
+        )
+        return [snapshot.step for snapshot in found]
+
+    assert gone([50, 100, 150, 197, 198, 200], keep=3) == [50, 197, 198]
+    assert gone([50, 100, 150, 197, 198], keep=3) == [197]
+    assert gone([50, 100, 150, 197, 198], keep=3, is_final=lambda s: s.step == 198) == [50, 197]
+    assert gone([50, 61, 62, 63], keep=3) == [61]
+    assert gone([52], [50], keep=1) == []  # A rescue stores its newest step first.
+
+
+def test_what_crash_after_crash_leaves_unfinished_does_not_pile_up():
+    unfinished = [snap(50 + epoch, epoch) for epoch in range(1, 5)]
+    gone = expired([snap(50), snap(60, 5)], unfinished, claims(e5=snap(50)), keep=2)
+    assert gone == unfinished[:2]
 
 
 def test_the_line_passes_through_epochs_that_stored_nothing_and_skips_side_branches():

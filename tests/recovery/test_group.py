@@ -16,6 +16,8 @@ from mithril_ckpt.recovery import incarnation, membership, settings, store
 from mithril_ckpt.recovery.board import Board
 from mithril_ckpt.recovery.membership import Policy
 from tests.recovery.jobs import MITHRIL
+from tests.support.commands import mithril
+from tests.support.runs import committed
 
 pytestmark = pytest.mark.usefixtures("sockets")
 
@@ -212,6 +214,20 @@ def test_a_group_saves_and_pins_on_request_and_rolls_back(monkeypatch, server, t
     assert train(6) == [1, 2, 3, 4, 5, 6]
     assert train(4, "early") == [3, 4]
     assert train(5) == [5]
+    with pytest.warns(mc.CheckpointWarning, match="back to step 2 again.* on to step 5"):
+        assert train(3, "early") == [3]
+    mithril("rollback", tmp_path, "--step", "early")
+    assert [train(3), train(4)] == [[3], [4]]
+
+
+def test_a_group_that_stops_early_does_not_cost_the_scheduled_steps(server, tmp_path, model):
+    for until in (7, 2):
+        with (
+            mc.Checkpointer(tmp_path, remote_every=5, keep=1) as ckpt,
+            mc.ReplicaGroup(ckpt, {"model": model}, save_every=5) as job,
+        ):
+            last = [step for step in islice(job.steps(20), until) if job.commit(model)][-1]
+        assert committed(tmp_path) == [5, last]
 
 
 def test_keys_and_threads_do_not_pile_up_and_saves_follow_the_schedule(server, ckpt, model):

@@ -8,9 +8,9 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 
 from mithril_ckpt.agent.placement import repairs
-from mithril_ckpt.errors import CheckpointError, Damaged, StorageError
+from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageError
 from mithril_ckpt.format.messages import Job, Node, Settings
-from mithril_ckpt.format.records import Claim
+from mithril_ckpt.operations.rollback import roll_back
 from mithril_ckpt.restore import pins
 from mithril_ckpt.restore.pieces import Pieces
 from tests.simulation import doubles
@@ -33,7 +33,7 @@ FIRST_INCIDENTS = (
     *("trainer_crash", "node_loss", "preemption", "takeover", "rollback", "generation"),
     *("agent_sigterm", "deleted_root"),
 )
-INCIDENTS = (*FIRST_INCIDENTS, "full_disk", "stop_signal")
+INCIDENTS = (*FIRST_INCIDENTS, "full_disk", "stop_signal", "lost_rollback", "rollback_command", "crash_loop")
 _TICKS_LIMIT = 200_000
 
 
@@ -166,9 +166,7 @@ class Cluster:
             if self.rng.random() < 0.5:
                 yield 30 * self.rng.random()
             trainer.kill()
-        catalog, choice = yield from self._restore(rollback, in_place, owed)
-        token = f"{self.launches:032x}"
-        self.claim = Claim(catalog.run or token, catalog.highest_epoch + 1, token, choice and choice.snapshot)
+        choice, self.claim, inherited = yield from self._restore(rollback, in_place, owed)
         machines = list(self.machines.values())
         if in_place:
             machines = [trainer.machine for trainer in old.trainers]
@@ -176,7 +174,7 @@ class Cluster:
             if self.rng.random() < 0.3:
                 self.rng.shuffle(machines)
             machines = [machine for machine in machines for _ in range(self.ranks_per_node)]
-        job = Job(self.claim, 0, (), "", self.settings, catalog.inherited(choice.snapshot) if choice else ())
+        job = Job(self.claim, 0, (), "", self.settings, inherited)
         self._launch(
             job, machines, choice.snapshot.step + 1 if choice else 1, old.trainers if in_place else ()
         )
@@ -213,18 +211,27 @@ class Cluster:
     def _restore(self, rollback=False, in_place=False, owed=None):
         self.claim, tries = None, 0
         while True:
-            promised = self.referee.owed_to_restore()
+            promised, rollbacks = self.referee.owed_to_restore(), list(self.referee.rollbacks)
             live = bool(self.trainers)  # A running job may replace a step between the survey and the read.
             try:
                 catalog = self._survey()
-                candidates = catalog.candidates(None, None)
+                try:
+                    candidates, asked = catalog.candidates(None, None), False
+                except StepNotFound:  # A rollback has lost its step. Its user takes it back, as advised.
+                    candidates, rollbacks, asked = catalog.snapshots()[::-1], [], True
+                    self.referee.restored(None, promised, [])
+                    self.seen["rollback taken back"] += 1
                 if rollback and len(candidates) > 1:
+                    asked = True
                     candidates, promised = (
                         candidates[self.rng.randrange(1, len(candidates)) :] + candidates,
                         {},
                     )
                     self.seen["older step restored"] += 1
                 choice = next(filter(None, (self._read(catalog, snapshot) for snapshot in candidates)), None)
+                snapshot = choice and choice.snapshot
+                claim = catalog.next_claim(f"{self.launches:032x}", snapshot, asked=asked)
+                inherited = catalog.inherited(snapshot) if choice else ()
             except StorageError:
                 yield BACK_OFF_TICKS
                 continue
@@ -239,9 +246,11 @@ class Cluster:
             if live and not in_place:
                 self.referee.restored_beside_a_writer()
                 promised = {}
-            self.referee.restored(choice and choice.snapshot, promised | (owed or {}))
+            self.referee.restored(snapshot, promised | (owed or {}), rollbacks)
+            if asked and choice:
+                self.referee.meant_as_rollback.add(claim)
             self.seen["restore" if choice else "new run"] += 1
-            return catalog, choice
+            return choice, claim, inherited
 
     def _has_newer(self, catalog):
         with suppress(StorageError):
@@ -413,6 +422,34 @@ class Cluster:
             if self._restarting or any(trainer.state != "drained" for trainer in launch.trainers):
                 return
         yield from self._restart(kill=not in_place, rollback=True, in_place=in_place)
+
+    def _lost_rollback(self, machine):
+        """A job goes back, and all machines are lost soon after its first save."""
+        yield from self._restart(rollback=True)
+        yield 100 * self.rng.random()
+        for machine in list(self.machines.values()):
+            machine.kill_agent()
+            self._replace(machine)
+        for trainer in list(self.trainers):
+            trainer.kill()
+
+    def _rollback_command(self, machine):
+        """Beside the running job and its retention. The job is then started again, or left to be fenced."""
+        self.pinning += 1
+        with suppress(CheckpointError):
+            catalog = self._survey()
+            if line := catalog.line():
+                snapshot = self.rng.choice((*line, line[-1]))
+                self.log("rolling back to", snapshot)
+                yield 100 * self.rng.random() ** 2
+                roll_back(catalog, snapshot)
+                self.seen["rolled back by command"] += 1
+        self.pinning -= 1
+        if self.rng.random() < 0.5:
+            self._trainer_crash(machine)
+
+    def _crash_loop(self, machine):
+        self._incidents += ["trainer_crash"] * 3
 
     def _generation(self, machine):
         """The same processes go on in the same epoch, at times without those of one machine."""

@@ -12,6 +12,7 @@ from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.messages import Holdings, Survey
 from mithril_ckpt.format.records import Pin
+from mithril_ckpt.operations import rollback
 from mithril_ckpt.restore import pins
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
@@ -72,6 +73,7 @@ class TierDouble(DurableTier):
     def __init__(self, cluster, where):
         self._cluster, self.where = cluster, where
         self.pieces, self.commits, self.groups = {}, {}, set()
+        self.extras = set()
         self.outages = 0
         self.room = math.inf  # For this many pieces.
         self.was_full = False
@@ -109,13 +111,20 @@ class TierDouble(DurableTier):
         self._cluster.referee.stored(self, receipt)
         self.call()
 
-    def commit(self, receipts):
+    def commit(self, receipts, *, extra=False):
         receipts = list(receipts)
+        snapshot = receipts[0].snapshot
         self.call()
-        self.groups.add(receipts[0].snapshot)
+        self.groups.add(snapshot)
         self.call()
-        self.commits[receipts[0].snapshot] = receipts
+        if not (extra and snapshot in self.commits):
+            self.commits[snapshot] = receipts
+            (self.extras.add if extra else self.extras.discard)(snapshot)
         self._cluster.referee.committed(self, receipts)
+
+    def is_extra(self, snapshot):
+        self.call()
+        return snapshot in self.extras or snapshot not in self.commits
 
     def has_group(self, snapshot):
         self.call()
@@ -196,13 +205,14 @@ class RootDouble(TierDouble, Root):
         if self.claims.setdefault(claim.epoch, claim) != claim:
             raise Fenced(f"another job claimed epoch {claim.epoch} first")
         self._records[paths.claim(claim.epoch)] = claim
+        self._cluster.referee.claimed(claim)
 
     def pin(self, name, snapshot):
         self.call()
         self._pins.add(name)
         self._records[paths.pin(name)] = Pin(snapshot)
 
-    def unpin(self, name):
+    def unpin(self, name, *, missing_ok=False):
         self.call()
         self._pins.discard(name)
         self._records.pop(paths.pin(name), None)
@@ -294,6 +304,7 @@ def installed():
         ledger: {"MIN_BACKLOG_STEPS": BACKLOG_STEPS},
         links: {"threading": threading},
         pins: {"time": time, "_RETENTION_WAIT_S": 100},
+        rollback: {"secrets": SimpleNamespace(token_hex=lambda _: f"command at {now()}")},
         replication: {"Region": regions, "start_lanes": nothing},
         trainers: {
             "background_when_possible": nothing,

@@ -31,6 +31,10 @@ class Referee:
         self._losses = []  # Machine, and whether its disk went too.
         self._ever_committed = defaultdict(set)
         self._versions = {}
+        self.meant_as_rollback = set()  # Claims, made or not.
+        self.rollbacks = []  # Those that were made.
+        self._counted = defaultdict(set)  # By tier: what was committed there as a scheduled step.
+        self._finals = set()
 
     # Events.
 
@@ -58,6 +62,30 @@ class Referee:
             if snapshot not in self._ever_committed[tier] and snapshot.epoch + 1 in tier.claims:
                 story.late.add("remote")
         self._ever_committed[tier].add(snapshot)
+        every, by_agent = self._cluster.every.get(tier.name), hasattr(self._running(), "agent")
+        if snapshot not in tier.extras:
+            self._counted[tier].add(snapshot)
+            if every and snapshot.step % every:
+                raise Violation(f"{snapshot} counts as scheduled in {tier.where}")
+        elif every and not snapshot.step % every and by_agent and not self._losses[story.losses_before :]:
+            # A new agent that was only given a copy does not know the step's schedule.
+            raise Violation(f"the scheduled {snapshot} is taken for an extra one in {tier.where}")
+
+    def claimed(self, claim):
+        if claim in self.rollbacks or not (claim.by_command or claim in self.meant_as_rollback):
+            return
+        self.rollbacks.append(claim)
+        self.promised = {tier: s for tier, s in self.promised.items() if not self._is_abandoned(s, [claim])}
+        if claim.by_command:
+            root, target = self._cluster.root, claim.resumed_from
+            if len(root.pieces.get(target, ())) != self._stories[target].world:
+                raise Violation(f"the rollback's {target} is not in the root")
+            self.promised = {"remote": target}
+            self.newest.clear()
+
+    def closed_at(self, snapshot, was_stopped):
+        if not was_stopped:
+            self._finals.add(snapshot)
 
     def lost_memory(self, machine, *, and_disk=False):
         self._losses.append((machine, and_disk))
@@ -133,12 +161,25 @@ class Referee:
             raise Violation(f"epoch {epoch} deletes {snapshot} from {tier.where}")
         if tier.name == "remote" and snapshot in self.pinned:
             raise Violation(f"the pinned {snapshot} is deleted")
-        if tier.name not in story.complete:
-            return
         newer = [s for s in self._ever_committed[tier] if s > snapshot]
+        for claim in self.rollbacks[-1:] if tier.name == "remote" else ():
+            if (
+                claim.by_command
+                and snapshot == claim.resumed_from
+                and all(s.epoch < claim.epoch for s in newer)
+            ):
+                raise Violation(f"{snapshot} is deleted, though a rollback rests on it")
+        if tier.name not in story.complete or (
+            tier.was_full and self._is_abandoned(snapshot, self.rollbacks)
+        ):
+            return
+        # Only scheduled steps, and a run's last, push out a scheduled one. Any step replaces an extra one.
+        scheduled = snapshot in self._counted[tier] and not tier.was_full
+        any_counts = not scheduled or not all(self._leads_to(snapshot, tip) for tip in newer)  # Superseded.
+        rivals = [s for s in newer if any_counts or s in self._counted[tier] or s in self._finals]
         # A disk knows only its own job's claim, so there the older epochs count whatever their line.
-        lines = ({s.step for s in newer if tier.name == "local" or self._leads_to(s, tip)} for tip in newer)
-        if max(map(len, lines), default=0) < (1 if tier.was_full else settings.keep):
+        lines = ({s.step for s in rivals if tier.name == "local" or self._leads_to(s, tip)} for tip in newer)
+        if max(map(len, lines), default=0) < (settings.keep if scheduled else 1):
             raise Violation(f"{snapshot} is deleted from {tier.where}, with only {sorted(newer)} after it")
         if tier.name == "remote" and settings.keep_every and snapshot.step % settings.keep_every == 0:
             again = any(s.step == snapshot.step for s in newer)
@@ -161,8 +202,14 @@ class Referee:
                 owed[tier] = snapshot
         return owed
 
-    def restored(self, snapshot, owed):
+    def restored(self, snapshot, owed, rollbacks):
+        """`rollbacks` are those that were made before the restore began."""
+        if snapshot and self._is_abandoned(snapshot, rollbacks[-1:]):
+            raise Violation(f"restore gave {snapshot}, which a rollback had abandoned")
         for tier, promised in owed.items():
+            expired = self.rollbacks and tier in self._stories[promised].removed  # For steps abandoned since.
+            if expired or self._is_abandoned(promised, self.rollbacks):
+                continue
             if snapshot is None or snapshot < promised:
                 raise Violation(f"restore gave {snapshot}, but {promised} was complete in the {tier} tier")
         self.promised = {tier: s for tier, s in self.promised.items() if snapshot and s <= snapshot}
@@ -258,7 +305,16 @@ class Referee:
         resumed = (claim.resumed_from for claim in self._cluster.root.claims.values())
         complete = (other for other, story in self._stories.items() if story.complete)
         inherited = self._cluster.launch.job.inherited
-        return any(other and other.epoch > snapshot.epoch for other in (*resumed, *complete, *inherited))
+        later = any(other and other.epoch > snapshot.epoch for other in (*resumed, *complete, *inherited))
+        return later or self._is_abandoned(snapshot, self.rollbacks)
+
+    def _is_abandoned(self, snapshot, rollbacks):
+        return any(
+            snapshot.epoch < c.epoch and not self._leads_to(snapshot, c.resumed_from) for c in rollbacks
+        )
+
+    def _running(self):
+        return self._cluster.clock.running.process
 
     def _copies_in_ram(self):
         copies = {}

@@ -42,7 +42,7 @@ def test_no_schedule_breaks_a_guarantee():
     for counts in map_on_all_cores(simulate, range(SCHEDULES)) if LONG else map(simulate, range(SCHEDULES)):
         seen.update(counts)
     outcomes = ("fenced", "pinned", "repair", "older step restored", "new run", "complete in peer")
-    outcomes += ("write to a full disk",)
+    outcomes += ("write to a full disk", "rolled back by command")
     by_tier = [
         what.format(tier)
         for what in ("complete in {}", "{} delete", "failed {} call")
@@ -82,6 +82,10 @@ def _one_step_short(*args, keep, expired=history.expired, **options):
     return expired(*args, keep=max(1, keep - 1), **options)
 
 
+def _counting_extras(*args, is_extra, expired=history.expired, **options):
+    return expired(*args, **options)
+
+
 def _nothing(*args, **options):
     return None
 
@@ -102,6 +106,8 @@ BROKEN_RULES = {
     "leases are ignored": (SlotPool, "is_free", _free_in_spite_of_leases, "takeover", "a slot that is read"),
     "a new job drops the restored step": (Ledger, "is_inherited", _nothing, "trainer_crash", "let go of"),
     "retention keeps a step too few": (history, "expired", _one_step_short, "cut_link", "after it"),
+    "rescued steps count for keep": (history, "expired", _counting_extras, "crash_loop", "after it"),
+    "a rollback needs a step": (history, "rollback_target", _nothing, "lost_rollback", "had abandoned"),
     "retention ignores pins": (Root, "pins", lambda root: {}, "pin", "pinned"),
     "a pin does not wait for a delete": (Root, "is_retiring", _nothing, "pin", "pinned"),
     "nobody looks for a successor": (Root, "successor", _nothing, "takeover", "successor's claim"),

@@ -217,7 +217,8 @@ class Trainer:
         if complete := [
             s for s, t in session.steps.items() if "memory" in t.fate.complete and not t.abandoned
         ]:
-            session.learn(m.Fate(max(complete), frozenset(cluster.durable)))
+            session.learn(m.Fate(max(complete), frozenset(cluster.durable), final=not cluster.hurries))
+            cluster.referee.closed_at(max(complete), cluster.hurries)
         yield from self._drain(m.TIERS)
 
     def _save(self, job, snapshot, geometry):
@@ -225,8 +226,8 @@ class Trainer:
         for old, tracked in list(session.steps.items()):
             if (tracked.abandoned or not tracked.fate.pending) and not (tracked.held and tracked.held.slot):
                 del session.steps[old]
-        bound = {tier for tier, every in cluster.every.items() if snapshot.step % every == 0}
-        tracked = session.track(m.Fate(snapshot, frozenset({*bound, *m.TIERS[: 1 + bool(job.peers)]})))
+        due = frozenset(tier for tier, every in cluster.every.items() if snapshot.step % every == 0)
+        tracked = session.track(m.Fate(snapshot, due.union(m.TIERS[: 1 + bool(job.peers)]), scheduled=due))
         slot, world = session.granted, len(self.launch.trainers)
         region = self._region = session.regions[slot]
         if region.writer:

@@ -53,7 +53,7 @@ def test_a_pinner_sees_a_delete_from_the_last_look_at_pins_until_the_pieces_are_
 
 def test_a_rescue_that_loses_to_retention_leaves_no_record(root):
     commit = root.commit
-    root.commit = lambda receipts: (root.retire([snap(1)]), commit(receipts))
+    root.commit = lambda receipts, extra: (root.retire([snap(1)]), commit(receipts, extra=extra))
     assert not root.commit_if_whole(RUN, snap(1), 1)
     assert root.committed() == [snap(2)]
 
