@@ -298,6 +298,8 @@ class Net(nn.Module):
             config = TORCHAO_BLOCKS.get(name)
             block = by_torchao(width, dtype, config()) if config else BLOCKS[name](width)
             self.blocks.append(WRAPPERS[draws.one(f"wrapper{place}", WRAPPERS, plain=0.8)](block))
+        if draws.made["optimizer"] == "LoRARite":  # It steps nothing but adapters.
+            self.blocks.append(Adapted(linear(width), width))
         self.head = nn.Linear(width, TOKENS)
         if front == "tied":
             self.head.weight = self.embedding.weight

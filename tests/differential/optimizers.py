@@ -25,6 +25,7 @@ LIBRARIES = {
     "bitsandbytes": _optimizers_in(vars(bnb.optim).values(), "bitsandbytes"),
 }
 del LIBRARIES["torch"]["Optimizer"], LIBRARIES["torch"]["SparseAdam"]  # That one steps sparse embeddings.
+NEED_A_PROCESS_GROUP = {"DeMo", "DistributedMuon"}
 NEEDS_CLOSURE = {"LBFGS", "AliG", "BSAM"}
 NEEDS_GRAPH = {"AdaHessian", "SophiaH"}
 STEPS_IN_BACKWARD = {"LOMO", "AdaLOMO"}
@@ -125,6 +126,8 @@ def _settings(draws, library, kind):
 def _groups(draws, kind, named):
     if kind in _MATRICES_ONLY:
         named = [(name, parameter) for name, parameter in named if parameter.ndim == 2]
+    if kind is po.LoRARite:
+        return [parameter for name, parameter in named if name.endswith(("down.weight", "up.weight"))]
     parameters = [parameter for _, parameter in named]
     if _sorts_by_use_muon(kind):
         groups = [

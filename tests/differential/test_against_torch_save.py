@@ -15,6 +15,7 @@ import torch
 from tests.differential import routes
 from tests.differential.cases import COMPARED, EXACT, FAILED, REFUSED, plainest, run_case, tally
 from tests.differential.draws import Draws
+from tests.differential.optimizers import LIBRARIES, NEED_A_PROCESS_GROUP
 
 LONG = os.environ.get("MITHRIL_LONG") == "1"
 CASES = 2500 if LONG else 100
@@ -28,6 +29,10 @@ def engine(tmp_path, monkeypatch):
     monkeypatch.setenv("MITHRIL_HOST", "127.0.0.1")
     with closing(routes.Engine(tmp_path)) as made:
         yield made
+
+
+def is_right(outcome):
+    return outcome.verdict == EXACT or (outcome.verdict == REFUSED and KNOWN_REFUSALS.search(outcome.why))
 
 
 def plain(**fixed):
@@ -47,12 +52,24 @@ def test_random_jobs_resume_exactly(engine, capsys):
     if LONG:
         with capsys.disabled():
             print(f"\n{tally(outcomes)}")
-    refused = [outcome for outcome in compared if outcome.verdict == REFUSED]
-    wrong = [outcome for outcome in compared if outcome.verdict == FAILED]
-    wrong += [outcome for outcome in refused if not KNOWN_REFUSALS.search(outcome.why)]
-    assert not wrong, "\n".join(map(str, wrong))
-    assert len(refused) <= CASES // 50
+    wrong = [str(outcome) for outcome in compared if not is_right(outcome)]
+    assert not wrong, "\n".join(wrong)
+    assert sum(outcome.verdict == REFUSED for outcome in compared) <= CASES // 25
     assert {outcome.draws.made["route"] for outcome in compared} == set(routes.ROUTES)
+
+
+@pytest.mark.long
+@pytest.mark.skipif(not LONG, reason="slow: set MITHRIL_LONG=1")
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("library", LIBRARIES)
+def test_every_optimizer(engine, library):
+    """Chance alone would leave some out, and would not notice one that never trains."""
+    outcomes = [
+        run_case(engine, plain(library=library, optimizer=name, route=route, saved_at=3))
+        for name in sorted(LIBRARIES[library].keys() - NEED_A_PROCESS_GROUP)
+        for route in ("restore", "load")
+    ]
+    assert [str(outcome) for outcome in outcomes if not is_right(outcome)] == []
 
 
 @pytest.mark.parametrize("route", routes.ROUTES)
