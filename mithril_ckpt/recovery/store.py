@@ -78,5 +78,6 @@ def connect(address: str, timeout_s: float) -> TCPStore:
     except (DistError, NoAnswer, OSError) as error:
         cause = str(error).partition("\n")[0]
         raise Timeout(
-            f"No store answered at {address} ({cause}). Start one there with `mithril store`."
+            f"No store answered at {address} ({cause}). Start one there with "
+            f"`mithril store --host {host} --port {port}`."
         ) from None

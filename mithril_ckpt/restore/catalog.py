@@ -152,8 +152,8 @@ class Catalog:
         if snapshots and not found:
             raise StepNotFound(
                 f"{where} was rolled back to {self._rollback_target()}, and no tier within reach has that "
-                "step or one before it. Run `mithril flush` on a node that has, or take the rollback back "
-                f"with `{self.rollback_command(snapshots[-1])}`."
+                "step or one before it. Run `mithril flush ROOT --local-dir FOLDER` on the nodes that have, "
+                f"or undo the rollback with `{self.rollback_command(snapshots[-1])}`."
             )
         return found
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from mithril_ckpt.agent.client import Tracked
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, SnapshotDropped
 from mithril_ckpt.format.messages import TIERS, TierName
-from mithril_ckpt.options import Duration, seconds
+from mithril_ckpt.options import Duration, Options, seconds
 from mithril_ckpt.save.flight import Flight
 from mithril_ckpt.save.waiter import Waiter
 
@@ -29,8 +29,9 @@ class SaveHandle:
     >>> handle.wait("remote")
     """
 
-    def __init__(self, flight: Flight, waiter: Waiter, timed: frozenset[TierName]) -> None:
-        self._flight, self._tracked, self._waiter, self._timed = flight, flight.tracked, waiter, timed
+    def __init__(self, flight: Flight, waiter: Waiter, options: Options) -> None:
+        self._flight, self._tracked, self._waiter = flight, flight.tracked, waiter
+        self._timed, self._durable = options.timed, options.durable
         self._saver = threading.get_ident()
 
     @property
@@ -86,11 +87,10 @@ class SaveHandle:
             return wanted
         if undecided and wanted in self._timed:
             return "memory"
-        cure = (
-            "this job has one node or peers=0"
-            if wanted == "peer"
-            else "see its schedule, or pass durable=True"
-        )
+        if wanted in self._durable:
+            cure = "see its schedule, or pass durable=True"
+        else:
+            cure = "this job has one node or peers=0" if wanted == "peer" else "this job has no local_dir"
         raise InvalidArgument(f"step {self.step} is not bound for the {wanted} tier: {cure}")
 
     def _slowest_owed(self) -> TierName:

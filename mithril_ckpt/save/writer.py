@@ -117,7 +117,7 @@ class Writer:
                 flight.land()
         self.counters["saves"] += 1
         self.counters["bytes_saved"] += capture.geometry.image_bytes
-        handle = SaveHandle(flight, self.waiter, self._options.timed)
+        handle = SaveHandle(flight, self.waiter, self._options)
         self.waiter.handles = [*self.waiter.open_handles(), (weakref.ref(handle), flight.tracked)]
         return handle
 
@@ -257,7 +257,8 @@ class Writer:
                     warn(
                         f"save() waited {waited_s:.2f} s because the {tier} tier is slower than "
                         f"{tier}_every={self._options.every[tier]} asks. Raise {tier}_every, or make it a "
-                        "timedelta, which never stalls training. This is said once."
+                        "timedelta, which never stalls training but needs slots=3 or more"
+                        f"{' and no keep_every' if tier == 'remote' else ''}. This is said once."
                     )
         assert session.granted is not None
         return session.granted

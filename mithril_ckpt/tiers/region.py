@@ -67,7 +67,10 @@ class Region:
             fd = _native.memory_file("mithril-slot", nbytes)
         except OSError as error:
             if error.errno == errno.EFBIG:
-                raise OutOfMemory(f"A slot of {_size(nbytes)} is over `ulimit -f`. Raise it.") from error
+                raise OutOfMemory(
+                    f"A slot of {_size(nbytes)} is over `ulimit -f`. Raise it, and send SIGTERM to an agent "
+                    "that has the old limit (see `mithril agents`)."
+                ) from error
             raise
         region = cls(fd)
         try:

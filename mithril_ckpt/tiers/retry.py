@@ -30,9 +30,13 @@ _ticks: ContextVar[tuple[Callable[[], None], ...]] = ContextVar("ticks", default
 # Not the global generator: that one is training state. Not seeded either: ranks must not retry in step.
 _jitter = random.SystemRandom()
 
+# A lower `keep` would not help: retention runs only once a new step has been stored.
+_GC = "In the root, `mithril gc ROOT --keep N --delete` removes older steps."
+NO_SPACE = f"Free some space there. {_GC}"
+NO_QUOTA = f"Raise the quota. {_GC}"
 _CURES = {
-    errno.ENOSPC: "Free some space there, or keep fewer steps.",
-    errno.EDQUOT: "Raise the quota, or keep fewer steps.",
+    errno.ENOSPC: NO_SPACE,
+    errno.EDQUOT: NO_QUOTA,
     errno.EFBIG: "Raise the file size limit (ulimit -f).",
     errno.EACCES: "Give this user access, or choose another folder.",
     errno.EPERM: "Give this user access, or choose another folder.",

@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from mithril_ckpt._native import crc32c
+from mithril_ckpt.tiers.retry import NO_QUOTA, NO_SPACE
 from mithril_ckpt.tiers.s3_client import Request, S3Client, broken_pin
 from mithril_ckpt.tiers.s3_reads import read_range
 
@@ -33,8 +34,8 @@ _CURES = {
     "SignatureDoesNotMatch": _CHECK_CREDENTIALS,
     "InvalidToken": _CHECK_CREDENTIALS,
     "RequestTimeTooSkewed": "Set this machine's clock.",
-    "XMinioStorageFull": "Free some space there, or keep fewer steps.",
-    "QuotaExceeded": "Raise the quota, or keep fewer steps.",
+    "XMinioStorageFull": NO_SPACE,
+    "QuotaExceeded": NO_QUOTA,
     "NotImplemented": "Use a service that supports conditional writes (If-None-Match) and these options.",
 }
 

@@ -130,7 +130,7 @@ def test_a_used_root_is_restored_from_or_left_and_a_step_is_saved_again_after_a_
 
 @pytest.mark.parametrize(
     ("advice", "follow"),
-    [(r"at close\(\)", mc.Checkpointer.close), ("`mithril flush`", lambda _: mithril("flush", "run"))],
+    [(r"at close\(\)", mc.Checkpointer.close), ("`mithril flush", lambda _: mithril("flush", "run"))],
 )
 @pytest.mark.parametrize("local", [{}, {"local_dir": "disk"}])
 def test_a_step_is_brought_to_the_root_for_load(advice, follow, local):
@@ -152,6 +152,15 @@ def test_a_step_is_bound_for_the_tier_that_is_waited_for():
             handle.wait("local")
             handle.wait("remote")
         assert committed("run") == [2, 4]
+
+
+def test_a_wait_for_a_local_tier_that_is_not_there_asks_for_local_dir():
+    with mc.Checkpointer("run") as ckpt, refused("local_dir"):
+        save_steps(ckpt, [1], durable=True).wait("local")
+    with mc.Checkpointer("run", local_dir="disk") as ckpt:
+        restore_and_check(ckpt)
+        save_steps(ckpt, [2]).wait("local")
+        assert "local" in ckpt.steps()[-1].tiers
 
 
 @pytest.mark.parametrize("end", [ExitStack.enter_context, lambda stack, ckpt: stack.callback(ckpt.close)])

@@ -49,6 +49,7 @@ def steps():
         ("ls typo", "root that the Checkpointer was given", "ls run", "superseded"),
         ("ls run/snapshots", "root that the Checkpointer was given", "ls run", "superseded"),
         ("ls run/zarr.json", "root that the Checkpointer was given", "ls run", "superseded"),
+        ("inspect run --step 3", "--epoch", "inspect run --step 3 --epoch 1", "step 3"),
         ("gc run --keep-every 2", "Give both", "gc run --keep-every 2 --keep 1", "Would delete step 1"),
         ("gc run --keep-every 2", "or neither", "gc run", "Nothing to delete"),
         (

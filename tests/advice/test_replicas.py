@@ -1,5 +1,6 @@
 """Advice about a replica group, most of it followed by a group of one in this process."""
 
+import re
 import socket
 import warnings
 
@@ -199,8 +200,8 @@ def test_nccl_is_set_as_the_warning_says(monkeypatch):
         settings.check_nccl_environment()
 
 
-def serve_as_a_command(me, port):
-    mithril("store", "--port", port)
+def run_command(me, words):
+    mithril(*words)
 
 
 def test_a_store_is_started_where_none_answered(monkeypatch, launch):
@@ -209,8 +210,8 @@ def test_a_store_is_started_where_none_answered(monkeypatch, launch):
         port = taken.getsockname()[1]
         with refused("a free port"):
             store.serve(port=port)
-        with refused("Start one there with `mithril store`"):
+        with refused("Start one there with `mithril store --host") as caught:
             store.connect(f"127.0.0.1:{port}", 0)
-    launch.process().start(serve_as_a_command, port)
+    launch.process().start(run_command, re.search("`mithril (.*)`", str(caught.value))[1].split())
     monkeypatch.setenv("MITHRIL_STORE", f"127.0.0.1:{port}")
     assert train() == [1, 2]

@@ -3,17 +3,22 @@
 import os
 import resource
 import shutil
+import signal
 import subprocess
 import tempfile
+import warnings
+from datetime import timedelta
 from pathlib import Path
 
 import psutil
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.save import writer
 from mithril_ckpt.state import capture
 from tests.advice.following import refused, stores
-from tests.support.agents import in_agents
+from tests.support.agents import in_agents, kill
+from tests.support.commands import mithril, mithril_json
 from tests.support.proxy import FaultyProxy, refusal
 from tests.support.runs import (
     assert_holds,
@@ -151,6 +156,19 @@ def test_a_disk_is_mounted_writable(small_disk):
 
 
 @pytest.mark.filterwarnings("ignore:the remote tier")
+def test_a_full_root_loses_its_older_steps(small_disk):
+    root, size = small_disk / "run", 200_000
+    with mc.Checkpointer(root, keep=5) as ckpt:
+        with refused("`mithril gc ROOT --keep N --delete`"):
+            for step in range(1, 6):
+                (handle := save_steps(ckpt, [step], size)).wait()
+        mithril("gc", root, "--keep", 1, "--delete", "--grace", 0)
+        handle.wait()
+    assert committed(root) == [step - 1, step]
+    assert_holds(mc.load(root), step)
+
+
+@pytest.mark.filterwarnings("ignore:the remote tier")
 def test_a_root_that_went_away_is_brought_back():
     with mc.Checkpointer("run") as ckpt:
         save_steps(ckpt, [1]).wait()
@@ -248,6 +266,23 @@ def test_a_throttled_read_gets_a_longer_timeout(run):
         assert fault.fired == 6
 
 
+def growing_job(me, root, most_bytes):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, resource.RLIM_INFINITY))
+    with mc.Checkpointer(root) as ckpt:
+        if not ckpt.restore({}):
+            save_steps(ckpt, [1]).wait()
+        save_steps(ckpt, [2], size=2_000_000)
+
+
+def test_the_file_size_limit_is_raised_for_the_agent_too(launch, tmp_path):
+    with refused("`ulimit -f`. Raise it.*SIGTERM.*`mithril agents`"):
+        launch.process().call(growing_job, tmp_path / "run", 4 << 20)
+    (agent,) = mithril_json("agents")
+    kill(agent["pid"], signal.SIGTERM)
+    launch.process().call(growing_job, tmp_path / "run", resource.RLIM_INFINITY)
+    assert_holds(mc.load("run"), 2)
+
+
 @pytest.mark.parametrize(
     ("advice", "slots", "size"), [("fewer slots", 2, 2_000_000), ("save less state", 8, 50_000)]
 )
@@ -295,3 +330,27 @@ def test_a_step_with_a_malformed_manifest_is_passed_over(monkeypatch):
     with refused("use another (copy or another )?step"):
         mc.load("run", 2)
     assert_holds(mc.load("run", 1), 1)
+
+
+@pytest.mark.parametrize(
+    ("advice", "change"),
+    [
+        ("Raise remote_every", {"remote_every": 6}),
+        (
+            "timedelta.*slots=3 or more and no keep_every",
+            {"remote_every": timedelta(hours=1), "slots": 3, "keep_every": None},
+        ),
+    ],
+)
+def test_a_schedule_is_eased_until_save_no_longer_stalls(s3, monkeypatch, advice, change):
+    def train(name, **options):
+        with mc.Checkpointer(f"{s3.url}/{name}", storage_options=s3.options, **options) as ckpt:
+            save_steps(ckpt, range(1, 7))
+        assert committed(f"{s3.url}/{name}", s3.options)[-1] == 6
+
+    monkeypatch.setattr(writer, "_STALL_WORTH_SAYING_S", 0)
+    options = {"slots": 2, "keep_every": 6}
+    with pytest.warns(mc.CheckpointWarning, match=advice):
+        train("stalls", **options)
+    with warnings.catch_warnings(action="error", category=mc.CheckpointWarning):
+        train("eased", **options | change)

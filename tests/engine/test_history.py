@@ -167,15 +167,16 @@ def test_a_resume_that_could_not_reach_a_newer_step_is_no_rollback(tmp_path, lau
         assert restore_and_check(ckpt).step == 15
 
 
-def test_a_rollback_whose_own_step_is_lost_is_an_error_with_a_way_out(tmp_path, launch):
+@pytest.mark.parametrize("cure", ["flush", "undo"])
+def test_a_rollback_whose_own_step_is_lost_is_an_error_with_a_way_out(tmp_path, launch, cure):
     root = tmp_path / "run"
     finish(root, [10, 30], remote_every=30, local_dir=tmp_path / "nvme")
     trained(launch, root, [11], start=10, remote_every=30, local_dir=tmp_path / "nvme").kill_node()
     with mc.Checkpointer(root) as ckpt:
         with pytest.raises(mc.StepNotFound, match="rolled back to step 10") as caught:
             ckpt.restore(state_at(0))
-        mithril(*advice(caught.value))
-        assert restore_and_check(ckpt).step == 30
+        mithril(*(advice(caught.value) if cure == "undo" else [cure, root, "--local-dir", tmp_path / "nvme"]))
+        assert restore_and_check(ckpt).step == (30 if cure == "undo" else 11)
 
 
 def advice(message):
@@ -199,6 +200,21 @@ def test_a_requeued_rollback_warns_and_its_advice_brings_the_progress_back(tmp_p
     mithril(*advice(caught[0].message))
     with mc.Checkpointer(root) as ckpt:
         assert restore_and_check(ckpt, salt=1).step == 12
+
+
+def test_every_rank_of_a_job_on_two_nodes_keeps_the_history_and_is_warned(tmp_path, launch):
+    def start(step, steps):
+        job = launch.job("ab")
+        job.call(resume, tmp_path, step, remote_every=50)
+        for each in steps:
+            job.call(save_and_wait, [each], None)
+            job.call(settle)
+        return job
+
+    start(None, [50, 100, 150, 197, 198]).kill()
+    eventually(lambda: committed(tmp_path) == [50, 100, 150, 198])
+    start(100, [101, 102]).kill()
+    assert [len(rank.warnings) for rank in start(100, [])] == [1, 1]
 
 
 def test_a_requeued_rollback_whose_step_has_expired_says_what_to_remove(tmp_path):
