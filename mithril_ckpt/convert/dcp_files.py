@@ -102,7 +102,7 @@ def write_dcp(selection: Selection, folder: Path) -> None:
     except ValueError as error:
         if "duplicated flatten key" not in str(error):
             raise
-        raise UnsupportedState(f"two keys have one name in DCP ({error}). Use another --format.") from None
+        raise UnsupportedState(f"two keys have one name in DCP ({error}). Use --format torch.") from None
     if private := selection.private_keys():
         (folder / NOTE).write_text(note_of(private))
 

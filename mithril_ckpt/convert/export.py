@@ -104,7 +104,7 @@ def _check_safetensors(tensors: list[SavedTensor], names: list[str]) -> None:
     from safetensors import SafetensorError
     from safetensors.torch import save
 
-    cure = "Pick a part of the state with --key, or use another --format."
+    cure = "Pick a part of the state with --key, or use --format torch."
     taken: dict[str, SavedTensor] = {}
     for tensor, name in zip(tensors, names, strict=True):
         if (other := taken.setdefault(name, tensor)) is not tensor:

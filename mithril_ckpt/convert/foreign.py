@@ -177,7 +177,10 @@ def _canonical(value: Any, prefix: str) -> Any:
         return value
     renamed: Any = OrderedDict((rename(name), tensor) for name, tensor in value.items())
     if len(renamed) < len(value):
-        raise InvalidArgument("two weights would have one name without their prefixes; import them apart")
+        raise InvalidArgument(
+            "two weights would have one name without their prefixes. Load the file in your own script, "
+            "rename one, and pass the weights to Checkpointer.save."
+        )
     if all(name.startswith("module.") for name in renamed):
         warn(
             'every name starts with "module.", as DistributedDataParallel\'s do. Unless the model itself has '

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torchft
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torchft._torchft import LighthouseServer
 
 import mithril_ckpt as mc
@@ -87,6 +87,13 @@ def test_dtensors_come_back_on_the_receivers_mesh(transports):
         assert got._spec == sharded._spec and torch.equal(got.to_local(), sharded.to_local())
         with pytest.raises(mc.InvalidArgument, match=r"Transport\(mesh\)"):
             transports().recv_checkpoint(0, sender.metadata(), 1, PATIENCE)
+        partial = DTensor.from_local(torch.ones(2), mesh["tp"], [Partial()])
+        with pytest.raises(mc.UnsupportedState, match="Redistribute it"):
+            sender.send_checkpoint([1], 2, {"w": partial}, PATIENCE)
+        sender.send_checkpoint([1], 2, {"w": partial.redistribute(placements=[Shard(0)])}, PATIENCE)
+        assert transports(mesh).recv_checkpoint(0, sender.metadata(), 2, PATIENCE)[
+            "w"
+        ].to_local().tolist() == [1, 1]
     finally:
         dist.destroy_process_group()
 
