@@ -29,6 +29,7 @@ from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.format.messages import TIERS
+from mithril_ckpt.integrations.dcp_targets import being_loaded, put_back
 from mithril_ckpt.integrations.hooks import TESTED_TORCH, Framework, own
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
@@ -145,13 +146,17 @@ class MithrilReader(StorageReader):
     ) -> None:
         _TORCH.check(MithrilReader)
         self._checkpointer, self._step, self._epoch = _checked(checkpointer, self), step, epoch
+        self._given: dict[Any, Any] | None = None
         self.restored: Restored | None = None
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         stock = _stock(planner, DefaultLoadPlanner, _LOAD_HOOKS)
         if type(planner).__name__ == "_EmptyStateDictLoadPlanner":
             raise InvalidArgument("MithrilReader needs a state to fill. To read without one, call mc.load.")
-        state = Selection(stock.original_state_dict, partial=stock.allow_partial_load)
+        given, self._given = self._given, None
+        if given is None:
+            raise InvalidArgument("MithrilReader works only inside dcp.load. Call that, or ckpt.restore.")
+        state = Selection(put_back(stock.original_state_dict, given), partial=stock.allow_partial_load)
         self.restored = self._checkpointer.restore(state, self._step, epoch=self._epoch)
         if self.restored is None:
             raise StepNotFound(
@@ -162,6 +167,7 @@ class MithrilReader(StorageReader):
         return _completed(None)
 
     def read_metadata(self) -> Metadata:
+        self._given = being_loaded()
         return Metadata(_AnyKey())
 
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:

@@ -19,7 +19,8 @@ class Selection(dict[Any, Any]):
     """A state that is filled as by `dcp.load`: saved members that its containers lack are not read.
 
     A key also matches its `str`, and a key that this rank did not save is taken from a rank that did. An
-    empty dict takes whatever was saved, since that is how a fresh optimizer's state looks.
+    empty dict takes whatever was saved, since that is how a fresh optimizer's state looks. So do an
+    optimizer's `state_dict` and a module's extra state, whose members come and go in training.
 
     `partial` skips what the checkpoint lacks.
     """
@@ -36,7 +37,7 @@ def plan_selection(values: Values, state: Selection) -> Later:
             tops[item.path[0]] = item
     selector.visit(state, tops, ())
     # Last, because new DTensors are sharded like the live ones that have been seen.
-    for container, key, item in selector.empties:
+    for container, key, item in selector.wholes:
         selector.planned.append((container, key, values.plan(container[key], item, HINT)))
 
     def assign() -> None:
@@ -67,7 +68,7 @@ class _Selector:
     def __init__(self, values: Values, partial: bool) -> None:
         self._values, self._items, self._partial = values, values.items, partial
         self.planned: list[tuple[Any, Any, Any]] = []
-        self.empties: list[tuple[Any, Any, Item]] = []
+        self.wholes: list[tuple[Any, Any, Item]] = []
 
     def visit(self, container: Any, saved: dict[Part, Item], path: Path) -> None:
         by_text = {str(key_for(part, path)): item for part, item in saved.items()}
@@ -76,12 +77,36 @@ class _Selector:
             item = saved.get(own[-1]) or by_text.get(str(key)) or self._elsewhere(own)
             if item is None:
                 self._missing(live, own)
+            elif str(key).endswith("_extra_state") or self._is_same_optimizer(live, item):
+                self.wholes.append((container, key, item))
             elif _is_branch(live) and (branch := self._opened(item)):
                 self.visit(live, self._items.members(branch), branch.path)
             elif _is_hollow(live):
-                self.empties.append((container, key, item))
+                self.wholes.append((container, key, item))
             else:
                 self.planned.append((container, key, self._values.plan(live, item, Mode())))
+
+    def _is_same_optimizer(self, live: Any, item: Item) -> bool:
+        """Not so if it names other parameters than were saved, as a pipeline stage's may."""
+        if (
+            not isinstance(live, Mapping)
+            or "state" not in live
+            or not isinstance(live.get("param_groups"), list)
+        ):
+            return False
+        names = {name for group in live["param_groups"] for name in dict(group).get("params", ())}
+        groups = self._members(self._members(item).get("param_groups")).values()
+        listed = [
+            one.node for group in groups for one in self._members(self._members(group).get("params")).values()
+        ]
+        return bool(groups) and (
+            str not in map(type, names) or sorted(map(str, listed)) == sorted(map(str, names))
+        )
+
+    def _members(self, item: Item | None) -> dict[Part, Item]:
+        while item and tag_of(item.node) in _TRANSPARENT:
+            item = self._items.inner(item)
+        return self._items.members(item) if item and tag_of(item.node) in MAPPINGS | SEQUENCES else {}
 
     def _opened(self, item: Item) -> Item | None:
         while tag_of(item.node) in _TRANSPARENT:

@@ -9,7 +9,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.checkpoint.default_planner import _EmptyStateDictLoadPlanner
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict_loader import _load_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
@@ -165,6 +167,17 @@ def test_refuses_what_it_would_otherwise_ignore(ckpt, tmp_path):
             call()
     assert ckpt.steps() == []
 
+    # As each of them advises.
+    halved = {"w": state["w"].half()}
+    dcp.async_save(halved, storage_writer=MithrilWriter(ckpt, 1, tier="remote")).result()
+    dcp.load(loaded := {"w": torch.zeros(2).half()}, storage_reader=reader, planner=dcp.DefaultLoadPlanner())
+    assert_same(loaded, halved)
+    error = cause_of(
+        _load_state_dict, {}, storage_reader=reader, planner=_EmptyStateDictLoadPlanner(), no_dist=True
+    )
+    assert "call mc.load" in str(error)
+    assert_same(mc.load(tmp_path / "run"), halved)
+
 
 def table(placement, fill=1.0):
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -217,3 +230,45 @@ def test_restore_reads_milestones_and_generators_that_dcp_saved(ckpt):
     expected = torch.rand(1)
     ckpt.restore({"sched": fresh, "list": listed, "rng": mc.RNG()})
     assert fresh.milestones == {2: 1, 5: 1} and torch.rand(1) == expected
+
+
+def test_markers_and_generators_are_filled_though_dcp_drops_them_from_the_state(ckpt):
+    def state_of(seed):
+        app = App(seed)
+        app.model(torch.ones(5)).sum().backward()
+        generator = torch.Generator().manual_seed(seed)
+        inside = {"own": [mc.PerRank(app.optimizer)], "generator": generator}
+        marked = {"m": mc.Replicated(app.model.state_dict()), "grads": mc.Gradients(app.model)}
+        return app, generator, {**marked, "inside": inside}
+
+    (old, old_generator, saved), (new, new_generator, state) = state_of(0), state_of(1)
+    dcp.save(saved, storage_writer=MithrilWriter(ckpt, 1))
+    dcp.load(state, storage_reader=MithrilReader(ckpt))
+    assert_same(new.contents(), old.contents())
+    assert_same(new.model[0].weight.grad, old.model[0].weight.grad)
+    assert_same(new_generator.get_state(), old_generator.get_state())
+    assert state["inside"]["own"][0].value is new.optimizer
+
+
+@pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.parametrize("back", [False, True])
+def test_an_optimizer_gets_exactly_the_members_that_were_saved(ckpt, by_name, back):
+    def state_of(app):
+        return {"optim": app.state_dict()["optim"] if by_name else app.optimizer.state_dict()}
+
+    early, late = App(0).train(), App(0).train().train()
+    late.optimizer.param_groups[0]["step"] = 2  # As most of pytorch_optimizer count.
+    late.optimizer.state[late.model[0].bias]["slow"] = torch.ones(7)
+    del early.optimizer.state[early.model[0].weight]
+    saved, state = map(state_of, (early, late) if back else (late, early))
+    dcp.save(saved, storage_writer=MithrilWriter(ckpt, 1))
+    dcp.load(state, storage_reader=MithrilReader(ckpt))
+    assert_same(state, saved)
+
+
+def test_extra_state_takes_the_shape_that_was_saved(ckpt):
+    saved = {"model": {"w": torch.ones(1), "_extra_state": {"seen": torch.ones(3), "n": 3}}}
+    state = {"model": {"w": torch.zeros(1), "_extra_state": {"seen": torch.ones(0)}}}
+    dcp.save(saved, storage_writer=MithrilWriter(ckpt, 1))
+    dcp.load(state, storage_reader=MithrilReader(ckpt))
+    assert_same(state, saved)

@@ -174,7 +174,7 @@ _OF_TORCH = (
 @pytest.mark.parametrize(
     ("adapter", "namesakes"),
     [
-        ("dcp", set()),
+        ("dcp", {"_getframe"}),
         ("lightning", {"fit", "restore", "trainer", *_OF_TORCH.split()}),
         ("torchft", set()),
         ("transformers", {"save", "step"}),
