@@ -7,7 +7,7 @@ reshape the module and the optimizers all the way, so those are checked and fill
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -36,8 +36,9 @@ class Checkpoints:
 
     def __init__(self, trainer: Trainer, callback: Callback, checkpointer: Checkpointer) -> None:
         self._trainer, self._callback, self._checkpointer = trainer, callback, checkpointer
-        self._restore: Callable[[dict[str, Any]], Restored | None] = checkpointer.restore
+        self._step: int | str | None = None
         self._first: Restored | None = None  # What the first stage read.
+        self._is_bound = False  # Whether hooks have had its tensors, so that no other step will do.
         self._checkpoint: dict[str, Any] = {}  # As the load hooks left it.
         self._pruned: list[list[str]] = []
         self._edited: set[str] = set()  # Of "model" and "optim", those that a load hook rewrote.
@@ -89,18 +90,15 @@ class Checkpoints:
         trainer, module = self._trainer, self._trainer.lightning_module
         # Sharded weights can only be filled in place, which Lightning also does ahead of the hooks.
         sharded = trainer.strategy.restore_checkpoint_after_setup or any(map(is_dtensor, module.parameters()))
-        whole = not sharded and self._has_hooks()
+        self._step, self._is_bound = step, not sharded and self._has_hooks()
         state = {"lightning": OWN_OR_FIRST}
-        if whole:
-            state |= {"model": _Weights(module), "optim": OWN_OR_FIRST}
-        self._restore = partial(self._checkpointer.restore, step=step)
-        self._first = first = self._restore(state)
+        if self._is_bound:  # All of it, since what the hooks do cannot be undone if damage shows later.
+            state |= {"model": _Weights(module), "optim": OWN_OR_FIRST, "data": PerRank(None)}
+        self._first = first = self._read(state, step)
         if first is None:
             return False
         self._pruned = state["lightning"].get("pruned", [])
-        if whole:
-            # What the hooks do cannot be undone. All of this step has been read, so it needs no fall-back.
-            self._restore = partial(self._checkpointer.restore, step=first.step, epoch=first.epoch)
+        if self._is_bound:
             self._load_whole(state["lightning"], state["model"].saved, state["optim"])
         elif not sharded:
             self._load_around_weights(state["lightning"])
@@ -116,7 +114,7 @@ class Checkpoints:
             _prune_again(module, self._pruned)
         restored, state = self._fill()
         # Without hooks, only this stage reads the tensors, and so finds that a step is damaged.
-        if not self._checkpoint or (restored.step, restored.epoch) != (self._first.step, self._first.epoch):
+        if not self._checkpoint or not self._is_first(restored):
             self._load_around_weights(state["lightning"])
         switched = state["lightning"].get("switched", {})
         for name, owner, field in _switches(module):
@@ -194,6 +192,32 @@ class Checkpoints:
             raise StepNotFound("the run was deleted while it was being restored. Start again.")
         return restored, state
 
+    def _restore(self, state: dict[str, Any]) -> Restored | None:
+        if not self._is_bound or self._first is None:
+            return self._read(state, self._step)
+        # To name a step is to roll back to it, so that is only for one that the first stage fell back to.
+        template = dict(state)
+        with suppress(StateMismatch):
+            if self._is_first(restored := self._read(state, self._step)):
+                return restored
+        state.update(template)
+        return self._read(state, self._first.step, self._first.epoch)
+
+    def _is_first(self, restored: Restored | None) -> bool:
+        first = self._first
+        return bool(restored and first and (restored.step, restored.epoch) == (first.step, first.epoch))
+
+    def _read(
+        self, state: dict[str, Any], step: int | str | None, epoch: int | None = None
+    ) -> Restored | None:
+        trainer = self._trainer
+        leading = _Leading(
+            state, [trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.callbacks]
+        )
+        restored = self._checkpointer.restore(leading, step, epoch=epoch)
+        state.update(leading)
+        return restored
+
     def _call(self, *stages: Callable[[], None]) -> None:
         """Methods of Lightning's connector, which take the checkpoint from a field."""
         connector = self._trainer._checkpoint_connector
@@ -203,6 +227,14 @@ class Checkpoints:
                 stage()
         finally:
             connector._loaded_checkpoint = {}
+
+
+class _Leading(dict[str, Any]):
+    """A state in which a restore also finds the dataclasses and enums that `owners` put in the checkpoint."""
+
+    def __init__(self, state: Mapping[str, Any], owners: list[Any]) -> None:
+        super().__init__(state)
+        self._owners = owners
 
 
 class _Weights:
@@ -247,7 +279,7 @@ def _by_position(saved: Any) -> Any:
     numbers = {name: number for number, name in enumerate(names)}
     states = {numbers.get(name, name): state for name, state in saved["state"].items()}
     groups = [group | {"params": [numbers[n] for n in group["params"]]} for group in saved["param_groups"]]
-    return saved | {"state": states | saved.get("other_state", {}), "param_groups": groups}
+    return saved | {"state": states, "param_groups": groups}
 
 
 def _fingerprint(value: Any) -> Any:
