@@ -21,10 +21,13 @@ TENSOR = ["tensor"]
 MAPPINGS = frozenset({"dict", "ordered", "defaultdict", "counter"})
 SEQUENCES = frozenset({"list", "tuple", "deque", "namedtuple"})
 # These say what kind of object gave the node that they wrap. They add nothing to a path.
-WRAPPERS = frozenset({"object", "optimizer", "merged", "replicated", "per_rank", "rng", "codec", "composite"})
+WRAPPERS = frozenset(
+    {"object", "optimizer", "merged", "replicated", "per_rank", "rng"}
+    | {"codec", "composite", "instance", "subclass", "shard"}
+)
 ARRAYS = frozenset({"tensor", "numpy"})
 # The last element of these is their bytes in base64, or null when the bytes are in the image.
-PAYLOADS = frozenset({"bytes", "bytearray", "packed", "ndarray"})
+PAYLOADS = frozenset({"bytes", "bytearray", "bytes_io", "packed", "ndarray"})
 
 
 def part_of(key: Node) -> Part:

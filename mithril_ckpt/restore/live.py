@@ -1,5 +1,6 @@
 """Questions about the live values that a restore is given."""
 
+import io
 import random
 from collections.abc import Callable
 from typing import Any
@@ -10,8 +11,11 @@ import torch
 
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, malformed, part_of, show
-from mithril_ckpt.state.leaves import NotALeaf, decode_whole, encode_whole
+from mithril_ckpt.state import configs
+from mithril_ckpt.state.classes import fields_of, has_fields
+from mithril_ckpt.state.leaves import EnumFinder, NotALeaf, decode_whole, encode_whole
 from mithril_ckpt.state.markers import Gradients, Merged, PerRank, Replicated
+from mithril_ckpt.state.modules import Survey
 from mithril_ckpt.state.walk import is_stateful
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -23,6 +27,19 @@ GENERATOR_SETTERS: dict[type, Callable[[Any, Any], object]] = {
 }
 
 
+def _fill_buffer(live: io.BytesIO, saved: io.BytesIO) -> None:
+    live.seek(0)
+    live.truncate(live.write(saved.getvalue()))
+    live.seek(saved.tell())
+
+
+def filler_of(live: Any) -> Callable[[Any, Any], object] | None:
+    """What makes a live buffer or config equal to a saved one of its class, in place."""
+    if type(live) is io.BytesIO and not live.closed:
+        return _fill_buffer
+    return configs.fill if configs.is_config(live) and type(live).__name__ != "TupleConfig" else None
+
+
 def part_for(key: Any, path: Path) -> Part:
     try:
         return key if type(key) is str and key.isascii() else part_of(encode_whole(key))
@@ -30,10 +47,10 @@ def part_for(key: Any, path: Path) -> Part:
         raise UnsupportedState(f"{show(path)} has a {type(key).__name__} as a key; use plain data") from None
 
 
-def key_for(part: Part, path: Path) -> Any:
+def key_for(part: Part, path: Path, find_enum: EnumFinder | None = None) -> Any:
     if not isinstance(part, tuple):
         return part
-    key = decode_whole(msgspec.json.decode(part[0]), path)
+    key = decode_whole(msgspec.json.decode(part[0]), path, find_enum)
     try:
         hash(key)
     except TypeError as error:
@@ -53,6 +70,8 @@ def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 8) -> bool:
         return False
     if isinstance(value, PerRank | Replicated):
         return holds(value.value, wanted, depth)
+    if has_fields(type(value)) and not is_stateful(value):
+        value = fields_of(value)
     if isinstance(value, dict | list | tuple) and not is_stateful(value):
         members = value.values() if isinstance(value, dict) else value
         return depth > 0 and any(holds(member, wanted, depth - 1) for member in members)
@@ -69,6 +88,11 @@ def module_states(value: Any, depth: int = 4) -> dict[int, Any]:
     return {key: state for found in inside for key, state in found.items()}
 
 
+def holds_hooked_module(value: Any) -> bool:
+    attributes = dict(getattr(value, "__dict__", {}))
+    return holds(attributes, lambda one: isinstance(one, torch.nn.Module) and Survey(one).has_own_loader, 2)
+
+
 def is_in_use(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or is_owner(value)
 
@@ -79,6 +103,8 @@ def is_data(value: Any) -> bool:
 
 def may_become(live: Any, tag: str) -> bool:
     """Whether a saved node may take a live value's place without dropping a tensor or an object."""
+    if type(live) is torch.Tensor and not live.ndim and not live.requires_grad and tag == "number":
+        return True  # As a best loss that began as `torch.tensor(inf)` does.
     if isinstance(live, dict):
         return tag in MAPPINGS or not holds(live, is_data)
     if isinstance(live, list | tuple) and (tag in SEQUENCES or tag == "packed"):

@@ -1,23 +1,31 @@
-"""Plans the restore of modules and of their gradients."""
+"""Plans the restore of modules."""
 
 from collections import OrderedDict
-from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, malformed, show, tag_of
+from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, label, malformed, show, tag_of
+from mithril_ckpt.restore.bitsandbytes import SETTINGS, load_scales
+from mithril_ckpt.restore.guard import loading
 from mithril_ckpt.restore.items import Item
-from mithril_ckpt.restore.later import FIXED, HINT, Later, Mode, resolve
+from mithril_ckpt.restore.later import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import part_for
+from mithril_ckpt.restore.rehearsal import keep_module
 from mithril_ckpt.restore.targets import difference
 from mithril_ckpt.restore.values import Values
-from mithril_ckpt.state.leaves import TORCH_DTYPES, decode_whole
-from mithril_ckpt.state.modules import Survey, metadata_of, parameters_of, state_dict_of
+from mithril_ckpt.state.leaves import DTYPE_NAMES, decode_whole
+from mithril_ckpt.state.modules import Survey, metadata_of, state_dict_of
+from mithril_ckpt.state.tensors import is_dtensor
+from mithril_ckpt.state.wrappers import is_wrapper
 
 _RESIZABLE = Mode(hint=True, module=True)
+_MISSING, _UNEXPECTED = "is not in the checkpoint", "is in the checkpoint, but not in the module"
 
 
 def unwrapped(values: Values, item: Item, live: Any) -> Item | None:
@@ -33,17 +41,6 @@ def unwrapped(values: Values, item: Item, live: Any) -> Item | None:
     return None
 
 
-def loading(path: Path, load: Callable[[Any], object], state: Any) -> None:
-    try:
-        with torch.no_grad():
-            load(state)
-    except Exception as error:
-        error.add_note(
-            f"This came from {show(path)}.load_state_dict, during a restore that is now incomplete."
-        )
-        raise
-
-
 def _metadata(item: Item) -> dict[Any, Any]:
     found = {}
     for node in (*(rival for _, rival in item.rivals), item.node):
@@ -55,96 +52,192 @@ def _metadata(item: Item) -> dict[Any, Any]:
     return found
 
 
-def _twin_was_saved(survey: Survey, tensor_id: int, saved: dict[Part, Item]) -> bool:
-    """An imported safetensors file has a tied tensor under one of its names only."""
-    return any(key in saved for key, member in survey.members.items() if member.tensor_id == tensor_id)
-
-
 def plan_modules(values: Values, live: Any, modules: list[Module], item: Item) -> tuple[Any, dict[int, str]]:
     """Also gives the canonical name of each parameter. `Merged` stages take only their own keys."""
-    path = item.path
-    states = [state_dict_of(module, path) for module in modules]
-    surveys = [Survey(module) for module in modules]
-    names = {one: name for survey in reversed(surveys) for one, name in survey.parameter_names.items()}
-    mapping = unwrapped(values, item, live)
-    if mapping is None:
-        return live, names
-    saved = values.items.members(mapping)
-    keys = [list(map(survey.canonical, state)) for survey, state in zip(surveys, states, strict=True)]
-    parts = [[part_for(key, path) for key in own] for own in keys]
-    wanted: set[Part] = set().union(*parts)
-    if tag_of(item.node) == "merged" and not wanted <= saved.keys() and not item.rivals:
-        mapping = values.items.inner(values.items.widened(item))
-        saved = values.items.members(mapping) | saved
-    if isinstance(live, Module):
-        for part in saved:
-            if part not in wanted:
-                values.mismatch((*path, part), "is in the checkpoint, but not in the module", None)
-    loads = []
-    for module, state, survey, own_keys, own_parts in zip(modules, states, surveys, keys, parts, strict=True):
-        planned, plain = {}, survey.loads_plainly
-        for (raw, value), key, part in zip(state.items(), own_keys, own_parts, strict=True):
-            member, child = survey.members.get(key), saved.get(part)
-            if child is None and member and _twin_was_saved(survey, member.tensor_id, saved):
-                planned[raw] = value
-                continue
-            if child is None:
-                planned[raw] = values.mismatch((*path, part), "is not in the checkpoint", value)
-                continue
-            free = member.resizable if member else isinstance(key, str) and key.endswith("_extra_state")
-            planned[raw] = values.plan(
-                value, child, _RESIZABLE if free or not torch.is_tensor(value) else FIXED
-            )
-            plain = plain and planned[raw] is value and member is not None and member.tensor_id == id(value)
-        # With nothing to do but copy each tensor onto itself, load_state_dict would only cost time.
-        if not plain:
-            versions = _metadata(mapping)
-            metadata = {k: versions.get(survey.canonical(k), v) for k, v in metadata_of(state).items()}
-            loads.append((module, planned, metadata))
+    loaders = [_ModuleLoader(values, module, item.path) for module in modules]
+    if mapping := unwrapped(values, item, live):
+        saved = values.items.members(mapping)
+        wanted: set[Part] = set().union(*(loader.state for loader in loaders))
+        if tag_of(item.node) == "merged" and not wanted <= saved.keys() and not item.rivals:
+            mapping = values.items.inner(values.items.widened(item))
+            saved = values.items.members(mapping) | saved
+        for loader in loaders:
+            loader.plan(mapping, saved, is_stage=not isinstance(live, Module))
 
     def load() -> Any:
-        for module, planned, metadata in loads:
-            state: Any = OrderedDict((key, resolve(value)) for key, value in planned.items())
-            state._metadata = metadata
-            loading(path, module.load_state_dict, state)
+        for loader in loaders if mapping else ():
+            loader.load()
         return live
 
+    names = {one: name for each in reversed(loaders) for one, name in each.names.items()}
     return Later(load), names
 
 
-def plan_gradients(values: Values, live: Any, item: Item) -> Any:
-    mapping = unwrapped(values, item, live)
-    if mapping is None:
-        return live
-    saved = values.items.members(mapping)
-    gradients: list[tuple[torch.nn.Parameter, Any]] = []
-    for name, parameter in parameters_of(live.model).items():
-        part = part_for(name, item.path)
-        child = saved.pop(part, None)
+class _ModuleLoader:
+    """One module's restore. Its tables are keyed by canonical name."""
+
+    def __init__(self, values: Values, module: Module, path: Path) -> None:
+        self._values, self._module, self._path, self._survey = values, module, path, Survey(module)
+        state, canonical = state_dict_of(module, path), self._survey.canonical
+        self._keys = {part_for(canonical(raw), path): raw for raw in state}
+        self.state = {part: state[raw] for part, raw in self._keys.items()}
+        self.names = self._survey.parameter_names
+        self._metadata = dict(metadata_of(state))
+        self._planned: dict[Part, Any] = {}
+        self._plain = self._survey.loads_plainly
+
+    def plan(self, mapping: Item, saved: dict[Part, Item], is_stage: bool) -> None:
+        values, self._mapping = self._values, mapping
+        doubts = self._doubts(saved, is_stage) if self._survey.hooked and values.items.saved.read else set()
+        judged = doubts if doubts and self._rehearse(saved, doubts) else set()
+        for part in saved:
+            if part in judged:
+                if (*self._path, part) not in values.mismatches:
+                    self._planned[part] = values.plan(ABSENT, saved[part], HINT)
+                self._plain = False
+            elif part not in self.state and not is_stage:
+                values.mismatch((*self._path, part), _UNEXPECTED, None)
+        for part, value in self.state.items():
+            if part not in judged:
+                self._planned[part] = self._plan_one(part, value, saved)
+
+    def _plan_one(self, part: Part, value: Any, saved: dict[Part, Item]) -> Any:
+        member, child = self._survey.members.get(part), saved.get(part)
+        if child is None and self._twin_was_saved(part, saved):
+            return value
         if child is None:
-            values.mismatch((*item.path, part), "is not in the checkpoint", None)
-        elif values.contested(child):
-            continue
-        elif child.node is None or tag_of(child.node) == "composite":
-            gradients.append((parameter, values.plan(None, child, HINT)))
-        elif child.node != TENSOR or is_lazy(parameter):
-            values.mismatch(child.path, "is no gradient of this parameter", None)
-        else:
-            entry, gradient = values.targets.entry(child), parameter.grad
-            dtype = getattr(parameter, "grad_dtype", parameter.dtype) or TORCH_DTYPES.get(entry.dtype)
-            if why := difference(torch.empty(parameter.shape, dtype=dtype, device="meta"), entry):
-                values.mismatch(child.path, why, None)
-                continue
-            usable = gradient is not None and not difference(gradient, entry)
-            if not usable or not values.targets.fill(gradient, child, entry, tied=False):
-                gradient = values.targets.make(child, entry, parameter.device, parameter)
-            gradients.append((parameter, gradient))
-    for part in saved:
-        values.mismatch((*item.path, part), "is in the checkpoint, but not in the module", None)
+            return self._values.mismatch((*self._path, part), _MISSING, value)
+        planned = self._values.plan(value, child, _RESIZABLE if self._is_free(part) else FIXED)
+        # With nothing to do but copy each tensor onto itself, load_state_dict would only cost time.
+        in_place = planned is value or (
+            child.node != TENSOR and is_wrapper(value) and not self._is_free(part)
+        )
+        self._plain = self._plain and in_place and member is not None and member.tensor_id == id(value)
+        return planned
 
-    def assign() -> Any:
-        for parameter, gradient in gradients:
-            parameter.grad = resolve(gradient)
-        return live
+    def _is_free(self, part: Part) -> bool:
+        """Whether the checkpoint decides its shape."""
+        if member := self._survey.members.get(part):
+            return member.resizable
+        name = f".{part}"
+        return name.endswith("_extra_state") or SETTINGS in name or not torch.is_tensor(self.state[part])
 
-    return Later(assign)
+    def _twin_was_saved(self, part: Part, saved: dict[Part, Item]) -> bool:
+        """An imported safetensors file has a tied tensor under one of its names only."""
+        members = self._survey.members
+        own = members.get(part)
+        return bool(own and any(key in saved for key, m in members.items() if m.tensor_id == own.tensor_id))
+
+    def _doubts(self, saved: dict[Part, Item], is_stage: bool) -> set[Part]:
+        """The keys that do not match, though a hook might see to that. A stage knows only its own layers."""
+        layers = {str(part).rpartition(".")[0] for part in self.state} | {p[:-1] for p in self._survey.hooked}
+        doubts = {
+            part
+            for part in saved.keys() - self.state.keys()
+            if not is_stage or str(part).rpartition(".")[0] in layers
+        }
+        for part, value in self.state.items():
+            child = saved.get(part)
+            if child is None:
+                if not self._twin_was_saved(part, saved):
+                    doubts.add(part)
+            elif child.node == TENSOR and not self._is_free(part) and not is_lazy(value):
+                doubts.update([part] if difference(value, self._values.targets.entry(child)) else ())
+        hooked = tuple(self._survey.hooked)
+        return {part for part in doubts if isinstance(part, str) and part.startswith(hooked)}
+
+    def _rehearse(self, saved: dict[Part, Item], doubts: set[Part]) -> bool:
+        """Whether the module's own load takes those keys. What it then still lacks or refuses is noted."""
+        values, module, survey = self._values, self._module, self._survey
+        scope = tuple(p for p in survey.hooked if any(str(part).startswith(p) for part in doubts))
+        state = {part: value for part, value in self.state.items() if part not in doubts}
+        for part, value in self.state.items():
+            if is_dtensor(value):
+                values.targets.examples.setdefault(tuple(value.shape), []).append(
+                    ((*self._path, part), value)
+                )
+        read = [p for p in saved if p in doubts or (p in state and str(p).startswith(scope))]
+        staged = values.read_now(*(saved[part] for part in read))
+        state |= {p: one for p, one in zip(read, staged, strict=True) if not is_lazy(state.get(p))}
+        # The hooks must see an old layer's version as it was saved, even if that is none.
+        versions = _metadata(self._mapping)
+        for raw in self._metadata:
+            if f"{survey.canonical(raw)}.".lstrip(".").startswith(scope):
+                self._metadata[raw] = {}
+        self._metadata |= {survey.raw(name): one for name, one in versions.items() if isinstance(name, str)}
+        with ExitStack() as undo:
+            keep_module(
+                undo, module, {m.tensor_id for key, m in survey.members.items() if key.startswith(scope)}
+            )
+            try:
+                missing, unexpected = self._call(state, guard=False)
+                after = {survey.canonical(k): v for k, v in state_dict_of(module, self._path).items()}
+            except Exception:
+                return False
+            values.rehearsals.push(undo.pop_all())
+        self.names = Survey(module).parameter_names
+        refused = dict.fromkeys(missing, _MISSING) | dict.fromkeys(unexpected, _UNEXPECTED)
+        for part in doubts & saved.keys() & after.keys():  # torch casts in silence, and we do not.
+            if saved[part].node == TENSOR and torch.is_tensor(after[part]):
+                entry = values.targets.entry(saved[part])
+                if DTYPE_NAMES[after[part].dtype] != entry.dtype:
+                    values.mismatch(saved[part].path, str(difference(after[part], entry)), None)
+        for key, why in refused.items():
+            if self._survey.overrides_load:  # It has chosen to go on without them.
+                values.skipped.append(label((*self._path, key)))
+                values.warnings.append(
+                    f"{show((*self._path, key))} {why}; the module's own load let that pass"
+                )
+            else:
+                values.mismatch((*self._path, key), why, None)
+        return True
+
+    def _call(self, state: dict[Part, Any], guard: bool) -> tuple[list[Any], list[Any]]:
+        """Loads, and gives the keys that the module missed and those that it did not take."""
+        module, survey, versions = self._module, self._survey, _metadata(self._mapping)
+        scales = load_scales(module, state)
+        given: Any = OrderedDict(
+            (
+                self._keys.get(part) or survey.raw(part),
+                value.detach() if _is_plain_parameter(value) else value,
+            )
+            for part, value in state.items()
+            if part not in scales
+        )
+        given._metadata = {k: versions.get(survey.canonical(k), v) for k, v in self._metadata.items()}
+        written = self._values.targets.written if guard and survey.has_own_loader else ()
+        filled = {id(given[self._keys[p]]) for p, v in state.items() if id(v) in written and p not in scales}
+        found: list[Any] = []
+        # A module may save keys that it will not load, or the reverse, and so fail a strict load of its own.
+        load = (
+            module.load_state_dict if survey.overrides_load else partial(module.load_state_dict, strict=False)
+        )
+        if survey.overrides_load and not guard:
+            module.register_load_state_dict_post_hook(lambda _, keys: found.append(keys))  # Undone later.
+        result = loading(self._path, load, given, filled)
+        found += [] if survey.overrides_load else [result]
+        missing, unexpected = ([survey.canonical(k) for keys in found for k in keys[side]] for side in (0, 1))
+        return [key for key in missing if key in self.state or key not in survey.members], unexpected
+
+    def load(self) -> None:
+        state = {part: resolve(value) for part, value in self._planned.items()}
+        if self._plain:
+            return
+        _, unexpected = self._call(state, guard=True)
+        now = state_dict_of(self._module, self._path) if unexpected else {}
+        for key in unexpected:
+            if key not in state or not _equal(now.get(self._keys.get(key)), state[key]):
+                raise UnsupportedState(
+                    f"{show(self._path)} saves {key!r} but does not load it, so the restore is incomplete; "
+                    "give the module a load hook that takes it"
+                )
+
+
+def _is_plain_parameter(value: Any) -> bool:
+    return type(value) is torch.nn.Parameter
+
+
+def _equal(live: Any, saved: Any) -> bool:
+    if torch.is_tensor(live) and torch.is_tensor(saved):
+        return live.shape == saved.shape and bool(torch.isclose(live, saved, 0, 0, equal_nan=True).all())
+    return type(live) is type(saved) and bool(live == saved)

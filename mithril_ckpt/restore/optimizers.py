@@ -1,8 +1,10 @@
 """Plans the restore of optimizers, by parameter name, without a dummy step and without a cast."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count
 from typing import Any
 
 import torch
@@ -11,15 +13,18 @@ from torch.optim import Optimizer
 
 from mithril_ckpt.format.manifest import Entry
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, children, part_of, show, tag_of
+from mithril_ckpt.restore.guard import loading
 from mithril_ckpt.restore.items import Item
 from mithril_ckpt.restore.later import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import key_for, part_for
-from mithril_ckpt.restore.modules import loading, unwrapped
+from mithril_ckpt.restore.modules import unwrapped
+from mithril_ckpt.restore.rehearsal import keep_attributes
 from mithril_ckpt.restore.values import Values
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.optimizers import NAME_KEYS
 from mithril_ckpt.state.stepped import OTHER_PARAMS
 from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor
+from mithril_ckpt.state.wrappers import is_wrapper
 
 # In torch.optim these always have their parameter's shape, which lets a fresh optimizer check it.
 _MOMENTS = frozenset(
@@ -48,6 +53,8 @@ class _Saved:
     names: list[list[Part]]
     rest: dict[Part, Item]
     other_params: Item | None
+    # It was saved as a plain `state_dict`, with no knowledge of its parameters.
+    is_plain: bool
     groups_of: dict[Part, list[Item]] = field(default_factory=lambda: defaultdict(list))
 
 
@@ -61,7 +68,9 @@ def _read(values: Values, item: Item, live: Any) -> _Saved | None:
         if values.contested(states) or values.contested(groups):
             return None
         listed_groups, others = list(values.items.members(groups).values()), rest.pop(OTHER_PARAMS, None)
-        saved = _Saved(values.items.members(states), listed_groups, [], rest, others)
+        saved = _Saved(
+            values.items.members(states), listed_groups, [], rest, others, tag_of(item.node) not in WRAPPERS
+        )
         for group in saved.groups:
             listed = values.items.members(group).get("params") if tag_of(group.node) in MAPPINGS else None
             if listed is None or tag_of(listed.node) not in ("list", "packed"):
@@ -87,19 +96,23 @@ def _names(values: Values, listed: Item, first: int) -> list[Part]:
     return list(values.plan(ABSENT, listed, HINT))
 
 
-def _make(values: Values, parameter: Any, group: Item, item: Item, entry: Entry) -> torch.Tensor:
+def _make(
+    values: Values, parameter: Any, group: Item, is_plain: bool, item: Item, entry: Entry
+) -> torch.Tensor:
     """New state lives where its parameter does, and is sharded and ordered as it is unless it was not."""
+    settings = children(group.node, group.path)
     if not is_lazy(parameter):
-        check_storable(local_tensor(parameter, item.path), item.path)
+        if not is_wrapper(parameter):
+            check_storable(local_tensor(parameter, item.path), item.path)
         follows = entry.shape == parameter.shape and bool(entry.shape or item.path[-1] != "step")
         if is_dtensor(parameter):
             follows = not entry.local and (follows or entry.dtensor or len(entry.shape) == parameter.ndim > 0)
         if follows:
             own_order = entry.own_order or entry.shape != parameter.shape
+            own_order |= is_plain and settings.get("fused") is not True and values.targets.knows_order(item)
             return values.targets.make(item, entry, parameter.device, parameter, saved_order=own_order)
     if entry.shape:
         return values.targets.make(item, entry, parameter.device)
-    settings = children(group.node, group.path)
     on_device = entry.device != "cpu" or settings.get("fused") is True or settings.get("capturable") is True
     return values.targets.make(item, entry, parameter.device if on_device else torch.device("cpu"))
 
@@ -163,6 +176,8 @@ def plan_optimizers(
     if saved is None:
         return live
     reals = [real for part in parts for real in optimizers.unwrap(part)]
+    if not merged and not _loads_plainly(live) and values.items.saved.read:
+        _rehearse(values, live, reals, saved)
     parameters = optimizers.parameters_in(reals)
     names = [part_for(name, path) for name in optimizers.name_parameters(list(map(id, parameters)), modules)]
     if not saved.groups_of.keys() >= set(names):
@@ -173,14 +188,18 @@ def plan_optimizers(
         elif tag_of(item.node) == "merged" and not item.rivals:
             saved = _widen(values, saved, item, live)
     if not merged:
+        fewer = sum(len(real.param_groups) for real in reals) < len(saved.groups)
+        cure = " (add its group, or first restore alone the key that adds it)" if fewer else ""
         for name in saved.groups_of.keys() - set(names):
-            values.mismatch((*path, "state", name), "is in the checkpoint, but not in the optimizer", None)
+            values.mismatch(
+                (*path, "state", name), f"is in the checkpoint, but not in the optimizer{cure}", None
+            )
     name_of = dict(zip(map(id, parameters), names, strict=True))
     loads = [_plan_part(values, part, saved, name_of, path) for part in parts]
     by_name = dict(zip(names, parameters, strict=True))
     if saved.other_params:
         loads.insert(0, plan_other_params(values, by_name, saved.other_params))
-    elif tag_of(item.node) not in WRAPPERS or not values.items.saved.manifest(item.rank).revision:
+    elif saved.is_plain or not values.items.saved.manifest(item.rank).revision:
         held = {one for _, own in modules for one in own}
         unsaved = [name for name, one in by_name.items() if type(name) is int and id(one) not in held]
         if lacking := [name for name in unsaved if not values.targets.fills(by_name[name])]:
@@ -196,6 +215,23 @@ def plan_optimizers(
         return live
 
     return Later(load)
+
+
+def _rehearse(values: Values, live: Any, reals: list[Optimizer], saved: _Saved) -> None:
+    """If the groups differ, shows the saved ones to the optimizer's own load, which may add or drop some."""
+    groups = [group for real in reals for group in real.param_groups]
+    if len(groups) == len(saved.names) and sum(len(g["params"]) for g in groups) == len(saved.groups_of):
+        return
+    read = values.read_now(*saved.groups, *saved.rest.values())
+    given, numbers = read[: len(saved.groups)], count()
+    for group, names in zip(given, saved.names, strict=True):
+        if isinstance(group, dict):
+            group["params"] = [next(numbers) for _ in names]
+            group |= {"param_names": list(map(str, names))} if groups and "param_names" in groups[0] else {}
+    state = dict(zip(saved.rest, read[len(given) :], strict=True)) | {"state": {}, "param_groups": given}
+    keep_attributes(values.rehearsals, {id(one): one for one in (live, *reals)}.values())
+    with suppress(Exception):  # Whatever it did to the groups, the plan judges them by their parameters.
+        live.load_state_dict(state)
 
 
 def plan_other_params(values: Values, parameters: dict[Part, Any], item: Item) -> Later:
@@ -268,7 +304,11 @@ def _plan_one(values: Values, part: Any, saved: _Saved, name_of: dict[int, Part]
                 if misfit := _misfit(values, real, parameter, state):
                     states[number] = values.mismatch(state.path, misfit, kept)
                 else:
-                    mode = Mode(hint=True, make=partial(_make, values, parameter, found[0]))
+                    mode = Mode(
+                        hint=True,
+                        make=partial(_make, values, parameter, found[0], saved.is_plain),
+                        parameter=parameter,
+                    )
                     states[number] = values.plan(kept, state, mode)
         if not group["params"] and index < len(saved.groups) and not saved.names[index]:
             sources[0] = saved.groups[index]
@@ -292,7 +332,7 @@ def _plan_one(values: Values, part: Any, saved: _Saved, name_of: dict[int, Part]
             _install(part, whole, owners)
             return
         uncast = {number: dict(state) for number, state in whole["state"].items() if isinstance(state, dict)}
-        loading(path, part.load_state_dict, whole)
+        loading(path, part.load_state_dict, whole, values.targets.written)
         for number, (real, parameter) in owners.items():
             for key, value in uncast.get(number, {}).items():
                 now = real.state.get(parameter, {}).get(key)

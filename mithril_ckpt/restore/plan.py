@@ -10,17 +10,21 @@ from torch.nn import Module
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, warn
 from mithril_ckpt.format.tree import MAPPINGS, Path, label, show, tag_of
+from mithril_ckpt.restore import notices
+from mithril_ckpt.restore.gradients import plan_gradients
+from mithril_ckpt.restore.guard import loading
 from mithril_ckpt.restore.items import Item, Items
 from mithril_ckpt.restore.later import ABSENT, HINT, Later, Mode, resolve
-from mithril_ckpt.restore.live import holds, key_for, module_states, part_for
+from mithril_ckpt.restore.live import holds, holds_hooked_module, module_states, part_for
 from mithril_ckpt.restore.loaders import resuming
-from mithril_ckpt.restore.modules import loading, plan_gradients, plan_modules
+from mithril_ckpt.restore.modules import plan_modules
 from mithril_ckpt.restore.optimizers import plan_optimizers, plan_other_params
 from mithril_ckpt.restore.runs import Runs
 from mithril_ckpt.restore.saved import SavedState
 from mithril_ckpt.restore.selection import OWN_OR_FIRST, Selection, plan_selection
 from mithril_ckpt.restore.values import Values
 from mithril_ckpt.state import optimizers
+from mithril_ckpt.state.classes import Classes
 from mithril_ckpt.state.markers import RNG, Gradients, Merged
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.stepped import OTHER_PARAMS
@@ -104,7 +108,9 @@ class _Planner(Values):
             stepped = plan_other_params(self, parameters, saved)
             hint = {**(hint if isinstance(hint, dict) else {}), OTHER_PARAMS: parameters}
         known = len(self.mismatches)
-        planned = self.plan(hint, item, HINT)
+        planned = self.plan(
+            hint, item, HINT._replace(hooked=hint is not ABSENT and holds_hooked_module(live))
+        )
         if hint is ABSENT and len(self.mismatches) > known:
             return live
         if is_rng:
@@ -118,20 +124,12 @@ class _Planner(Values):
                 stepped.get()
                 del state[OTHER_PARAMS]
             with resuming(live, sets_rng=self._sets_rng):
-                loading(item.path, live.load_state_dict, state)
+                loading(
+                    item.path, live.load_state_dict, state, () if hint is ABSENT else self.targets.written
+                )
             return live
 
         return Later(load)
-
-
-def _refuse(mismatches: dict[Path, str]) -> StateMismatch:
-    lines = [f"{show(path)} {why}" for path, why in list(mismatches.items())[:_SHOWN]]
-    if len(mismatches) > _SHOWN:
-        lines.append(f"and {len(mismatches) - _SHOWN} more")
-    return StateMismatch(
-        f"the state does not match the checkpoint, and nothing was written: {'; '.join(lines)}. Build the "
-        "state as it was saved, give None for a value to take what was saved, or use load_into(strict=False)"
-    )
 
 
 @contextmanager
@@ -171,17 +169,28 @@ def plan_restore(
             f"the state must be a dict, such as {{'model': model}}, not a {type(state).__name__}"
         )
     yielding: set[Path] = set()
+    shared: set[Path] = set()
+    classes = Classes(state)
+    examples: dict[Any, Any] = {}
     while True:
+        examples_known = bool(examples)
         planner = _Planner(
             Items(saved, source_rank), place, stand_in, place.rank if namesake is None else namesake
         )
-        planner.targets.yielding = yielding
-        complete = _plan_state(planner, state)
-        if planner.targets.usurpers <= yielding:
+        planner.targets.yielding, planner.classes = yielding, classes
+        planner.targets.shared, planner.targets.examples = shared, examples
+        with planner.rehearsals:
+            complete = _plan_state(planner, state)
+        overlapping = planner.targets.overlapping()
+        # A DTensor that would have served as an example may come later in the state.
+        late = not examples_known and bool(examples) and Values.NO_EXAMPLE in planner.mismatches.values()
+        if planner.targets.usurpers <= yielding and overlapping <= shared and not late:
             break
         yielding |= planner.targets.usurpers
+        shared |= overlapping
     if strict and planner.mismatches:
-        raise _refuse(planner.mismatches)
+        raise notices.refusal(planner)
+    planner.warnings += notices.of_restore(planner, place)
     return Plan(planner, complete)
 
 
@@ -229,11 +238,6 @@ def plan_load(saved: SavedState, keys: Sequence[Any] | None) -> Plan:
         item = items.top(part)
         if item is None:
             raise StateMismatch(f"{show((part,))} is not in the checkpoint, which has {_some(items)}")
-        planned[key_for(part, ())] = values.plan(None, item, mode)
-    if values.clashes:
-        warn(
-            f"stages of mc.Merged saved different values as {show(values.clashes[0])} and under "
-            f"{len(values.clashes) - 1} more names. Only the lowest rank's are loaded; stages must keep the "
-            "whole model's names."
-        )
+        planned[values.key_for(part, (), None)] = values.plan(None, item, mode)
+    values.warnings += notices.of_load(values)
     return Plan(values, lambda: {key: resolve(value) for key, value in planned.items()})

@@ -183,16 +183,19 @@ class Restorer:
 
             def read() -> None:
                 self.wrote, self._untouched = True, set(plan.skipped)
-                sink = self._copier.sink(plan.targets)
+                read_into(plan.targets, plan.reads)
+
+            def read_into(targets: Any, reads: Any) -> None:
+                sink = self._copier.sink(targets)
                 try:
-                    transfer(pieces, plan.reads, sink, board.beat, board.rank)
+                    transfer(pieces, reads, sink, board.beat, board.rank)
                 finally:
                     sink.finish()
 
             try:
                 if len(choice.receipts) == board.size > 1:
                     board.all_or_none(partial(self._share_manifest, pieces), "read its manifest", Damaged)
-                saved = SavedState(choice.receipts, manifest)
+                saved = SavedState(choice.receipts, manifest, read_into)
                 plan = board.all_or_none(make_plan, "plan its restore", Damaged)
             finally:
                 if board.size > 1:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from math import prod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch
 from mithril_ckpt.format.boxes import Patch, Shape, Spread, stored_patches, writers_of
@@ -21,10 +21,18 @@ class SavedTensor(NamedTuple):
 
 
 class SavedState:
-    """`receipts` are those of all ranks, in order. `manifest(rank)` may do I/O and raise `Damaged`."""
+    """`receipts` are those of all ranks, in order. `manifest(rank)` may do I/O and raise `Damaged`.
 
-    def __init__(self, receipts: Sequence[Receipt], manifest: Callable[[int], Manifest]) -> None:
-        self.receipts, self.world = receipts, len(receipts)
+    So may `read(targets, reads)`, which serves the rare plan that has to see saved values to go on.
+    """
+
+    def __init__(
+        self,
+        receipts: Sequence[Receipt],
+        manifest: Callable[[int], Manifest],
+        read: Callable[[Sequence[Any], dict[int, Runs]], None] | None = None,
+    ) -> None:
+        self.receipts, self.world, self.read = receipts, len(receipts), read
         self._fetch = manifest
         self._manifests: dict[int, Manifest] = {}
 

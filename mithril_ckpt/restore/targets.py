@@ -1,5 +1,7 @@
 """The tensors that a restore's bytes land in: live memory wherever it is contiguous, else fresh."""
 
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,11 +11,14 @@ from mithril_ckpt.format.boxes import Patch, Shape, span_length
 from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
 from mithril_ckpt.format.tree import Path, malformed, show
 from mithril_ckpt.restore.items import Item
+from mithril_ckpt.restore.later import Later
+from mithril_ckpt.restore.overlaps import Filled, neighbours, overlapping
 from mithril_ckpt.restore.runs import Reads
 from mithril_ckpt.restore.saved import SavedState
 from mithril_ckpt.state.leaves import DTYPE_NAMES, TORCH_DTYPES
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
 from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.wrappers import is_wrapper
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -21,11 +26,21 @@ _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def difference(live: torch.Tensor, entry: Entry) -> str | None:
     if live.layout is not torch.strided:
         return f"has the layout {live.layout}, but a dense tensor was saved"
+    if type(live) not in PLAIN and is_wrapper(live) and not _holds_one(live):
+        return f"is a {type(live).__name__} of several parts, but a plain tensor was saved"
     if live.shape != entry.shape:
         return f"has the shape {tuple(live.shape)}, but {entry.shape} was saved"
     if DTYPE_NAMES[live.dtype] != entry.dtype:
         return f"is {DTYPE_NAMES[live.dtype]}, but {entry.dtype} was saved"
     return None
+
+
+def _holds_one(wrapper: Any) -> bool:
+    try:
+        local_tensor(wrapper, ())
+    except UnsupportedState:
+        return False
+    return True
 
 
 def _whole(shape: Shape) -> Patch:
@@ -66,6 +81,11 @@ class Targets:
         # Values that took a module's memory before the module could. In the next plan they must yield it.
         self.usurpers: set[Path] = set()
         self.yielding: set[Path] = set()
+        # Values that the last plan found to share part of their memory with another.
+        self.shared: set[Path] = set()
+        self._filled: list[Filled] = []
+        self._trials: list[Callable[[], None]] = []
+        self._homes: dict[int, Any] = {}  # By id of a saved entry, the tensor outside modules that takes it.
         self._saved = saved
         self._written: list[torch.Tensor] = []
         self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
@@ -88,6 +108,13 @@ class Targets:
         if type(live) not in PLAIN or (not entry.order and live.is_contiguous()):
             return False
         return order_of(live) != entry.order and self.knows_order(item)
+
+    def example(self, shape: Shape, path: Path) -> Any:
+        """An optimizer's state has its parameter's name in its path, or else its shape will do."""
+        examples = self.examples.get(shape)
+        if not examples:
+            return None
+        return next((live for own, live in reversed(examples) if own[-1] in path), examples[0][1])
 
     def fills(self, live: Any) -> bool:
         """Whether the plan so far writes to this tensor, or to one that starts where it does."""
@@ -139,11 +166,46 @@ class Targets:
                 self._twins.append((path, local, target))
             else:
                 self._copies.append((local, target))
+        if not twin:
+            self._filled.append(Filled(address, local, None if tied or local is not live else path))
+        if not tied:
+            self._homes.setdefault(id(entry), live)
         self._written.append(live)
         if local is not live:
             self._written.append(local)
         self._read(target, item.rank, entry, patches)
         return True
+
+    def home_of(self, item: Item, entry: Entry) -> Any:
+        """The tensor that already takes the one of which this is an alias, unless that is a module's."""
+        return None if entry.alias is None else self._homes.get(id(self._saved.stored(item.rank, entry)))
+
+    def overlapping(self) -> set[Path]:
+        return overlapping(self._filled)
+
+    def fill_if_harmless(self, live: torch.Tensor, item: Item, entry: Entry) -> Later:
+        """`live`, if the saved values agree with those of the tensors that it shares memory with."""
+        saved, result = self.make(item, entry, torch.device("cpu")), [live]
+
+        def trial() -> None:
+            others = neighbours(live, self._filled)
+            before = [one.detach().to("cpu", copy=True) for one in others]
+            _copy(live, saved)
+            if all(_same_bytes(one.cpu(), old) for one, old in zip(others, before, strict=True)):
+                self._filled.append(Filled(live.data_ptr(), live, None))
+                self._written.append(live)
+                return
+            for one, old in zip(others, before, strict=True):
+                _copy(one, old)
+            result[0] = saved.to(live.device)
+
+        self._trials.append(trial)
+        return Later(lambda: result[0])
+
+    @cached_property
+    def written(self) -> set[int]:
+        """Once the plan is whole, the ids of the live tensors that it fills."""
+        return set(map(id, self._written))
 
     def _read(self, target: torch.Tensor, rank: int, entry: Entry, patches: list[Patch] | None) -> None:
         number = len(self.tensors)
@@ -193,15 +255,20 @@ class Targets:
         for target, scratch in self._copies:
             _copy(target, scratch)
         for path, live, scratch in self._twins:
-            if not torch.equal(
-                *(t.detach().contiguous().view(-1).view(torch.uint8) for t in (live, scratch))
-            ):
+            if not _same_bytes(live, scratch):
                 warn(
                     f"{show(path)} is tied to an earlier tensor here, but was saved apart with other values; "
                     "it now has the earlier one's"
                 )
-        self._copies, self._twins = [], []
+        for trial in self._trials:
+            trial()
+        self._copies, self._twins, self._trials = [], [], []
         torch.autograd.graph.increment_version(self._written)
+
+
+def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    flat = (t.detach().resolve_conj().resolve_neg().flatten().contiguous() for t in (one, other))
+    return torch.equal(*(t.as_strided(t.shape, (1,)).view(torch.uint8) for t in flat))
 
 
 def _same_view(one: torch.Tensor, other: torch.Tensor) -> bool:

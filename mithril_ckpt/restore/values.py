@@ -1,7 +1,9 @@
 """Plans values: pairs what is live with what was saved, and says what each will be. It writes nothing."""
 
+import io
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -18,17 +20,20 @@ from mithril_ckpt.format.tree import (
     SEQUENCES,
     TENSOR,
     WRAPPERS,
+    Part,
     Path,
     label,
     malformed,
     show,
     tag_of,
 )
+from mithril_ckpt.restore.instances import plan_instance
 from mithril_ckpt.restore.items import Item, Items
 from mithril_ckpt.restore.later import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import (
     GENERATOR_SETTERS,
     algorithm_of,
+    filler_of,
     holds,
     is_data,
     is_in_use,
@@ -37,8 +42,11 @@ from mithril_ckpt.restore.live import (
     may_become,
     part_for,
 )
+from mithril_ckpt.restore.shards import plan_shard
 from mithril_ckpt.restore.targets import Targets, difference
+from mithril_ckpt.restore.wrappers import plan_wrapper
 from mithril_ckpt.state import codecs
+from mithril_ckpt.state.classes import Classes, cure_for, has_fields, short_name
 from mithril_ckpt.state.composites import put_together
 from mithril_ckpt.state.leaves import decode_whole
 from mithril_ckpt.state.markers import RNG, PerRank, Replicated
@@ -55,13 +63,23 @@ _DICTS = {"dict": dict, "ordered": OrderedDict, "defaultdict": defaultdict, "cou
 class Values:
     """`place` is None for `mc.load`: whole CPU tensors, no markers, and rank 0 speaks for all."""
 
+    NO_EXAMPLE = "was a DTensor, and no live one tells how to shard it (put its owner in the state)"
+
     def __init__(self, items: Items, place: Place | None, stand_in: bool = False, namesake: int = 0) -> None:
         self.items, self.place, self._stand_in, self._namesake = items, place, stand_in, namesake
         self.targets = Targets(items.saved)
         self.mismatches: dict[Path, str] = {}
         self.skipped: list[str] = []
         self.warnings: list[str] = []  # Given once the plan has been carried out.
-        self.clashes: list[Path] = []  # For `mc.load`: names that several pipeline stages gave other values.
+        self.classes = Classes()
+        self.rehearsals = ExitStack()  # Closing it undoes them.
+        # What the result does not say for itself, and a warning must.
+        self.clashes: list[Path] = []  # Names that several pipeline stages gave other values.
+        self.classless: dict[Path, str] = {}  # Plain data in place of the class of this name.
+        self.unjoined: list[Path] = []  # Lists of shards in place of a tensor.
+        self.others_left: list[Path] = []  # Values that saved ranks had, and that no rank takes.
+        self.spread_out: list[Path] = []  # Private values that every rank takes from the only one that saved.
+        self.unsaved: list[Path] = []  # Private values of a rank that did not exist.
         # Generators are set after every load_state_dict, which may draw from them.
         self.last: list[Callable[[], object]] = []
         self.kept: dict[int, Any] = {}  # By id, hints whose tensors are replaced and not filled.
@@ -76,10 +94,40 @@ class Values:
         self.mismatches.setdefault(path, why)
         return live
 
+    def class_for(self, item: Item, live: Any) -> Any:
+        """The class that a node names. If there is none, that is noted."""
+        if len(item.node) < 3 or type(item.node[2]) is not str:
+            raise malformed(item.path, "its class has no name")
+        return self._class(item.path, live, item.node[2])
+
+    def _class(self, path: Path, live: Any, name: str) -> Any:
+        kind = self.classes.find(name, live)
+        if kind is None and self.place is None:
+            self.classless.setdefault(path, name)
+        elif kind is None:
+            why = f"was a {short_name(name)}, and the state does not lead to that class ({cure_for(name)})"
+            self.mismatch(path, why, None)
+        return kind
+
+    def key_for(self, part: Part, path: Path, live_key: Any) -> Any:
+        return key_for(part, path, partial(self._class, path, live_key))
+
+    def read_now(self, *items: Item, hint: Any = ABSENT) -> list[Any]:
+        """Saved values in memory of their own, for a plan that depends on them. `hint` holds no tensor."""
+        read, apart = self.items.saved.read, Values(self.items, self.place)
+        assert read is not None
+        apart.classes = self.classes
+        apart.targets.examples = {shape: list(some) for shape, some in self.targets.examples.items()}
+        planned = [apart.plan(hint, item, HINT) for item in items]
+        self.mismatches |= apart.mismatches
+        read(apart.targets.tensors, apart.targets.reads.tables())
+        apart.targets.settle()
+        return list(map(resolve, planned))
+
     def contested(self, item: Item) -> bool:
-        rank = self.items.dissenter(item) if item.rivals and (self.place is not None or item.staged) else None
+        rank = self.items.dissenter(item) if item.rivals else None
         if rank is not None and self.place is None:
-            self.clashes.append(item.path)
+            (self.clashes if item.staged else self.others_left).append(item.path)
             return False
         if rank is not None:
             self.mismatch(
@@ -104,6 +152,8 @@ class Values:
                 self.skipped.append(label(item.path))
                 return live
             item = own
+        elif tag in ("per_rank", "rng") and self.items.saved.world > 1:
+            self.others_left.append(item.path)
         if isinstance(live, PerRank | Replicated):
             marked = self.items.inner(item) if tag in ("per_rank", "replicated") else item
             return self._assign(live, self.plan(live.value, marked, mode))
@@ -118,6 +168,16 @@ class Values:
             return self._codec(live, item)
         if is_owner(live):
             return self.plan_owner(live, item)
+        if tag == "instance" or (tag == "dict" and not mode.hint and has_fields(type(live))):
+            return plan_instance(self, live, item, mode)
+        if tag in ("subclass", "shard"):
+            return (plan_wrapper if tag == "subclass" else plan_shard)(self, live, item, mode)
+        if tag == "code":
+            if callable(live) or self.place is None:
+                return live if callable(live) else None
+            return self.mismatch(item.path, "was a function, which only the live tensor can supply", live)
+        if tag == "optimizer" and self.place is None:
+            return Later(partial(_in_torch_form, self.plan(live, self.items.inner(item), mode)))
         if tag in WRAPPERS:
             return self.plan(live, self.items.inner(item), mode)
         if tag in ARRAYS:
@@ -125,10 +185,9 @@ class Values:
         if tag == "lazy":
             keeps = not isinstance(live, torch.Tensor) or is_lazy(live)
             return live if keeps else self.mismatch(item.path, "was saved before it had a shape", live)
-        if not mode.hint and not may_become(live, tag):
-            return self.mismatch(
-                item.path, f"is a {type(live).__name__}, but {_describe(item)} was saved", live
-            )
+        if not mode.hint and not may_become(live, "number" if _is_number(item) and not mode.module else tag):
+            why = f"is a {type(live).__name__}, but {_describe(item)} was saved"
+            return self.mismatch(item.path, why + _cure(live, mode), live)
         if tag in MAPPINGS:
             return self._mapping(live, item, mode)
         return self._sequence(live, item, mode) if tag in SEQUENCES else self._leaf(live, item, mode)
@@ -136,10 +195,20 @@ class Values:
     def _own(self, item: Item, tag: str) -> Item | None:
         if self._stand_in:
             return None
-        if self.items.source_rank is not None or tag not in ("per_rank", "rng"):
+        if self.items.source_rank is not None:
             return item
-        rank = self._namesake
-        return self.items.located(rank, item.path, tag) if rank < self.items.saved.world else None
+        assert self.place is not None
+        rank, world = self._namesake, self.items.saved.world
+        if tag not in ("per_rank", "rng"):
+            if world == 1 and tag != "replicated":
+                self.spread_out.append(item.path)
+            return item
+        own = self.items.located(rank, item.path, tag) if rank < world else None
+        if own is None:
+            self.unsaved.append(item.path)
+        elif world > self.place.world:
+            self.others_left.append(item.path)
+        return own
 
     def _assign(self, marker: Any, planned: Any) -> Later:
         def assign() -> Any:
@@ -200,6 +269,8 @@ class Values:
         if tag == "tensor":
             entry = self.targets.entry(item)
             return entry.dtensor or entry.device != "cpu" or entry.dtype not in ("uint8", "int64")
+        if tag == "enum":  # An object may name its class nowhere else.
+            return True
         if tag in ("dict", "list", "tuple", "deque", "counter") or (tag == "ordered" and len(item.node) < 4):
             return any(map(self.needs_hint, self.items.members(item).values()))
         return tag in WRAPPERS or tag in MAPPINGS or tag in SEQUENCES
@@ -208,14 +279,29 @@ class Values:
         entry = self.targets.entry(item)
         if why := difference(live, entry):
             if not mode.hint or (is_dtensor(live) and mode.make is None):
-                return self.mismatch(item.path, why, live)
-        elif mode.hint and not mode.module and self.targets.is_reordered(live, item, entry):
-            pass  # Kernels round, and fused ones index, by the order in memory.
+                return self.mismatch(item.path, why + _cure(live, mode), live)
+        elif mode.hint and not mode.module and (home := self.targets.home_of(item, entry)) is not None:
+            if not isinstance(live, torch.nn.Parameter) and not is_dtensor(live):
+                return home
+            self.targets.fill(live, item, entry)
+            return live
+        elif mode.hint and not mode.module and self._is_unfit(live, item, entry, mode):
+            pass
+        elif self.targets.shared and item.path in self.targets.shared:
+            return self.targets.fill_if_harmless(live, item, entry)
         elif self.targets.fill(live, item, entry, tied=mode.module):
             return live
         elif mode.make is None:
             return self.targets.make(item, entry, live.device, live)
         return mode.make(item, entry) if mode.make else self.targets.make(item, entry, live.device)
+
+    def _is_unfit(self, hint: Any, item: Item, entry: Entry, mode: Mode) -> bool:
+        """Whether a hint of the right shape still has to give way to a new tensor."""
+        if self.targets.is_reordered(hint, item, entry):  # Kernels round, and fused ones index, by the order.
+            return not hint.requires_grad
+        # An object's view into something larger, such as its data set, is not ours to write through.
+        plain = mode.make is None and type(hint) is torch.Tensor and not hint.requires_grad
+        return plain and hint.untyped_storage().nbytes() > hint.nbytes
 
     def _array(self, live: Any, item: Item, mode: Mode) -> Any:
         if isinstance(live, torch.Tensor) and not is_lazy(live):
@@ -223,13 +309,12 @@ class Values:
         entry = self.targets.entry(item)
         if not mode.hint and not isinstance(live, torch.Tensor) and holds(live, is_data):
             return self.mismatch(item.path, f"is a {type(live).__name__}, but a tensor was saved", live)
-        if isinstance(live, np.ndarray):
-            if (live.shape, live.dtype.name) == (entry.shape, entry.dtype):
-                if (planned := self._into_array(live, item, entry)) is not None:
-                    return planned
-            elif not mode.hint:
+        if isinstance(live, np.ndarray) and not mode.hint:  # No guard sees an object write to its array.
+            if (live.shape, live.dtype.name) != (entry.shape, entry.dtype):
                 why = f"is {live.dtype} of shape {live.shape}, but {entry.dtype} of {entry.shape} was saved"
-                return self.mismatch(item.path, why, live)
+                return self.mismatch(item.path, why + _cure(live, mode), live)
+            if (planned := self._into_array(live, item, entry)) is not None:
+                return planned
         if item.node[0] == "numpy":
             if entry.dtype not in _NUMPY_NAMES:
                 raise malformed(item.path, f"NumPy has no {entry.dtype}")
@@ -254,16 +339,11 @@ class Values:
         if self.place is None:
             return self.targets.make(item, entry, _CPU)
         if entry.dtensor and mode.hint:
-            if examples := self.targets.examples.get(entry.shape):
-                # An optimizer's state has its parameter's name in its path, or else its shape will do.
-                like = next(
-                    (live for path, live in reversed(examples) if path[-1] in item.path), examples[0][1]
-                )
+            if (like := self.targets.example(entry.shape, item.path)) is not None:
                 known = self.targets.knows_order(item)
                 return self.targets.make(item, entry, like.device, like, saved_order=known)
             if len(self.place.ranks) > 1:
-                why = "was a DTensor, and no live one tells how to shard it (put its owner in the state)"
-                return self.mismatch(item.path, why, live)
+                return self.mismatch(item.path, self.NO_EXAMPLE, live)
         return self.targets.make(
             item, entry, live.device if isinstance(live, torch.Tensor) else _device_for(entry)
         )
@@ -272,8 +352,17 @@ class Values:
         node, path = item.node, item.path
         if tag_of(node) in PAYLOADS and node[-1] is None:
             payload = self.targets.make(item, self.targets.entry(item, payload=True), _CPU)
-            return Later(lambda: decode_whole([*node[:-1], payload.numpy()], path))
-        value = decode_whole(node, path)
+            later = Later(lambda: decode_whole([*node[:-1], payload.numpy()], path))
+            return (
+                self._fill(live, later, mode) if node[0] == "bytes_io" and type(live) is io.BytesIO else later
+            )
+        if not tag_of(node):
+            return node
+        value = decode_whole(node, path, partial(self._class, path, live))
+        if path in self.mismatches:
+            return live
+        if type(value) is type(live) and filler_of(live):
+            return self._fill(live, value, mode)
         if type(value) is type(live) and type(live) in GENERATOR_SETTERS and not mode.hint:
             if algorithm_of(live) != algorithm_of(value):
                 return self.mismatch(
@@ -285,7 +374,18 @@ class Values:
             return live
         return value
 
-    def _may_change(self, container: Any, mode: Mode) -> bool:
+    def _fill(self, live: Any, planned: Any, mode: Mode) -> Any:
+        filler = filler_of(live)
+        if filler is None or not self.may_change(live, mode):
+            return planned
+
+        def fill() -> Any:
+            filler(live, resolve(planned))
+            return live
+
+        return Later(fill)
+
+    def may_change(self, container: Any, mode: Mode) -> bool:
         """In place, so that other references see it; but a template like `[[]] * 3` gives one list thrice."""
         if mode.hint or id(container) in self._containers:
             return False
@@ -297,21 +397,24 @@ class Values:
         members = self.items.members(item)
         old = live if isinstance(live, Mapping) else {}
         # A module's state_dict inside another object's is held to its keys and shapes.
-        of_module = mode.hint and hasattr(old, "_metadata")
+        of_module = mode.hint and hasattr(old, "_metadata") and not mode.hooked
+        inside = mode._replace(module=True) if mode.hooked and hasattr(old, "_metadata") else mode
         if id(old) in self.kept:
             old = {key: v.detach().clone() if torch.is_tensor(v) else v for key, v in old.items()}
         keys = (
             list(members)
             if set(map(type, members)) <= {str, int}
-            else [key_for(part, path) for part in members]
+            else [self.key_for(part, path, next(iter(old), None)) for part in members]
         )
+        if path in self.mismatches:
+            return Later(lambda: live)
         planned = {}
         for key, member in zip(keys, members.values(), strict=True):
             value = old.get(key, ABSENT)
             if of_module and value is ABSENT:
                 self.mismatch(member.path, "is in the checkpoint, but not in the module", None)
             else:
-                planned[key] = plan(value, member, FIXED if of_module and torch.is_tensor(value) else mode)
+                planned[key] = plan(value, member, FIXED if of_module and torch.is_tensor(value) else inside)
         if of_module or not mode.hint:
             for key in old.keys() - planned.keys():
                 if holds(old[key], is_data):
@@ -319,7 +422,7 @@ class Values:
                         (*path, part_for(key, path)), "is not in the checkpoint", old[key]
                     )
         kind: Any = _DICTS[node[0]]
-        result = old if type(old) is kind and old is live and self._may_change(old, mode) else kind()
+        result = old if type(old) is kind and old is live and self.may_change(old, mode) else kind()
         if kind is defaultdict and result is not live:
             name = node[3] if len(node) > 3 and type(node[3]) is str else ""
             result.default_factory = getattr(live, "default_factory", None) or FACTORIES.get(name)
@@ -351,7 +454,7 @@ class Values:
             )
         make = _maker(live, item, len(members))
         same = type(live) is list if node[0] == "list" else type(live) is deque and [live.maxlen] == node[2:]
-        in_place = same and self._may_change(live, mode)
+        in_place = same and self.may_change(live, mode)
 
         def build() -> Any:
             values = [None if value is ABSENT else value for value in map(resolve, planned)]
@@ -386,6 +489,28 @@ def _device_for(entry: Entry) -> torch.device:
     if entry.device == "cuda" and torch.cuda.is_available():
         return torch.device("cuda", torch.cuda.current_device())
     return _CPU
+
+
+def _in_torch_form(planned: Any) -> Any:
+    """`Optimizer.load_state_dict` looks in `state` for what belongs to no parameter too."""
+    loaded = resolve(planned)
+    with suppress(KeyError, TypeError, AttributeError):
+        names = {name for group in loaded["param_groups"] for name in group["params"]}
+        if names.isdisjoint(loaded["other_state"]):
+            loaded["state"].update(loaded.pop("other_state"))
+    return loaded
+
+
+def _is_number(item: Item) -> bool:
+    return type(item.node) in (int, float) or tag_of(item.node) in ("float", "numpy_scalar")
+
+
+def _cure(live: Any, mode: Mode) -> str:
+    return (
+        ""
+        if mode.hint or mode.module or holds(live, is_in_use)
+        else " (None in its place takes what was saved)"
+    )
 
 
 def _describe(item: Item) -> str:

@@ -55,7 +55,7 @@ class Capture:
     def __init__(self, walk: Walk, flat: Flat, layout: Layout, place: Place) -> None:
         self._tree, self._replicated, self._layout, self._place = walk.tree, walk.replicated, layout, place
         self.geometry, self.devices, self.shared_bytes = layout.geometry, layout.devices, layout.shared_bytes
-        self.optimizers = walk.optimizers
+        self.optimizers, self.classes = walk.optimizers, walk.classes
         self.eager, self.deferred = layout.batches(flat)
         self._guarded = list(map(flat.local.__getitem__, layout.deferred.indices))
         if flat.live is not flat.local:  # A DTensor and its local tensor count their writes apart.

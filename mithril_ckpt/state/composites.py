@@ -39,6 +39,16 @@ def take_apart(tensor: torch.Tensor) -> dict[str, Any]:
     return fields | {"kind": "quantized", "parts": parts, "detail": tensor.q_per_channel_axis()}
 
 
+def fault_in(fields: dict[str, Any]) -> str | None:
+    """Why a reader would refuse these parts of a sparse tensor."""
+    try:
+        if fields["kind"] != "quantized":
+            put_together(fields)
+    except RuntimeError as error:
+        return str(error).splitlines()[0]
+    return None
+
+
 def put_together(fields: dict[str, Any]) -> torch.Tensor:
     kind, parts, detail = fields["kind"], fields["parts"], fields["detail"]
     if kind == "quantized":

@@ -1,13 +1,19 @@
 """Values that hold no tensor and have no members, to and from nodes. Encoding takes a copy."""
 
 import base64
+import datetime
+import enum
+import io
 import math
 import pathlib
 import random
 import struct
 from array import array
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
+from importlib.util import find_spec
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import msgspec
 import numpy as np
@@ -16,11 +22,15 @@ from numpy.lib import format as npy
 
 from mithril_ckpt.errors import UnsupportedFormat, UnsupportedState
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Path, malformed, show, tag_of
+from mithril_ckpt.state import classes, configs
 
 TORCH_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 PACK_FROM = 64
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
+# Gives the class of a saved enum, or None for its plain value to stand in.
+EnumFinder = Callable[[str], Any]
+_find_enum: ContextVar[EnumFinder | None] = ContextVar("find_enum", default=None)
 
 
 class NotALeaf(Exception):
@@ -53,7 +63,42 @@ def pack(values: Sequence[Any], kind: str) -> Node | None:
 def _numpy_dtype(value: Any) -> Node:
     if value.dtype.hasobject or value.dtype.kind == "T":
         raise NotALeaf(value)
-    return encode_whole(npy.dtype_to_descr(value.dtype))
+    descr = npy.dtype_to_descr(value.dtype)
+    if npy.descr_to_dtype(descr) != value.dtype:  # Another library's dtype would come back as raw bytes.
+        raise NotALeaf(value)
+    return encode_whole(descr)
+
+
+def _clock(value: datetime.datetime | datetime.time) -> Node:
+    zone: Any = value.tzinfo
+    if type(zone) is ZoneInfo and zone.key:
+        zone = zone.key
+    elif type(zone) is datetime.timezone:
+        zone = zone.__getinitargs__()  # type: ignore[attr-defined]
+    elif zone is not None:
+        raise NotALeaf(zone)
+    return [type(value).__name__, value.replace(tzinfo=None).isoformat(), value.fold, encode_whole(zone)]
+
+
+def _enum(member: enum.Enum) -> Node:
+    """By name, which outlasts a new member that shifts the values of `auto()`. Flags combine by value."""
+    which = member.value if isinstance(member, enum.Flag) else member.name
+    plain = member.value if isinstance(member, int | float | str) else which
+    return ["enum", classes.name_of(type(member)), encode_whole(which), encode_whole(plain)]
+
+
+def _buffer(value: io.BytesIO) -> Node:
+    if value.closed:
+        raise NotALeaf(value)
+    return ["bytes_io", value.tell(), value.getvalue()]
+
+
+def _config(config: Any) -> Node:
+    try:
+        return ["omegaconf", encode_whole(configs.describe(config))]
+    except ValueError as error:
+        why = str(error).splitlines()[0]
+        raise UnsupportedState(f"a config cannot be resolved ({why}); save the whole config") from None
 
 
 def _members(values: Any, depth: int) -> list[Node]:
@@ -73,6 +118,11 @@ _ENCODERS: dict[type, Callable[[Any], Node]] = {
     range: lambda value: ["range", *map(encode_whole, (value.start, value.stop, value.step))],
     pathlib.PosixPath: lambda value: ["path", _text(str(value))],
     pathlib.PurePosixPath: lambda value: ["pure_path", _text(str(value))],
+    datetime.date: lambda value: ["date", value.isoformat()],
+    datetime.datetime: _clock,
+    datetime.time: _clock,
+    datetime.timedelta: lambda value: ["timedelta", value.days, value.seconds, value.microseconds],
+    io.BytesIO: _buffer,
     torch.dtype: lambda value: ["dtype", DTYPE_NAMES[value]],
     torch.device: lambda value: ["device", str(value)],
     torch.Size: lambda value: ["size", list(value)],
@@ -102,8 +152,12 @@ def encode_leaf(value: Any, depth: int = 0) -> Node:
     if isinstance(value, np.generic):
         held = np.asarray(value)
         return ["numpy_scalar", _numpy_dtype(held), held.tobytes()]
-    if isinstance(value, np.dtype):
+    if isinstance(value, np.dtype) and value.subdtype is None:
         return ["numpy_dtype", _numpy_dtype(np.empty(0, value))]
+    if isinstance(value, enum.Enum):
+        return _enum(value)
+    if configs.is_config(value):
+        return _config(value)
     raise NotALeaf(value)
 
 
@@ -111,11 +165,13 @@ def encode_whole(value: Any, depth: int = 0) -> Node:
     """For what is never restored in place: keys, set members, a generator's state, module metadata."""
     if depth > MAX_DEPTH:
         raise NotALeaf(value)
+    if isinstance(value, enum.Enum):  # It may be a tuple as well.
+        return _enum(value)
     if type(value) is list or (isinstance(value, tuple) and type(value) is not torch.Size):
         kind = "list" if type(value) is list else "tuple"
         packed = pack(value, kind) if len(value) >= PACK_FROM else None
         return packed or [kind, [encode_whole(member, depth + 1) for member in value]]
-    if isinstance(value, dict):
+    if isinstance(value, dict) and type(value).__hash__ is None:  # As a key, it would come back unhashable.
         return ["dict", *([encode_whole(x, depth + 1) for x in side] for side in (value, value.values()))]
     return encode_leaf(value, depth)
 
@@ -173,6 +229,36 @@ def _numpy_random(node: Node) -> np.random.RandomState:
     return generator
 
 
+def _read_clock(kind: Any, text: str, fold: int, node: Node) -> Any:
+    zone = _decode(node)
+    zone = ZoneInfo(zone) if isinstance(zone, str) else zone and datetime.timezone(*zone)
+    return kind.fromisoformat(text).replace(tzinfo=zone, fold=fold)
+
+
+def _read_enum(name: str, which: Node, plain: Node) -> Any:
+    find = _find_enum.get()
+    kind = find(name) if find else None
+    if kind is None:
+        return _decode(plain)
+    member = _decode(which)
+    try:
+        return kind[member] if isinstance(member, str) else kind(member)
+    except (KeyError, ValueError):
+        raise UnsupportedState(f"{kind.__name__} has no member {member!r}; put it back") from None
+
+
+def _read_buffer(position: int, payload: Any) -> io.BytesIO:
+    buffer = io.BytesIO(_bytes(payload))
+    buffer.seek(position)
+    return buffer
+
+
+def _read_config(node: Node) -> Any:
+    if find_spec("omegaconf") is None:
+        raise UnsupportedState("it is an OmegaConf config; run pip install omegaconf, or leave its key out")
+    return configs.create(_decode(node))
+
+
 _DECODERS: dict[str, Callable[..., Any]] = {
     "int": lambda digits: int(digits, 16),
     "float": lambda bits: struct.unpack(">d", bytes.fromhex(bits))[0],
@@ -184,6 +270,13 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "range": lambda start, stop, step: range(_decode(start), _decode(stop), _decode(step)),
     "path": lambda text: pathlib.Path(_decode(text)),
     "pure_path": lambda text: pathlib.PurePosixPath(_decode(text)),
+    "date": datetime.date.fromisoformat,
+    "datetime": lambda *details: _read_clock(datetime.datetime, *details),
+    "time": lambda *details: _read_clock(datetime.time, *details),
+    "timedelta": datetime.timedelta,
+    "bytes_io": _read_buffer,
+    "enum": _read_enum,
+    "omegaconf": _read_config,
     "dtype": lambda name: TORCH_DTYPES[name],
     "device": lambda name: torch.device(str(name)),
     "size": torch.Size,
@@ -209,8 +302,9 @@ def _decode(node: Node) -> Any:
     return _DECODERS[tag](*node[1:]) if tag else node
 
 
-def decode_whole(node: Node, path: Path) -> Any:
+def decode_whole(node: Node, path: Path, find_enum: EnumFinder | None = None) -> Any:
     """The reverse of `encode_leaf` and `encode_whole`."""
+    token = _find_enum.set(find_enum)
     try:
         return _decode(node)
     except UnsupportedFormat as error:
@@ -219,3 +313,5 @@ def decode_whole(node: Node, path: Path) -> Any:
         raise UnsupportedState(f"{show(path)}: {error}") from None
     except Exception as error:  # NumPy, torch and random each have their own way to refuse bad arguments.
         raise malformed(path, f"{type(error).__name__}: {error}"[:200]) from None
+    finally:
+        _find_enum.reset(token)

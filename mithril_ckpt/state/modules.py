@@ -16,7 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAX_DEPTH, Path, show
 
-WRAPPER_NAMES = frozenset({"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
+_SELF_HIDING = frozenset({"_checkpoint_wrapped_module", "_fsdp_wrapped_module"})  # By hooks of their own.
+WRAPPER_NAMES = _SELF_HIDING | {"_orig_mod"}
 
 
 @cache
@@ -97,6 +98,20 @@ def named_modules(module: Module, name: str, seen: set[int]) -> Iterator[tuple[s
             yield from named_modules(child, name if _only_wraps(module, key) else f"{name}.{key}", seen)
 
 
+def _homes_of_loaders(module: Module) -> list[str]:
+    """Where its load hooks and overrides are defined. Those of torch's wrappers change no key or shape."""
+    loaders: list[Any] = [
+        *module._load_state_dict_pre_hooks.values(),
+        *module._load_state_dict_post_hooks.values(),
+    ]
+    if type(module)._load_from_state_dict is not Module._load_from_state_dict:
+        loaders.append(type(module)._load_from_state_dict)
+    if type(module).set_extra_state is not Module.set_extra_state:
+        loaders.append(type(module).set_extra_state)
+    homes = (getattr(getattr(one, "hook", one), "__module__", None) or "" for one in loaders)
+    return [home for home in homes if not home.startswith(("torch.distributed.", "torch._dynamo."))]
+
+
 @dataclass(slots=True)
 class Member:
     """A parameter or buffer. `group` is the process group of the DDP wrapper that keeps it equal."""
@@ -112,18 +127,27 @@ class Survey:
     """One walk over a module tree. It keeps no tensor alive."""
 
     def __init__(self, root: Module) -> None:
-        self.members: dict[str, Member] = {}
+        self.members: dict[Any, Member] = {}
         self.parameter_names: dict[int, str] = {}
+        self.overrides_load = type(root).load_state_dict is not Module.load_state_dict
+        self.overrides_load |= "load_state_dict" in vars(root)
         # Whether load_state_dict would do nothing but copy tensors.
-        self.loads_plainly = type(root).load_state_dict is Module.load_state_dict
-        self.loads_plainly &= "load_state_dict" not in vars(root)
+        self.loads_plainly = not self.overrides_load
+        # The prefixes of the keys that a load hook or override may rename or reshape.
+        self.hooked: set[str] = {""} if self.overrides_load else set()
+        # Whether any of those is more than a stock layer's upgrade of its old keys.
+        self.has_own_loader = self.overrides_load
+        self._raw_prefixes: dict[str, str] = {}
         self._wrapped: set[str] = set()
         self._groups: dict[str, Any] = {}
         self._renames = False
-        self._visit(root, "", None, frozenset())
+        self._visit(root, "", "", None, frozenset())
 
-    def _visit(self, module: Module, prefix: str, group: Any, ignored: frozenset[str]) -> None:
-        kind = type(module)
+    def _visit(self, module: Module, prefix: str, raw: str, group: Any, ignored: frozenset[str]) -> None:
+        kind, self._raw_prefixes[prefix] = type(module), raw
+        if homes := _homes_of_loaders(module):
+            self.hooked.add(prefix)
+            self.has_own_loader |= not all(home.startswith("torch.nn.modules.") for home in homes)
         custom = not kind._load_from_state_dict.__module__.startswith("torch.nn.modules.")
         custom |= bool(module._load_state_dict_pre_hooks)
         if custom or module._load_state_dict_post_hooks or kind.set_extra_state is not Module.set_extra_state:
@@ -146,7 +170,15 @@ class Survey:
             if hidden and name == "module":
                 self._wrapped.add(prefix)
             self._renames |= hidden
-            self._visit(child, prefix if hidden else f"{prefix}{name}.", group, ignored)
+            below = raw if name in _SELF_HIDING else f"{raw}{name}."
+            self._visit(child, prefix if hidden else f"{prefix}{name}.", below, group, ignored)
+
+    def raw(self, key: Any) -> Any:
+        """The reverse of `canonical`, for a key that the module does not have yet."""
+        if not self._renames or type(key) is not str:
+            return key
+        prefix = max((one for one in self._raw_prefixes if f"{key}.".startswith(one)), key=len)
+        return (self._raw_prefixes[prefix] + key[len(prefix) :]).removesuffix(".")
 
     def canonical(self, key: Any) -> Any:
         """A `state_dict` key, or a key of its `_metadata`, without the names that wrappers add."""

@@ -45,8 +45,8 @@ def local_tensor(tensor: Any, path: Path) -> torch.Tensor:
         if (held.shape, held.dtype) == (tensor.shape, tensor.dtype):
             return local_tensor(held, path)
     raise UnsupportedState(
-        f"{show(path)} is a {kind.__name__}, a tensor subclass without plain storage of its own; put its "
-        "inner tensors in the state, or teach the engine with mc.register_codec"
+        f"{show(path)} is a {kind.__name__}, a tensor subclass with no storage of its own and no "
+        "__tensor_unflatten__; put its inner tensors in the state, or teach the engine with mc.register_codec"
     )
 
 

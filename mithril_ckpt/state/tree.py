@@ -4,9 +4,12 @@ This runs in every `save`, so a long run of tensors is compared with what the la
 and its description is reused.
 """
 
+import enum
+import keyword
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
+from operator import is_
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -18,8 +21,8 @@ from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import Role
 from mithril_ckpt.format.tree import MAX_DEPTH, PAYLOADS, TENSOR, Node, Path, part_of, show
-from mithril_ckpt.state import codecs
-from mithril_ckpt.state.composites import is_composite, take_apart
+from mithril_ckpt.state import classes, codecs, wrappers
+from mithril_ckpt.state.composites import fault_in, is_composite, take_apart
 from mithril_ckpt.state.leaves import PACK_FROM, NotALeaf, encode_leaf, encode_whole, pack
 from mithril_ckpt.state.meshes import NOBODY, Holders
 from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor
@@ -46,6 +49,10 @@ class Scope(NamedTuple):
     of_dtensor: bool = False
     # For optimizer state, its parameter's order in memory.
     parameter_order: Shape = ()
+    # Other ranks' shards of a DTensor may be tensor subclasses, so all ranks save theirs apart.
+    shards_apart: bool = False
+    # Inside a tensor subclass's settings, where a function is left to the live tensor.
+    context: bool = False
 
 
 Leaf = tuple[Path, Scope]
@@ -65,6 +72,13 @@ def only_tensors(values: Sequence[Any]) -> bool:
     return kinds <= PLAIN or (len(kinds - PLAIN) == 1 and any(map(is_dtensor, values)))
 
 
+def _is_named_tuple(value: Any) -> bool:
+    fields = getattr(type(value), "_fields", None)
+    if not isinstance(value, tuple) or not isinstance(fields, tuple) or isinstance(value, enum.Enum):
+        return False
+    return len(fields) == len(value) and set(map(type, fields)) <= {str}
+
+
 def _too_deep(path: Path) -> UnsupportedState:
     return UnsupportedState(f"{show(path[:4])} holds itself, or nests more than {MAX_DEPTH} deep; flatten it")
 
@@ -81,6 +95,9 @@ class TreeBuilder(ABC):
         self.tensors: list[Any] = []
         self.leaves: list[Leaf] = []
         self.memos: dict[Path, Memo] = {}
+        # The classes that a restore will have to find, each with the first path that needs it.
+        self.classes: dict[type, Path] = {}
+        self.taken_apart: list[Any] = []  # Tensors that are saved as their parts.
         self._last = memos
 
     @abstractmethod
@@ -90,12 +107,7 @@ class TreeBuilder(ABC):
     def _visit(self, value: Any, path: Path, scope: Scope) -> Node:
         kind = type(value)
         if kind in PLAIN:
-            if is_composite(value):
-                return [
-                    "composite",
-                    self._mapping(take_apart(value), path, scope._replace(optimizer_state=False)),
-                ]
-            return self._tensor(value, path, scope)
+            return (self._composite if is_composite(value) else self._tensor)(value, path, scope)
         if value is None or kind is bool:
             return value
         if kind is int or kind is float or kind is str:
@@ -117,7 +129,7 @@ class TreeBuilder(ABC):
                 return self._payload(packed, path, scope)
             return [kind.__name__, self._items(value, path, scope)]
         if isinstance(value, torch.Tensor):
-            return ["lazy"] if is_lazy(value) else self._tensor(value, path, scope)
+            return ["lazy"] if is_lazy(value) else self._subclass(value, path, scope)
         if kind is np.ndarray or kind is np.memmap:
             if value.dtype in NUMPY_DTYPES:
                 order: Any = "F" if np.isfortran(value) else "C"
@@ -127,21 +139,67 @@ class TreeBuilder(ABC):
             value = np.asarray(value)
         if kind is deque:
             return ["deque", self._items(list(value), path, scope), value.maxlen]
-        if isinstance(value, tuple) and hasattr(kind, "_fields"):
-            return ["namedtuple", self._items(value, path, scope), kind.__name__, list(kind._fields)]
-        node = self._object(value, path, scope)
-        return node or self._payload(self._encode(encode_leaf, value, path), path, scope)
+        if _is_named_tuple(value):
+            name = (
+                kind.__name__
+                if kind.__name__.isidentifier() and not keyword.iskeyword(kind.__name__)
+                else "_"
+            )
+            return ["namedtuple", self._items(value, path, scope), name, list(kind._fields)]
+        if node := self._object(value, path, scope):
+            return node
+        if classes.has_fields(kind):
+            self.classes.setdefault(kind, path)
+            return ["instance", self._mapping(classes.fields_of(value), path, scope), classes.name_of(kind)]
+        if scope.context and callable(value):
+            return ["code"]
+        return self._payload(self._encode(encode_leaf, value, path), path, scope)
+
+    def _composite(self, tensor: torch.Tensor, path: Path, scope: Scope) -> Node:
+        parts = take_apart(tensor)
+        if fault := fault_in(parts):
+            raise UnsupportedState(
+                f"{show(path)} is a sparse tensor with bad indices ({fault}); build it anew"
+            )
+        self.taken_apart.append(tensor)
+        return ["composite", self._mapping(parts, path, scope._replace(optimizer_state=False))]
+
+    def _subclass(self, tensor: Any, path: Path, scope: Scope) -> Node:
+        sharded = is_dtensor(tensor)
+        # A fresh optimizer has no state whose class could be kept.
+        wraps = wrappers.is_wrapper(tensor, keep_class=scope.optimizer_state and not sharded)
+        if not wraps and not (sharded and scope.shards_apart and wrappers.is_uneven(tensor, path)):
+            return self._tensor(tensor, path, scope)
+        self.taken_apart.append(tensor)
+        if sharded:
+            own = scope._replace(holders=Holders(None, scope.holders.replicas))
+            if scope.role == "replicated":
+                own = own._replace(role="plain")
+            return wrappers.shard_node(tensor, self._visit(tensor._local_tensor, path, own), path)
+        self.classes.setdefault(type(tensor), path)
+        parts = self._mapping(
+            wrappers.unwrap(tensor), path, scope._replace(context=not scope.optimizer_state)
+        )
+        return ["subclass", parts, classes.name_of(type(tensor))]
 
     def _encode(self, encode: Any, value: Any, path: Path, what: str = "holds") -> Node:
+        for one in value if isinstance(value, set | frozenset | tuple) else (value,):
+            if isinstance(one, enum.Enum):
+                self.classes.setdefault(type(one), path)
         try:
             return encode(value)
+        except UnsupportedState as error:
+            raise UnsupportedState(f"{show(path)}: {error}") from None
         except NotALeaf as error:
             kind = type(error.args[0])
             of = f" of {error.args[0].dtype}" if kind is np.ndarray else ""
-            cure = ", give its class state_dict and load_state_dict, or call mc.register_codec"
+            curable = error.args[0] is value and encode is encode_leaf and kind is not np.ndarray
+            cure = "give its class state_dict and load_state_dict, or call mc.register_codec"
+            if not curable or kind.__module__ == "builtins":
+                cure = "or keep it in a class of your own that you give to mc.register_codec"
             raise UnsupportedState(
                 f"{show(path)} {what} a {kind.__module__}.{kind.__qualname__}{of}, which cannot be saved "
-                f"without pickle; use plain data{'' if 'key' in what else cure}"
+                f"without pickle; use plain data, {cure}"
             ) from None
 
     def _tensor(self, tensor: Any, path: Path, scope: Scope) -> Node:
@@ -167,22 +225,30 @@ class TreeBuilder(ABC):
         self.tensors += tensors
         self.leaves += memo.leaves
 
+    def _listed_only(self, tensors: Sequence[Any], mark: int) -> bool:
+        """Whether the visits since `mark` listed these tensors as they are, so that a memo can stand in."""
+        return len(self.tensors) == mark + len(tensors) and all(map(is_, self.tensors[mark:], tensors))
+
     def _items(self, values: Sequence[Any], path: Path, scope: Scope) -> list[Node]:
         run = len(values) >= _RUN_FROM and only_tensors(values)
         signature, mark = ("items", len(values), scope), len(self.leaves)
         if run and (memo := self._recall(path, signature, values)):
             return memo.node  # type: ignore[no-any-return]
         nodes = [self._visit(value, (*path, index), scope) for index, value in enumerate(values)]
-        if run and len(self.leaves) == mark + len(values):
+        if run and self._listed_only(values, mark):
             self.memos[path] = Memo(signature, self.leaves[mark:], nodes)
         return nodes
 
     def _key(self, key: Any, path: Path) -> Node:
         if type(key) is str and key.isascii():
             return key
+        if type(key) is int:
+            return encode_leaf(key)
         return self._encode(encode_whole, key, path, "has as a key")
 
     def _members(self, mapping: Mapping[Any, Any], path: Path, scope: Scope) -> list[Node]:
+        if len(path) >= MAX_DEPTH:
+            raise _too_deep(path)
         keys, values = list(mapping), list(mapping.values())
         # 1 == 1.0 == True, so a list of other keys could compare equal after a change.
         run = len(keys) >= _RUN_FROM and only_tensors(values) and set(map(type, keys)) <= {str, int}
@@ -194,7 +260,7 @@ class TreeBuilder(ABC):
         if len(set(parts)) < len(parts):
             raise UnsupportedState(f"{show(path)} has several keys that cannot be told apart, such as NaN")
         pair = [nodes, [self._visit(v, (*path, part), scope) for part, v in zip(parts, values, strict=True)]]
-        if run and len(self.leaves) == mark + len(values):
+        if run and self._listed_only(values, mark):
             self.memos[path] = Memo(signature, self.leaves[mark:], pair)
         return pair
 

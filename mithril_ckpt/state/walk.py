@@ -168,6 +168,8 @@ class Walk(TreeBuilder):
                 one for one, name in survey.parameter_names.items() if name not in values
             )
             metadata.update((survey.canonical(name), one) for name, one in metadata_of(state).items())
+        if not all(isinstance(one, dict) for one in metadata.values()):
+            raise UnsupportedState(f"the _metadata of {show(path)}'s state_dict must hold only dicts")
         node = ["ordered", keys, nodes, self._encode(encode_whole, metadata, path)]
         return Memo(None, self.leaves[mark:], node, parameters), reusable
 
@@ -242,7 +244,13 @@ class Walk(TreeBuilder):
         if merged:
             name_of = dict(zip(stepped, names, strict=True))
             names = [name_of[id(parameter)] for parameter in parameters]
-        by_name = self._parameter_states(names, parameters, owners, states, (*path, "state"), scope)
+        # torchao quantises a shard or not by its size.
+        apart = any(
+            type(one).__module__.startswith("torchao.") for part in parts for one in optimizers.unwrap(part)
+        )
+        by_name = self._parameter_states(
+            names, parameters, owners, states, (*path, "state"), scope._replace(shards_apart=apart)
+        )
         group_nodes, start = [], 0
         for index, group in enumerate(groups):
             settings = {key: value for key, value in group.items() if key not in optimizers.NAME_KEYS}
@@ -268,7 +276,7 @@ class Walk(TreeBuilder):
             if one not in self._scopes or one in self._unsaved
         }
         keys, nodes = [], []
-        for name, parameter in unheld(loose, self.tensors).items():
+        for name, parameter in unheld(loose, self.tensors + self.taken_apart).items():
             own = (
                 scope if scope.role != "plain" else self._scopes.get(id(parameter), self._shared(scope, None))
             )
@@ -302,7 +310,10 @@ class Walk(TreeBuilder):
             keys.append(self._key(name, path))
             first = len(self.leaves)
             own = own._replace(
-                optimizer_state=True, of_dtensor=is_dtensor(parameter), parameter_order=order_of(parameter)
+                optimizer_state=True,
+                of_dtensor=is_dtensor(parameter),
+                parameter_order=order_of(parameter),
+                shards_apart=scope.shards_apart,
             )
             nodes.append(self._visit(state, (*path, part_of(keys[-1])), own))
             if own.of_dtensor and own.holders == Holders(None, True):
@@ -310,6 +321,6 @@ class Walk(TreeBuilder):
                 counter = own._replace(holders=Holders(parameter.device_mesh, True))
                 self.leaves[first:] = [(p, counter if p[-1] == "step" else s) for p, s in self.leaves[first:]]
         node = ["dict", keys, nodes]
-        if signature is not None and len(self.leaves) == mark + len(values):
+        if signature is not None and self._listed_only(values, mark):
             self.memos[path] = Memo(signature, self.leaves[mark:], node)
         return node

@@ -1,7 +1,6 @@
 """Plain values and bare tensors come back bit for bit, with their types."""
 
 import dataclasses
-import enum
 import random
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
 from pathlib import Path, PurePosixPath
@@ -302,7 +301,12 @@ class Selfish:
         (lambda: {float("nan"): 1, float("nan"): 2}, "cannot be told apart"),
         (lambda: np.array([object()]), "ndarray of object"),
         (lambda: np.ma.array([1]), "MaskedArray"),
-        (lambda: enum.IntEnum("Kind", "A").A, "Kind"),
+        (lambda: {type("Frozen", (dict,), {"__hash__": object.__hash__})(): 1}, "as a key a .*Frozen"),
+        (lambda: np.dtype((np.int8, (2,))), "VoidDType"),
+        (lambda: torch.ones([1] * 65), "65 dimensions"),
+        (lambda: torch.empty(0).as_strided((0, 1 << 40, 1 << 22), (0, 0, 0)), "too large"),
+        (lambda: torch.sparse_csr_tensor([0, 2], [1, 0], [1.0, 2.0], (1, 2)), "bad indices"),
+        (lambda: torch.sparse_coo_tensor([[5]], [1.0], (2,)), "bad indices"),
         (cycle, "holds itself"),
         (Selfish, "holds itself"),
         (lambda: torch.ones(1, device="meta"), "meta device"),

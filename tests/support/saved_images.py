@@ -67,19 +67,22 @@ class Images:
 
     def saved(self):
         self.fetched = []
-        return SavedState(self.receipts, self.manifest)
+        return SavedState(self.receipts, self.manifest, self.read)
 
     def stored_bytes(self, rank):
         entries = decode_manifest(self.manifests[rank]).entries
         return sum(int(np.prod(box.shape)) * ITEM_BYTES[e.dtype] for e in entries for box in e.boxes)
 
-    def run(self, plan):
-        sink = Copier().sink(plan.targets)
-        for rank, runs in plan.reads.items():
+    def read(self, targets, reads):
+        sink = Copier().sink(targets)
+        for rank, runs in reads.items():
             crcs = np.frombuffer(decode_manifest(self.manifests[rank]).crcs, "<u4")
             block_bytes = self.receipts[rank].geometry.block_bytes
             assert not sink.scatter(self.images[rank].data, 0, runs, block_bytes, crcs)
         sink.finish()
+
+    def run(self, plan):
+        self.read(plan.targets, plan.reads)
         return plan.finish()
 
     def plan(self, state, place=ALONE, **options):

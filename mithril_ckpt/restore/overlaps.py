@@ -1,0 +1,54 @@
+"""Live tensors that share only part of their memory, such as a parameter and a flat view of it.
+
+If they shared it when they were saved, both can be filled. If not, filling one would spoil the other, which
+then gets a tensor of its own. Only the saved values can tell, so this is settled after they have landed.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mithril_ckpt.format.tree import Path
+
+
+class Filled(NamedTuple):
+    address: int
+    tensor: torch.Tensor
+    path: Path | None  # None for a module's, which never gives way.
+
+
+def _stops(filled: Sequence[Filled]) -> list[int]:
+    return [address + _extent(tensor) for address, tensor, _ in filled]
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+def overlapping(filled: Sequence[Filled]) -> set[Path]:
+    """The paths that share memory with a module's tensor, or with one that was planned before them."""
+    if len(filled) < 2:
+        return set()
+    starts, stops = np.array([one.address for one in filled]), np.array(_stops(filled))
+    order = np.argsort(starts)
+    if not (starts[order][1:] < np.maximum.accumulate(stops[order])[:-1]).any():
+        return set()
+    firm, found = np.array([one.path is None for one in filled]), set()
+    for at, one in enumerate(filled):
+        if one.path is not None and (firm & (starts < stops[at]) & (stops > starts[at])).any():
+            found.add(one.path)
+        else:
+            firm[at] = True
+    return found
+
+
+def neighbours(tensor: torch.Tensor, filled: Sequence[Filled]) -> list[torch.Tensor]:
+    start = tensor.data_ptr()
+    stop = start + _extent(tensor)
+    pairs = zip(filled, _stops(filled), strict=True)
+    return [one.tensor for one, end in pairs if one.address < stop and end > start]
