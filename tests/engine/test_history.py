@@ -237,3 +237,18 @@ def test_only_a_new_start_that_repeats_a_rollback_is_warned(tmp_path):
             save_steps(ckpt, [11, 12], salt=salt)
     with mc.Checkpointer(tmp_path, keep=None) as ckpt:
         restore_and_check(ckpt, 11, salt=2)
+
+
+@pytest.mark.parametrize(("module", "function"), [("lightning_fits", "fit"), ("transformers_runs", "train")])
+def test_an_adapter_warns_of_a_repeated_resume_from_and_obeys_the_command(zygote, tmp_path, module, function):
+    def start(**options):
+        """The step that it resumed from, and the warnings about a rollback."""
+        (outcome,) = run(1, tmp_path, [], keep=None, **options)
+        return 12 - outcome["trained"], [text for text in outcome["warnings"] if "rollback" in text]
+
+    run = zygote.launcher(f"tests.integrations.{module}", function)
+    assert [start(), start(resume_from=10)] == [(0, []), (10, [])]
+    step, (warning, *_) = start(resume_from=10)
+    assert step == 10 and advice(warning)[2:] == ["--step", "12", "--epoch", "2"]
+    mithril("rollback", tmp_path / "run", "--step", 9)
+    assert [start(), start()] == [(9, []), (12, [])]
