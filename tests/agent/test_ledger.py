@@ -168,3 +168,12 @@ def test_a_preempted_jobs_last_step_goes_ahead_of_the_backlog():
     assert (ledger.next_write("local"), ledger.next_write("remote")) == (last, last)
     ledger.stored(last, "remote")
     assert ledger.next_write("remote") is backlog[-1]
+
+
+def test_a_step_that_was_whole_before_a_rank_lost_its_slot_is_rescued():
+    ledger = ledger_of()
+    once_whole, never_whole = save(ledger, 1), save(ledger, 2)
+    hear(ledger, 1, complete="memory", failed="memory")
+    hear(ledger, 2, failed="memory")
+    ledger.rescue(everything=True)
+    assert (ledger.owed(once_whole), ledger.owed(never_whole)) == ({"remote"}, set())
