@@ -1,7 +1,9 @@
-"""Fits whose hooks reshape the module or the optimizers, for test_lightning_hooks.py."""
+"""Fits whose hooks reshape the module or the optimizers, or whose precision is unusual."""
 
 import hashlib
 import logging
+from dataclasses import dataclass
+from enum import Enum
 
 import lightning.pytorch as pl
 import torch
@@ -10,6 +12,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from mithril_ckpt.integrations.lightning import MithrilCheckpoint
+from tests.integrations.precisions import MasterWeights, eight_bit_adamw, with_qlora
 
 logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 BATCHES, EPOCHS = 2, 4
@@ -169,10 +172,62 @@ class LateBuffer(Plain):
         return super().forward(batch) + self.seen.add_(0.1)
 
 
+class Phase(Enum):
+    LATE = 2
+
+
+@dataclass
+class Progress:
+    phase: Phase
+    batches: int
+
+
+class Phased(Plain):
+    """Has no instance of either class until it has trained."""
+
+    progress = None
+
+    def forward(self, batch):
+        self.progress = Progress(Phase.LATE, self.progress.batches + 1 if self.progress else 1)
+        return super().forward(batch) * self.progress.batches
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["progress"] = self.progress
+
+    def on_load_checkpoint(self, checkpoint):
+        self.progress = checkpoint["progress"]
+        assert self.progress.phase is Phase.LATE
+
+
+class Masters(Plain):
+    def configure_optimizers(self):
+        return MasterWeights(self.parameters())
+
+
+class EightBit(Plain):
+    def __init__(self):
+        super().__init__()
+        self.backbone = nn.Sequential(nn.Linear(4, 1024), nn.Linear(1024, 800, bias=False))
+
+    def configure_optimizers(self):
+        return eight_bit_adamw(self.parameters())
+
+
+class Qlora(Plain):
+    def __init__(self):
+        super().__init__()
+        self.head = with_qlora(nn.Sequential(self.head), ["0"])
+
+
+class WithLoadHook:
+    def on_load_checkpoint(self, checkpoint):
+        assert checkpoint["optimizer_states"][0]["state"][0]
+
+
 def fit(kind, *, root=None, stock_file=None, steps=-1, ckpt_path=None, precision=None):
     """With Mithril if there is a `root`. Otherwise `stock_file` is where Lightning saves each epoch."""
     pl.seed_everything(0, verbose=False)
-    model = globals()[kind]()
+    model = type("Module", tuple(globals()[name] for name in kind.split()), {})()
     ours = root and MithrilCheckpoint(root, keep=None)
     saver = ours or (stock_file and ModelCheckpoint(stock_file.parent, stock_file.stem))
 

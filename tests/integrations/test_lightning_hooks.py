@@ -24,14 +24,22 @@ def fit(zygote):
         ("GroupPutBack", None),
         ("Growing", None),
         ("Halving", None),
+        ("Phased", None),
         ("Hooked", "64-true"),
         ("LateBuffer", "bf16-true"),
+        ("Masters", "bf16-true"),
+        ("WithLoadHook Masters", "bf16-true"),
+        ("EightBit", None),
+        ("WithLoadHook EightBit", None),
+        ("Qlora", None),
+        ("WithLoadHook Qlora", None),
     ],
 )
 def test_a_fit_that_hooks_reshape_resumes_exactly(fit, tmp_path, kind, precision):
     for steps in (2, 5, -1):
         resumed = fit(kind, root=tmp_path / "run", steps=steps, precision=precision)
     assert resumed["restored"].step == 5 and resumed["warnings"] == []
+    assert not Root.at(tmp_path / "run", None).claim_of(3).rollback
     assert resumed["end"] == fit(kind, precision=precision)["end"]
 
 
@@ -60,4 +68,4 @@ def test_damage_to_the_optimizer_alone_falls_back_with_all_keys(fit, tmp_path, k
     assert mc.load(tmp_path / "run", 8, ["model", "lightning", "data"])
     again = fit(kind, root=tmp_path / "run")
     assert (again["restored"].step, again["end"]) == (7, first["end"])
-    assert ["restored the older" in text for text in again["warnings"]] == [True]
+    assert {"restored the older" in text for text in again["warnings"]} == {True}

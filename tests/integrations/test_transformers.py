@@ -138,9 +138,20 @@ def test_off_the_main_thread_it_trains_and_says_that_signals_keep_their_effect(t
     assert sum("only to the main thread" in warning for warning in resumed["warnings"]) == 1
 
 
-@pytest.mark.parametrize("kind", ["pruned"])
+@pytest.mark.parametrize("kind", ["growing", "pruned", "qlora", "masters", "8bit"])
 def test_an_unusual_model_or_optimizer_resumes_exactly(zygote, tmp_path, kind):
     run = zygote.launcher("tests.integrations.transformers_runs", "train_special")
     run(1, tmp_path, kind, stop_after=3)
     (resumed,), (reference,) = run(1, tmp_path, kind), run(1, tmp_path, kind, stock=True)
     assert (resumed["restored"].step, resumed["end"], resumed["warnings"]) == (3, reference["end"], [])
+
+
+def test_deepspeed_is_refused_before_training(zygote, tmp_path):
+    with pytest.raises(mc.InvalidArgument, match="cannot read DeepSpeed's"):
+        zygote.launcher("tests.integrations.transformers_runs", "build_under_deepspeed")(1, tmp_path)
+
+
+def test_the_advice_of_its_errors_works(zygote, tmp_path):
+    (result,) = zygote.launcher("tests.integrations.transformers_runs", "follow_advice")(1, tmp_path)
+    for (error, step), advice in zip(result["outcomes"], ("Rename", "a new root", "of its own"), strict=True):
+        assert advice in error and step == 1

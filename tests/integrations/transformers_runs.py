@@ -24,6 +24,7 @@ from transformers import (
 import mithril_ckpt as mc
 from mithril_ckpt.integrations.loader_workers import has_started
 from mithril_ckpt.integrations.transformers import MithrilTrainer
+from tests.integrations.precisions import MasterWeights, eight_bit_adamw, with_qlora
 from tests.support.frameworks import die, stored_before_exit
 
 BATCHES = 4  # In an epoch, on each rank.
@@ -206,6 +207,17 @@ class Growing(Bigram):
         return {"loss": torch.nn.functional.cross_entropy(logits.mT, labels)}
 
 
+class Wide(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = torch.nn.Embedding(32, 128), torch.nn.Linear(128, 32)
+
+    def forward(self, input_ids, labels):
+        return {
+            "loss": torch.nn.functional.cross_entropy(self.head(self.table(input_ids)).float().mT, labels)
+        }
+
+
 class PruneAtStart(TrainerCallback):
     def on_train_begin(self, args, state, control, model, **_):
         prune.l1_unstructured(model.table, "weight", 0.3)
@@ -222,6 +234,14 @@ def train_special(folder, kind, *, stock=False, stop_after=None):
             model.shifts.append(torch.zeros(32))
     elif kind == "pruned":
         options["callbacks"] = [PruneAtStart()]
+    elif kind == "qlora":
+        model = with_qlora(Wide(), ["head"])
+    elif kind == "masters":
+        model = Wide().bfloat16()
+        options["optimizers"] = MasterWeights(model.parameters()), None
+    elif kind == "8bit":
+        model = Wide()
+        options["optimizers"] = eight_bit_adamw(model.parameters()), None
     args = TrainingArguments(
         str(folder / "out"),
         use_cpu=True,
@@ -245,3 +265,42 @@ def train_special(folder, kind, *, stock=False, stop_after=None):
         trainer.train()
     trained = [p.float() for p in model.parameters() if p.requires_grad]
     return {"end": _digest(trained), "restored": getattr(trainer, "restored", None)}
+
+
+def build_under_deepspeed(folder):
+    """DeepSpeed is not installed, so a double of the Trainer says that it is in use."""
+
+    class DeepSpeedDouble(Trainer):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, **kwargs)
+            self.is_deepspeed_enabled = True
+
+    class Mine(MithrilTrainer, DeepSpeedDouble):
+        pass
+
+    with mc.Checkpointer(folder / "run") as ckpt:
+        Mine(Bigram(), TrainingArguments(str(folder / "out"), use_cpu=True), checkpointer=ckpt)
+
+
+def follow_advice(folder):
+    """Gives the errors, each of which is followed by what it advises."""
+    rows = [{"input_ids": row, "labels": row} for row in torch.randint(32, (8, 8))]
+    args = TrainingArguments(
+        str(folder / "out"), use_cpu=True, max_steps=1, disable_tqdm=True, report_to="none"
+    )
+
+    def train(root, extra, **options):
+        with mc.Checkpointer(folder / root) as ckpt:
+            try:
+                trainer = MithrilTrainer(Bigram(), args, None, rows, checkpointer=ckpt, extra_state=extra)
+                return trainer.train(**options).global_step
+            except mc.InvalidArgument as error:
+                return str(error)
+
+    return {
+        "outcomes": [
+            (train("a", {"data": 1}), train("a", {"my_data": 1})),
+            (train("a", {}, resume_from_checkpoint=False), train("b", {}, resume_from_checkpoint=False)),
+            (train("c", {}, trial={}), train("c", {})),
+        ]
+    }
