@@ -1,12 +1,13 @@
 """What a step holds besides whole tensors, from its manifests alone. No torch."""
 
 from collections.abc import Container, Iterable, Iterator
+from functools import cached_property
 
 from mithril_ckpt.convert.step import name_of
 from mithril_ckpt.errors import warn
-from mithril_ckpt.format.tree import ARRAYS, MAPPINGS, SEQUENCES, WRAPPERS, Path, tag_of
+from mithril_ckpt.format.tree import ARRAYS, MAPPINGS, SEQUENCES, WRAPPERS, Path, children, tag_of
 from mithril_ckpt.restore.items import Item, Items
-from mithril_ckpt.restore.saved import SavedState
+from mithril_ckpt.restore.saved import SavedState, SavedTensor
 
 _MARKED = ("per_rank", "rng")
 _SHOWN = 8
@@ -21,7 +22,18 @@ class Contents:
 
     def leaves(self) -> list[Item]:
         """Whatever is neither a tensor nor a container. A sequence of JSON's scalars counts as one."""
-        return [leaf for top in self._tops for leaf in self._leaves(top) if is_under(leaf.path, self._prefix)]
+        found = (item for item in self._nodes if is_under(item.path, self._prefix))
+        return [item for item in found if tag_of(item.node) not in ARRAYS and not self._is_branch(item)]
+
+    def classes(self) -> dict[Path, tuple[str, str]]:
+        """The objects that are saved as their parts: each one's tag, and its class's or its codec's name."""
+        named = (item for item in self._nodes if tag_of(item.node) in ("instance", "subclass", "codec"))
+        return {item.path: (item.node[0], str(item.node[-1])) for item in named}
+
+    def split(self) -> dict[Path, None]:
+        """The tensors whose shards were saved apart, so that what is under their path is one rank's share."""
+        several = self._nodes if self._items.saved.world > 1 else []
+        return dict.fromkeys(item.path for item in several if tag_of(item.node) == "shard")
 
     def private(self) -> dict[Path, Path]:
         """The values that are per rank, or that differed between ranks.
@@ -38,20 +50,27 @@ class Contents:
         members = self._items.members(item).values() if tag in MAPPINGS or tag in SEQUENCES else ()
         return [one for one in members if one.path[: len(self._prefix)] == self._prefix[: len(one.path)]]
 
-    def _leaves(self, item: Item) -> Iterator[Item]:
+    def _is_branch(self, item: Item) -> bool:
         tag = tag_of(item.node)
-        if tag in SEQUENCES and not any(tag_of(one.node) for one in self._items.members(item).values()):
-            yield item
-        elif tag in MAPPINGS or tag in SEQUENCES or (tag in WRAPPERS and tag != "rng"):
-            for member in self._inside(item):
-                yield from self._leaves(member)
-        elif tag not in ARRAYS:
-            yield item
+        if tag in SEQUENCES:
+            return any(map(tag_of, children(item.node, item.path).values()))
+        return tag in MAPPINGS or (tag in WRAPPERS and tag != "rng")
+
+    @cached_property
+    def _nodes(self) -> list[Item]:
+        found, waiting = [], self._tops[::-1]
+        while waiting:
+            found.append(item := waiting.pop())
+            if self._is_branch(item):
+                waiting += reversed(self._inside(item))
+        return found
 
     def _private(self, item: Item, owner: Item | None) -> Iterator[tuple[Path, Path]]:
         tag = tag_of(item.node)
         if tag in _MARKED:
             yield item.path, item.path
+        elif tag == "shard":
+            return
         elif item.rivals and self._items.dissenter(item) is not None:
             yield item.path, (owner or item).path
         else:
@@ -67,7 +86,7 @@ class Contents:
         tag = tag_of(item.node)
         if tag in ARRAYS:
             return self._items.dissenter(item) is None
-        return tag not in _MARKED and any(map(self._has_common, self._inside(item)))
+        return tag == "shard" or (tag not in _MARKED and any(map(self._has_common, self._inside(item))))
 
 
 def is_under(path: Path, prefix: Path) -> bool:
@@ -82,3 +101,7 @@ def warn_of(paths: Iterable[Path], what: str) -> None:
     if names := list(dict.fromkeys(repr(name_of(path)) for path in paths)):
         more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
         warn(f"{', '.join(names[:_SHOWN])}{more} {what}")
+
+
+def whole_tensors(tensors: Iterable[SavedTensor], split: Container[Path]) -> list[SavedTensor]:
+    return [tensor for tensor in tensors if not is_under_any(tensor.path, split)]

@@ -18,6 +18,7 @@ from mithril_ckpt.convert.selection import Selection, in_order
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.restore.saved import SavedTensor
+from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.tensors import order_of
 
 
@@ -48,7 +49,9 @@ class _LazyPlanner(dcp.DefaultSavePlanner):
         """DCP pickles some containers whole, such as tuples, with any tensors in them."""
         if id(value) in self._unread:
             return self._selection.strided(self._unread[id(value)][1])
-        if isinstance(value, dict):
+        if has_fields(type(value)):
+            self._filled(vars(value))
+        elif isinstance(value, dict):
             value.update({key: self._filled(member) for key, member in value.items()})
         elif type(value) in (list, tuple):
             return type(value)(map(self._filled, value))

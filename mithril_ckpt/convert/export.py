@@ -10,12 +10,13 @@ from pathlib import Path
 import torch
 
 from mithril_ckpt.convert.extras import require
+from mithril_ckpt.convert.foreign import HARMLESS
 from mithril_ckpt.convert.private import NOTE, note_of
 from mithril_ckpt.convert.publish import publishing
 from mithril_ckpt.convert.selection import Selection
 from mithril_ckpt.convert.step import OpenStep, name_of, nbytes_of
 from mithril_ckpt.convert.zarr_layout import Layout
-from mithril_ckpt.errors import InvalidArgument, StorageError, UnsupportedState
+from mithril_ckpt.errors import InvalidArgument, StorageError, UnsupportedState, warn
 from mithril_ckpt.format.tree import show
 from mithril_ckpt.restore.saved import SavedTensor
 
@@ -63,7 +64,7 @@ def export(
             from mithril_ckpt.convert.dcp_files import write_dcp
 
             write_dcp(selection, draft)
-    selection.warn(only_tensors=kind in ("safetensors", "zarr"))
+    selection.warn(kind)
     return Exported(key, len(written), total_bytes)
 
 
@@ -157,3 +158,9 @@ def _write_torch(selection: Selection, draft: Path) -> None:
         except RuntimeError as error:
             # The zip writer's own complaint hides the failed write that it follows.
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+    if needed := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(draft)):
+        harmless = {f"{kind.__module__}.{kind.__qualname__}" for kind in HARMLESS}
+        refused = (
+            "" if harmless.issuperset(needed) else " `mithril import` refuses it, but takes --format dcp."
+        )
+        warn(f"the file holds {', '.join(needed)}, so torch.load needs weights_only=False.{refused}")

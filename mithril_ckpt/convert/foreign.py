@@ -1,12 +1,16 @@
 """Reads safetensors, `torch.save` and DCP checkpoints into a state that a Checkpointer can save."""
 
+import argparse
+import datetime
+import io
 import json
 import pickle
 import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from pathlib import Path
+from pathlib import Path, PosixPath, PurePosixPath
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +22,11 @@ from mithril_ckpt.state.markers import PerRank
 from mithril_ckpt.state.modules import WRAPPER_NAMES
 
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+# What a weights-only load may build besides its own list. None of these acts on what it is given.
+HARMLESS: list[Any] = [
+    *(argparse.Namespace, SimpleNamespace, io.BytesIO, PosixPath, PurePosixPath, range, frozenset),
+    *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
+]
 
 
 class _Read(NamedTuple):
@@ -119,11 +128,11 @@ def _read_file(file: Path) -> _Read:
     if not head.startswith((b"PK\3\4", b"\x80")):
         raise Damaged(f"{file} is neither a safetensors file nor one from torch.save")
     try:
-        if zipfile.is_zipfile(file):
-            content = torch.load(str(file), map_location="cpu", weights_only=True, mmap=True)
-        else:
-            with open(file, "rb") as stream:
-                content = torch.load(stream, map_location="cpu", weights_only=True)
+        with torch.serialization.safe_globals(HARMLESS), open(file, "rb") as stream:
+            mapped = zipfile.is_zipfile(file)
+            content = torch.load(
+                str(file) if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped
+            )
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         raise UnsupportedState(

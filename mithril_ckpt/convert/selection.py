@@ -1,31 +1,36 @@
 """The part of a step that an export takes, read a tensor or a slab at a time in the dtype asked for."""
 
+import argparse
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from math import prod
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of
+from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of, whole_tensors
 from mithril_ckpt.convert.step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
-from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, warn
+from mithril_ckpt.errors import InvalidArgument, OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
-from mithril_ckpt.format.tree import TENSOR, Path, show, tag_of
+from mithril_ckpt.format.tree import TENSOR, WRAPPERS, Path, show, tag_of
 from mithril_ckpt.restore.items import Item, Items
 from mithril_ckpt.restore.later import Mode, resolve
 from mithril_ckpt.restore.live import key_for
 from mithril_ckpt.restore.plan import Plan
-from mithril_ckpt.restore.saved import SavedTensor
+from mithril_ckpt.restore.runs import Runs
+from mithril_ckpt.restore.saved import SavedState, SavedTensor
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.restore.values import Values
 from mithril_ckpt.snapshot.copier import Copier
+from mithril_ckpt.state.classes import Classes, has_fields, name_of
 from mithril_ckpt.state.leaves import TORCH_DTYPES
 
 _CASTABLE = frozenset({"float16", "bfloat16", "float32", "float64"})
 _SLAB_BYTES = 64 << 20
+_NAMESPACES = {name_of(kind): kind for kind in (argparse.Namespace, SimpleNamespace)}
 
 
 class Selection:
@@ -38,9 +43,18 @@ class Selection:
         self._overflowed: dict[Path, None] = {}
         self._contents = Contents(step.saved, prefix)
         self._private = self._contents.private()
+        self._split, self._classes = self._contents.split(), self._contents.classes()
+        if is_under_any(prefix[:-1], self._split):
+            raise InvalidArgument(f"{show(prefix)} is a part of one rank's shard. Export the key above it.")
+        # A tensor subclass's scales must keep the dtype that its code expects.
+        self._subclasses = {path: None for path, (tag, _) in self._classes.items() if tag == "subclass"}
+        self._unjoined: list[Path] = []
+        self._classless: list[Path] = []
         self.tensors = [
-            tensor._replace(dtype=dtype) if dtype and _is_castable(tensor) else tensor
-            for tensor in step.tensors
+            tensor._replace(dtype=dtype)
+            if dtype and _is_castable(tensor) and not is_under_any(tensor.path, self._subclasses)
+            else tensor
+            for tensor in whole_tensors(step.tensors, self._split)
             if is_under(tensor.path, prefix)
         ]
 
@@ -89,38 +103,58 @@ class Selection:
 
     def tree(self, stand_in: Callable[[SavedTensor], Any]) -> Any:
         """The selection as `mc.load` gives it, but with `stand_in(tensor)` in the place of each tensor."""
-        items = Items(self.step.saved, None)
+        saved = self.step.saved
+        items = Items(SavedState(saved.receipts, saved.manifest, self._read), None)
         values = _Outline(items, {t.path: t for t in self.tensors}, self._prefix, stand_in)
         planned = {
-            key_for(part, ()): values.plan(None, item, Mode())
+            values.key_for(part, (), None): values.plan(None, item, Mode())
             for part in self._prefix[:1] or items.all_keys()
             if (item := items.top(part))
         }
         plan = Plan(values, lambda: {key: resolve(value) for key, value in planned.items()})
-        with closing(Copier()) as copier:
-            sink = copier.sink(plan.targets)
-            try:
-                transfer(self.step.pieces, plan.reads, sink)
-            finally:
-                sink.finish()
+        self._read(plan.targets, plan.reads)
         tree = plan.finish()
+        codecs = [path for path, (tag, _) in self._classes.items() if tag == "codec"]
+        self._classless = [path for path in (*values.classless, *codecs) if is_under(path, self._prefix)]
+        self._unjoined = values.unjoined
         for part in self._prefix:
             tree = tree[key_for(part, ())]
         return _picklable(tree)
 
-    def warn(self, *, only_tensors: bool) -> None:
+    def warn(self, kind: str) -> None:
         """Say where the output is not simply what was saved."""
         if self.step.saved.world > 1:
+            what = "differed between ranks or are per rank, and only the lowest rank's is exported"
+            warn_of(self._private, what)
+        if kind in ("safetensors", "zarr"):
+            left = [leaf.path for leaf in self._contents.leaves()]
+            left = [path for path in left if not is_under_any(path, self._subclasses | self._split)]
+            warn_of(left, "are left out, since this format holds only tensors. --format torch keeps them.")
             warn_of(
-                self._private,
-                "differed between ranks or are per rank, and only the lowest rank's is exported",
+                self._split, "are left out, since their shards were saved apart. --format torch keeps them."
             )
-        if only_tensors:
-            leaves = (leaf.path for leaf in self._contents.leaves())
-            warn_of(leaves, "are left out, since this format holds only tensors. --format torch keeps them.")
+            parts = (path for path in self._subclasses if not is_under_any(path, self._split))
+            warn_of(parts, "are tensor subclasses, and only their inner tensors are exported, uncast")
+        if kind == "dcp":
+            configs = (leaf.path for leaf in self._contents.leaves() if tag_of(leaf.node) == "omegaconf")
+            warn_of(configs, "are OmegaConf's, whose dicts DCP resolves and stores as plain ones")
+        warn_of(
+            self._classless,
+            "are exported as plain data, without their classes, and an import leaves them so. A dataclass or "
+            "a tensor subclass is a dict of its parts, and an enum its value or its name.",
+        )
+        warn_of(self._unjoined, "are exported as lists of shards, which only their class could join")
         warn_of(self._overflowed, "had values too large for the new dtype, which became infinite")
         for detour in self.step.pieces.detours.values():
             warn(f"read from another copy instead of {detour}")
+
+    def _read(self, targets: Sequence[Any], reads: dict[int, Runs]) -> None:
+        with closing(Copier()) as copier:
+            sink = copier.sink(list(targets))
+            try:
+                transfer(self.step.pieces, reads, sink)
+            finally:
+                sink.finish()
 
     def _fill(self, data: torch.Tensor, tensor: SavedTensor, offset: Shape, shape: Shape) -> None:
         stored = self._stored[tensor.path]
@@ -135,6 +169,13 @@ class Selection:
         self.progress(data.nbytes)
 
 
+class _OnlyNamespaces(Classes):
+    """An exported file needs none of the user's classes, whatever this process happens to have imported."""
+
+    def find(self, name: str, live: Any = None) -> Any:
+        return _NAMESPACES.get(name)
+
+
 class _Outline(Values):
     """Plans `mc.load`, but leaves the tensors unread."""
 
@@ -147,6 +188,7 @@ class _Outline(Values):
     ) -> None:
         super().__init__(items, None)
         self._tensors, self._prefix, self._replace = tensors, prefix, stand_in
+        self.classes = _OnlyNamespaces()
         self._builds = False  # Inside a value that is built from its tensors' bytes, such as a sparse one.
 
     def plan(self, live: Any, item: Item, mode: Mode) -> Any:
@@ -154,7 +196,9 @@ class _Outline(Values):
             return super().plan(live, item, mode)
         if item.path[: len(self._prefix)] != self._prefix[: len(item.path)]:
             return None
-        if tag_of(item.node) in ("composite", "codec"):
+        if len(item.path) < len(self._prefix) and tag_of(item.node) in WRAPPERS:
+            return self.plan(live, self.items.inner(item), mode)
+        if tag_of(item.node) in ("composite", "codec", "shard"):
             self._builds = True
             planned = super().plan(live, item, mode)
             self._builds = False
@@ -196,6 +240,8 @@ def _picklable(value: Any) -> Any:
         for key, member in value.items():
             value[key] = _picklable(member)
         return value if type(value) in (dict, OrderedDict, Counter) else dict(value)
+    if has_fields(type(value)):
+        _picklable(vars(value))
     if isinstance(value, deque):
         return deque(map(_picklable, value), value.maxlen)
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):

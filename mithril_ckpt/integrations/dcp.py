@@ -35,7 +35,7 @@ from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.restore.selection import Selection
 from mithril_ckpt.save.handle import SaveHandle
-from mithril_ckpt.state.codecs import register_codec
+from mithril_ckpt.state import codecs
 
 __all__ = ["MithrilReader", "MithrilWriter"]
 
@@ -64,8 +64,8 @@ _TORCH = Framework(
     },
 )
 
-# Code written for DCP often keeps its opaque state in one of these.
-register_codec(io.BytesIO, io.BytesIO.getvalue, io.BytesIO, name="io.BytesIO")
+# Only for reading: steps from before a BytesIO had a node of its own.
+codecs.by_name["io.BytesIO"] = codecs.Codec("io.BytesIO", io.BytesIO.getvalue, io.BytesIO)
 
 
 class MithrilWriter(StorageWriter, AsyncStager):

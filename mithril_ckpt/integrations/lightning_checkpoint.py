@@ -140,11 +140,12 @@ class Checkpoints:
         )
 
     def _begin(self, saved: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
-        self._checkpoint = checkpoint = saved["checkpoint"] | dict.fromkeys(saved["weights_at"], weights)
+        checkpoint: dict[str, Any] = saved["checkpoint"] | dict.fromkeys(saved["weights_at"], weights)
         for owner in _owners_of_hyperparameters(self._trainer):
             key = owner.CHECKPOINT_HYPER_PARAMS_KEY
             checkpoint[key] = dict(owner.hparams) | checkpoint.get(key, {})
-        return self._checkpoint
+        self._checkpoint = checkpoint
+        return checkpoint
 
     def _load_around_weights(self, saved: dict[str, Any]) -> None:
         trainer, connector = self._trainer, self._trainer._checkpoint_connector
@@ -262,12 +263,12 @@ def _under_live_names(weights: Mapping[str, Any], module: LightningModule) -> Ma
     """A step's keys lack what `torch.compile` and other wrappers add."""
     canonical, live = Survey(module).canonical, module.state_dict()
 
-    def renamed(saved: Mapping[str, Any], like: Mapping[str, Any]) -> "OrderedDict[str, Any]":
+    def renamed(saved: Mapping[str, Any], like: Mapping[str, Any]) -> OrderedDict[str, Any]:
         names = {canonical(key): key for key in like}
         return OrderedDict((names.get(canonical(key), key), value) for key, value in saved.items())
 
-    named: Any = renamed(weights, live)
-    named._metadata = renamed(metadata_of(weights), metadata_of(live))
+    named = renamed(weights, live)
+    vars(named)["_metadata"] = renamed(metadata_of(weights), metadata_of(live))
     return named
 
 

@@ -20,16 +20,14 @@ import msgspec
 import numpy as np
 import torch
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
-from torch.utils import _pytree as pytree
 
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.agent.core import background
-from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, Timeout, UnsupportedState
+from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, Timeout
 from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.integrations.hooks import Framework, own
+from mithril_ckpt.integrations.torchft_state import as_received, check_classes, check_received, to_send
 from mithril_ckpt.options import wait_seconds
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.pieces import Pieces
@@ -58,7 +56,6 @@ __all__ = ["Transport"]
 T = TypeVar("T")
 _TORCHFT = Framework("torchft", tested=("0.2", "0.2"), uses={})
 _RUN = "0" * 32
-_SHARD = "mithril.shard"
 _POLL_S = 0.005
 _HUGE_PAGE_BYTES = 2 << 20
 _libc = ctypes.CDLL(None)
@@ -84,6 +81,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
 
     It listens on `MITHRIL_HOST`, or else on the address that leads to `MASTER_ADDR`. Tensors arrive on the
     CPU. For a state with DTensors, give the replica's `mesh`; each rank then gets the same rank's shards.
+    Give the classes of dataclasses, enums and tensor subclasses to `torch.serialization.add_safe_globals`.
     """
 
     def __init__(self, mesh: DeviceMesh | None = None) -> None:
@@ -117,9 +115,8 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
                 self._offer.unserved += len(dst_ranks)  # A new quorum at one step; readers may be midway.
                 return
             self._offer = None
-        if any(isinstance(leaf, DTensor) for leaf in pytree.tree_leaves(state_dict)):
-            state_dict = pytree.tree_map_only(DTensor, _as_shard, state_dict)
-        capture = Capturer(Place(), overlap=False).capture({"state": state_dict})
+        capture = Capturer(Place(), overlap=False).capture({"state": to_send(state_dict)})
+        check_classes(capture.classes)
         geometry = capture.geometry
         require_memory(geometry.image_bytes, "a copy of the state")
         # Not a slot: shared memory takes longer to allocate than this takes to fill and send.
@@ -153,11 +150,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
             state = self._read(tier, offered[0])
             channel.call(m.Open(offered[0], "memory"), m.Opened)
             channel.call(m.Done(), m.Done)
-        if any(map(_is_shard, pytree.tree_leaves(state, is_leaf=_is_shard))):
-            state = pytree.tree_map(
-                lambda x: self._as_dtensor(x) if _is_shard(x) else x, state, is_leaf=_is_shard
-            )
-        return state
+        return as_received(state, self._mesh)
 
     def shutdown(self, wait: bool = True) -> None:
         with suppress(OSError):
@@ -173,7 +166,9 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
     @own
     def _read(self, tier: Tier, receipt: Receipt) -> Any:
         with closing(Pieces(cast(Sources, _OneSource(tier)), Choice([receipt], [[]]))) as pieces:
-            plan = plan_load(SavedState([receipt], pieces.manifest), None)
+            saved = SavedState([receipt], pieces.manifest)
+            plan = plan_load(saved, None)
+            check_received(saved, plan._values.classless)
             for target in plan.targets:
                 _prefer_huge_pages(target)
             sink = self._copier.sink(plan.targets)
@@ -182,27 +177,6 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
             finally:
                 sink.finish()
         return plan.finish()["state"]
-
-    @own
-    def _as_dtensor(self, shard: dict[str, Any]) -> DTensor:
-        names, mesh_shape, cuts, shape, stride = shard[_SHARD]
-        mesh = self._mesh
-        if (
-            mesh is not None
-            and names
-            and names != mesh.mesh_dim_names
-            and set(names) <= set(mesh.mesh_dim_names or ())
-        ):
-            mesh = mesh[names]
-        if mesh is None or tuple(mesh.shape) != mesh_shape:
-            raise InvalidArgument(
-                f"A DTensor was sent from a mesh of shape {mesh_shape}. Give ours: Transport(mesh)."
-            )
-        placements = [
-            Replicate() if dim is None else _StridedShard(dim, split_factor=factor) if factor else Shard(dim)
-            for dim, factor in cuts
-        ]
-        return DTensor.from_local(shard["local"], mesh, placements, shape=shape, stride=stride)
 
     @own
     def _accept(self) -> None:
@@ -271,16 +245,3 @@ def _prefer_huge_pages(fresh: torch.Tensor) -> None:
         lead = fresh.data_ptr() % mmap.PAGESIZE
         start, nbytes = ctypes.c_void_p(fresh.data_ptr() - lead), ctypes.c_size_t(lead + fresh.nbytes)
         _libc.madvise(start, nbytes, mmap.MADV_HUGEPAGE)
-
-
-def _as_shard(tensor: DTensor) -> dict[str, Any]:
-    if any(placement.is_partial() for placement in tensor.placements):
-        raise UnsupportedState(f"A DTensor of shape {tuple(tensor.shape)} is Partial. Redistribute it first.")
-    cuts = [(getattr(each, "dim", None), int(getattr(each, "split_factor", 0))) for each in tensor.placements]
-    mesh = tensor.device_mesh
-    form = (mesh.mesh_dim_names, tuple(mesh.shape), cuts, torch.Size(tensor.shape), tuple(tensor.stride()))
-    return {_SHARD: form, "local": tensor.to_local().detach()}
-
-
-def _is_shard(value: object) -> bool:
-    return isinstance(value, dict) and _SHARD in value

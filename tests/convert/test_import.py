@@ -1,4 +1,3 @@
-import argparse
 import json
 import pickle
 import sys
@@ -160,7 +159,7 @@ def test_a_bad_source_is_a_clear_error_and_makes_no_run(tmp_path, monkeypatch):
         (tmp_path / name / "model.safetensors.index.json").write_text(json.dumps(index))
     torch.save(weights, "cut.pt")
     torch.save({}, "nothing.pt")
-    torch.save({"args": argparse.Namespace()}, "args.pt")
+    torch.save({"layer": torch.nn.ReLU()}, "layer.pt")
     torch.save({"w": torch.ones(2, device="meta")}, "meta.pt")
     dcp.save(weights, checkpoint_id="holed")
     for file in (tmp_path / "cut.pt", tmp_path / "cut.safetensors", *tmp_path.glob("holed/*.distcp")):
@@ -179,7 +178,7 @@ def test_a_bad_source_is_a_clear_error_and_makes_no_run(tmp_path, monkeypatch):
         "holed": "damaged",
         "text.pt": "neither",
         "nothing.pt": "is empty",
-        "args.pt": "argparse.Namespace",
+        "layer.pt": "activation.ReLU",
         "meta.pt": "meta device",
     }.items():
         outcome = attempt("import", source, "run", "--trust-pickle")

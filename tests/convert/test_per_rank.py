@@ -85,7 +85,9 @@ def test_after_export_and_import_only_rank_0_has_rank_0s_values(tmp_path, saved,
     with pytest.warns(mc.CheckpointWarning, match=f"^{PRIVATE}"):
         mithril("export", root, tmp_path / "out", "--format", kind)
     mithril("import", tmp_path / "out", tmp_path / "run", "--trust-pickle")
+    job[1].warnings.clear()
     assert job.call(_restore, tmp_path / "run") == [([1] * 5, [1], [7, 7]), ([11] * 5, [], [7, 7])]
+    assert all(key in str(job[1].warnings) for key in ("marked", "rng", "loss", "loader", "own", "optim"))
 
 
 @pytest.mark.parametrize("kind", ["safetensors", "torch", "dcp"])

@@ -102,3 +102,13 @@ def test_every_format_has_the_values_of_a_column_major_tensor(tmp_path, kind):
         assert zarr.open_group(out, mode="r")["w"][...].tolist() == columns.tolist()
     else:
         assert_same(load_file(out / "model.safetensors")["w"], columns)
+
+
+@pytest.mark.parametrize("kind", ["torch", "dcp"])
+def test_an_imported_optimizers_state_keeps_an_order_that_its_parameter_lacks(tmp_path, kind):
+    old, new = (torch.optim.SGD([torch.zeros(3, 2, requires_grad=True)], momentum=0.5) for _ in range(2))
+    old.state[old.param_groups[0]["params"][0]]["momentum_buffer"] = torch.ones(2, 3).t()
+    mithril("export", save_once(tmp_path / "run", {"optim": old}), tmp_path / "out", "--format", kind)
+    mithril("import", tmp_path / "out", tmp_path / "imported", "--trust-pickle")
+    mc.load_into({"optim": new}, tmp_path / "imported")
+    assert new.state_dict()["state"][0]["momentum_buffer"].stride() == (1, 3)

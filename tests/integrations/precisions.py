@@ -29,7 +29,7 @@ def eight_bit_adamw(parameters):
     """Only parameters of 4096 elements or more get quantized state."""
     from torchao.optim import AdamW8bit
 
-    torch._dynamo.config.disable = True  # Compiling its step takes far longer than the test.
+    torch.compiler.set_stance("force_eager")  # Compiling its step takes far longer than the test.
     return AdamW8bit(parameters, lr=0.01)
 
 

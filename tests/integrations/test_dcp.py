@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 import mithril_ckpt as mc
 from mithril_ckpt.integrations.dcp import MithrilReader, MithrilWriter
+from mithril_ckpt.state import codecs
 from tests.support.sameness import assert_same
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -272,3 +273,11 @@ def test_extra_state_takes_the_shape_that_was_saved(ckpt):
     dcp.save(saved, storage_writer=MithrilWriter(ckpt, 1))
     dcp.load(state, storage_reader=MithrilReader(ckpt))
     assert_same(state, saved)
+
+
+def test_a_buffer_that_was_saved_through_the_former_codec_still_loads(ckpt, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setitem(codecs.by_class, io.BytesIO, codecs.by_name["io.BytesIO"])
+        ckpt.save(1, {"blob": io.BytesIO(b"abc")})
+    dcp.load(state := {"blob": io.BytesIO()}, storage_reader=MithrilReader(ckpt))
+    assert state["blob"].getvalue() == b"abc"

@@ -176,7 +176,7 @@ _OF_TORCH = (
     [
         ("dcp", {"_getframe"}),
         ("lightning", {"fit", "restore", "trainer", *_OF_TORCH.split()}),
-        ("torchft", set()),
+        ("torchft", {"_local_tensor", "_make", "_values"}),
         ("transformers", {"save", "step"}),
     ],
 )
