@@ -90,7 +90,10 @@ def run_case(engine, draws):
         _surroundings(),
         torch.serialization.safe_globals(CLASSES if draws.flag("safe_globals", 0.5) else []),
     ):
-        return Outcome(draws, *_run(engine, draws))
+        outcome = Outcome(draws, *_run(engine, draws))
+    if outcome.error:
+        traceback.clear_frames(outcome.error.__traceback__)  # They would keep the case's jobs alive.
+    return outcome
 
 
 def _run(engine, draws):

@@ -232,11 +232,15 @@ class Job:
             state = (
                 {"holder": Holder(inside)} | state if "model" in held else state | {"holder": Holder(inside)}
             )
-        elif live and self.masters and draws.flag("masters_unlisted", 0.5):
+        elif live and self._steps_all_masters() and draws.flag("masters_unlisted", 0.5):
             del state["masters"]
         if live and draws.flag("reordered", 0.15):
             state = dict(reversed(state.items()))
         return state
+
+    def _steps_all_masters(self):
+        stepped = {parameter for group in self.optimizer.param_groups for parameter in group["params"]}
+        return self.masters and stepped >= set(self.masters.values())
 
     def take(self, state):
         """After a restore, which has replaced the plain values in `state`."""

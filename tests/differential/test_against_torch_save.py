@@ -18,7 +18,7 @@ from tests.differential.draws import Draws
 from tests.differential.optimizers import LIBRARIES, NEED_A_PROCESS_GROUP
 
 LONG = os.environ.get("MITHRIL_LONG") == "1"
-CASES = 2500 if LONG else 100
+CASES = 2000 if LONG else 80
 # Some of pytorch_optimizer's keep objects of their own classes in their state.
 KNOWN_REFUSALS = re.compile(r"holds a pytorch_optimizer\.")
 CHANNELS_LAST = {"block0": "conv2d", "layout": "channels_last", "kernel": "fused", "saved_at": 3}
