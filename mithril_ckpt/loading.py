@@ -73,6 +73,7 @@ def _read(root: Root, board: Board, step: object, epoch: object, planner: Planne
     if restored is None:
         raise StepNotFound(
             f"{root.where} holds no checkpoint. Check the path; steps that are only in memory or on a "
-            "local tier reach it at close() or with `mithril flush`."
+            "local tier reach it at close() or with `mithril flush ROOT`, which needs --local-dir once the "
+            "agent has gone."
         )
     return restored, restorer.value

@@ -36,7 +36,8 @@ def find(catalog: Catalog, step: int | str | None, epoch: int | None) -> Snapsho
             return snapshot
     raise StepNotFound(
         f"{catalog.root.where} holds no whole checkpoint. Check the path; steps that are only in memory or "
-        "on a local tier reach it at close() or with `mithril flush`."
+        "on a local tier reach it at close() or with `mithril flush ROOT`, which needs --local-dir once the "
+        "agent has gone."
     )
 
 

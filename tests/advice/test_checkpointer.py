@@ -21,8 +21,8 @@ from mithril_ckpt.format import paths
 from mithril_ckpt.restore import pins
 from mithril_ckpt.tiers.root import Root
 from tests.advice.following import refused, stores
-from tests.support.agents import agent_of, eventually
-from tests.support.commands import mithril
+from tests.support.agents import agent_of, eventually, kill
+from tests.support.commands import attempt, mithril
 from tests.support.runs import (
     NEVER,
     assert_holds,
@@ -140,6 +140,19 @@ def test_a_step_is_brought_to_the_root_for_load(advice, follow, local):
             mc.load("run")
         follow(ckpt)
         assert_holds(mc.load("run"), 1)
+
+
+def test_a_step_is_flushed_from_the_disk_of_a_node_that_restarted():
+    with suppress(KeyError), mc.Checkpointer("run", local_dir="disk", remote_every=NEVER) as ckpt:
+        save_steps(ckpt, [1]).wait()
+        os.kill(pid := agent_of().pid, signal.SIGSTOP)
+        raise KeyError
+    kill(pid)
+    with refused("`mithril flush ROOT`.*--local-dir"):
+        mc.load("run")
+    assert "--local-dir" in attempt("flush", "run").err
+    mithril("flush", "run", "--local-dir", "disk")
+    assert_holds(mc.load("run"), 1)
 
 
 def test_a_step_is_bound_for_the_tier_that_is_waited_for():

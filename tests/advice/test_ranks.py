@@ -15,7 +15,7 @@ import mithril_ckpt as mc
 from tests.advice.following import refused, stores
 from tests.support.agents import eventually, kill_agents
 from tests.support.processes import Launcher
-from tests.support.runs import assert_holds, committed, save_steps
+from tests.support.runs import assert_holds, committed, open_run, save_and_wait, save_steps
 from tests.support.sameness import assert_same
 
 WHOLE = torch.arange(5.0)
@@ -79,6 +79,31 @@ def a_group_holds_the_whole_mesh(me):
     with mc.Checkpointer("run", process_group=state["w"].device_mesh.get_group()) as ckpt:
         ckpt.save(1, state)
     assert_same(mc.load("run")["w"], WHOLE)
+
+
+class Average:
+    """Makes its tensors at the first update, so a new one has none to restore into."""
+
+    def __init__(self, **tensors):
+        self.tensors = tensors
+
+    def state_dict(self):
+        return self.tensors
+
+    def load_state_dict(self, saved):
+        self.tensors = saved
+
+
+def a_dtensor_is_restored_beside_its_owner(me):
+    weight = distribute_tensor(WHOLE, init_device_mesh("cpu", (2,)), [Shard(0)])
+    owners = {"module": nn.ParameterDict({"w": weight}), "plain": {"w": weight}}
+    with mc.Checkpointer("run") as ckpt:
+        ckpt.save(1, {"ema": Average(w=2 * weight), **owners})
+        for key, owner in owners.items():
+            with refused("put its owner in the state"):
+                ckpt.restore(live := {"ema": Average()})
+            ckpt.restore(live | {key: owner})
+            assert_same(live["ema"].tensors["w"].full_tensor(), 2 * WHOLE)
 
 
 def an_optimizer_that_splits_its_state_is_per_rank(me):
@@ -158,6 +183,7 @@ def all_ranks_get_the_same_options(me):
     [
         dtensors_are_mended,
         a_group_holds_the_whole_mesh,
+        a_dtensor_is_restored_beside_its_owner,
         an_optimizer_that_splits_its_state_is_per_rank,
         local_sgd_and_its_model_are_each_per_rank,
         all_ranks_save_the_same_steps,
@@ -200,19 +226,28 @@ def test_variables_are_changed(job, wrong, advice, change):
     job.call(variables_are_changed, wrong, advice, change)
 
 
-def a_nodes_own_disk_becomes_its_local_dir(me, folder):
-    os.chdir(folder)
+def mount_own_disk(me, folder):
+    """Only this process and its agents see it."""
     if ctypes.CDLL(None).unshare(CLONE_NEWNS):
         return False
     subprocess.run(["mount", "--make-rprivate", "/"], check=True)
-    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", "own"], check=True)
-    with refused("all nodes share; a node's own disk is for local_dir"):
-        stores("own/run", max_outage=0.1)
-    stores("shared", local_dir="own/disk")
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", folder], check=True)
     return True
 
 
+def store_there(me, root, **options):
+    stores(root, timeout=30, **options)
+
+
 def test_the_root_moves_to_a_place_that_the_nodes_share(launch, tmp_path):
-    (tmp_path / "own").mkdir()
-    if not all(launch.job("ab").call(a_nodes_own_disk_becomes_its_local_dir, tmp_path)):
+    (own := tmp_path / "own").mkdir()
+    job = launch.job("ab")
+    if not all(job.call(mount_own_disk, own)):
         pytest.skip("a mount namespace needs root")
+    job.call(open_run, own / "run", max_outage=0.1, timeout=30)
+    for outcome in job.outcomes(save_and_wait, [1], "remote"):
+        assert "all nodes share; a node's own disk is for local_dir" in str(outcome)
+    job.kill()
+    job = launch.job("ab")
+    job.call(mount_own_disk, own)
+    job.call(store_there, tmp_path / "shared", local_dir=own / "disk")

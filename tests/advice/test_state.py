@@ -132,6 +132,27 @@ def test_a_tensor_subclass_gets_a_codec(in_a_module):
     assert (live["owner"].table if in_a_module else live["owner"]["table"]).inner.tolist() == [3, 3]
 
 
+@pytest.mark.parametrize(
+    ("value", "encode", "decode"),
+    [
+        (torch.relu, lambda function: function.__name__, lambda name: getattr(torch, name)),
+        (
+            {Config},
+            lambda kinds: [kind.__name__ for kind in kinds],
+            lambda names: {*map(globals().get, names)},
+        ),
+        (np.array([1, "a"], object), np.ndarray.tolist, lambda members: np.array(members, object)),
+    ],
+    ids=["function", "set", "array"],
+)
+def test_what_cannot_be_taught_is_kept_in_a_class_of_ones_own(value, encode, decode):
+    with refused("keep it in a class of your own that you give to mc.register_codec"):
+        save({"value": value})
+    mc.register_codec(Config, lambda config: encode(config.width), lambda saved: Config(decode(saved)))
+    save({"value": Config(value)}).restore(live := {"value": None})
+    assert np.all(live["value"].width == value)
+
+
 def test_a_codec_gets_another_name_and_is_registered_before_the_restore():
     mc.register_codec(SimpleNamespace, vars, lambda fields: SimpleNamespace(**fields), name="Config")
     with refused("pass another name="):
