@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary, Timer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.utils import prune
@@ -44,6 +45,7 @@ class Checkpoints:
         self._edited: set[str] = set()  # Of "model" and "optim", those that a load hook rewrote.
         self._has_weights = False  # Whether Lightning's own load of the weights succeeded.
         self._switches_at_start: dict[str, bool] = {}
+        self._may_warn_of_drift = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
 
     def live(self) -> dict[str, Any]:
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
@@ -78,12 +80,22 @@ class Checkpoints:
             "checkpoint": {key: value for key, value in checkpoint.items() if key not in places},
             "weights_at": places,
             "pruned": [list(pair) for pair in _pruned(module)],
-            "switched": {
-                name: now
-                for name, owner, field in _switches(module)
-                if (now := getattr(owner, field)) != self._switches_at_start.get(name, True)
-            },
+            "switched": self._switched(),
         }
+
+    def _switched(self) -> dict[str, bool]:
+        trainer, switched = self._trainer, {}
+        for name, owner, field in _switches(trainer.lightning_module):
+            if (now := getattr(owner, field)) != self._switches_at_start.get(name, True):
+                switched[name] = now
+                if now and field == "requires_grad" and self._may_warn_of_drift:
+                    self._may_warn_of_drift = False
+                    warn(
+                        f"{name} was frozen when DDP was set up, so DDP does not average its gradients "
+                        "and the ranks drift apart. A step stores it as if they were equal, so no resume is "
+                        "exact."
+                    )
+        return switched
 
     def load_modules(self, step: int | str | None) -> bool:
         """The first stage. False if the run is new."""

@@ -14,7 +14,7 @@ import torch
 from lightning.pytorch.callbacks import EarlyStopping, EMAWeightAveraging, Timer
 from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.plugins.environments import SLURMEnvironment
-from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy
 from lightning.pytorch.tuner import Tuner
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -279,7 +279,7 @@ def fit_in_a_fork(folder, *, fail_in=None, preempt=None, handler=False):
     return {}
 
 
-def set_up_under_fsdp1(folder):
-    """A real Trainer takes that strategy only on a GPU, so a double holds it."""
-    trainer_double = SimpleNamespace(strategy=FSDPStrategy())
+def set_up_under(folder, kind):
+    """A real Trainer takes these strategies only on a GPU, so a double holds one that is not initialised."""
+    trainer_double = SimpleNamespace(strategy=object.__new__(getattr(pl.strategies, kind)))
     MithrilCheckpoint(folder / "run").setup(trainer_double, Tunable(), "fit")

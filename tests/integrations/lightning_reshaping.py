@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import os
 from dataclasses import dataclass
 from enum import Enum
 
@@ -238,6 +239,8 @@ def fit(kind, *, root=None, stock_file=None, steps=-1, ckpt_path=None, precision
 
     trainer = pl.Trainer(
         accelerator="cpu",
+        devices=(world := int(os.environ.get("WORLD_SIZE", 1))),
+        strategy="ddp" if world > 1 else "auto",
         callbacks=[Crash(), *([saver] if saver else [])],
         max_epochs=EPOCHS,
         precision=precision,

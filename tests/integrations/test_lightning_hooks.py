@@ -69,3 +69,12 @@ def test_damage_to_the_optimizer_alone_falls_back_with_all_keys(fit, tmp_path, k
     again = fit(kind, root=tmp_path / "run")
     assert (again["restored"].step, again["end"]) == (7, first["end"])
     assert {"restored the older" in text for text in again["warnings"]} == {True}
+
+
+def test_under_ddp_masks_come_back_and_an_unfreeze_is_warned_of(zygote, tmp_path):
+    fit = zygote.launcher("tests.integrations.lightning_reshaping", "fit")
+    fit(2, "Pruned", root=tmp_path / "pruned", steps=3)
+    resumed, reference = fit(2, "Pruned", root=tmp_path / "pruned"), fit(2, "Pruned")
+    assert (resumed[0]["restored"].step, resumed[0]["end"]) == (3, reference[0]["end"])
+    (warning,) = fit(2, "Finetuned", root=tmp_path / "tuned")[0]["warnings"]
+    assert warning.startswith("backbone.0.weight was frozen when DDP was set up")

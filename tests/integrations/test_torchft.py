@@ -1,4 +1,5 @@
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
@@ -156,3 +157,19 @@ def test_a_real_manager_heals_a_restarted_replica(transports, monkeypatch):
     finally:
         lighthouse.shutdown()
     assert (2, 3) in healed
+
+
+def test_an_address_that_cannot_be_listened_on_is_replaced_by_mithril_host(transports, monkeypatch):
+    create_server = socket.create_server
+
+    def one_address_double(address, **options):
+        if address[0] != "127.0.0.1":
+            raise OSError("Cannot assign requested address")
+        return create_server(address, **options)
+
+    monkeypatch.setattr(socket, "create_server", one_address_double)
+    monkeypatch.setenv("MITHRIL_HOST", "127.0.0.2")
+    with pytest.raises(mc.InvalidArgument, match="Set MITHRIL_HOST"):
+        transports()
+    monkeypatch.setenv("MITHRIL_HOST", "127.0.0.1")
+    assert json.loads(transports().metadata())["node"]
