@@ -29,7 +29,7 @@ from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.format.messages import TIERS
-from mithril_ckpt.integrations.dcp_targets import being_loaded, put_back
+from mithril_ckpt.integrations.dcp_targets import being_loaded, put_back, with_configs
 from mithril_ckpt.integrations.hooks import TESTED_TORCH, Framework, own
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
@@ -156,7 +156,8 @@ class MithrilReader(StorageReader):
         given, self._given = self._given, None
         if given is None:
             raise InvalidArgument("MithrilReader works only inside dcp.load. Call that, or ckpt.restore.")
-        state = Selection(put_back(stock.original_state_dict, given), partial=stock.allow_partial_load)
+        whole = put_back(stock.original_state_dict, given)
+        state = Selection({key: whole[key] for key in given}, partial=stock.allow_partial_load)
         self.restored = self._checkpointer.restore(state, self._step, epoch=self._epoch)
         if self.restored is None:
             raise StepNotFound(
@@ -200,7 +201,9 @@ class _AnyKey(dict[str, Any]):
 
 
 def _nested(planner: DefaultSavePlanner) -> dict[str, Any]:
-    return nested(planner.state_dict, planner.mappings) if planner.flatten_state_dict else planner.state_dict
+    if not planner.flatten_state_dict:
+        return planner.state_dict
+    return with_configs(nested(planner.state_dict, planner.mappings))
 
 
 def _stock(planner: object, kind: type[_T], hooks: tuple[str, ...]) -> _T:

@@ -1,29 +1,58 @@
-"""Gets back the objects that `dcp.load` was given to fill.
+"""Gets back what DCP takes out of a state before a reader or a writer sees it.
 
-Before a reader sees the state, DCP's planner replaces every value of a type that it does not know with None,
-since it will unpickle a new one. A restore needs those: markers, generators, and whatever has a class. The
-only call to a reader before that is `read_metadata`, so they are taken from its caller's frame.
+The load planner replaces every value of a type that it does not know with None, since it will unpickle a new
+one. A restore needs those: markers, generators, and whatever has a class. The save planner flattens an
+OmegaConf config. No call to an adapter carries the state as it was given, so it comes from DCP's own frames.
 """
 
 import sys
 import traceback
 from collections import deque
+from types import ModuleType
 from typing import Any
 
 import numpy as np
-from torch.distributed.checkpoint import state_dict_loader
+from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
+from torch.distributed.checkpoint.stateful import Stateful
+
+from mithril_ckpt.state.configs import is_config
 
 # These come back right without a live value, and their owners expect new ones.
 _REPLACED = (deque, set, bytearray, np.ndarray)
 
 
+def _states_in(module: ModuleType) -> list[Any]:
+    """Of this thread's calls in that module, from the innermost to the user's."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_globals is vars(module))
+    return [frame.f_locals["state_dict"] for frame in frames if "state_dict" in frame.f_locals]
+
+
 def being_loaded() -> dict[Any, Any] | None:
-    """A copy of the containers of the state that `dcp.load` is loading on this thread."""
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals is vars(state_dict_loader) and "state_dict" in frame.f_locals:
-            copied: dict[Any, Any] = _copy(frame.f_locals["state_dict"])
-            return copied
-    return None
+    """A copy of the containers of the state that `dcp.load` is loading.
+
+    Objects' states come first, so that they keep their memory when another value views it.
+    """
+    if not (states := _states_in(state_dict_loader)):
+        return None
+    keys = sorted(states[0], key=lambda key: not isinstance(states[-1].get(key), Stateful))
+    return {key: _copy(states[0][key]) for key in keys}
+
+
+def with_configs(state: dict[Any, Any]) -> dict[Any, Any]:
+    """`state`, with OmegaConf's containers as `dcp.save` was given them."""
+
+    def mend(ours: Any, given: Any) -> None:
+        if isinstance(ours, dict) and isinstance(given, dict):
+            for key, member in given.items():
+                if is_config(member):
+                    ours[key if key in ours else str(key)] = member
+                else:
+                    mend(ours.get(key), member)
+
+    if "omegaconf" in sys.modules:
+        for given in _states_in(state_dict_saver)[:1]:
+            mend(state, given)
+    return state
 
 
 def _copy(value: Any) -> Any:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, label, tag_of
+from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, label, show, tag_of
 from mithril_ckpt.restore.items import Item
 from mithril_ckpt.restore.later import HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import holds, is_data, is_owner, key_for, part_for
@@ -38,7 +38,7 @@ def plan_selection(values: Values, state: Selection) -> Later:
     selector.visit(state, tops, ())
     # Last, because new DTensors are sharded like the live ones that have been seen.
     for container, key, item in selector.wholes:
-        selector.planned.append((container, key, values.plan(container[key], item, HINT)))
+        selector.planned.append((container, key, _whole(values, container[key], item)))
 
     def assign() -> None:
         for container, key, planned in selector.planned:
@@ -46,6 +46,34 @@ def plan_selection(values: Values, state: Selection) -> Later:
                 container[key] = value
 
     return Later(assign)
+
+
+def _whole(values: Values, live: Any, item: Item) -> Later:
+    planned = values.plan(live, item, HINT)
+    return Later(lambda: _with_hollows(resolve(planned), live))
+
+
+def _with_hollows(value: Any, live: Any) -> Any:
+    """`value`, with the empty dicts put back that `live` has and DCP did not save."""
+    if isinstance(value, dict) and isinstance(live, dict):
+        for key, member in live.items():
+            if key in value:
+                _with_hollows(value[key], member)
+            elif _is_hollow(member):
+                value[key] = member
+    elif isinstance(value, list) and isinstance(live, list):
+        for pair in zip(value, live, strict=False):
+            _with_hollows(*pair)
+    return value
+
+
+def _is_optimizer(value: Any) -> bool:
+    return isinstance(value, Mapping) and "state" in value and isinstance(value.get("param_groups"), list)
+
+
+def _is_by_parameter(value: Any) -> bool:
+    """As is what an optimizer's wrapper keeps beside that optimizer's `state_dict`."""
+    return isinstance(value, dict) and not any(isinstance(key, str) for key in value)
 
 
 def _is_branch(value: Any) -> bool:
@@ -72,12 +100,19 @@ class _Selector:
 
     def visit(self, container: Any, saved: dict[Part, Item], path: Path) -> None:
         by_text = {str(key_for(part, path)): item for part, item in saved.items()}
+        wraps = isinstance(container, Mapping) and any(map(_is_optimizer, container.values()))
+        if hasattr(container, "_metadata") and self._items.source_rank is not None:
+            self._note_unread(container, by_text, path)
         for key, live in container.items() if isinstance(container, Mapping) else enumerate(container):
             own = (*path, part_for(key, path))
             item = saved.get(own[-1]) or by_text.get(str(key)) or self._elsewhere(own)
             if item is None:
                 self._missing(live, own)
-            elif str(key).endswith("_extra_state") or self._is_same_optimizer(live, item):
+            elif (
+                str(key).endswith("_extra_state")
+                or self._is_same_optimizer(live, item)
+                or (wraps and path and _is_by_parameter(live))
+            ):
                 self.wholes.append((container, key, item))
             elif _is_branch(live) and (branch := self._opened(item)):
                 self.visit(live, self._items.members(branch), branch.path)
@@ -86,13 +121,16 @@ class _Selector:
             else:
                 self.planned.append((container, key, self._values.plan(live, item, Mode())))
 
+    def _note_unread(self, module_state: Any, saved: dict[str, Item], path: Path) -> None:
+        if unread := sorted(saved.keys() - set(map(str, module_state))):
+            self._values.warnings.append(
+                f"{show(path)} has no place for {len(unread)} of the values that its module saved, such as "
+                f"{unread[0]!r}, so dcp.load leaves them out"
+            )
+
     def _is_same_optimizer(self, live: Any, item: Item) -> bool:
         """Not so if it names other parameters than were saved, as a pipeline stage's may."""
-        if (
-            not isinstance(live, Mapping)
-            or "state" not in live
-            or not isinstance(live.get("param_groups"), list)
-        ):
+        if not _is_optimizer(live):
             return False
         names = {name for group in live["param_groups"] for name in dict(group).get("params", ())}
         groups = self._members(self._members(item).get("param_groups")).values()

@@ -167,6 +167,7 @@ def test_the_dcp_adapter_takes_classes_from_the_state_that_it_fills(tmp_path, sa
         save(saved, storage_writer=MithrilWriter(ckpt, 1))
         dcp.load(state, storage_reader=MithrilReader(ckpt))
     assert_same(opened(state), opened(saved))
+    assert OmegaConf.to_container(state["app"]["config"]) == {"size": 2, "twice": "${size}"}
 
 
 @pytest.mark.parametrize("kind", ["torch", "dcp"])

@@ -281,3 +281,24 @@ def test_a_buffer_that_was_saved_through_the_former_codec_still_loads(ckpt, monk
         ckpt.save(1, {"blob": io.BytesIO(b"abc")})
     dcp.load(state := {"blob": io.BytesIO()}, storage_reader=MithrilReader(ckpt))
     assert state["blob"].getvalue() == b"abc"
+
+
+def test_a_wrapped_optimizer_keeps_empty_settings_and_gets_its_wrappers_state(ckpt):
+    def state_of(app, own):
+        base = app.optimizer.state_dict()
+        base["param_groups"][0]["options"] = {}
+        return {"optim": {"base": base, "own": own}}
+
+    saved, state = state_of(App(0).train(), {0: 0.5, 1: 0.25}), state_of(App(1), {0: 1.0})
+    dcp.save(saved, storage_writer=MithrilWriter(ckpt, 1))
+    dcp.load(state, storage_reader=MithrilReader(ckpt))
+    assert_same(state, saved)
+
+
+def test_a_value_that_views_the_weights_gets_its_own_and_unread_weights_are_named(ckpt):
+    old, new, best = App(0).train().model, App(1).model, App(2).model.state_dict()
+    old.register_buffer("late", torch.ones(1))
+    dcp.save({"best": best, "model": old}, storage_writer=MithrilWriter(ckpt, 1))
+    with pytest.warns(mc.CheckpointWarning, match="such as 'late', so dcp.load leaves them out"):
+        dcp.load(state := {"best": new.state_dict(), "model": new}, storage_reader=MithrilReader(ckpt))
+    assert_same((state["best"], new[0].weight), (best, old[0].weight))
