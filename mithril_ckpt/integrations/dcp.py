@@ -29,7 +29,7 @@ from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.format.messages import TIERS
-from mithril_ckpt.integrations.dcp_targets import being_loaded, put_back, with_configs
+from mithril_ckpt.integrations.dcp_targets import as_given, being_loaded, put_back
 from mithril_ckpt.integrations.hooks import TESTED_TORCH, Framework, own
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
@@ -203,7 +203,7 @@ class _AnyKey(dict[str, Any]):
 def _nested(planner: DefaultSavePlanner) -> dict[str, Any]:
     if not planner.flatten_state_dict:
         return planner.state_dict
-    return with_configs(nested(planner.state_dict, planner.mappings))
+    return as_given(nested(planner.state_dict, planner.mappings))
 
 
 def _stock(planner: object, kind: type[_T], hooks: tuple[str, ...]) -> _T:

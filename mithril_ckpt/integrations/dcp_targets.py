@@ -1,8 +1,9 @@
 """Gets back what DCP takes out of a state before a reader or a writer sees it.
 
 The load planner replaces every value of a type that it does not know with None, since it will unpickle a new
-one. A restore needs those: markers, generators, and whatever has a class. The save planner flattens an
-OmegaConf config. No call to an adapter carries the state as it was given, so it comes from DCP's own frames.
+one. A restore needs those: markers, generators, and whatever has a class. The save planner turns keys into
+text and flattens OmegaConf's containers. No call to an adapter carries the state as it was given, so it comes
+from DCP's own frames.
 """
 
 import sys
@@ -38,21 +39,28 @@ def being_loaded() -> dict[Any, Any] | None:
     return {key: _copy(states[0][key]) for key in keys}
 
 
-def with_configs(state: dict[Any, Any]) -> dict[Any, Any]:
-    """`state`, with OmegaConf's containers as `dcp.save` was given them."""
-
-    def mend(ours: Any, given: Any) -> None:
-        if isinstance(ours, dict) and isinstance(given, dict):
-            for key, member in given.items():
-                if is_config(member):
-                    ours[key if key in ours else str(key)] = member
-                else:
-                    mend(ours.get(key), member)
-
-    if "omegaconf" in sys.modules:
-        for given in _states_in(state_dict_saver)[:1]:
-            mend(state, given)
+def as_given(state: dict[Any, Any]) -> dict[Any, Any]:
+    """`state`, with the numbered keys and the OmegaConf containers that `dcp.save` was given."""
+    for given in _states_in(state_dict_saver)[:1]:
+        state.update(
+            {str(key): _mended(state.get(str(key)), one) for key, one in given.items() if str(key) in state}
+        )
     return state
+
+
+def _mended(ours: Any, given: Any) -> Any:
+    if ours is given or is_config(given):
+        return given
+    if type(ours) is list and isinstance(given, list):
+        return [*map(_mended, ours, given), *ours[len(given) :]]
+    if type(ours) is not dict or not isinstance(given, dict):
+        return ours
+    keys, mended = {str(key): key for key in given}, {}
+    for name, member in ours.items():
+        key = keys.get(str(name), name)
+        is_number = {*map(type, key if type(key) is tuple else [key])} == {int}
+        mended[key if is_number else name] = _mended(member, given.get(key))
+    return mended
 
 
 def _copy(value: Any) -> Any:

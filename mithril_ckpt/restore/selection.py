@@ -50,20 +50,22 @@ def plan_selection(values: Values, state: Selection) -> Later:
 
 def _whole(values: Values, live: Any, item: Item) -> Later:
     planned = values.plan(live, item, HINT)
-    return Later(lambda: _with_hollows(resolve(planned), live))
+    return Later(lambda: _unflattened(resolve(planned), live))
 
 
-def _with_hollows(value: Any, live: Any) -> Any:
-    """`value`, with the empty dicts put back that `live` has and DCP did not save."""
+def _unflattened(value: Any, live: Any) -> Any:
+    """`value`, with what `live` has and DCP did not save: empty dicts, and keys that are not text."""
     if isinstance(value, dict) and isinstance(live, dict):
         for key, member in live.items():
+            if key not in value and str(key) in value:
+                value[key] = value.pop(str(key))
             if key in value:
-                _with_hollows(value[key], member)
+                _unflattened(value[key], member)
             elif _is_hollow(member):
                 value[key] = member
     elif isinstance(value, list) and isinstance(live, list):
         for pair in zip(value, live, strict=False):
-            _with_hollows(*pair)
+            _unflattened(*pair)
     return value
 
 

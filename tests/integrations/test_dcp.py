@@ -289,7 +289,10 @@ def test_a_wrapped_optimizer_keeps_empty_settings_and_gets_its_wrappers_state(ck
         base["param_groups"][0]["options"] = {}
         return {"optim": {"base": base, "own": own}}
 
-    saved, state = state_of(App(0).train(), {0: 0.5, 1: 0.25}), state_of(App(1), {0: 1.0})
+    saved, state = (
+        state_of(App(0).train(), {0: torch.ones(1), (0, 1): 0.25}),
+        state_of(App(1), {0: torch.zeros(1)}),
+    )
     dcp.save(saved, storage_writer=MithrilWriter(ckpt, 1))
     dcp.load(state, storage_reader=MithrilReader(ckpt))
     assert_same(state, saved)
