@@ -184,12 +184,14 @@ class Checkpointer:
         *,
         epoch: int | None = None,
         replica: int | None = None,
+        strict: bool = True,
     ) -> Restored | None:
         """Fill `state` in place from the newest whole step, or from `step` (a number or a pin's name).
 
         Returns None only for a new run. Only the keys in `state` are read; plain values are replaced in
         it, and a None takes whatever was saved. `epoch` reaches steps that a rollback superseded. After
-        `join`, `replica` says whose private state to take; by default this one's.
+        `join`, `replica` says whose private state to take; by default this one's. With `strict=False`,
+        whatever does not match is left alone, named in a warning, and listed in the result's `skipped`.
         """
         self._check_open()
         started_s, writer, replicas = time.perf_counter(), self._writer, self._replicas
@@ -199,7 +201,10 @@ class Checkpointer:
         if writer.job and not replicas and not self._session.error:
             writer.drain()
         planner = in_place(
-            state, self._capturer.place, replica=None if replica is None else count(replica, "replica", 0)
+            state,
+            self._capturer.place,
+            replica=None if replica is None else count(replica, "replica", 0),
+            strict=strict,
         )
         restorer = Restorer(self._sources(), self._board, self._copier, step, epoch)
         newest = step is None and epoch is None
@@ -212,6 +217,8 @@ class Checkpointer:
             raise
         if offer.choice:
             self._parts.restored(state, offer.choice.snapshot, newest=newest)
+        else:
+            self._capturer.expect(state)
         if offer.repeated and not self._claimed:  # A job that has saved goes back on purpose.
             warn(offer.repeated)
         self._inherited = offer.inherited

@@ -22,12 +22,13 @@ from mithril_ckpt.format.tree import Path, show
 from mithril_ckpt.restore.plan import plan_restore
 from mithril_ckpt.restore.saved import SavedState
 from mithril_ckpt.state import optimizers
+from mithril_ckpt.state.classes import fields_of
 from mithril_ckpt.state.leaves import DTYPE_NAMES
 from mithril_ckpt.state.markers import Gradients, Merged, Replicated
 from mithril_ckpt.state.modules import named_modules
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor
-from mithril_ckpt.state.walk import Hidden, Walk
+from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.walk import Hidden, Walk, is_instance
 
 Units = dict[str, bytes]
 State = MutableMapping[Any, Any]
@@ -44,6 +45,7 @@ class _Tensor(Struct, array_like=True):
     shape: tuple[int, ...]
     device: str
     data: bytes
+    order: tuple[int, ...] | None = None
 
 
 class _Unit(Struct, array_like=True):
@@ -159,11 +161,15 @@ def _split(name: str, value: Any, put: Callable[[Any], object]) -> Iterator[tupl
     elif isinstance(value, dict | list | tuple) and _holds_shared(value):
         for at, member in value.items() if isinstance(value, dict) else enumerate(value):
             yield from _split(f"{name}.{at}", member, partial(setitem, value, at))
+    elif is_instance(value) and _holds_shared(value):
+        for at, member in fields_of(value).items():
+            yield from _split(f"{name}.{at}", member, partial(object.__setattr__, value, at))
     else:
         yield name, _Live(_local(value), put)
 
 
 def _holds_shared(value: Any, depth: int = 8) -> bool:
+    value = fields_of(value) if is_instance(value) else value
     if isinstance(value, dict | list | tuple):
         members = value.values() if isinstance(value, dict) else value
         return depth > 0 and any(_holds_shared(member, depth - 1) for member in members)
@@ -197,7 +203,7 @@ def _encode(name: str, value: Any) -> bytes | None:
         check_storable(tensor := local_tensor(tensor, path), path)
         dtype = "bytes" if scope.payload else DTYPE_NAMES[tensor.dtype]
         data = _bytes_of(tensor).cpu().numpy().tobytes() if tensor.numel() else b""
-        tensors.append(_Tensor(path, dtype, tuple(tensor.shape), tensor.device.type, data))
+        tensors.append(_Tensor(path, dtype, tuple(tensor.shape), tensor.device.type, data, order_of(tensor)))
     marks: list[Hidden] = []
 
     def reveal(hidden: Hidden) -> Any:
@@ -221,10 +227,15 @@ def _describe(units: dict[str, _Unit]) -> tuple[SavedState, torch.Tensor]:
     image, entries = bytearray(1), []
     for tensor in (tensor for unit in units.values() for tensor in unit.tensors):
         boxes = (Box((0,) * len(tensor.shape), tensor.shape, len(image)),) if tensor.data else ()
-        entries.append(Entry(tensor.path, tensor.dtype, tensor.shape, boxes, device=tensor.device))
+        entries.append(
+            Entry(
+                tensor.path, tensor.dtype, tensor.shape, boxes, device=tensor.device, order=tensor.order or ()
+            )
+        )
         image += tensor.data
     tree = msgspec.json.encode(["dict", list(units), [Raw(unit.node) for unit in units.values()]])
     geometry = geometry_for(len(image), PAGE_BYTES)
     manifest = Manifest(VERSION, [], geometry, b"", sys.byteorder, [], entries, Raw(tree))
+    manifest.revision = all(one.order is not None for unit in units.values() for one in unit.tensors)
     receipt = Receipt("0" * 32, SnapshotId(0, 0, 0), 0, 1, geometry, len(tree), 0, 0, 0)
     return SavedState([receipt], lambda _: manifest), torch.frombuffer(image, dtype=torch.uint8)

@@ -13,7 +13,7 @@ SETTINGS = ".weight.quant_state.bitsandbytes__"
 def load_scales(root: Module, state: dict[Any, Any]) -> set[str]:
     """Gives each such layer its saved scales, and returns their keys. `state` has canonical keys."""
     owners = {key.partition(SETTINGS)[0] for key in (f".{key}" for key in state) if SETTINGS in key}
-    taken = set()
+    taken: set[str] = set()
     for name, module in named_modules(root, "", set()) if owners else ():
         weight: Any = module._parameters.get("weight") if name in owners else None
         if getattr(weight, "quant_state", None) is not None:

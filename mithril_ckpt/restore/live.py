@@ -12,19 +12,25 @@ import torch
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, malformed, part_of, show
 from mithril_ckpt.state import configs
-from mithril_ckpt.state.classes import fields_of, has_fields
-from mithril_ckpt.state.leaves import EnumFinder, NotALeaf, decode_whole, encode_whole
+from mithril_ckpt.state.classes import fields_of
+from mithril_ckpt.state.leaves import UNSAVED_SEED, EnumFinder, NotALeaf, decode_whole, encode_whole
 from mithril_ckpt.state.markers import Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.modules import Survey
-from mithril_ckpt.state.walk import is_stateful
+from mithril_ckpt.state.walk import is_instance, is_stateful
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
 GENERATOR_SETTERS: dict[type, Callable[[Any, Any], object]] = {
     torch.Generator: lambda live, saved: live.set_state(saved.get_state()),
     random.Random: lambda live, saved: live.setstate(saved.getstate()),
     np.random.RandomState: lambda live, saved: live.set_state(saved.get_state(legacy=False)),
-    np.random.Generator: lambda live, saved: setattr(live.bit_generator, "state", saved.bit_generator.state),
+    np.random.Generator: lambda live, saved: _set_bits(live.bit_generator, saved.bit_generator),
 }
+
+
+def _set_bits(live: Any, saved: Any) -> None:
+    # From NumPy 2 on, this also sets what `spawn` draws from. Without saved seeds the live ones stay.
+    seeds = live.seed_seq if np.array_equal(saved.seed_seq.entropy, UNSAVED_SEED) else saved.seed_seq
+    live.__setstate__((saved.state, seeds) if isinstance(live.__getstate__(), tuple) else saved.state)
 
 
 def _fill_buffer(live: io.BytesIO, saved: io.BytesIO) -> None:
@@ -70,7 +76,7 @@ def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 8) -> bool:
         return False
     if isinstance(value, PerRank | Replicated):
         return holds(value.value, wanted, depth)
-    if has_fields(type(value)) and not is_stateful(value):
+    if is_instance(value):
         value = fields_of(value)
     if isinstance(value, dict | list | tuple) and not is_stateful(value):
         members = value.values() if isinstance(value, dict) else value

@@ -158,7 +158,8 @@ class _ModuleLoader:
                 )
         read = [p for p in saved if p in doubts or (p in state and str(p).startswith(scope))]
         staged = values.read_now(*(saved[part] for part in read))
-        state |= {p: one for p, one in zip(read, staged, strict=True) if not is_lazy(state.get(p))}
+        lazy = {part for part, value in state.items() if is_lazy(value)}
+        state |= {part: one for part, one in zip(read, staged, strict=True) if part not in lazy}
         # The hooks must see an old layer's version as it was saved, even if that is none.
         versions = _metadata(self._mapping)
         for raw in self._metadata:

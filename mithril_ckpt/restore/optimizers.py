@@ -196,6 +196,11 @@ def plan_optimizers(
             )
     name_of = dict(zip(map(id, parameters), names, strict=True))
     loads = [_plan_part(values, part, saved, name_of, path) for part in parts]
+    if not merged and _has_moved_groups(reals, name_of, saved):
+        values.warnings.append(
+            f"{show(path)} has its parameter groups in another order than was saved. They got their own "
+            "settings, but a scheduler goes by position: build the groups in the saved order."
+        )
     by_name = dict(zip(names, parameters, strict=True))
     if saved.other_params:
         loads.insert(0, plan_other_params(values, by_name, saved.other_params))
@@ -215,6 +220,18 @@ def plan_optimizers(
         return live
 
     return Later(load)
+
+
+def _has_moved_groups(reals: list[Optimizer], name_of: dict[int, Part], saved: _Saved) -> bool:
+    firsts = [group["params"][:1] for real in reals for group in real.param_groups]
+    is_scheduled = (
+        "initial_lr" in children(saved.groups[0].node, saved.groups[0].path) if saved.groups else False
+    )
+    return is_scheduled and any(
+        name_of[id(parameter)] not in names
+        for first, names in zip(firsts, saved.names, strict=False)
+        for parameter in first
+    )
 
 
 def _rehearse(values: Values, live: Any, reals: list[Optimizer], saved: _Saved) -> None:

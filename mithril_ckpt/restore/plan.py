@@ -70,7 +70,7 @@ class _Planner(Values):
             planned, names = plan_modules(self, live, parts, item)
             self._modules.append((item.path, names))
             return planned
-        if isinstance(live, Merged) or (tag_of(item.node) != "object" and optimizers.unwrap(live)):
+        if isinstance(live, Merged) or _goes_by_name(live, tag_of(item.node)):
             return self._optimizers(live, [one for p in parts for one in optimizers.parts_of(p) or [p]], item)
         return self._object(live, item)
 
@@ -102,8 +102,9 @@ class _Planner(Values):
             except Exception:  # An object that shapes itself on first use may have no state to give yet.
                 hint = ABSENT
         stepped = None
-        reals = optimizers.unwrap(live) if tag_of(item.node) == "dict" else []
-        if reals and (saved := self.items.members(item).get(OTHER_PARAMS)):
+        reals = optimizers.held_by(live) if tag_of(item.node) in MAPPINGS else []
+        saved = self.items.members(item).get(OTHER_PARAMS) if reals else None
+        if saved and tag_of(saved.node) == "dict" and not (isinstance(hint, dict) and OTHER_PARAMS in hint):
             parameters: dict[Any, Any] = dict(enumerate(optimizers.parameters_in(reals)))
             stepped = plan_other_params(self, parameters, saved)
             hint = {**(hint if isinstance(hint, dict) else {}), OTHER_PARAMS: parameters}
@@ -130,6 +131,15 @@ class _Planner(Values):
             return live
 
         return Later(load)
+
+
+def _goes_by_name(live: Any, tag: str) -> bool:
+    """False too for an optimizer with a `state_dict` of its own form, if that was saved as plain data."""
+    if tag == "object" or not (reals := optimizers.unwrap(live)):
+        return False
+    if tag not in MAPPINGS or optimizers.parts_of(live):
+        return True
+    return optimizers.is_standard(live.state_dict(), len(optimizers.parameters_in(reals)))
 
 
 @contextmanager

@@ -130,7 +130,7 @@ def _recut(
         raise _Uncuttable("its shards are not all of one kind")
     first, device = cuts[0][0].item, torch.device("cpu") if like is None else like.device
     if first.node == TENSOR and not fixed:
-        plain = [(*values.read_now(shard.item), start, stop) for shard, start, stop in cuts]
+        plain = [(values.read_now(shard.item)[0], start, stop) for shard, start, stop in cuts]
         return torch.cat([one.narrow(dim, start, stop - start) for one, start, stop in plain], dim).to(device)
     kind = values.classes.find(str(first.node[-1]), live) if tag_of(first.node) == "subclass" else None
     template = unwrap(live) if type(live) is kind and is_wrapper(live, True) else None
@@ -138,7 +138,7 @@ def _recut(
         raise _Uncuttable("the class of its shards is not the live one")
     hint = {"context": template["context"]} if template else ABSENT
     pieces = [
-        (*values.read_now(values.items.inner(s.item), hint=hint), start, stop) for s, start, stop in cuts
+        (values.read_now(values.items.inner(s.item), hint=hint)[0], start, stop) for s, start, stop in cuts
     ]
     parts = _join(kind, pieces, template, dim, torch.Size(shape))
     if not fixed or template is None:

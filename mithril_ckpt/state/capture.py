@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mithril_ckpt._native import crc32c
-from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.errors import UnsupportedState, warn
 from mithril_ckpt.format.manifest import encode_manifest
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES
 from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of
+from mithril_ckpt.state import classes
 from mithril_ckpt.state.layout import Flat, Layout
 from mithril_ckpt.state.meshes import Meshes
 from mithril_ckpt.state.place import Place
@@ -113,6 +114,11 @@ class Capturer:
         self._meshes = Meshes(place)
         self._memos: dict[Any, Any] = {}
         self._layout: Layout | None = None
+        self._expected: set[type] | None = None
+
+    def expect(self, fresh: object) -> None:
+        """Notes the classes that a restarted script will have at hand, so that a save can warn of others."""
+        self._expected = {*(self._expected or ()), *classes.reachable(fresh)}
 
     def capture(self, state: Mapping[Any, Any]) -> Capture:
         try:
@@ -130,4 +136,13 @@ class Capturer:
         if self._layout is None or not self._layout.fits(flat):
             self._layout = Layout(flat, self.place, self.overlap, self._meshes)
         self._memos = walk.memos
+        if self._expected is not None:
+            for kind in walk.classes.keys() - self._expected:
+                self._expected.add(kind)
+                if not classes.is_listed(kind):
+                    warn(
+                        f"{show(walk.classes[kind])} holds a {kind.__name__}, which the state did not lead "
+                        "to at restore. For a restart to find that class, "
+                        f"{classes.cure_for(kind.__name__)}."
+                    )
         return Capture(walk, flat, self._layout, self.place)

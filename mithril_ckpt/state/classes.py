@@ -97,7 +97,7 @@ def _leads_from(value: Any) -> Iterator[Any]:
             "mithril_ckpt",
         ):
             yield from _classes_in(getattr(sys.modules.get(value.__module__), "__dict__", {}).values())
-    elif kind.__module__ in ("types", "typing") and kind is not SimpleNamespace:
+    elif kind.__module__ in ("types", "typing") and not has_fields(kind):
         yield from get_args(value)
     elif kind is not ModuleType and kind is not FunctionType:
         yield kind

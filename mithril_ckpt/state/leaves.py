@@ -27,6 +27,7 @@ from mithril_ckpt.state import classes, configs
 TORCH_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 PACK_FROM = 64
+UNSAVED_SEED = 0x6D69746872696C  # Marks a NumPy generator that was saved without its seeds.
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
 # Gives the class of a saved enum, or None for its plain value to stand in.
 EnumFinder = Callable[[str], Any]
@@ -128,13 +129,21 @@ _ENCODERS: dict[type, Callable[[Any], Node]] = {
     torch.Size: lambda value: ["size", list(value)],
     torch.Generator: lambda value: ["generator", value.device.type, value.get_state().numpy().tobytes()],
     random.Random: lambda value: ["random", encode_whole(value.getstate())],
-    np.random.Generator: lambda value: ["numpy_generator", _bit_generator(value, value.bit_generator.state)],
+    np.random.Generator: lambda value: [
+        "numpy_generator",
+        _bit_generator(value, _with_seeds(value.bit_generator)),
+    ],
     np.random.RandomState: lambda value: [
         "numpy_random",
         _bit_generator(value, value.get_state(legacy=False)),
     ],
     np.ndarray: lambda value: ["ndarray", _numpy_dtype(value), list(value.shape), value.tobytes()],
 }
+
+
+def _with_seeds(bits: Any) -> dict[str, Any]:
+    seeds = {"seed_seq": bits.seed_seq.state} if type(bits.seed_seq) is np.random.SeedSequence else {}
+    return {**bits.state, **seeds}
 
 
 def _bit_generator(value: Any, state: dict[str, Any]) -> Node:
@@ -217,7 +226,11 @@ def _random(state: Node) -> random.Random:
 
 
 def _bits(state: dict[str, Any]) -> Any:
-    bits = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])(0)
+    seeds = state.get("seed_seq", {"entropy": UNSAVED_SEED})
+    if seeds.get("pool_size", 4) > 1 << 16:
+        raise ValueError("its pool of seeds is too large")
+    kind = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])
+    bits = kind(np.random.SeedSequence(**seeds))
     bits.state = state
     return bits
 

@@ -68,7 +68,10 @@ def glance(roots: list[Module]) -> tuple[list[Any], list[Any]] | None:
         kinds, fields = list(map(type, level)), list(map(vars, level))
         if any(_savers_of(kind) != _STOCK_SAVERS for kind in set(kinds)):
             return None
-        parameters, buffers, children, unsaved, *hooks = zip(*map(_fields_of, fields), strict=True)
+        try:
+            parameters, buffers, children, unsaved, *hooks = zip(*map(_fields_of, fields), strict=True)
+        except KeyError:  # A ScriptModule of the old kind has handed these over.
+            return None
         if any(map(any, hooks)) or any(any(map(contains, fields, repeat(name))) for name in _SAVERS[:2]):
             return None
         tables = (*parameters, *buffers, *children)

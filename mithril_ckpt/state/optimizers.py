@@ -29,6 +29,22 @@ def unwrap(value: Any) -> list[Optimizer]:
     return [value] if isinstance(value, Optimizer) else []
 
 
+def held_by(value: Any) -> list[Optimizer]:
+    """The optimizers that an object is, or has as its attributes."""
+    attributes = getattr(value, "__dict__", {}).values()
+    return unwrap(value) or [real for one in attributes if isinstance(one, Optimizer) for real in unwrap(one)]
+
+
+def has_groups(state: Any, depth: int = 3) -> bool:
+    """Whether an optimizer's state is in there. A scheduler holds an optimizer, but does not save it."""
+    members = state.values() if isinstance(state, dict) else state if isinstance(state, list | tuple) else ()
+    if isinstance(state, dict) and "param_groups" in state:
+        return True
+    return depth > 0 and any(
+        has_groups(one, depth - 1) for one in members if isinstance(one, dict | list | tuple)
+    )
+
+
 def parts_of(value: Any) -> list[Any] | None:
     """The parts of an optimizer that has only this rank's share of the state, and so counts as `Merged`.
 

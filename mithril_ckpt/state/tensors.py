@@ -50,6 +50,13 @@ def local_tensor(tensor: Any, path: Path) -> torch.Tensor:
     )
 
 
+def own_numbers(tensor: torch.Tensor) -> list[str]:
+    """The attributes of a subclass that look like state. A parameter's are its module's to save."""
+    if isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
+        return []
+    return [name for name, one in vars(tensor).items() if type(one) in (int, float) or torch.is_tensor(one)]
+
+
 def order_of(tensor: Any) -> Shape:
     """Its dimensions from outermost to innermost in memory, or () if row-major. A DTensor's shard's."""
     local = tensor._local_tensor if is_dtensor(tensor) else tensor

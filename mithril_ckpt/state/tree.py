@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.errors import UnsupportedState, warn
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import Role
 from mithril_ckpt.format.tree import MAX_DEPTH, PAYLOADS, TENSOR, Node, Path, part_of, show
@@ -25,7 +25,7 @@ from mithril_ckpt.state import classes, codecs, wrappers
 from mithril_ckpt.state.composites import fault_in, is_composite, take_apart
 from mithril_ckpt.state.leaves import PACK_FROM, NotALeaf, encode_leaf, encode_whole, pack
 from mithril_ckpt.state.meshes import NOBODY, Holders
-from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor
+from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, own_numbers
 
 FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 INLINE_BYTES = 64 << 10
@@ -169,6 +169,8 @@ class TreeBuilder(ABC):
         # A fresh optimizer has no state whose class could be kept.
         wraps = wrappers.is_wrapper(tensor, keep_class=scope.optimizer_state and not sharded)
         if not wraps and not (sharded and scope.shards_apart and wrappers.is_uneven(tensor, path)):
+            if not sharded and (lost := own_numbers(tensor)):
+                warn(f"{show(path)} is saved without its attributes {lost}; keep any that change elsewhere")
             return self._tensor(tensor, path, scope)
         self.taken_apart.append(tensor)
         if sharded:

@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -10,8 +10,9 @@ from torch.nn import Module
 from torch.optim import Optimizer
 
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState, warn
-from mithril_ckpt.format.tree import TENSOR, Node, Path, part_of, show
+from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Node, Path, part_of, show, tag_of
 from mithril_ckpt.state import optimizers
+from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.leaves import encode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.meshes import EVERYONE, Holders
@@ -46,6 +47,11 @@ def is_stateful(value: Any) -> bool:
     return not isinstance(value, type) and all(map(callable, methods))
 
 
+def is_instance(value: Any) -> bool:
+    """Whether it is saved as its attributes."""
+    return has_fields(type(value)) and not isinstance(value, PerRank | Replicated) and not is_stateful(value)
+
+
 def _state_of(value: Any, path: Path) -> Any:
     try:
         return value.state_dict()
@@ -68,10 +74,13 @@ class Walk(TreeBuilder):
         self._scopes: dict[int, Scope] = {}
         self._unsaved: set[int] = set()
         self._waiting: list[tuple[list[Node], list[Any], bool, Path, Scope]] = []
+        self._holders: list[tuple[list[Node], Any, Path, Scope]] = []
         self.tree = ["dict", *self._members(state, (), Scope())]
         # Optimizers come last: they take their parameters' names and holders from the modules.
         for node, parts, merged, path, scope in self._waiting:
             node[:] = self._optimizers(parts, merged, path, scope)
+        for node, holder, path, scope in self._holders:
+            self._add_other_params(node, holder, path, scope)
 
     def _object(self, value: Any, path: Path, scope: Scope) -> Node:
         if isinstance(value, PerRank):
@@ -94,7 +103,11 @@ class Walk(TreeBuilder):
         if not is_stateful(value):
             return None
         if not optimizers.unwrap(value):
-            return ["object", self._visit(_state_of(value, path), path, scope)]
+            state = _state_of(value, path)
+            node = ["object", self._visit(state, path, scope)]
+            if optimizers.held_by(value) and optimizers.has_groups(state):
+                self._holders.append((node, value, path, scope))
+            return node
         if optimizers.parts_of(value):
             if lost := optimizers.own_counters(value):
                 warn(
@@ -212,14 +225,9 @@ class Walk(TreeBuilder):
                     raise UnsupportedState(
                         f"{show(path)} merges a {type(part).__name__}, which is no torch optimizer"
                     )
-                keys, nodes = self._other_params(range(len(everything)), everything, stepped, path, scope)
-                node = self._visit(state, path, scope)
-                if keys and type(state) is not dict:
-                    raise UnsupportedState(
-                        f"{show(path)} steps tensors that are nowhere in the state; add their module, or a "
-                        "list of them"
-                    )
-                return ["object", ["dict", node[1] + keys, node[2] + nodes] if keys else node]
+                node = ["object", self._visit(state, path, scope)]
+                self._add_other_params(node, part, path, scope)
+                return node
             parameters += own
             loose = dict(state["state"])
             states += [
@@ -227,6 +235,8 @@ class Walk(TreeBuilder):
             ]
             groups += state["param_groups"]
             extra = {k: v for k, v in state.items() if k not in ("state", "param_groups")}
+            if taken := extra.keys() & {"other_state", OTHER_PARAMS}:
+                raise UnsupportedState(f"{show(path)} has the key {taken.pop()!r}, which is ours; rename it")
             if loose:
                 extra["other_state"] = loose
             if extra and merged:
@@ -264,10 +274,35 @@ class Walk(TreeBuilder):
         keys = ["state", "param_groups", *keys, *other_keys]
         return ["optimizer", ["dict", keys, [by_name, ["list", group_nodes], *nodes, *other_nodes]]]
 
+    def _add_other_params(self, node: list[Node], holder: Any, path: Path, scope: Scope) -> None:
+        """To the node of an object that saves optimizers in its own way."""
+        parameters = optimizers.parameters_in(optimizers.held_by(holder))
+        modules = [one for one in vars(holder).values() if isinstance(one, Module)]
+        ids = list(map(id, parameters))
+        keys, nodes = self._other_params(range(len(ids)), parameters, ids, path, scope, modules)
+        if not keys:
+            return
+        state = node[1]
+        if tag_of(state) not in MAPPINGS or OTHER_PARAMS in state[1]:
+            raise UnsupportedState(
+                f"{show(path)} steps tensors that are nowhere in the state; add their module, or a list "
+                "of them"
+            )
+        node[1] = [state[0], state[1] + keys, state[2] + nodes, *state[3:]]
+
     def _other_params(
-        self, names: Iterable[Any], parameters: list[Any], ids: list[int], path: Path, scope: Scope
+        self,
+        names: Iterable[Any],
+        parameters: list[Any],
+        ids: list[int],
+        path: Path,
+        scope: Scope,
+        modules: Sequence[Module] = (),
     ) -> tuple[list[Node], list[Node]]:
-        """The key and the node, if any, that save what only the optimizer has."""
+        """The key and the node, if any, that save what only the optimizer has.
+
+        `modules` are saved by the object that holds them, perhaps as copies.
+        """
         if not self._unsaved and all(map(self._scopes.__contains__, ids)):
             return [], []
         loose = {
@@ -276,7 +311,9 @@ class Walk(TreeBuilder):
             if one not in self._scopes or one in self._unsaved
         }
         keys, nodes = [], []
-        for name, parameter in unheld(loose, self.tensors + self.taken_apart).items():
+        if (loose := unheld(loose, self.tensors + self.taken_apart)) and modules:
+            loose = unheld(loose, [parameter for module in modules for parameter in module.parameters()])
+        for name, parameter in loose.items():
             own = (
                 scope if scope.role != "plain" else self._scopes.get(id(parameter), self._shared(scope, None))
             )

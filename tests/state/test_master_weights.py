@@ -24,6 +24,15 @@ class Nested(optim.Optimizer):
         self.optimizer.load_state_dict(state["inner"])
 
 
+class Holder:
+    """No optimizer itself."""
+
+    def __init__(self, optimizer):
+        self.optimizer, self.step = optimizer, optimizer.step
+
+    state_dict, load_state_dict = Nested.state_dict, Nested.load_state_dict
+
+
 class MixedPrecision:
     def __init__(self, seed, wrap=lambda optimizer: optimizer, width=8):
         torch.manual_seed(seed)
@@ -45,7 +54,7 @@ class MixedPrecision:
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Nested])
+@pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Nested, Holder])
 def test_master_weights_resume_exactly(wrap):
     running, fresh = MixedPrecision(1, wrap), MixedPrecision(2, wrap)
     saved = running.train(5)
@@ -114,4 +123,25 @@ def test_an_optimizer_with_no_place_for_them_is_refused_until_they_are_in_the_st
     with pytest.raises(UnsupportedState, match="nowhere in the state"):
         save(running.state)
     save(running.state | {"masters": running.masters}).restore(fresh.state | {"masters": fresh.masters})
+    assert_same(fresh.train(2), running.train(2))
+
+
+def test_an_object_that_saves_copies_of_its_model_or_only_a_schedule_adds_nothing():
+    class App(Holder):
+        def state_dict(self):
+            return super().state_dict() | {
+                "model": {k: v.clone() for k, v in self.model.state_dict().items()}
+            }
+
+    model = nn.Linear(2, 2)
+    app = App(optim.SGD(model.parameters()))
+    app.model = model
+    assert "other_params" not in save({"app": app}).load()["app"]
+    assert "other_params" not in save({"s": optim.lr_scheduler.StepLR(app.optimizer, 2)}).load()["s"]
+
+
+def test_an_optimizer_of_its_own_form_restores_from_plain_data():
+    running, fresh = MixedPrecision(1, Nested), MixedPrecision(2, Nested)
+    running.train(2)
+    save(save(running.state).load()).restore(fresh.state)
     assert_same(fresh.train(2), running.train(2))
