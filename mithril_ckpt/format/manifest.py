@@ -62,6 +62,8 @@ class Entry(Struct, omit_defaults=True, gc=False):
     order: StoredShape = ()
     # Optimizer state whose order was not its parameter's.
     own_order: bool = False
+    # Its memory overlapped another entry's, which equal values alone cannot tell.
+    overlaps: bool = False
 
     @property
     def nbytes(self) -> int:

@@ -229,7 +229,13 @@ def _describe(units: dict[str, _Unit]) -> tuple[SavedState, torch.Tensor]:
         boxes = (Box((0,) * len(tensor.shape), tensor.shape, len(image)),) if tensor.data else ()
         entries.append(
             Entry(
-                tensor.path, tensor.dtype, tensor.shape, boxes, device=tensor.device, order=tensor.order or ()
+                tensor.path,
+                tensor.dtype,
+                tensor.shape,
+                boxes,
+                device=tensor.device,
+                order=tensor.order or (),
+                overlaps=True,  # Not known, so the values decide.
             )
         )
         image += tensor.data

@@ -22,8 +22,11 @@ def plan_gradients(values: Values, live: Any, item: Item) -> Any:
         return live
     saved = values.items.members(mapping)
     gradients: list[tuple[torch.nn.Parameter, Any]] = []
-    for name, parameter in parameters_of(live.model).items():
-        part = part_for(name, item.path)
+    parameters = parameters_of(live.model)
+    parts = [part_for(name, item.path) for name in parameters]
+    if values.are_renamed(parts, list(saved)):
+        parts = list(saved)
+    for part, parameter in zip(parts, parameters.values(), strict=True):
         child = saved.pop(part, None)
         if child is None:
             values.mismatch((*item.path, part), "is not in the checkpoint", None)

@@ -2,7 +2,7 @@
 
 That saves a copy of the state, and loading a tensor onto itself is harmless. But a loader may also clear its
 tensors first, or swap or transpose them. So it runs under a guard: just before such a write, the value in
-the state that it was given moves to memory of its own.
+the state that it was given moves to memory of its own, and so do the views that it took of that value.
 """
 
 from collections import defaultdict
@@ -45,6 +45,8 @@ class _Guard(TorchFunctionMode):
     def __init__(self, filled: Collection[int]) -> None:
         super().__init__()
         self._filled = filled
+        self._handles: dict[int, torch.Tensor] = {}  # By id of the live tensor.
+        # By address and id, the handles that still view live memory, and the loader's views of them.
         self.lent: dict[int | None, dict[int, torch.Tensor]] = defaultdict(dict)
 
     def lend(self, value: Any) -> Any:
@@ -55,7 +57,8 @@ class _Guard(TorchFunctionMode):
         elif type(value) is tuple:
             return tuple(map(self.lend, value))
         elif id(value) in self._filled and type(value) is torch.Tensor and not value.requires_grad:
-            return self.lent[_memory(value)].setdefault(id(value), value.detach())
+            handle = self._handles.setdefault(id(value), value.detach())
+            return self.lent[_memory(value)].setdefault(id(handle), handle)
         return value
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -65,7 +68,7 @@ class _Guard(TorchFunctionMode):
         if in_place or name in _WRITING_OPERATORS:
             written = args[0] if args else kwargs.get("tensor")
         for target in written if isinstance(written, list | tuple) else [written]:
-            if (memory := _memory(target)) not in self.lent:
+            if (memory := _memory(target)) not in self.lent or id(target) in self.lent[memory]:
                 continue
             if name == "copy_" and len(args) > 1 and _memory(args[1]) == memory:
                 if target.is_set_to(args[1]):
@@ -73,4 +76,8 @@ class _Guard(TorchFunctionMode):
                 args = (target, args[1].clone(), *args[2:])
             for handle in self.lent.pop(memory).values():
                 handle.data = handle.clone()
-        return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        if args and id(args[0]) in self.lent.get(memory := _memory(args[0]), ()):
+            views = result if isinstance(result, list | tuple) else [result]
+            self.lent[memory].update((id(view), view) for view in views if _memory(view) == memory)
+        return result

@@ -30,8 +30,8 @@ class Mode(NamedTuple):
     hint: bool = False
     # The tensors belong to a module, which has tied them on purpose.
     module: bool = False
-    # The object holds a module that loads itself, so a module's `state_dict` in it is a hint like any other.
-    hooked: bool = False
+    # The object whose `state_dict` gave the hint.
+    owner: Any = None
     # Makes a new tensor of optimizer state.
     make: Callable[[Item, Entry], torch.Tensor] | None = None
     # The parameter whose optimizer state this is.

@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves
 
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, malformed, part_of, show
@@ -15,7 +16,6 @@ from mithril_ckpt.state import configs
 from mithril_ckpt.state.classes import fields_of
 from mithril_ckpt.state.leaves import UNSAVED_SEED, EnumFinder, NotALeaf, decode_whole, encode_whole
 from mithril_ckpt.state.markers import Gradients, Merged, PerRank, Replicated
-from mithril_ckpt.state.modules import Survey
 from mithril_ckpt.state.walk import is_instance, is_stateful
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -94,9 +94,23 @@ def module_states(value: Any, depth: int = 4) -> dict[int, Any]:
     return {key: state for found in inside for key, state in found.items()}
 
 
-def holds_hooked_module(value: Any) -> bool:
-    attributes = dict(getattr(value, "__dict__", {}))
-    return holds(attributes, lambda one: isinstance(one, torch.nn.Module) and Survey(one).has_own_loader, 2)
+def modules_of(owner: Any) -> list[torch.nn.Module]:
+    """Those among its attributes, or in short lists and dicts there. A long one is a data set."""
+    found = list(getattr(owner, "__dict__", {}).values())
+    for one in found[:]:
+        if type(one) in (dict, list, tuple) and len(one) <= 256:
+            found += one.values() if type(one) is dict else one
+    return [one for one in found if issubclass(type(one), torch.nn.Module)]
+
+
+def tiled_memory(hint: Any) -> set[int]:
+    """The addresses of the buffers, such as a flat one, that the views in a `state_dict` mostly cover."""
+    spare: dict[int, int] = {}
+    for one in tree_leaves(hint):
+        if type(one) is torch.Tensor and one.layout is torch.strided and not one.is_nested:
+            storage = one.untyped_storage()
+            spare[storage.data_ptr()] = spare.get(storage.data_ptr(), storage.nbytes() // 2) - one.nbytes
+    return {address for address, left in spare.items() if left < 0}
 
 
 def is_in_use(value: Any) -> bool:

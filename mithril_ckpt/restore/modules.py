@@ -1,6 +1,7 @@
 """Plans the restore of modules."""
 
 from collections import OrderedDict
+from collections.abc import Mapping
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -73,23 +74,59 @@ def plan_modules(values: Values, live: Any, modules: list[Module], item: Item) -
     return Later(load), names
 
 
+def excused_keys(values: Values, modules: list[Module], hint: Mapping[Any, Any], item: Item) -> set[Any]:
+    """The keys of `hint` and `item` that may differ, because the module whose state this is sees to them."""
+    saved = values.items.members(item)
+    if saved.keys() == hint.keys() and all(_fits(values, hint[key], one) for key, one in saved.items()):
+        return set()
+    for module in modules:
+        survey = Survey(module)
+        if survey.hooked and state_dict_of(module, item.path).keys() == hint.keys():
+            loader = _ModuleLoader(values, module, item.path, hint)
+            judged = loader.judge(item, {survey.canonical(key): one for key, one in saved.items()}, False)
+            free = {part for part in judged if (*item.path, part) not in values.mismatches}
+            free |= {key for key in map(survey.canonical, saved.keys() & hint.keys()) if loader.is_free(key)}
+            return {key for key in (*saved, *hint) if survey.canonical(key) in free}
+    return set()
+
+
+def _layer_of(part: Part) -> str:
+    return str(part).rpartition(".")[0]
+
+
+def _fits(values: Values, live: Any, item: Item) -> bool:
+    if item.node != TENSOR or not torch.is_tensor(live) or is_lazy(live):
+        return True
+    return not difference(live, values.targets.entry(item))
+
+
 class _ModuleLoader:
     """One module's restore. Its tables are keyed by canonical name."""
 
-    def __init__(self, values: Values, module: Module, path: Path) -> None:
+    def __init__(
+        self, values: Values, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
+    ) -> None:
         self._values, self._module, self._path, self._survey = values, module, path, Survey(module)
-        state, canonical = state_dict_of(module, path), self._survey.canonical
+        state, canonical = hint or state_dict_of(module, path), self._survey.canonical
         self._keys = {part_for(canonical(raw), path): raw for raw in state}
         self.state = {part: state[raw] for part, raw in self._keys.items()}
         self.names = self._survey.parameter_names
         self._metadata = dict(metadata_of(state))
         self._planned: dict[Part, Any] = {}
         self._plain = self._survey.loads_plainly
+        self._misfits: set[str] = set()  # The layers whose own load did not take what was saved.
+
+    def judge(self, mapping: Item, saved: dict[Part, Item], is_stage: bool) -> set[Part]:
+        """The keys that do not match, and on which the module's own load has had its say."""
+        self._mapping, can_read = mapping, self._values.items.saved.read
+        doubts = self._doubts(saved, is_stage) if self._survey.hooked and can_read else set()
+        if not doubts or self._rehearse(saved, doubts):
+            return doubts
+        self._misfits = set(map(_layer_of, doubts))
+        return set()
 
     def plan(self, mapping: Item, saved: dict[Part, Item], is_stage: bool) -> None:
-        values, self._mapping = self._values, mapping
-        doubts = self._doubts(saved, is_stage) if self._survey.hooked and values.items.saved.read else set()
-        judged = doubts if doubts and self._rehearse(saved, doubts) else set()
+        values, judged = self._values, self.judge(mapping, saved, is_stage)
         for part in saved:
             if part in judged:
                 if (*self._path, part) not in values.mismatches:
@@ -107,18 +144,16 @@ class _ModuleLoader:
             return value
         if child is None:
             return self._values.mismatch((*self._path, part), _MISSING, value)
-        planned = self._values.plan(value, child, _RESIZABLE if self._is_free(part) else FIXED)
+        planned = self._values.plan(value, child, _RESIZABLE if self.is_free(part) else FIXED)
         # With nothing to do but copy each tensor onto itself, load_state_dict would only cost time.
-        in_place = planned is value or (
-            child.node != TENSOR and is_wrapper(value) and not self._is_free(part)
-        )
+        in_place = planned is value or (child.node != TENSOR and is_wrapper(value) and not self.is_free(part))
         self._plain = self._plain and in_place and member is not None and member.tensor_id == id(value)
         return planned
 
-    def _is_free(self, part: Part) -> bool:
+    def is_free(self, part: Part) -> bool:
         """Whether the checkpoint decides its shape."""
         if member := self._survey.members.get(part):
-            return member.resizable
+            return member.resizable and _layer_of(part) not in self._misfits
         name = f".{part}"
         return name.endswith("_extra_state") or SETTINGS in name or not torch.is_tensor(self.state[part])
 
@@ -130,19 +165,17 @@ class _ModuleLoader:
 
     def _doubts(self, saved: dict[Part, Item], is_stage: bool) -> set[Part]:
         """The keys that do not match, though a hook might see to that. A stage knows only its own layers."""
-        layers = {str(part).rpartition(".")[0] for part in self.state} | {p[:-1] for p in self._survey.hooked}
+        layers = set(map(_layer_of, self.state)) | {p[:-1] for p in self._survey.hooked}
         doubts = {
-            part
-            for part in saved.keys() - self.state.keys()
-            if not is_stage or str(part).rpartition(".")[0] in layers
+            part for part in saved.keys() - self.state.keys() if not is_stage or _layer_of(part) in layers
         }
         for part, value in self.state.items():
             child = saved.get(part)
             if child is None:
                 if not self._twin_was_saved(part, saved):
                     doubts.add(part)
-            elif child.node == TENSOR and not self._is_free(part) and not is_lazy(value):
-                doubts.update([part] if difference(value, self._values.targets.entry(child)) else ())
+            elif not self.is_free(part) and not _fits(self._values, value, child):
+                doubts.add(part)
         hooked = tuple(self._survey.hooked)
         return {part for part in doubts if isinstance(part, str) and part.startswith(hooked)}
 
@@ -167,9 +200,7 @@ class _ModuleLoader:
                 self._metadata[raw] = {}
         self._metadata |= {survey.raw(name): one for name, one in versions.items() if isinstance(name, str)}
         with ExitStack() as undo:
-            keep_module(
-                undo, module, {m.tensor_id for key, m in survey.members.items() if key.startswith(scope)}
-            )
+            keep_module(undo, module, tuple(survey.hooked))
             try:
                 missing, unexpected = self._call(state, guard=False)
                 after = {survey.canonical(k): v for k, v in state_dict_of(module, self._path).items()}
@@ -177,8 +208,9 @@ class _ModuleLoader:
                 return False
             values.rehearsals.push(undo.pop_all())
         self.names = Survey(module).parameter_names
+        values.renamed |= (doubts - saved.keys()) - set(missing)
         refused = dict.fromkeys(missing, _MISSING) | dict.fromkeys(unexpected, _UNEXPECTED)
-        for part in doubts & saved.keys() & after.keys():  # torch casts in silence, and we do not.
+        for part in [p for p in saved if p in doubts and p in after]:  # torch casts, and we do not.
             if saved[part].node == TENSOR and torch.is_tensor(after[part]):
                 entry = values.targets.entry(saved[part])
                 if DTYPE_NAMES[after[part].dtype] != entry.dtype:
@@ -197,17 +229,11 @@ class _ModuleLoader:
         """Loads, and gives the keys that the module missed and those that it did not take."""
         module, survey, versions = self._module, self._survey, _metadata(self._mapping)
         scales = load_scales(module, state)
-        given: Any = OrderedDict(
-            (
-                self._keys.get(part) or survey.raw(part),
-                value.detach() if _is_plain_parameter(value) else value,
-            )
-            for part, value in state.items()
-            if part not in scales
-        )
+        keys = {part: self._keys.get(part) or survey.raw(part) for part in state if part not in scales}
+        given: Any = OrderedDict((key, _detached(state[part])) for part, key in keys.items())
         given._metadata = {k: versions.get(survey.canonical(k), v) for k, v in self._metadata.items()}
-        written = self._values.targets.written if guard and survey.has_own_loader else ()
-        filled = {id(given[self._keys[p]]) for p, v in state.items() if id(v) in written and p not in scales}
+        guarded = self._values.targets.guarded if guard and survey.has_own_loader else ()
+        filled = {id(given[key]) for part, key in keys.items() if id(state[part]) in guarded}
         found: list[Any] = []
         # A module may save keys that it will not load, or the reverse, and so fail a strict load of its own.
         load = (
@@ -234,8 +260,8 @@ class _ModuleLoader:
                 )
 
 
-def _is_plain_parameter(value: Any) -> bool:
-    return type(value) is torch.nn.Parameter
+def _detached(value: Any) -> Any:
+    return value.detach() if type(value) is torch.nn.Parameter else value
 
 
 def _equal(live: Any, saved: Any) -> bool:

@@ -22,7 +22,7 @@ from mithril_ckpt.restore.rehearsal import keep_attributes
 from mithril_ckpt.restore.values import Values
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.optimizers import NAME_KEYS
-from mithril_ckpt.state.stepped import OTHER_PARAMS
+from mithril_ckpt.state.stepped import OTHER_PARAMS, frozen
 from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor
 from mithril_ckpt.state.wrappers import is_wrapper
 
@@ -179,12 +179,14 @@ def plan_optimizers(
     if not merged and not _loads_plainly(live) and values.items.saved.read:
         _rehearse(values, live, reals, saved)
     parameters = optimizers.parameters_in(reals)
+    values.targets.stepped += parameters
     names = [part_for(name, path) for name in optimizers.name_parameters(list(map(id, parameters)), modules)]
     if not saved.groups_of.keys() >= set(names):
         sizes = [len(group["params"]) for real in reals for group in real.param_groups]
         by_position = int in set(map(type, (*names, *saved.groups_of)))
-        if by_position and sizes == list(map(len, saved.names)):
-            names = [name for group in saved.names for name in group]
+        listed = [name for group in saved.names for name in group]
+        if (by_position or values.are_renamed(names, listed)) and sizes == list(map(len, saved.names)):
+            names = listed
         elif tag_of(item.node) == "merged" and not item.rivals:
             saved = _widen(values, saved, item, live)
     if not merged:
@@ -206,6 +208,7 @@ def plan_optimizers(
         loads.insert(0, plan_other_params(values, by_name, saved.other_params))
     elif saved.is_plain or not values.items.saved.manifest(item.rank).revision:
         held = {one for _, own in modules for one in own}
+        held |= frozen(reals) - {id(one) for name, one in by_name.items() if name in saved.states}
         unsaved = [name for name, one in by_name.items() if type(name) is int and id(one) not in held]
         if lacking := [name for name in unsaved if not values.targets.fills(by_name[name])]:
             values.warnings.append(
@@ -349,7 +352,7 @@ def _plan_one(values: Values, part: Any, saved: _Saved, name_of: dict[int, Part]
             _install(part, whole, owners)
             return
         uncast = {number: dict(state) for number, state in whole["state"].items() if isinstance(state, dict)}
-        loading(path, part.load_state_dict, whole, values.targets.written)
+        loading(path, part.load_state_dict, whole, values.targets.guarded)
         for number, (real, parameter) in owners.items():
             for key, value in uncast.get(number, {}).items():
                 now = real.state.get(parameter, {}).get(key)

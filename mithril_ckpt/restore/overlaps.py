@@ -1,7 +1,8 @@
 """Live tensors that share only part of their memory, such as a parameter and a flat view of it.
 
 If they shared it when they were saved, both can be filled. If not, filling one would spoil the other, which
-then gets a tensor of its own. Only the saved values can tell, so this is settled after they have landed.
+then gets a tensor of its own. An entry says only that it overlapped some other, and an old one not even that,
+so the saved values settle it once they have landed.
 """
 
 from collections.abc import Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 
 from mithril_ckpt.format.tree import Path
+from mithril_ckpt.state.tensors import extent_of
 
 
 class Filled(NamedTuple):
@@ -20,14 +22,7 @@ class Filled(NamedTuple):
 
 
 def _stops(filled: Sequence[Filled]) -> list[int]:
-    return [address + _extent(tensor) for address, tensor, _ in filled]
-
-
-def _extent(tensor: torch.Tensor) -> int:
-    if tensor.is_contiguous():
-        return tensor.nbytes
-    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return (last + 1) * tensor.element_size()
+    return [address + extent_of(tensor) for address, tensor, _ in filled]
 
 
 def overlapping(filled: Sequence[Filled]) -> set[Path]:
@@ -49,6 +44,6 @@ def overlapping(filled: Sequence[Filled]) -> set[Path]:
 
 def neighbours(tensor: torch.Tensor, filled: Sequence[Filled]) -> list[torch.Tensor]:
     start = tensor.data_ptr()
-    stop = start + _extent(tensor)
+    stop = start + extent_of(tensor)
     pairs = zip(filled, _stops(filled), strict=True)
     return [one.tensor for one, end in pairs if one.address < stop and end > start]

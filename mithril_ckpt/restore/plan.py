@@ -1,7 +1,7 @@
 """From a live state and a saved one to the bytes to read, and to what happens once they have landed."""
 
 import gc
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,9 +15,9 @@ from mithril_ckpt.restore.gradients import plan_gradients
 from mithril_ckpt.restore.guard import loading
 from mithril_ckpt.restore.items import Item, Items
 from mithril_ckpt.restore.later import ABSENT, HINT, Later, Mode, resolve
-from mithril_ckpt.restore.live import holds, holds_hooked_module, module_states, part_for
+from mithril_ckpt.restore.live import holds, module_states, modules_of, part_for, tiled_memory
 from mithril_ckpt.restore.loaders import resuming
-from mithril_ckpt.restore.modules import plan_modules
+from mithril_ckpt.restore.modules import excused_keys, plan_modules
 from mithril_ckpt.restore.optimizers import plan_optimizers, plan_other_params
 from mithril_ckpt.restore.runs import Runs
 from mithril_ckpt.restore.saved import SavedState
@@ -74,6 +74,9 @@ class _Planner(Values):
             return self._optimizers(live, [one for p in parts for one in optimizers.parts_of(p) or [p]], item)
         return self._object(live, item)
 
+    def excused(self, owner: Any, hint: Mapping[Any, Any], item: Item) -> Collection[Any]:
+        return excused_keys(self, modules_of(owner), hint, item)
+
     def _optimizers(self, live: Any, parts: list[Any], item: Item) -> Later:
         """Planned last, when all the modules that name their parameters are known."""
         later = Later(lambda: live)
@@ -95,6 +98,7 @@ class _Planner(Values):
         if not is_rng and self.needs_hint(item):
             try:
                 hint = live.state_dict()
+                self.tiled |= tiled_memory(hint)
                 # A module's is made anew each time. One that the object keeps may view weights that it does
                 # not own, and a restore must not write through it.
                 if made := module_states(hint):
@@ -102,16 +106,13 @@ class _Planner(Values):
             except Exception:  # An object that shapes itself on first use may have no state to give yet.
                 hint = ABSENT
         stepped = None
-        reals = optimizers.held_by(live) if tag_of(item.node) in MAPPINGS else []
-        saved = self.items.members(item).get(OTHER_PARAMS) if reals else None
-        if saved and tag_of(saved.node) == "dict" and not (isinstance(hint, dict) and OTHER_PARAMS in hint):
-            parameters: dict[Any, Any] = dict(enumerate(optimizers.parameters_in(reals)))
+        parameters: dict[Any, Any] = dict(enumerate(optimizers.parameters_in(optimizers.held_by(live))))
+        self.targets.stepped += parameters.values()
+        if parameters and (saved := self._other_params(hint, item)):
             stepped = plan_other_params(self, parameters, saved)
             hint = {**(hint if isinstance(hint, dict) else {}), OTHER_PARAMS: parameters}
         known = len(self.mismatches)
-        planned = self.plan(
-            hint, item, HINT._replace(hooked=hint is not ABSENT and holds_hooked_module(live))
-        )
+        planned = self.plan(hint, item, HINT._replace(owner=live))
         if hint is ABSENT and len(self.mismatches) > known:
             return live
         if is_rng:
@@ -126,11 +127,20 @@ class _Planner(Values):
                 del state[OTHER_PARAMS]
             with resuming(live, sets_rng=self._sets_rng):
                 loading(
-                    item.path, live.load_state_dict, state, () if hint is ABSENT else self.targets.written
+                    item.path, live.load_state_dict, state, () if hint is ABSENT else self.targets.guarded
                 )
             return live
 
         return Later(load)
+
+    def _other_params(self, hint: Any, item: Item) -> Item | None:
+        """What a save added to an object's state. The object may have a key of that name itself."""
+        if tag_of(item.node) not in MAPPINGS or (isinstance(hint, dict) and OTHER_PARAMS in hint):
+            return None
+        saved = self.items.members(item).get(OTHER_PARAMS)
+        if saved is None or tag_of(saved.node) != "dict" or not self.needs_hint(saved):
+            return None
+        return saved if set(map(type, self.items.members(saved))) == {int} else None
 
 
 def _goes_by_name(live: Any, tag: str) -> bool:

@@ -10,11 +10,15 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
+import numpy as np
 import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
+from mithril_ckpt.restore.live import GENERATOR_SETTERS
+from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.markers import RNG
+from mithril_ckpt.state.modules import named_modules
 from mithril_ckpt.state.tensors import PLAIN, is_dtensor
 from mithril_ckpt.state.wrappers import is_wrapper, unwrap
 
@@ -23,10 +27,15 @@ def keep_attributes(undo: ExitStack, objects: Iterable[Any]) -> None:
     """`undo` will put back their classes, their attributes, and the members of those that are containers."""
     undo.callback(RNG().load_state_dict, RNG().state_dict())
     for one in objects:
-        undo.callback(object.__setattr__, one, "__class__", type(one))
+        undo.callback(_reclass, one, type(one))
         for container in (vars(one), *vars(one).values()):
             if isinstance(container, dict | list | set):
                 undo.callback(_refill, container, copy.copy(container))
+
+
+def _reclass(one: Any, kind: type) -> None:
+    if type(one) is not kind:
+        object.__setattr__(one, "__class__", kind)
 
 
 def _refill(container: Any, members: Any) -> None:
@@ -34,14 +43,23 @@ def _refill(container: Any, members: Any) -> None:
     (container.extend if isinstance(container, list) else container.update)(members)
 
 
-def keep_module(undo: ExitStack, root: Module, exposed: set[int]) -> None:
-    """Also the values of the tensors with the ids in `exposed`, in host memory."""
-    modules = list(root.modules())
-    keep_attributes(undo, modules)
-    for module in modules:
-        for tensor in (*module._parameters.values(), *module._buffers.values()):
-            if tensor is not None and id(tensor) in exposed and not is_lazy(tensor):
-                _keep_values(undo, tensor)
+def keep_module(undo: ExitStack, root: Module, hooked: tuple[str, ...]) -> None:
+    """Under the prefixes in `hooked`, also the layers' configs, generators and values, in host memory."""
+    held, configs = {}, {}
+    for name, module in named_modules(root, "", set()):
+        if f"{name}.".lstrip(".").startswith(hooked):
+            for key, one in (*vars(module).items(), *module._parameters.items(), *module._buffers.items()):
+                held[id(one)] = one
+                if type(one).__dictoffset__ and (key == "config" or has_fields(type(one))):
+                    configs[id(one)] = one
+    keep_attributes(undo, [*root.modules(), *configs.values()])
+    for one in held.values():
+        if isinstance(one, torch.Tensor) and not is_lazy(one):
+            _keep_values(undo, one)
+        elif type(one) is np.ndarray and one.flags.writeable:
+            undo.callback(np.copyto, one, one.copy())
+        elif type(one) in GENERATOR_SETTERS:
+            undo.callback(GENERATOR_SETTERS[type(one)], one, copy.deepcopy(one))
 
 
 def _keep_values(undo: ExitStack, tensor: Any) -> None:
@@ -56,5 +74,7 @@ def _keep_values(undo: ExitStack, tensor: Any) -> None:
 
 
 def _put_back(tensor: torch.Tensor, data: torch.Tensor, values: torch.Tensor) -> None:
-    data.copy_(values)
+    if data.layout is not torch.strided or all(data.stride()):  # Nothing can be written to an expanded one.
+        with torch.inference_mode(data.is_inference()):
+            data.copy_(values)
     tensor.data = data

@@ -83,6 +83,7 @@ class Targets:
         self.yielding: set[Path] = set()
         # Values that the last plan found to share part of their memory with another.
         self.shared: set[Path] = set()
+        self.stepped: list[torch.Tensor] = []  # What the state's optimizers step.
         self._filled: list[Filled] = []
         self._trials: list[Callable[[], None]] = []
         self._homes: dict[int, Any] = {}  # By id of a saved entry, the tensor outside modules that takes it.
@@ -203,9 +204,12 @@ class Targets:
         return Later(lambda: result[0])
 
     @cached_property
-    def written(self) -> set[int]:
-        """Once the plan is whole, the ids of the live tensors that it fills."""
-        return set(map(id, self._written))
+    def guarded(self) -> set[int]:
+        """Once the plan is whole, the ids of the live tensors that it fills, and a loader gets a handle on.
+
+        A loader may keep what it is given, so master weights must reach it as themselves.
+        """
+        return set(map(id, self._written)) - {id(one) for one in self.stepped if type(one) is torch.Tensor}
 
     def _read(self, target: torch.Tensor, rank: int, entry: Entry, patches: list[Patch] | None) -> None:
         number = len(self.tensors)

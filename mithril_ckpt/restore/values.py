@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter, OrderedDict, defaultdict, deque, namedtuple
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -83,16 +83,30 @@ class Values:
         # Generators are set after every load_state_dict, which may draw from them.
         self.last: list[Callable[[], object]] = []
         self.kept: dict[int, Any] = {}  # By id, hints whose tensors are replaced and not filled.
+        self.renamed: set[Part] = set()  # The parameters that a load hook fills from keys of other names.
+        self.tiled: set[int] = set()  # Buffers that objects save as views.
         self._containers: set[int] = set()
 
     def plan_owner(self, live: Any, item: Item) -> Any:
         """Restoring objects needs modules and optimizers planned, which in turn need this class."""
         raise NotImplementedError
 
+    def excused(self, owner: Any, hint: Mapping[Any, Any], item: Item) -> Collection[Any]:
+        """The keys in which a module's `state_dict` inside `owner`'s need not match the checkpoint."""
+        return ()
+
     def mismatch(self, path: Path, why: str, live: _T) -> _T:
         """Notes it, and hands back the live value, which stays as it is."""
         self.mismatches.setdefault(path, why)
         return live
+
+    def are_renamed(self, live: Sequence[Part], saved: Sequence[Part]) -> bool:
+        """Whether two lists of parameters differ only where a module's load hook has changed the name."""
+        endings = tuple(f".{name}" for name in self.renamed)
+        pairs = zip(live, saved, strict=False)
+        return len(live) == len(saved) and all(
+            one == old or f".{one}".endswith(endings) for one, old in pairs
+        )
 
     def class_for(self, item: Item, live: Any) -> Any:
         """The class that a node names. If there is none, that is noted."""
@@ -288,11 +302,15 @@ class Values:
         elif mode.hint and not mode.module and self._is_unfit(live, item, entry, mode):
             pass
         elif self.targets.shared and item.path in self.targets.shared:
-            return self.targets.fill_if_harmless(live, item, entry)
+            if entry.overlaps or not self.targets.knows_order(item):
+                return self.targets.fill_if_harmless(live, item, entry)
+            return self.targets.make(item, entry, live.device)
         elif self.targets.fill(live, item, entry, tied=mode.module):
             return live
         elif mode.make is None:
-            return self.targets.make(item, entry, live.device, live)
+            return self.targets.make(
+                item, entry, live.device, live, saved_order=self.targets.knows_order(item)
+            )
         return mode.make(item, entry) if mode.make else self.targets.make(item, entry, live.device)
 
     def _is_unfit(self, hint: Any, item: Item, entry: Entry, mode: Mode) -> bool:
@@ -300,8 +318,10 @@ class Values:
         if self.targets.is_reordered(hint, item, entry):  # Kernels round, and fused ones index, by the order.
             return not hint.requires_grad
         # An object's view into something larger, such as its data set, is not ours to write through.
-        plain = mode.make is None and type(hint) is torch.Tensor and not hint.requires_grad
-        return plain and hint.untyped_storage().nbytes() > hint.nbytes
+        if mode.make is not None or type(hint) is not torch.Tensor or hint.requires_grad:
+            return False
+        storage = hint.untyped_storage()
+        return storage.nbytes() > hint.nbytes and storage.data_ptr() not in self.tiled
 
     def _array(self, live: Any, item: Item, mode: Mode) -> Any:
         if isinstance(live, torch.Tensor) and not is_lazy(live):
@@ -397,8 +417,8 @@ class Values:
         members = self.items.members(item)
         old = live if isinstance(live, Mapping) else {}
         # A module's state_dict inside another object's is held to its keys and shapes.
-        of_module = mode.hint and hasattr(old, "_metadata") and not mode.hooked
-        inside = mode._replace(module=True) if mode.hooked and hasattr(old, "_metadata") else mode
+        of_module = mode.hint and hasattr(old, "_metadata")
+        excused = self.excused(mode.owner, old, item) if of_module else ()
         if id(old) in self.kept:
             old = {key: v.detach().clone() if torch.is_tensor(v) else v for key, v in old.items()}
         keys = (
@@ -411,13 +431,15 @@ class Values:
         planned = {}
         for key, member in zip(keys, members.values(), strict=True):
             value = old.get(key, ABSENT)
-            if of_module and value is ABSENT:
+            if key in excused:
+                planned[key] = plan(value, member, mode._replace(module=True))
+            elif of_module and value is ABSENT:
                 self.mismatch(member.path, "is in the checkpoint, but not in the module", None)
             else:
-                planned[key] = plan(value, member, FIXED if of_module and torch.is_tensor(value) else inside)
+                planned[key] = plan(value, member, FIXED if of_module and torch.is_tensor(value) else mode)
         if of_module or not mode.hint:
             for key in old.keys() - planned.keys():
-                if holds(old[key], is_data):
+                if key not in excused and holds(old[key], is_data):
                     planned[key] = self.mismatch(
                         (*path, part_for(key, path)), "is not in the checkpoint", old[key]
                     )
@@ -496,9 +518,20 @@ def _in_torch_form(planned: Any) -> Any:
     loaded = resolve(planned)
     with suppress(KeyError, TypeError, AttributeError):
         names = {name for group in loaded["param_groups"] for name in group["params"]}
-        if names.isdisjoint(loaded["other_state"]):
-            loaded["state"].update(loaded.pop("other_state"))
+        if not names.isdisjoint(loaded["other_state"]):
+            return loaded
+        numbers = set(range(len(names)))
+        if any(isinstance(one, dict) and one.keys() >= numbers for one in loaded["other_state"].values()):
+            _renumber(loaded)  # A table there goes by the parameters' numbers, which must stay.
+        loaded["state"].update(loaded.pop("other_state"))
     return loaded
+
+
+def _renumber(optimizer: dict[str, Any]) -> None:
+    numbers: dict[Any, int] = {}
+    for group in optimizer["param_groups"]:
+        group["params"] = [numbers.setdefault(name, len(numbers)) for name in group["params"]]
+    optimizer["state"] = {numbers[name]: state for name, state in optimizer["state"].items()}
 
 
 def _is_number(item: Item) -> bool:

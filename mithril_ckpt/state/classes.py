@@ -10,6 +10,7 @@ import enum
 import sys
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from itertools import islice
 from types import FunctionType, ModuleType, SimpleNamespace
@@ -36,6 +37,9 @@ def fields_of(instance: Any) -> dict[str, Any]:
     own, slots = state if isinstance(state, tuple) else (state, None)
     fields = {**(own or {}), **(slots or {})}
     fields.pop("__orig_class__", None)  # What `Box[int](...)` notes on its result.
+    for field in dataclasses.fields(instance) if dataclasses.is_dataclass(instance) else ():
+        if not field.init and field.default is not dataclasses.MISSING:  # On the class, until it is set.
+            fields.setdefault(field.name, field.default)
     return fields
 
 
@@ -81,7 +85,8 @@ def reachable(state: Any) -> list[type]:
             seen[id(value)] = value
             if issubclass(type(value), type) and _is_named(value):
                 found.append(value)
-            waiting.extend(one for one in _leads_from(value) if type(one) not in _OPAQUE)
+            with suppress(Exception):  # It may be any object at all, or one that a thread is changing.
+                waiting.extend(one for one in _leads_from(value) if type(one) not in _OPAQUE)
     return found
 
 

@@ -21,7 +21,7 @@ from mithril_ckpt.snapshot.plan import Batch, Sight, look_at
 from mithril_ckpt.state.leaves import DTYPE_NAMES
 from mithril_ckpt.state.meshes import Holders, Meshes, Seat, has_empty_shards, local_patches
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.tensors import PLAIN, check_storable, extent_of, is_dtensor, local_tensor, order_of
 from mithril_ckpt.state.walk import Walk
 
 ALIGN_BYTES = 64
@@ -142,6 +142,8 @@ class Layout:
         # DLPack does not tell uint8 from uint4, nor int8 from int4.
         self._of_bytes = [index for index, dtype in enumerate(self._forms[1]) if dtype.itemsize == 1]
         self._has_complex = any(dtype.is_complex for dtype in set(self._forms[1]))
+        self._extents = np.array(list(map(extent_of, flat.local)), np.int64)
+        self._overlaps = self._find_overlaps(flat)
         self._look_at_memory(flat)
         self._aliases, self._sight = flat.aliases(self._suspects), flat.sight
         self.spreads: list[Spread] = []
@@ -154,6 +156,14 @@ class Layout:
     def _look_at_memory(self, flat: Flat) -> None:
         self._memory, self._suspects = (flat.ids, flat.addresses), flat.suspects()
         self._has_negative = any(map(torch.Tensor.is_neg, flat.local))
+
+    def _find_overlaps(self, flat: Flat) -> set[int]:
+        starts = np.array(flat.addresses, np.int64)
+        order = np.argsort(starts)
+        starts, stops = starts[order], (starts + self._extents)[order]
+        inside = starts[1:] < np.maximum.accumulate(stops)[:-1]
+        around = stops[:-1] > starts[1:]
+        return {*order[1:][inside].tolist(), *order[:-1][around].tolist()}
 
     def fits(self, flat: Flat) -> bool:
         if (flat.leaves, flat.kinds, flat.owned, flat.specs) != self._signature:
@@ -188,6 +198,8 @@ class Layout:
                 for address, shape in zip(flat.addresses, self._forms[0], strict=True)
             ):
                 return False  # A storage was freed.
+            if flat.addresses != self._memory[1] and self._find_overlaps(flat) != self._overlaps:
+                return False
             self._look_at_memory(flat)
         self._sight = flat.sight
         return True
@@ -223,6 +235,7 @@ class Layout:
             if order := order_of(flat.local[index]):
                 entry.order = order
             entry.own_order = scope.optimizer_state and order != scope.parameter_order
+            entry.overlaps = index in self._overlaps
             self.entries.append(entry)
             if place.joined and scope.role == "plain" and self._is_parameter(flat, index):
                 holders = Holders(holders.group, True)

@@ -142,8 +142,13 @@ _ENCODERS: dict[type, Callable[[Any], Node]] = {
 
 
 def _with_seeds(bits: Any) -> dict[str, Any]:
-    seeds = {"seed_seq": bits.seed_seq.state} if type(bits.seed_seq) is np.random.SeedSequence else {}
-    return {**bits.state, **seeds}
+    """Unused seeds from the system are left out: ranks with one stream, as after `jumped`, differ in them."""
+    seeds = bits.seed_seq
+    if type(seeds) is not np.random.SeedSequence:
+        return dict(bits.state)
+    is_drawn = isinstance(seeds.entropy, int) and seeds.entropy >= 1 << 96
+    kept = {} if is_drawn and not seeds.n_children_spawned else {"seed_seq": seeds.state}
+    return {**bits.state, **kept}
 
 
 def _bit_generator(value: Any, state: dict[str, Any]) -> Node:
@@ -226,10 +231,13 @@ def _random(state: Node) -> random.Random:
 
 
 def _bits(state: dict[str, Any]) -> Any:
-    seeds = state.get("seed_seq", {"entropy": UNSAVED_SEED})
+    kind = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])
+    bits = kind(0)
+    bits.state = state
+    # Two generators without saved seeds must not spawn the same streams.
+    seeds = state.get("seed_seq", {"entropy": UNSAVED_SEED, "spawn_key": bits.random_raw(2).tolist()})
     if seeds.get("pool_size", 4) > 1 << 16:
         raise ValueError("its pool of seeds is too large")
-    kind = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])
     bits = kind(np.random.SeedSequence(**seeds))
     bits.state = state
     return bits

@@ -4,8 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from mithril_ckpt.state.meshes import has_empty_shards
+from mithril_ckpt.state.optimizers import parameters_in
 from mithril_ckpt.state.tensors import PLAIN, is_dtensor
 
 OTHER_PARAMS = "other_params"  # Their key in the optimizer's saved state.
@@ -19,6 +21,20 @@ def unheld(parameters: dict[Any, Any], held: Sequence[Any]) -> dict[Any, Any]:
         for (name, parameter), own in zip(parameters.items(), _memory(list(parameters.values())), strict=True)
         if id(parameter) not in ids and (own is None or own not in memory or not own[0])
     }
+
+
+def frozen(optimizers: Sequence[Optimizer]) -> set[int]:
+    """The ids of the parameters that are listed but not stepped, as LoRA's base weights often are.
+
+    An optimizer that has only such parameters is given gradients by hand, so those count as stepped.
+    """
+    found: set[int] = set()
+    for optimizer in optimizers:
+        parameters = parameters_in([optimizer])
+        fixed = [one for one in parameters if isinstance(one, torch.nn.Parameter) and not one.requires_grad]
+        if len(fixed) < len(parameters):
+            found.update(id(one) for one in fixed if not getattr(optimizer, "state", {}).get(one))
+    return found
 
 
 def _memory(tensors: Sequence[Any]) -> Iterable[tuple[int, int] | None]:

@@ -74,6 +74,14 @@ def _order(shape: Shape, strides: Shape) -> Shape:
     return () if order == sorted(order) else tuple(order)
 
 
+def extent_of(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((length - 1) * stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
 def check_storable(tensor: torch.Tensor, path: Path) -> None:
     if tensor.is_meta:
         problem = (

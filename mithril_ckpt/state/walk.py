@@ -2,7 +2,7 @@
 
 import copy
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from mithril_ckpt.state.leaves import encode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.meshes import EVERYONE, Holders
 from mithril_ckpt.state.modules import Survey, glance, metadata_of, parameters_of, state_dict_of
-from mithril_ckpt.state.stepped import OTHER_PARAMS, unheld
+from mithril_ckpt.state.stepped import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
 
@@ -44,7 +44,10 @@ class _Parameters(NamedTuple):
 
 def is_stateful(value: Any) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
-    return not isinstance(value, type) and all(map(callable, methods))
+    try:
+        return not isinstance(value, type) and all(map(callable, methods))
+    except KeyError:  # From a dict whose keys are its attributes.
+        return False
 
 
 def is_instance(value: Any) -> bool:
@@ -75,12 +78,18 @@ class Walk(TreeBuilder):
         self._unsaved: set[int] = set()
         self._waiting: list[tuple[list[Node], list[Any], bool, Path, Scope]] = []
         self._holders: list[tuple[list[Node], Any, Path, Scope]] = []
+        self._engines: list[Path] = []
         self.tree = ["dict", *self._members(state, (), Scope())]
         # Optimizers come last: they take their parameters' names and holders from the modules.
         for node, parts, merged, path, scope in self._waiting:
             node[:] = self._optimizers(parts, merged, path, scope)
         for node, holder, path, scope in self._holders:
             self._add_other_params(node, holder, path, scope)
+        if self._engines and not self._waiting and not self._holders:
+            warn(
+                f"{show(self._engines[0])} is a DeepSpeed engine, and only its weights are saved. The first "
+                "step after a restore may undo them. To resume, add the torch optimizer that it was given."
+            )
 
     def _object(self, value: Any, path: Path, scope: Scope) -> Node:
         if isinstance(value, PerRank):
@@ -99,6 +108,8 @@ class Walk(TreeBuilder):
                 return ["merged", self._modules(value.parts, path, scope)]
             return ["merged", self._later(value.parts, True, path, scope)]
         if isinstance(value, Module):
+            if optimizers.is_deepspeed_trainer(value):
+                self._engines.append(path)
             return self._modules([value], path, scope)
         if not is_stateful(value):
             return None
@@ -199,7 +210,7 @@ class Walk(TreeBuilder):
 
     def _optimizers(self, parts: list[Any], merged: bool, path: Path, scope: Scope) -> Node:
         stepped: list[int] = []
-        everything: list[Any] = []
+        reals: list[Optimizer] = []
         parameters: list[Any] = []
         owners: list[Scope | None] = []
         states, groups, rest = [], [], {}
@@ -208,7 +219,7 @@ class Walk(TreeBuilder):
             own, state = optimizers.parameters_in(real), _state_of(share, path)
             self.optimizers += [one for one in real if one not in self.optimizers]
             stepped += map(id, own)
-            everything += own
+            reals += real
             self.owned.update(map(id, own))
             if share is part:
                 owners += map(self._scopes.get, map(id, own))
@@ -250,7 +261,7 @@ class Walk(TreeBuilder):
                 f"{show(path)} merges optimizers by parameter name, so each parameter must be in one of them "
                 "only, and in a module of the state; add the model, for example as mc.Merged(stages)"
             )
-        other_keys, other_nodes = self._other_params(names, everything, stepped, path, scope)
+        other_keys, other_nodes = self._other_params(self._loose(names, reals, stepped), path, scope)
         if merged:
             name_of = dict(zip(stepped, names, strict=True))
             names = [name_of[id(parameter)] for parameter in parameters]
@@ -267,52 +278,52 @@ class Walk(TreeBuilder):
             keys, nodes = self._members(settings, (*path, "param_groups", index), scope)
             own = names[start : start + len(group["params"])]
             start += len(own)
-            if set(map(type, own)) != {str} or not "".join(map(str, own)).isascii():
-                own = [self._key(name, path) for name in own]
-            group_nodes.append(["dict", [*keys, "params"], [*nodes, ["list", own]]])
+            keys, nodes = [*keys, "params"], [*nodes, self._name_list(own, path)]
+            if not merged and type(group.get("param_names")) is list:
+                keys, nodes = [*keys, "param_names"], [*nodes, self._name_list(group["param_names"], path)]
+            group_nodes.append(["dict", keys, nodes])
         keys, nodes = self._members(rest, path, scope)
         keys = ["state", "param_groups", *keys, *other_keys]
         return ["optimizer", ["dict", keys, [by_name, ["list", group_nodes], *nodes, *other_nodes]]]
 
+    def _name_list(self, names: list[Any], path: Path) -> Node:
+        if set(map(type, names)) == {str} and "".join(names).isascii():
+            return ["list", names[:]]
+        return ["list", [self._key(name, path) for name in names]]
+
     def _add_other_params(self, node: list[Node], holder: Any, path: Path, scope: Scope) -> None:
         """To the node of an object that saves optimizers in its own way."""
-        parameters = optimizers.parameters_in(optimizers.held_by(holder))
-        modules = [one for one in vars(holder).values() if isinstance(one, Module)]
-        ids = list(map(id, parameters))
-        keys, nodes = self._other_params(range(len(ids)), parameters, ids, path, scope, modules)
-        if not keys:
-            return
-        state = node[1]
-        if tag_of(state) not in MAPPINGS or OTHER_PARAMS in state[1]:
-            raise UnsupportedState(
-                f"{show(path)} steps tensors that are nowhere in the state; add their module, or a list "
-                "of them"
+        reals, state = optimizers.held_by(holder), node[1]
+        ids = list(map(id, optimizers.parameters_in(reals)))
+        loose = self._loose(range(len(ids)), reals, ids)
+        # The object saves its own modules, perhaps as copies.
+        modules = [one for one in vars(holder).values() if isinstance(one, Module)] if loose else []
+        loose = unheld(loose, [parameter for module in modules for parameter in module.parameters()])
+        if loose and (tag_of(state) not in MAPPINGS or OTHER_PARAMS in state[1]):
+            warn(
+                f"{show(path)} steps tensors that are nowhere in the state, and its state_dict has no place "
+                "for them. Unless the state has copies of them, add their module, or a list of them."
             )
-        node[1] = [state[0], state[1] + keys, state[2] + nodes, *state[3:]]
+        elif loose:
+            keys, nodes = self._other_params(loose, path, scope)
+            node[1] = [state[0], state[1] + keys, state[2] + nodes, *state[3:]]
 
-    def _other_params(
-        self,
-        names: Iterable[Any],
-        parameters: list[Any],
-        ids: list[int],
-        path: Path,
-        scope: Scope,
-        modules: Sequence[Module] = (),
-    ) -> tuple[list[Node], list[Node]]:
-        """The key and the node, if any, that save what only the optimizer has.
-
-        `modules` are saved by the object that holds them, perhaps as copies.
-        """
+    def _loose(self, names: Iterable[Any], reals: list[Optimizer], ids: list[int]) -> dict[Any, Any]:
+        """By name, what these optimizers step and nothing else in the state holds."""
         if not self._unsaved and all(map(self._scopes.__contains__, ids)):
-            return [], []
+            return {}
         loose = {
             name: parameter
-            for name, parameter, one in zip(names, parameters, ids, strict=True)
+            for name, parameter, one in zip(names, optimizers.parameters_in(reals), ids, strict=True)
             if one not in self._scopes or one in self._unsaved
         }
+        loose = unheld(loose, self.tensors + self.taken_apart)
+        idle = frozen(reals) if loose else ()
+        return {name: parameter for name, parameter in loose.items() if id(parameter) not in idle}
+
+    def _other_params(self, loose: dict[Any, Any], path: Path, scope: Scope) -> tuple[list[Node], list[Node]]:
+        """The key and the node, if any, that save them with their optimizer."""
         keys, nodes = [], []
-        if (loose := unheld(loose, self.tensors + self.taken_apart)) and modules:
-            loose = unheld(loose, [parameter for module in modules for parameter in module.parameters()])
         for name, parameter in loose.items():
             own = (
                 scope if scope.role != "plain" else self._scopes.get(id(parameter), self._shared(scope, None))

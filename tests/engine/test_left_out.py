@@ -1,6 +1,8 @@
 """Whatever a restore or a load leaves out is named, and each cure that it offers works."""
 
+import asyncio
 import dataclasses
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import torch
 from torch import nn, optim
 
 import mithril_ckpt as mc
+from mithril_ckpt.state.classes import reachable
 from tests.support.commands import save_once
 from tests.support.sameness import assert_same
 from tests.support.saved_images import place_of, save, save_ranks
@@ -137,3 +140,28 @@ def test_an_optimizer_that_uses_one_of_our_keys_is_refused_until_it_is_renamed()
         save({"o": optimizer})
     key[0] = "extra"
     assert save({"o": optimizer}).load()["o"]["extra"] == 1
+
+
+def test_generators_with_one_stream_are_equal_whatever_seeds_the_system_gave_them():
+    def jumped(jumps=1):
+        return np.random.Generator(np.random.PCG64(0).jumped(jumps))
+
+    live = jumped(2)
+    save_ranks([{"g": jumped()} for _ in range(2)]).restore({"g": live})
+    assert live.random() == jumped().random()
+    one, other = save({"both": [jumped(1), jumped(2)]}).load()["both"]
+    assert one.spawn(1)[0].random() != other.spawn(1)[0].random()
+
+
+def test_a_field_that_was_still_its_classs_default_is_rolled_back():
+    kind = dataclasses.make_dataclass("Patience", [("bad", int, dataclasses.field(default=0, init=False))])
+    live = kind()
+    images, live.bad = save({"p": live}), 7
+    images.restore({"p": live})
+    assert live.bad == 0
+
+
+def test_the_search_for_classes_passes_over_what_it_cannot_look_into():
+    with closing(asyncio.new_event_loop()) as loop:
+        kind = dataclasses.make_dataclass("Record", [])
+        assert kind in reachable([loop.create_future(), [kind()]])

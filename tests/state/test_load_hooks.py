@@ -1,6 +1,7 @@
 """Where a module's or an optimizer's own load works, a restore does; and a refusal still changes nothing."""
 
 import copy
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from mithril_ckpt.errors import CheckpointWarning, StateMismatch, UnsupportedState
-from mithril_ckpt.state.markers import RNG, Merged
+from mithril_ckpt.state.markers import RNG, Gradients, Merged
 from tests.support.sameness import assert_same
 from tests.support.saved_images import save
 
@@ -280,6 +281,27 @@ def test_a_view_of_part_of_a_weight_does_not_spoil_it(view, still_viewed):
     assert (state["v"] is own) == still_viewed
 
 
+def test_a_copy_with_equal_values_does_not_stay_a_view():
+    saved, live = nn.Linear(3, 3), nn.Linear(3, 3)
+    state = {"m": live, "average": live.weight.detach().flatten()}
+    save({"m": saved, "average": saved.weight.detach().flatten().clone()}).restore(state)
+    live.weight.detach().zero_()
+    assert_same(state["average"], saved.weight.detach().flatten())
+
+
+def test_an_optimizer_and_gradients_follow_the_keys_that_a_hook_renames():
+    def make(kind):
+        model = normed(kind)
+        return {"m": model, "o": optim.Adam(model.parameters()), "g": Gradients(model)}
+
+    old, new = make(nn.utils.weight_norm), make(nn.utils.parametrizations.weight_norm)
+    old["m"](torch.ones(3)).sum().backward()
+    old["o"].step()
+    save(old).restore(new)
+    old["o"].step(), new["o"].step()
+    assert_same(list(new["m"].parameters()), list(old["m"].parameters()))
+
+
 def test_what_an_optimizer_keeps_for_no_parameter_is_loaded_in_torchs_form():
     model = nn.Linear(1, 1)
     saved, fresh = optim.SGD(model.parameters()), optim.SGD(model.parameters())
@@ -292,3 +314,86 @@ def test_a_scalar_tensor_may_have_become_a_number():
     state = {"best": torch.tensor(float("inf"))}
     save({"best": 0.25}).restore(state)
     assert_same(state, {"best": 0.25})
+
+
+@pytest.mark.parametrize("edit", [lambda x: x[0].zero_(), lambda x: x.data.clamp_(0, 0.1), torch.Tensor.neg_])
+def test_a_hook_may_edit_the_state_through_a_view(edit):
+    saved, live, reference = (nn.Linear(3, 3) for _ in range(3))
+    for model in (live, reference):
+        model.register_load_state_dict_pre_hook(lambda _, state, *rest: [edit(state["weight"])].clear())
+    reference.load_state_dict(copy.deepcopy(saved.state_dict()))
+    save({"m": saved}).restore({"m": live})
+    assert_same(live.state_dict(), reference.state_dict())
+
+
+def test_an_objects_views_of_its_flat_buffer_fill_that_buffer():
+    flat = torch.zeros(5)
+    save({"x": Keeping({"a": torch.ones(2), "b": torch.ones(2)})}).restore(
+        {"x": Keeping({"a": flat[:2], "b": flat[2:4]})}
+    )
+    assert flat.tolist() == [1, 1, 1, 1, 0]
+
+
+@pytest.mark.parametrize("layer", [0, 1], ids=["hooked", "plain"])
+@pytest.mark.parametrize("change", [lambda: nn.Linear(2, 3), lambda: nn.Linear(2, 2).bfloat16()])
+def test_a_hooked_module_inside_an_object_is_still_checked(layer, change):
+    def make(*layers):
+        return Holder(nn.Sequential(nn.utils.spectral_norm(layers[0]), layers[1]))
+
+    layers = [nn.Linear(2, 2), nn.Linear(2, 2)]
+    layers[layer] = change()
+    saved, live = make(nn.Linear(2, 2), nn.Linear(2, 2)), make(*layers)
+    images, before = save({"x": saved}), copy.deepcopy(live.state_dict())
+    with pytest.raises(StateMismatch, match=rf"\['{layer}\.bias'\] (has the shape|is bfloat16)"):
+        images.restore({"x": live})
+    assert_same(live.state_dict(), before)
+    with pytest.warns(CheckpointWarning, match="left out"):
+        images.restore({"x": live}, strict=False)
+    assert_same(live.held[1 - layer].state_dict(), saved.held[1 - layer].state_dict())
+
+
+def test_an_objects_other_attributes_are_not_looked_into():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    saved, live = (Holder(nn.Linear(2, 2, bias=bias)) for bias in (True, False))
+    live.settings = Settings(decay=0.9)
+    with pytest.raises(StateMismatch, match="bias"):
+        save({"x": saved}).restore({"x": live})
+    with pytest.raises(UnsupportedState, match="Settings, which cannot be saved"):
+        save({"x": live.settings})
+
+
+def test_a_rehearsal_leaves_no_trace_in_extra_state_or_in_other_hooked_layers():
+    class Noisy(nn.Linear):
+        def __init__(self, seed):
+            super().__init__(2, seed)
+            self.noise, self.sums = torch.Generator().manual_seed(seed), torch.randn(2)
+
+        def get_extra_state(self):
+            return self.noise.get_state(), self.sums
+
+        def set_extra_state(self, state):
+            self.noise.set_state(state[0]), self.sums.copy_(state[1])
+
+    saved, live = (nn.Sequential(Noisy(seed), nn.Linear(2, 2)) for seed in (1, 2))
+    live[1].register_load_state_dict_post_hook(lambda layer, _: [layer.weight.data.neg_()].clear())
+    before = copy.deepcopy(live.state_dict())
+    with pytest.raises(StateMismatch, match="has the shape"):
+        save({"m": saved}).restore({"m": live})
+    assert_same(live.state_dict(), before)
+
+
+def test_a_hook_that_notes_the_new_size_in_its_config_resizes_in_the_real_load_too():
+    class Table(nn.Module):
+        def __init__(self, rows):
+            super().__init__()
+            self.table, self.config = nn.Embedding(rows, 2), SimpleNamespace(rows=rows)
+
+        def _load_from_state_dict(self, state, *rest):
+            if (rows := len(state["table.weight"])) != self.config.rows:
+                self.table, self.config.rows = nn.Embedding(rows, 2), rows
+
+    saved, live = Table(5), Table(3)
+    save({"m": saved}).restore({"m": live})
+    assert_same(live.state_dict(), saved.state_dict())

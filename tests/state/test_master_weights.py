@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch import nn, optim
 
-from mithril_ckpt.errors import CheckpointWarning, StateMismatch, UnsupportedState
+from mithril_ckpt.errors import CheckpointWarning, StateMismatch
 from mithril_ckpt.state.markers import Replicated
 from tests.support.sameness import assert_same
 from tests.support.saved_images import as_revision_0, save
@@ -110,7 +110,7 @@ def test_a_trained_parameter_that_its_module_leaves_out_is_saved():
     assert_same(list(fresh["model"].parameters()), list(running["model"].parameters()))
 
 
-def test_an_optimizer_with_no_place_for_them_is_refused_until_they_are_in_the_state():
+def test_an_optimizer_with_no_place_for_them_is_named_until_they_are_in_the_state():
     class Listed(Nested):
         def state_dict(self):
             return [self.optimizer.state_dict()]
@@ -120,7 +120,7 @@ def test_an_optimizer_with_no_place_for_them_is_refused_until_they_are_in_the_st
 
     running, fresh = MixedPrecision(1, Listed), MixedPrecision(2, Listed)
     running.train(2)
-    with pytest.raises(UnsupportedState, match="nowhere in the state"):
+    with pytest.warns(CheckpointWarning, match="nowhere in the state"):
         save(running.state)
     save(running.state | {"masters": running.masters}).restore(fresh.state | {"masters": fresh.masters})
     assert_same(fresh.train(2), running.train(2))
@@ -145,3 +145,49 @@ def test_an_optimizer_of_its_own_form_restores_from_plain_data():
     running.train(2)
     save(save(running.state).load()).restore(fresh.state)
     assert_same(fresh.train(2), running.train(2))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("plain", [False, True])
+def test_frozen_parameters_that_an_optimizer_only_lists_are_left_alone(plain):
+    def make(**options):
+        base, adapter = nn.Linear(8, 8, **options).requires_grad_(False), nn.Linear(2, 2)
+        return base, {"adapter": adapter, "optim": optim.SGD([*base.parameters(), *adapter.parameters()])}
+
+    (_, running), (base, fresh) = make(device="meta"), make(dtype=torch.bfloat16)
+    images = save({key: one.state_dict() if plain else one for key, one in running.items()})
+    before = base.weight.clone()
+    assert images.restore(fresh) == [] and images.stored_bytes(0) == 24
+    assert_same(base.weight.data, before)
+
+
+def test_masters_that_are_parameters_without_gradients_are_not_taken_for_frozen():
+    saved, live = (nn.Parameter(torch.randn(2), requires_grad=False) for _ in range(2))
+    save({"o": optim.SGD([saved])}).restore({"o": optim.SGD([live])})
+    assert_same(live, saved)
+
+
+def test_a_loader_that_keeps_its_masters_keeps_the_ones_that_are_stepped():
+    class Keeper:
+        def __init__(self):
+            self.masters = [torch.randn(3)]
+            self.optimizer = optim.SGD(self.masters)
+
+        def state_dict(self):
+            return {"masters": self.masters}
+
+        def load_state_dict(self, state):
+            self.masters = state["masters"]
+
+    saved, live = Keeper(), Keeper()
+    save({"x": saved}).restore({"x": live})
+    assert live.masters[0] is live.optimizer.param_groups[0]["params"][0]
+    assert_same(live.masters, saved.masters)
+
+
+@pytest.mark.parametrize("value", [{"floor": 5}, {0: 5}, {0: torch.ones(1)}])
+def test_an_object_may_have_a_key_called_other_params(value):
+    saved, live = (optim.lr_scheduler.StepLR(optim.SGD(nn.Linear(1, 1).parameters()), 2) for _ in range(2))
+    saved.other_params, live.other_params = value, {}
+    save({"s": saved}).restore({"s": live})
+    assert_same(live.other_params, value)
