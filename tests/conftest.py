@@ -10,6 +10,7 @@ from tests.support.agents import kill_agents
 
 pytest_plugins = ["tests.support.processes", "tests.support.frameworks", "tests.support.s3"]
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes looks for kernels there when it is imported.
 # A shell starts a background job with SIGINT ignored, and the tests and their processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 

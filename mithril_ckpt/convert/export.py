@@ -148,7 +148,7 @@ def _write_zarr(selection: Selection, draft: Path) -> None:
 def _write_torch(selection: Selection, draft: Path) -> None:
     owners, by_path = selection.owners(), {tensor.path: tensor for tensor in selection.tensors}
     read_once = cache(selection.strided)
-    state = selection.tree(lambda tensor: read_once(by_path[owners[tensor.path]]))
+    state = selection.tree(lambda tensor: read_once(by_path[owners[tensor.path]]), keep_torchao=True)
     if type(state) in (dict, OrderedDict) and (private := selection.private_keys()):
         state = state if type(state) is OrderedDict else OrderedDict(state)  # A dict takes no attribute.
         setattr(state, NOTE, note_of(private))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of, whole_tensors
+from mithril_ckpt.convert.extras import import_torchao_for
 from mithril_ckpt.convert.step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
@@ -101,11 +102,12 @@ class Selection:
         """Whole, and in the order in memory that it was saved from."""
         return in_order(self.whole(tensor), self.step.saved.order_of(tensor.path))
 
-    def tree(self, stand_in: Callable[[SavedTensor], Any]) -> Any:
+    def tree(self, stand_in: Callable[[SavedTensor], Any], *, keep_torchao: bool = False) -> Any:
         """The selection as `mc.load` gives it, but with `stand_in(tensor)` in the place of each tensor."""
         saved = self.step.saved
         items = Items(SavedState(saved.receipts, saved.manifest, self._read), None)
         values = _Outline(items, {t.path: t for t in self.tensors}, self._prefix, stand_in)
+        values.classes = _Portable(keep_torchao)
         planned = {
             values.key_for(part, (), None): values.plan(None, item, Mode())
             for part in self._prefix[:1] or items.all_keys()
@@ -169,10 +171,17 @@ class Selection:
         self.progress(data.nbytes)
 
 
-class _OnlyNamespaces(Classes):
+class _Portable(Classes):
     """An exported file needs none of the user's classes, whatever this process happens to have imported."""
 
+    def __init__(self, keep_torchao: bool) -> None:
+        super().__init__()
+        self._keep_torchao = keep_torchao
+
     def find(self, name: str, live: Any = None) -> Any:
+        if self._keep_torchao and name.startswith("torchao."):
+            import_torchao_for([name])
+            return super().find(name)
         return _NAMESPACES.get(name)
 
 
@@ -188,7 +197,6 @@ class _Outline(Values):
     ) -> None:
         super().__init__(items, None)
         self._tensors, self._prefix, self._replace = tensors, prefix, stand_in
-        self.classes = _OnlyNamespaces()
         self._builds = False  # Inside a value that is built from its tensors' bytes, such as a sparse one.
 
     def plan(self, live: Any, item: Item, mode: Mode) -> Any:

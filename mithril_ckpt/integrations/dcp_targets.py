@@ -15,11 +15,13 @@ from typing import Any
 import numpy as np
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.stateful import Stateful
+from torch.nn import Module
 
 from mithril_ckpt.state.configs import is_config
 
 # These come back right without a live value, and their owners expect new ones.
 _REPLACED = (deque, set, bytearray, np.ndarray)
+_FIRST = (Module, Stateful)
 
 
 def _states_in(module: ModuleType) -> list[Any]:
@@ -31,11 +33,11 @@ def _states_in(module: ModuleType) -> list[Any]:
 def being_loaded() -> dict[Any, Any] | None:
     """A copy of the containers of the state that `dcp.load` is loading.
 
-    Objects' states come first, so that they keep their memory when another value views it.
+    Modules come first, then other objects, so that they keep their memory when another value views it.
     """
     if not (states := _states_in(state_dict_loader)):
         return None
-    keys = sorted(states[0], key=lambda key: not isinstance(states[-1].get(key), Stateful))
+    keys = sorted(states[0], key=lambda key: [not isinstance(states[-1].get(key), kind) for kind in _FIRST])
     return {key: _copy(states[0][key]) for key in keys}
 
 
@@ -58,7 +60,7 @@ def _mended(ours: Any, given: Any) -> Any:
     keys, mended = {str(key): key for key in given}, {}
     for name, member in ours.items():
         key = keys.get(str(name), name)
-        is_number = {*map(type, key if type(key) is tuple else [key])} == {int}
+        is_number = {*map(type, key if type(key) is tuple else [key])} <= {int, float}
         mended[key if is_number else name] = _mended(member, given.get(key))
     return mended
 

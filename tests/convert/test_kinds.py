@@ -2,6 +2,8 @@
 
 import datetime
 import io
+import subprocess
+import sys
 import warnings
 from argparse import Namespace
 from contextlib import closing
@@ -183,6 +185,20 @@ def test_an_export_keeps_standard_classes_and_names_the_others(tmp_path, root, k
     assert_same(loaded["scaled"]["tensors"]["scale"], torch.tensor(2 / 3))
 
 
+def test_torchaos_tensors_pass_through_a_torch_file_as_themselves(tmp_path):
+    weight = torch.nn.Parameter(torch.randn(64, 64))
+    optimizer = eight_bit_adamw([weight])
+    weight.grad = torch.randn(64, 64)
+    optimizer.step()
+    moment = optimizer.state[weight]["exp_avg"]
+    root = save_once(tmp_path / "run", {"moments": [moment]})
+    for arguments in (("export", root, "out.pt"), ("import", "out.pt", "back")):  # With torchao not imported.
+        subprocess.run([sys.executable, "-m", "mithril_ckpt", *arguments], cwd=tmp_path, check=True)
+    for state in (torch.load(tmp_path / "out.pt"), mc.load(tmp_path / "back")):
+        assert type(state["moments"][0]) is type(moment)
+        assert_same(state["moments"][0].dequantize(), moment.dequantize())
+
+
 def test_a_key_reaches_into_an_object(tmp_path, root):
     for name, key, value in (
         ("a", "args/table", torch.ones(2)),
@@ -268,13 +284,15 @@ def test_shards_that_are_tensor_subclasses(tmp_path):
         assert list(mc.open_zarr(root)["optim/state/0"]) == ["step"]
     stored = {one["name"]: one["stored"] for one in mithril_json("inspect", root)["tensors"]}
     assert (stored["w"], stored["optim/state/0/exp_avg/tensors/codes"]) == ("sharded", "one shard")
-    for kind in ("dcp", "torch"):
-        assert f"{moments}exported as lists" in said("export", root, tmp_path / kind, "--format", kind)[-1]
-    shards = torch.load(tmp_path / "torch")["optim"]["state"][0]["exp_avg"]
+    assert said("export", root, tmp_path / "out.pt") == []
+    assert torch.load(tmp_path / "out.pt")["optim"]["state"][0]["exp_avg"].codes.shape == (64, 256)
+    assert f"{moments}exported as lists" in said("export", root, tmp_path / "dcp", "--format", "dcp")[-1]
+    mithril("import", tmp_path / "dcp", tmp_path / "back", "--trust-pickle")
+    shards = mc.load(tmp_path / "back")["optim"]["state"][0]["exp_avg"]
     assert [(one["patches"][0][0], one["local"]["tensors"]["codes"].shape) for one in shards] == [
         ((0, 0), (32, 256)),
         ((32, 0), (32, 256)),
     ]
     part = "optim/state/0/exp_avg"
     assert "the key above" in attempt("export", root, tmp_path / "part.pt", "--key", f"{part}/tensors").err
-    assert said("export", root, tmp_path / "part.pt", "--key", part)
+    assert said("export", root, tmp_path / "part.pt", "--key", part) == []

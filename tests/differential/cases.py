@@ -22,14 +22,18 @@ import mithril_ckpt as mc
 from tests.differential.draws import Draws
 from tests.differential.facts import facts_of
 from tests.differential.jobs import Job, state_dicts
-from tests.differential.routes import ROUTES, Dcp, DcpFiles, Engine, Reference
+from tests.differential.routes import ROUTES, Dcp, DcpFiles, Engine, Export, Reference
 from tests.differential.values import CLASSES, OF_CLASSES
 
 EXACT, REFUSED, FAILED = "exact", "refused at save", "FAILED"
 NO_TRAINING, NO_REFERENCE = "does not train", "torch.save is not exact"
-# dcp.load reads what the target's state_dict names, and loads strictly. No adapter has a say in that.
-DCP_RAISES = "dcp.load raises with its own files too"
-COMPARED = (EXACT, REFUSED, FAILED)
+# Training is exact, and a warning has named the values whose class the reader could not have.
+CLASSLESS = "exact but for named classes"
+# dcp.load fills what the target's state_dict names, in place. No adapter has a say in that.
+DCP_FAILS = "dcp.load fails with its own files too"
+# The file holds what only a full unpickling can build, which import never does.
+NO_IMPORT = "export says that import will refuse it"
+COMPARED = (EXACT, CLASSLESS, REFUSED, FAILED)
 _STEPS_AFTER = 3
 
 
@@ -79,10 +83,12 @@ def _surroundings():
     try:
         # Tracing takes seconds and leaves nothing in a state. The wrappers of torch.compile are still there.
         with warnings.catch_warnings(action="ignore"), torch.compiler.set_stance("force_eager"):
+            torch.backends.mkldnn.enabled = False  # Its bfloat16 convolutions differ from run to run.
             yield
     finally:
         torch.use_deterministic_algorithms(False)
         torch.set_num_threads(threads)
+        torch.backends.mkldnn.enabled = True
 
 
 def run_case(engine, draws):
@@ -120,25 +126,43 @@ def _run(engine, draws):
     # Facts without effect that the reference loses too, such as an address, are not held against the engine.
     for path in lost:
         del truth[path]
+    if draws.made.get("upgraded"):  # torch gives an optimizer back the names that its model no longer has.
+        truth = {path: fact for path, fact in truth.items() if "param_names" not in path}
     route = ROUTES[draws.one("route", ROUTES, plain=0.15)](engine)
-    try:
-        return _compare(draws, route, saved_at, truth)
-    except Exception as error:
+    verdict, why, error = _attempt(draws, route, saved_at, truth)
+    if error and verdict != REFUSED:
         engine.recover(route.overlap)
-        if isinstance(route, Dcp) and _raises(draws, DcpFiles(engine), saved_at, truth):
-            return DCP_RAISES, _said(error), error
-        return FAILED, _said(error), error
+    if verdict == FAILED and isinstance(route, Dcp):
+        theirs = _attempt(draws, DcpFiles(engine), saved_at, truth)
+        # Where ours is wrong in silence, theirs must be wrong in the same value.
+        if theirs[0] == FAILED and (theirs[2] or (not error and _place(theirs[1]) == _place(why))):
+            verdict = DCP_FAILS
+    return verdict, why, error
 
 
-def _raises(*arguments):
-    try:
-        _compare(*arguments)
-    except Exception:
-        return True
-    return False
+def _place(why):
+    return why.partition(" is ")[0]
 
 
-def _compare(draws, route, saved_at, truth):
+def _attempt(*arguments):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", mc.CheckpointWarning)
+        try:
+            return _compare(*arguments, caught)
+        except Exception as error:
+            foretold = _was_said("`mithril import` refuses it", caught) and "could run code" in str(error)
+            return NO_IMPORT if foretold else FAILED, _said(error), error
+
+
+def _was_said(text, caught):
+    return any(text in str(warning.message) for warning in caught)
+
+
+def _is_of_a_class(path, fact):
+    return path[1] in OF_CLASSES or (isinstance(fact, tuple) and fact[0] in CLASSES)
+
+
+def _compare(draws, route, saved_at, truth, caught):
     # Earlier saves leave the engine with plans for a state that has changed since.
     first = min(1, saved_at) if draws.flag("saved_before", 0.3) else saved_at
     source = Job(draws).train(first)
@@ -148,19 +172,20 @@ def _compare(draws, route, saved_at, truth):
         except mc.UnsupportedState as error:  # The first save of a value that has only now appeared counts.
             return REFUSED, str(error), error
     if wrong := _differing(_go_on(source), truth):
-        return FAILED, f"saving changed the job, in {wrong[0]}"
+        return FAILED, f"saving changed the job, in {wrong[0]}", None
     target = _target(draws, source)
     route.restore(target)
-    if not route.keeps_classes and not draws.made["safe_globals"]:
-        truth = {path: fact for path, fact in truth.items() if path[1] not in OF_CLASSES}
     got = _go_on(target)
-    if wrong := _differing(got, truth):
-        path, effect = (
-            wrong[0],
-            "training" if any(path[0] == "result" for path in wrong) else "only the state",
-        )
-        return FAILED, f"{effect} differs: {path} is {got.get(path, 'absent')!s:.90}, not {truth[path]!s:.90}"
-    return (EXACT,)
+    if not (wrong := _differing(got, truth)):
+        return EXACT, "", None
+    # A reader that is given the classes must use them. Only an export never does.
+    if _was_said("plain data", caught) and (isinstance(route, Export) or not draws.made["safe_globals"]):
+        wrong = [path for path in wrong if not _is_of_a_class(path, truth[path])]
+    if not wrong:
+        return CLASSLESS, "", None
+    path, effect = wrong[0], "training" if any(path[0] == "result" for path in wrong) else "only the state"
+    why = f"{effect} differs: {path} is {got.get(path, 'absent')!s:.90}, not {truth[path]!s:.90}"
+    return FAILED, why, None
 
 
 def plainest(engine, outcome):

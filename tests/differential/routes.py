@@ -69,7 +69,6 @@ class Reference:
 
 class Restore:
     live = True  # Whether the engine sees the objects that it restores into.
-    keeps_classes = True
     overlap = False
     durable = False
 
@@ -110,7 +109,7 @@ class LoadInto(Restore):
 
 
 class Load(Restore):
-    live = keeps_classes = False
+    live = False
     durable = True
 
     def restore(self, job):

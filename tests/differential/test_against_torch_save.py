@@ -1,7 +1,7 @@
 """Wherever `torch.save` and `load_state_dict` resume a job bit for bit, so does each of our routes.
 
-The only other right answer is a refusal at the first save. A failure names its seed, and
-`python -m tests.differential.cases SEED` replays it.
+The other right answers are a refusal at the first save, and a warning that names a lost class.
+A failure names its seed, and `python -m tests.differential.cases SEED` replays it.
 """
 
 import itertools
@@ -13,14 +13,15 @@ import pytest
 import torch
 
 from tests.differential import routes
-from tests.differential.cases import COMPARED, EXACT, FAILED, REFUSED, plainest, run_case, tally
+from tests.differential.cases import CLASSLESS, COMPARED, EXACT, FAILED, REFUSED, plainest, run_case, tally
 from tests.differential.draws import Draws
 from tests.differential.optimizers import LIBRARIES, NEED_A_PROCESS_GROUP
 
 LONG = os.environ.get("MITHRIL_LONG") == "1"
 CASES = 2000 if LONG else 80
-# Some of pytorch_optimizer's keep objects of their own classes in their state.
-KNOWN_REFUSALS = re.compile(r"holds a pytorch_optimizer\.")
+# Some of pytorch_optimizer's keep objects of their own classes in their state. torchft's transport has no
+# live state to take a class from.
+KNOWN_REFUSALS = re.compile(r"holds a pytorch_optimizer\.|a replica finds no class by its name")
 CHANNELS_LAST = {"block0": "conv2d", "layout": "channels_last", "kernel": "fused", "saved_at": 3}
 
 
@@ -32,7 +33,10 @@ def engine(tmp_path, monkeypatch):
 
 
 def is_right(outcome):
-    return outcome.verdict == EXACT or (outcome.verdict == REFUSED and KNOWN_REFUSALS.search(outcome.why))
+    if outcome.verdict != REFUSED:
+        return outcome.verdict in (EXACT, CLASSLESS)
+    is_listed = outcome.draws.made["safe_globals"] and "add_safe_globals" in outcome.why
+    return KNOWN_REFUSALS.search(outcome.why) and not is_listed
 
 
 def plain(**fixed):
@@ -75,6 +79,25 @@ def test_every_optimizer(engine, library):
 @pytest.mark.parametrize("route", routes.ROUTES)
 def test_channels_last_with_a_fused_optimizer(engine, route):
     outcome = run_case(engine, plain(**CHANNELS_LAST, route=route, held="optim"))
+    assert outcome.verdict == EXACT, outcome
+
+
+@pytest.mark.parametrize(
+    "fixed",
+    [
+        {"anchor": True},
+        {"anchor": True, "saved_at": 3, "route": "dcp"},
+        {"best": True, "library": "bitsandbytes", "layout": "reversed"},
+        {"groups": "named", "library": "bitsandbytes", "route": "load"},
+        {"optimizer_wrapper": "TRAC", "route": "load"},
+        {"library": "pytorch_optimizer", "optimizer": "AggMo", "route": "dcp"},
+        {"block0": "torchao_int8", "route": "export"},
+        {"library": "torchao", "route": "import"},
+    ],
+    ids=lambda fixed: "-".join(f"{name}={choice}" for name, choice in fixed.items()),
+)
+def test_rare_jobs(engine, fixed):
+    outcome = run_case(engine, plain(**fixed))
     assert outcome.verdict == EXACT, outcome
 
 

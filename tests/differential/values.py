@@ -11,6 +11,7 @@ from pathlib import PosixPath
 import numpy as np
 import torch
 from omegaconf import OmegaConf
+from pytorch_optimizer.optimizer.scion import LMONorm
 
 
 class Phase(enum.Enum):
@@ -62,11 +63,11 @@ PLAIN = {
     ],
     "stream": _stream,
 }
-# Where no live value gives the class, these come back as plain data unless it is among the safe globals.
+# Where nothing gives the class, these come back as plain data, with a warning.
 OF_CLASSES = {
     "dataclass": lambda n: Progress(n, list(Phase)[n % 3], Shape(n, (n, 2)), torch.full((2,), n / 3)),
     "enum": lambda n: [list(Phase)[n % 3], Level(n % 2)],
     "omegaconf": lambda n: OmegaConf.create({"lr": n / 10, "model": {"dims": [n, 2]}, "peak": "${lr}"}),
 }
 VALUES = PLAIN | OF_CLASSES
-CLASSES = [Phase, Level, Shape, Progress]
+CLASSES = [Phase, Level, Shape, Progress, LMONorm]
