@@ -8,6 +8,7 @@ the state that it was given moves to memory of its own, and so do the views that
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from contextlib import nullcontext
+from functools import cache
 from typing import Any
 
 import torch
@@ -33,6 +34,12 @@ def loading(path: Path, load: Callable[[Any], Any], state: Any, filled: Collecti
             f"This came from {show(path)}.load_state_dict, during a restore that is now incomplete."
         )
         raise
+
+
+@cache
+def _writes(name: str) -> bool:
+    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
+    return in_place or name in _WRITING_OPERATORS
 
 
 def _memory(value: Any) -> int | None:
@@ -63,10 +70,20 @@ class _Guard(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-        written = kwargs.get("out")
-        if in_place or name in _WRITING_OPERATORS:
-            written = args[0] if args else kwargs.get("tensor")
+        if _writes(name):
+            args = self._before_writing(args[0] if args else kwargs.get("tensor"), name, args)
+        elif "out" in kwargs:
+            self._before_writing(kwargs["out"], name, args)
+        result = func(*args, **kwargs)
+        views = result if type(result) in (list, tuple) else [result]
+        if views and type(views[0]) is torch.Tensor and args:
+            own = self.lent.get(memory := _memory(args[0]), {})
+            if id(args[0]) in own:
+                own.update((id(view), view) for view in views if _memory(view) == memory)
+        return result
+
+    def _before_writing(self, written: Any, name: str, args: Any) -> Any:
+        """The arguments to go on with. A write through a handle is meant for the state, and moves nothing."""
         for target in written if isinstance(written, list | tuple) else [written]:
             if (memory := _memory(target)) not in self.lent or id(target) in self.lent[memory]:
                 continue
@@ -76,8 +93,4 @@ class _Guard(TorchFunctionMode):
                 args = (target, args[1].clone(), *args[2:])
             for handle in self.lent.pop(memory).values():
                 handle.data = handle.clone()
-        result = func(*args, **kwargs)
-        if args and id(args[0]) in self.lent.get(memory := _memory(args[0]), ()):
-            views = result if isinstance(result, list | tuple) else [result]
-            self.lent[memory].update((id(view), view) for view in views if _memory(view) == memory)
-        return result
+        return args

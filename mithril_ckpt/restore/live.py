@@ -16,6 +16,7 @@ from mithril_ckpt.state import configs
 from mithril_ckpt.state.classes import fields_of
 from mithril_ckpt.state.leaves import UNSAVED_SEED, EnumFinder, NotALeaf, decode_whole, encode_whole
 from mithril_ckpt.state.markers import Gradients, Merged, PerRank, Replicated
+from mithril_ckpt.state.tensors import PLAIN
 from mithril_ckpt.state.walk import is_instance, is_stateful
 
 _SCALARS = frozenset({type(None), bool, int, float, str})
@@ -74,6 +75,8 @@ def is_owner(value: Any) -> bool:
 def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 8) -> bool:
     if type(value) in _SCALARS:
         return False
+    if type(value) in PLAIN:
+        return wanted(value)
     if isinstance(value, PerRank | Replicated):
         return holds(value.value, wanted, depth)
     if is_instance(value):

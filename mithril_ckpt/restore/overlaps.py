@@ -6,23 +6,23 @@ so the saved values settle it once they have landed.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
+from msgspec import Struct
 
 from mithril_ckpt.format.tree import Path
 from mithril_ckpt.state.tensors import extent_of
 
 
-class Filled(NamedTuple):
+class Filled(Struct, gc=False):
     address: int
     tensor: torch.Tensor
     path: Path | None  # None for a module's, which never gives way.
 
 
 def _stops(filled: Sequence[Filled]) -> list[int]:
-    return [address + extent_of(tensor) for address, tensor, _ in filled]
+    return [one.address + extent_of(one.tensor) for one in filled]
 
 
 def overlapping(filled: Sequence[Filled]) -> set[Path]:

@@ -4,6 +4,7 @@ This runs in every `save`, so a long run of tensors is compared with what the la
 and its description is reused.
 """
 
+import copy
 import enum
 import keyword
 from abc import ABC, abstractmethod
@@ -257,10 +258,14 @@ class TreeBuilder(ABC):
         signature, mark = ("members", keys, scope), len(self.leaves)
         if run and (memo := self._recall(path, signature, values)):
             return memo.node  # type: ignore[no-any-return]
-        nodes = [self._key(key, path) for key in keys]
-        parts = list(map(part_of, nodes))
-        if len(set(parts)) < len(parts):
-            raise UnsupportedState(f"{show(path)} has several keys that cannot be told apart, such as NaN")
+        nodes = parts = keys
+        if set(map(type, keys)) != {str} or not "".join(keys).isascii():
+            nodes = [self._key(key, path) for key in keys]
+            parts = list(map(part_of, nodes))
+            if len(set(parts)) < len(parts):
+                raise UnsupportedState(
+                    f"{show(path)} has several keys that cannot be told apart, such as NaN"
+                )
         pair = [nodes, [self._visit(v, (*path, part), scope) for part, v in zip(parts, values, strict=True)]]
         if run and self._listed_only(values, mark):
             self.memos[path] = Memo(signature, self.leaves[mark:], pair)
@@ -273,5 +278,17 @@ class TreeBuilder(ABC):
                 next((name for name, kind in FACTORIES.items() if kind is mapping.default_factory), None)
             )
         elif hasattr(mapping, "_metadata"):
-            node.append(self._encode(encode_whole, mapping._metadata, path))
+            node.append(self._metadata(mapping._metadata, path))
+        return node
+
+    def _metadata(self, metadata: Any, path: Path) -> Node:
+        """That of a module's `state_dict`: a dict for each layer, which seldom holds more than a version."""
+        own = (*path, ("_metadata",))
+        if type(metadata) is OrderedDict and (memo := self._recall(own, metadata, ())):
+            return memo.node
+        node = self._encode(encode_whole, metadata, path)
+        if type(metadata) is OrderedDict and all(
+            type(one) is dict and set(map(type, one.values())) <= {int} for one in metadata.values()
+        ):
+            self.memos[own] = Memo(copy.deepcopy(metadata), [], node)
         return node

@@ -9,6 +9,7 @@ import torch
 from torch import nn, optim
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+import mithril_ckpt as mc
 from mithril_ckpt.errors import CheckpointWarning, StateMismatch, UnsupportedState
 from mithril_ckpt.state.markers import RNG, Gradients, Merged
 from tests.support.sameness import assert_same
@@ -397,3 +398,12 @@ def test_a_hook_that_notes_the_new_size_in_its_config_resizes_in_the_real_load_t
     saved, live = Table(5), Table(3)
     save({"m": saved}).restore({"m": live})
     assert_same(live.state_dict(), saved.state_dict())
+
+
+def test_a_state_dicts_versions_are_saved_as_they_are_now(tmp_path):
+    state = {"m": nn.Linear(1, 1).state_dict()}
+    with mc.Checkpointer(tmp_path) as ckpt:
+        for step, version in enumerate([1, 1, 2]):
+            state["m"]._metadata[""]["version"] = version
+            ckpt.save(step, state, durable=True).wait("remote")
+            assert mc.load(tmp_path, step)["m"]._metadata == {"": {"version": version}}
