@@ -1,6 +1,6 @@
 """Finds the tensors that an optimizer steps and nothing else in the state holds, such as master weights."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,13 @@ OTHER_PARAMS = "other_params"  # Their key in the optimizer's saved state.
 
 def unheld(parameters: dict[Any, Any], held: Sequence[Any]) -> dict[Any, Any]:
     """Those of `parameters` that are not among `held`, nor share their memory as a `state_dict`'s do."""
-    ids, memory = set(map(id, held)), set(_memory(held))
+    if _are_all_held(list(parameters.values()), held):
+        return {}
+    ids, memory = set(map(id, held)), set(map(_memory_of, held))
     return {
         name: parameter
-        for (name, parameter), own in zip(parameters.items(), _memory(list(parameters.values())), strict=True)
-        if id(parameter) not in ids and (own is None or own not in memory or not own[0])
+        for name, parameter in parameters.items()
+        if id(parameter) not in ids and ((own := _memory_of(parameter)) not in memory or not (own and own[0]))
     }
 
 
@@ -37,15 +39,17 @@ def frozen(optimizers: Sequence[Optimizer]) -> set[int]:
     return found
 
 
-def _memory(tensors: Sequence[Any]) -> Iterable[tuple[int, int] | None]:
-    if set(map(type, tensors)) <= PLAIN:
-        try:
-            return list(
-                zip(map(torch.Tensor.data_ptr, tensors), map(torch.Tensor.numel, tensors), strict=True)
-            )
-        except RuntimeError:  # A sparse one.
-            pass
-    return map(_memory_of, tensors)
+def _are_all_held(parameters: list[Any], held: Sequence[Any]) -> bool:
+    """The usual case, settled in C loops. False also where that cannot tell."""
+    if not parameters or not {*map(type, held), *map(type, parameters)} <= PLAIN:
+        return not parameters
+    try:
+        by_address = dict(zip(map(torch.Tensor.data_ptr, held), held, strict=True))
+        by_address.pop(0, None)
+        twins = map(by_address.__getitem__, map(torch.Tensor.data_ptr, parameters))
+        return list(map(torch.Tensor.numel, twins)) == list(map(torch.Tensor.numel, parameters))
+    except (KeyError, RuntimeError):  # The second is a sparse one's.
+        return False
 
 
 def _memory_of(tensor: Any) -> tuple[int, int] | None:

@@ -4,6 +4,7 @@ import copy
 import weakref
 from collections.abc import Iterable, Mapping
 from itertools import chain
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch.nn import Module
@@ -20,6 +21,8 @@ from mithril_ckpt.state.modules import Survey, glance, metadata_of, parameters_o
 from mithril_ckpt.state.stepped import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
+
+_learns = attrgetter("requires_grad")
 
 
 class Hidden:
@@ -317,9 +320,10 @@ class Walk(TreeBuilder):
             for name, parameter, one in zip(names, optimizers.parameters_in(reals), ids, strict=True)
             if one not in self._scopes or one in self._unsaved
         }
-        loose = unheld(loose, self.tensors + self.taken_apart)
-        idle = frozen(reals) if loose else ()
-        return {name: parameter for name, parameter in loose.items() if id(parameter) not in idle}
+        if not all(map(_learns, loose.values())):
+            idle = frozen(reals)
+            loose = {name: parameter for name, parameter in loose.items() if id(parameter) not in idle}
+        return unheld(loose, self.tensors + self.taken_apart)
 
     def _other_params(self, loose: dict[Any, Any], path: Path, scope: Scope) -> tuple[list[Node], list[Node]]:
         """The key and the node, if any, that save them with their optimizer."""
