@@ -19,7 +19,7 @@ from mithril_ckpt.convert.extras import import_torchao_for, require
 from mithril_ckpt.convert.private import NOTE, marked, paths_in
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.state.markers import PerRank
-from mithril_ckpt.state.modules import WRAPPER_NAMES
+from mithril_ckpt.state.modules import without_wrappers
 
 _TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 # What a weights-only load may build besides its own list. None of these acts on what it is given.
@@ -178,7 +178,7 @@ def _canonical(value: Any, prefix: str) -> Any:
     """With weights under the names that the engine gives them, whatever wrapped the model."""
 
     def rename(name: str) -> str:
-        return ".".join(part for part in name.split(".") if part not in WRAPPER_NAMES).removeprefix(prefix)
+        return without_wrappers(name).removeprefix(prefix)
 
     if isinstance(value, PerRank):
         return PerRank(_canonical(value.value, prefix))

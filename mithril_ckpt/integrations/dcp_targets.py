@@ -15,13 +15,12 @@ from typing import Any
 import numpy as np
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.stateful import Stateful
-from torch.nn import Module
 
+from mithril_ckpt.restore.live import module_states
 from mithril_ckpt.state.configs import is_config
 
 # These come back right without a live value, and their owners expect new ones.
 _REPLACED = (deque, set, bytearray, np.ndarray)
-_FIRST = (Module, Stateful)
 
 
 def _states_in(module: ModuleType) -> list[Any]:
@@ -37,8 +36,11 @@ def being_loaded() -> dict[Any, Any] | None:
     """
     if not (states := _states_in(state_dict_loader)):
         return None
-    keys = sorted(states[0], key=lambda key: [not isinstance(states[-1].get(key), kind) for kind in _FIRST])
-    return {key: _copy(states[0][key]) for key in keys}
+    state, given = states[0], states[-1]
+    keys = sorted(
+        state, key=lambda key: (not module_states(state[key]), not isinstance(given.get(key), Stateful))
+    )
+    return {key: _copy(state[key]) for key in keys}
 
 
 def as_given(state: dict[Any, Any]) -> dict[Any, Any]:

@@ -2,7 +2,7 @@
 
 import io
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import msgspec
@@ -16,6 +16,7 @@ from mithril_ckpt.state import configs
 from mithril_ckpt.state.classes import fields_of
 from mithril_ckpt.state.leaves import UNSAVED_SEED, EnumFinder, NotALeaf, decode_whole, encode_whole
 from mithril_ckpt.state.markers import Gradients, Merged, PerRank, Replicated
+from mithril_ckpt.state.modules import without_wrappers
 from mithril_ckpt.state.tensors import PLAIN
 from mithril_ckpt.state.walk import is_instance, is_stateful
 
@@ -95,6 +96,18 @@ def module_states(value: Any, depth: int = 4) -> dict[int, Any]:
         return {id(value): value}
     inside = (module_states(member, depth - 1) for member in value.values()) if depth else ()
     return {key: state for found in inside for key, state in found.items()}
+
+
+def as_named_in(live: Mapping[Any, Any], keys: Iterable[Any]) -> list[Any]:
+    """Keys of a module's `state_dict`, with the names that the live module's wrappers add, and no others."""
+    keys = list(keys)
+    if live.keys() >= set(keys):
+        return keys
+    own = {without_wrappers(key): key for key in live if type(key) is str}
+    named = [
+        key if key in live or type(key) is not str else own.get(without_wrappers(key), key) for key in keys
+    ]
+    return named if len(set(named)) == len(keys) else keys
 
 
 def modules_of(owner: Any) -> list[torch.nn.Module]:

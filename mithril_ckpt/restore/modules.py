@@ -16,7 +16,7 @@ from mithril_ckpt.restore.bitsandbytes import SETTINGS, load_scales
 from mithril_ckpt.restore.guard import loading
 from mithril_ckpt.restore.items import Item
 from mithril_ckpt.restore.later import ABSENT, FIXED, HINT, Later, Mode, resolve
-from mithril_ckpt.restore.live import part_for
+from mithril_ckpt.restore.live import as_named_in, part_for
 from mithril_ckpt.restore.rehearsal import keep_module
 from mithril_ckpt.restore.targets import difference
 from mithril_ckpt.restore.values import Values
@@ -76,7 +76,8 @@ def plan_modules(values: Values, live: Any, modules: list[Module], item: Item) -
 
 def excused_keys(values: Values, modules: list[Module], hint: Mapping[Any, Any], item: Item) -> set[Any]:
     """The keys of `hint` and `item` that may differ, because the module whose state this is sees to them."""
-    saved = values.items.members(item)
+    members = values.items.members(item)
+    saved = dict(zip(as_named_in(hint, members), members.values(), strict=True))
     if saved.keys() == hint.keys() and all(_fits(values, hint[key], one) for key, one in saved.items()):
         return set()
     for module in modules:

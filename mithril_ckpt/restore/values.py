@@ -33,6 +33,7 @@ from mithril_ckpt.restore.later import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import (
     GENERATOR_SETTERS,
     algorithm_of,
+    as_named_in,
     filler_of,
     holds,
     is_data,
@@ -50,6 +51,7 @@ from mithril_ckpt.state.classes import Classes, cure_for, has_fields, short_name
 from mithril_ckpt.state.composites import put_together
 from mithril_ckpt.state.leaves import decode_whole
 from mithril_ckpt.state.markers import RNG, PerRank, Replicated
+from mithril_ckpt.state.modules import metadata_of, without_wrappers
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor
 from mithril_ckpt.state.tree import FACTORIES
@@ -428,6 +430,7 @@ class Values:
         )
         if path in self.mismatches:
             return Later(lambda: live)
+        keys = as_named_in(old, keys) if of_module else keys
         planned = {}
         for key, member in zip(keys, members.values(), strict=True):
             value = old.get(key, ABSENT)
@@ -449,6 +452,11 @@ class Values:
             name = node[3] if len(node) > 3 and type(node[3]) is str else ""
             result.default_factory = getattr(live, "default_factory", None) or FACTORIES.get(name)
         metadata = decode_whole(node[3], path) if kind is OrderedDict and len(node) > 3 else None
+        if of_module and isinstance(metadata, dict):
+            saved = {without_wrappers(str(name)): one for name, one in metadata.items()}
+            for name in metadata_of(live).keys() - metadata.keys():
+                if (bare := without_wrappers(str(name))) in saved:
+                    metadata[name] = saved[bare]
 
         def build() -> Any:
             values = {key: resolve(value) for key, value in planned.items()}

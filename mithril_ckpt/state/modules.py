@@ -20,6 +20,10 @@ _SELF_HIDING = frozenset({"_checkpoint_wrapped_module", "_fsdp_wrapped_module"})
 WRAPPER_NAMES = _SELF_HIDING | {"_orig_mod"}
 
 
+def without_wrappers(key: str) -> str:
+    return ".".join(name for name in key.split(".") if name not in WRAPPER_NAMES)
+
+
 @cache
 def _keeps_vars(kind: type[Module]) -> bool:
     parameters = inspect.signature(kind.state_dict).parameters.values()
@@ -183,17 +187,24 @@ class Survey:
         prefix = max((one for one in self._raw_prefixes if f"{key}.".startswith(one)), key=len)
         return (self._raw_prefixes[prefix] + key[len(prefix) :]).removesuffix(".")
 
-    def canonical(self, key: Any) -> Any:
+    def metadata_keys(self, key: Any) -> list[Any]:
+        """A wrapper that hides from a `state_dict`'s keys still looks for its own name in `_metadata`."""
+        return [self.canonical(key), self.canonical(key, _SELF_HIDING)]
+
+    def canonical(self, key: Any, but: frozenset[str] = frozenset()) -> Any:
         """A `state_dict` key, or a key of its `_metadata`, without the names that wrappers add."""
         if not self._renames or type(key) is not str:
             return key
-        prefix, unwrapped = "", None
+        prefix, unwrapped, names = "", None, []
         for name in key.split("."):
             if name == "module" and prefix in self._wrapped and unwrapped != prefix:
                 unwrapped = prefix
             elif name not in WRAPPER_NAMES:
                 prefix += name + "."
-        return prefix[:-1]
+                names.append(name)
+            elif name in but:
+                names.append(name)
+        return ".".join(names)
 
     def member(self, key: Any, value: Any) -> Member | None:
         """A tensor that a hook made up is taken for a parameter of the DDP wrapper around it, if any."""

@@ -194,7 +194,8 @@ class Walk(TreeBuilder):
             parameters.unsaved.update(
                 one for one, name in survey.parameter_names.items() if name not in values
             )
-            metadata.update((survey.canonical(name), one) for name, one in metadata_of(state).items())
+            for name, one in metadata_of(state).items():
+                metadata.update(dict.fromkeys(survey.metadata_keys(name), one))
         if not all(isinstance(one, dict) for one in metadata.values()):
             raise UnsupportedState(f"the _metadata of {show(path)}'s state_dict must hold only dicts")
         node = ["ordered", keys, nodes, self._encode(encode_whole, metadata, path)]

@@ -128,6 +128,12 @@ def _run(engine, draws):
         del truth[path]
     if draws.made.get("upgraded"):  # torch gives an optimizer back the names that its model no longer has.
         truth = {path: fact for path, fact in truth.items() if "param_names" not in path}
+    if draws.made["library"] == "bitsandbytes":
+        # Its step reorders the weights. A gradient follows the live weight, and a live copy keeps its order.
+        following = ["gradients"] if draws.made["target"] == "fresh" else ["gradients", "best"]
+        truth = {
+            path: fact for path, fact in truth.items() if path[-1] != "<order>" or path[1] not in following
+        }
     route = ROUTES[draws.one("route", ROUTES, plain=0.15)](engine)
     verdict, why, error = _attempt(draws, route, saved_at, truth)
     if error and verdict != REFUSED:

@@ -93,6 +93,9 @@ def test_channels_last_with_a_fused_optimizer(engine, route):
         {"library": "pytorch_optimizer", "optimizer": "AggMo", "route": "dcp"},
         {"block0": "torchao_int8", "route": "export"},
         {"library": "torchao", "route": "import"},
+        {"block0": "dynamic_int8", "wrapper0": "checkpointed", "route": "load"},
+        {"block0": "pruned", "wrapper0": "compiled", "held": "model,optim,schedule", "route": "import"},
+        {"anchor": True, "held": "model,optim,schedule", "route": "dcp"},
     ],
     ids=lambda fixed: "-".join(f"{name}={choice}" for name, choice in fixed.items()),
 )
