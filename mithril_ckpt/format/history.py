@@ -10,6 +10,8 @@ crash, stored at a stop or at `close`, pinned or flushed.
 
     The tip                        Always stays. If it is a finished run's last, it is one of `keep`
     A step that is not extra       The newest `keep` of them stay
+    Extra steps since the last     The newest `keep` of them stay, so that the tip has a recent fallback
+      that was not
     Any other extra step           Stays only to fill up `keep`, newest first
     A superseded step              Stays until it is older than all of those
     An unfinished step             May be a scheduled one on its way, so it stays as long as that would;
@@ -17,7 +19,7 @@ crash, stored at a stop or at `close`, pinned or flushed.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
@@ -94,7 +96,7 @@ def expired(
         return []
     tip = present[0]
     counted = list(islice((s for s in present if (s == tip and is_final(s)) or not is_extra(s)), keep))
-    kept = {tip, *counted}
+    kept = {tip, *counted, *takewhile(is_extra, present[:keep])}
     kept.update([snapshot for snapshot in present if snapshot not in kept][: max(0, keep - len(kept))])
     oldest = min(kept)
     older = {*present, *(snapshot for snapshot in committed if snapshot < oldest)} - kept

@@ -72,10 +72,14 @@ def test_crashes_neither_cost_the_scheduled_steps_nor_pile_up(tmp_path, launch):
     root, options = tmp_path / "run", {"remote_every": 50, "local_every": 10, "local_dir": tmp_path / "nvme"}
     finish(root, [50, 100, 150], **options)
     local = local_folder(tmp_path / "nvme")
-    for steps in ([170, 180, 190, 191, 192], [193, 194, 195], [196, 197, 198]):
+    for steps, rescued in [
+        ([170, 180, 190, 191, 192], [191, 192]),
+        ([193, 194, 195], [192, 194, 195]),
+        ([196, 197, 198], [195, 197, 198]),
+    ]:
         crash(trained(launch, root, steps, **options))
-        eventually(lambda last=steps[-1]: committed(root) == [50, 100, 150, last])
-        eventually(lambda last=steps[-1]: committed(local) == [170, 180, 190, last])
+        eventually(lambda rescued=rescued: committed(root) == [50, 100, 150, *rescued])
+        eventually(lambda rescued=rescued: committed(local) == [170, 180, 190, *rescued])
     assert_holds(mc.load(root), 198)
     finish(root, [199, 200], **options)
     assert (committed(root), committed(local)) == ([100, 150, 200], [180, 190, 200])
@@ -86,15 +90,15 @@ def test_preemptions_do_not_cost_the_scheduled_steps(tmp_path, launch, durable):
     finish(tmp_path, [50, 100, 150], remote_every=50)
     for step in (160, 170):
         trained(launch, tmp_path, [], remote_every=50).call(stop, step, durable)
-        assert committed(tmp_path) == [50, 100, 150, step]
+        assert committed(tmp_path) == [50, 100, 150, *range(160, step + 1, 10)]
     finish(tmp_path, [200], remote_every=50)
     assert committed(tmp_path) == [100, 150, 200]
 
 
 def test_a_finished_run_has_keep_steps_and_its_last_gives_way_when_it_goes_on(tmp_path):
-    for steps, left in (([50, 100, 150, 160], 160), ([170], 170), ([180, 200], 200)):
+    for steps, left in (([50, 100, 150, 160], [160]), ([170], [160, 170]), ([180, 200], [200])):
         finish(tmp_path, steps, remote_every=50)
-        assert committed(tmp_path) == [100, 150, left]
+        assert committed(tmp_path) == [100, 150, *left]
 
 
 def save_until_stored(me, root, count):
@@ -112,7 +116,7 @@ def test_the_steps_of_a_timed_schedule_outlast_a_crash(tmp_path, launch):
     trainer.call(close_run)
     timed = committed(tmp_path)
     crash(trained(launch, tmp_path, range(last + 1, last + 4), remote_every=timedelta(hours=1)))
-    eventually(lambda: committed(tmp_path) == [*timed, last + 3])
+    eventually(lambda: committed(tmp_path) == [*timed, last + 2, last + 3])
 
 
 def test_durable_steps_count_and_flushed_or_pinned_ones_do_not(tmp_path):
@@ -123,15 +127,15 @@ def test_durable_steps_count_and_flushed_or_pinned_ones_do_not(tmp_path):
             assert mithril_json("flush", tmp_path)["copied"]
         save_steps(ckpt, [7])
         ckpt.pin(7, "best")
-        eventually(lambda: committed(tmp_path) == [2, 3, 4, 7])
+        eventually(lambda: committed(tmp_path) == [2, 3, 4, 5, 6, 7])
         save_steps(ckpt, [8], durable=True)
     assert committed(tmp_path) == [3, 4, 7, 8]
 
 
-def test_gc_thins_the_rescued_steps_first(tmp_path, launch):
+def test_gc_counts_rescued_steps_apart(tmp_path, launch):
     crash(trained(launch, tmp_path, [50, 100, 150, 197, 198], remote_every=50, keep=None))
     assert committed(tmp_path) == [50, 100, 150, 197, 198]
-    for keep, left in ((4, [50, 100, 150, 198]), (3, [100, 150, 198]), (1, [198])):
+    for keep, left in ((4, [50, 100, 150, 197, 198]), (3, [100, 150, 197, 198]), (1, [198])):
         mithril("gc", tmp_path, "--keep", keep, "--delete", "--grace", 0)
         assert committed(tmp_path) == left
 

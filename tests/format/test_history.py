@@ -50,9 +50,10 @@ def test_extra_steps_take_no_scheduled_steps_place():
         return [snapshot.step for snapshot in found]
 
     assert gone([50, 100, 150, 197, 198, 200], keep=3) == [50, 197, 198]
-    assert gone([50, 100, 150, 197, 198], keep=3) == [197]
-    assert gone([50, 100, 150, 197, 198], keep=3, is_final=lambda s: s.step == 198) == [50, 197]
-    assert gone([50, 61, 62, 63], keep=3) == [61]
+    assert gone([50, 100, 150, 197, 198], keep=3) == []
+    assert gone([50, 100, 150, 195, 196, 197, 198], keep=3) == [195]
+    assert gone([50, 100, 150, 197, 198], keep=3, is_final=lambda s: s.step == 198) == [50]
+    assert gone([50, 61, 62, 63, 64], keep=3) == [61]
     assert gone([52], [50], keep=1) == []  # A rescue stores its newest step first.
 
 
