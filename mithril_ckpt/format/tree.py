@@ -55,6 +55,11 @@ def tag_of(node: Node) -> str:
     return node[0] if node and type(node[0]) is str else "?"
 
 
+def to_agree_on(node: Node) -> Node:
+    """Ranks whose NumPy generators have one stream may still differ in what those would spawn."""
+    return node[:2] if tag_of(node) == "numpy_generator" else node
+
+
 def inner(node: Node, path: Path) -> Node:
     if len(node) < 2:
         raise malformed(path, f"{node[0]} wraps nothing")

@@ -23,6 +23,7 @@ from mithril_ckpt.format.tree import (
     inner,
     malformed,
     tag_of,
+    to_agree_on,
 )
 from mithril_ckpt.restore.saved import SavedState
 
@@ -156,7 +157,7 @@ class Items:
         if tag in WRAPPERS:
             return True
         if tag not in ARRAYS and not (tag in PAYLOADS and item.node[-1] is None):
-            return bool(item.node == node)
+            return bool(to_agree_on(item.node) == to_agree_on(node))
         return item.node == node and self._identity(item.rank, path) == self._identity(rank, path)
 
     def _identity(self, rank: int, path: Path) -> object:

@@ -22,6 +22,7 @@ from mithril_ckpt.restore.targets import difference
 from mithril_ckpt.restore.values import Values
 from mithril_ckpt.state.leaves import DTYPE_NAMES, decode_whole
 from mithril_ckpt.state.modules import Survey, metadata_of, state_dict_of
+from mithril_ckpt.state.stepped import unheld
 from mithril_ckpt.state.tensors import is_dtensor
 from mithril_ckpt.state.wrappers import is_wrapper
 
@@ -78,24 +79,35 @@ def excused_keys(values: Values, modules: list[Module], hint: Mapping[Any, Any],
     """The keys of `hint` and `item` that may differ, because the module whose state this is sees to them."""
     members = values.items.members(item)
     saved = dict(zip(as_named_in(hint, members), members.values(), strict=True))
-    if saved.keys() == hint.keys() and all(_fits(values, hint[key], one) for key, one in saved.items()):
+    if saved.keys() == hint.keys() and all(fits(values, hint[key], one) for key, one in saved.items()):
         return set()
-    for module in modules:
-        survey = Survey(module)
-        if survey.hooked and state_dict_of(module, item.path).keys() == hint.keys():
-            loader = _ModuleLoader(values, module, item.path, hint)
-            judged = loader.judge(item, {survey.canonical(key): one for key, one in saved.items()}, False)
-            free = {part for part in judged if (*item.path, part) not in values.mismatches}
-            free |= {key for key in map(survey.canonical, saved.keys() & hint.keys()) if loader.is_free(key)}
-            return {key for key in (*saved, *hint) if survey.canonical(key) in free}
-    return set()
+    module = _source_of(hint, modules, item.path)
+    if module is None or not (survey := Survey(module)).hooked:
+        return set()
+    loader = _ModuleLoader(values, module, item.path, hint)
+    judged = loader.judge(item, {survey.canonical(key): one for key, one in saved.items()}, False)
+    free = {part for part in judged if (*item.path, part) not in values.mismatches}
+    free |= {key for key in map(survey.canonical, saved.keys() & hint.keys()) if loader.is_free(key)}
+    return {key for key in (*saved, *hint) if survey.canonical(key) in free}
+
+
+def _source_of(hint: Mapping[Any, Any], modules: list[Module], path: Path) -> Module | None:
+    """Of the modules with its keys, such as a student and a teacher, the one that has most of its memory."""
+    tensors = {key: value for key, value in hint.items() if torch.is_tensor(value)}
+    states = ((module, state_dict_of(module, path)) for module in modules)
+    strangers = {
+        module: len(unheld(tensors, list(filter(torch.is_tensor, state.values()))))
+        for module, state in states
+        if state.keys() == hint.keys()
+    }
+    return min(strangers, key=strangers.__getitem__, default=None)
 
 
 def _layer_of(part: Part) -> str:
     return str(part).rpartition(".")[0]
 
 
-def _fits(values: Values, live: Any, item: Item) -> bool:
+def fits(values: Values, live: Any, item: Item) -> bool:
     if item.node != TENSOR or not torch.is_tensor(live) or is_lazy(live):
         return True
     return not difference(live, values.targets.entry(item))
@@ -175,7 +187,7 @@ class _ModuleLoader:
             if child is None:
                 if not self._twin_was_saved(part, saved):
                     doubts.add(part)
-            elif not self.is_free(part) and not _fits(self._values, value, child):
+            elif not self.is_free(part) and not fits(self._values, value, child):
                 doubts.add(part)
         hooked = tuple(self._survey.hooked)
         return {part for part in doubts if isinstance(part, str) and part.startswith(hooked)}
@@ -184,7 +196,8 @@ class _ModuleLoader:
         """Whether the module's own load takes those keys. What it then still lacks or refuses is noted."""
         values, module, survey = self._values, self._module, self._survey
         scope = tuple(p for p in survey.hooked if any(str(part).startswith(p) for part in doubts))
-        state = {part: value for part, value in self.state.items() if part not in doubts}
+        own = state_dict_of(module, self._path)  # Not the hint's values, which the load would copy in.
+        state = {part: own[raw] for part, raw in self._keys.items() if part not in doubts}
         for part, value in self.state.items():
             if is_dtensor(value):
                 values.targets.examples.setdefault(tuple(value.shape), []).append(

@@ -17,7 +17,7 @@ from mithril_ckpt.restore.items import Item, Items
 from mithril_ckpt.restore.later import ABSENT, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.live import holds, module_states, modules_of, part_for, tiled_memory
 from mithril_ckpt.restore.loaders import resuming
-from mithril_ckpt.restore.modules import excused_keys, plan_modules
+from mithril_ckpt.restore.modules import excused_keys, fits, plan_modules
 from mithril_ckpt.restore.optimizers import plan_optimizers, plan_other_params
 from mithril_ckpt.restore.runs import Runs
 from mithril_ckpt.restore.saved import SavedState
@@ -51,6 +51,27 @@ class Plan:
         for message in self._values.warnings:
             warn(message)
         return result
+
+
+class _Loader(Values):
+    """Gives an object's state as its `state_dict` did, for a `load_state_dict` that takes no other key."""
+
+    def plan(self, live: Any, item: Item, mode: Mode) -> Any:
+        planned = super().plan(live, item, mode)
+        if type(planned) is not Later or tag_of(item.node) != "object" or item.node[2:] != [OTHER_PARAMS]:
+            return planned
+        self.warnings.append(
+            f"{show(item.path)} steps tensors that are not in its state_dict, so mc.load leaves them out. "
+            "mc.load_into fills them."
+        )
+
+        def without() -> Any:
+            state = resolve(planned)
+            if isinstance(state, dict):
+                state.pop(OTHER_PARAMS, None)
+            return state
+
+        return Later(without)
 
 
 class _Planner(Values):
@@ -106,11 +127,17 @@ class _Planner(Values):
             except Exception:  # An object that shapes itself on first use may have no state to give yet.
                 hint = ABSENT
         stepped = None
-        parameters: dict[Any, Any] = dict(enumerate(optimizers.parameters_in(optimizers.held_by(live))))
+        parameters = _stepped_by(live)
         self.targets.stepped += parameters.values()
         if parameters and (saved := self._other_params(hint, item)):
-            stepped = plan_other_params(self, parameters, saved)
             hint = {**(hint if isinstance(hint, dict) else {}), OTHER_PARAMS: parameters}
+            # An object that is no optimizer may build its parameters anew, at the saved size.
+            misfits = set() if optimizers.unwrap(live) else self._misfits(parameters, saved)
+            stepped = plan_other_params(
+                self, {n: p for n, p in parameters.items() if n not in misfits}, saved
+            )
+            if misfits:
+                self.last.append(lambda: self._warn_of_misfits(live, saved))
         known = len(self.mismatches)
         planned = self.plan(hint, item, HINT._replace(owner=live))
         if hint is ABSENT and len(self.mismatches) > known:
@@ -133,6 +160,14 @@ class _Planner(Values):
 
         return Later(load)
 
+    def _misfits(self, parameters: dict[Any, Any], saved: Item) -> set[Any]:
+        members = self.items.members(saved)
+        return {n for n, one in parameters.items() if n in members and not fits(self, one, members[n])}
+
+    def _warn_of_misfits(self, live: Any, saved: Item) -> None:
+        if left := self._misfits(_stepped_by(live), saved):
+            warn(f"{show((*saved.path, min(left)))} was left out: it was saved with another shape or dtype")
+
     def _other_params(self, hint: Any, item: Item) -> Item | None:
         """What a save added to an object's state. The object may have a key of that name itself."""
         if tag_of(item.node) not in MAPPINGS or (isinstance(hint, dict) and OTHER_PARAMS in hint):
@@ -141,6 +176,10 @@ class _Planner(Values):
         if saved is None or tag_of(saved.node) != "dict" or not self.needs_hint(saved):
             return None
         return saved if set(map(type, self.items.members(saved))) == {int} else None
+
+
+def _stepped_by(live: Any) -> dict[Any, Any]:
+    return dict(enumerate(optimizers.parameters_in(optimizers.held_by(live))))
 
 
 def _goes_by_name(live: Any, tag: str) -> bool:
@@ -252,7 +291,7 @@ def plan_load(saved: SavedState, keys: Sequence[Any] | None) -> Plan:
     if isinstance(keys, str | bytes):
         raise InvalidArgument(f"keys is a list of top-level keys; write keys=[{keys!r}]")
     items = Items(saved, None)
-    values = Values(items, None)
+    values = _Loader(items, None)
     planned, mode = {}, Mode()
     for part in items.all_keys() if keys is None else [part_for(key, ()) for key in keys]:
         item = items.top(part)

@@ -30,7 +30,9 @@ def keep_attributes(undo: ExitStack, objects: Iterable[Any]) -> None:
         undo.callback(_reclass, one, type(one))
         for container in (vars(one), *vars(one).values()):
             if isinstance(container, dict | list | set):
-                undo.callback(_refill, container, copy.copy(container))
+                undo.callback(
+                    _refill, container, dict(container) if isinstance(container, dict) else list(container)
+                )
 
 
 def _reclass(one: Any, kind: type) -> None:
@@ -38,7 +40,13 @@ def _reclass(one: Any, kind: type) -> None:
         object.__setattr__(one, "__class__", kind)
 
 
+def _flat(container: Any) -> list[Any]:
+    return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+
 def _refill(container: Any, members: Any) -> None:
+    if list(map(id, _flat(container))) == list(map(id, _flat(members))):
+        return
     container.clear()
     (container.extend if isinstance(container, list) else container.update)(members)
 

@@ -12,7 +12,7 @@ from mithril_ckpt._native import crc32c
 from mithril_ckpt.errors import UnsupportedState, warn
 from mithril_ckpt.format.manifest import encode_manifest
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES
-from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of
+from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of, to_agree_on
 from mithril_ckpt.state import classes
 from mithril_ckpt.state.layout import Flat, Layout
 from mithril_ckpt.state.meshes import Meshes
@@ -38,7 +38,7 @@ def _unordered(node: Node) -> Node:
         return sorted(
             zip(map(_in_outline, node[1]), map(_unordered, node[2]), strict=False), key=lambda p: p[0]
         )
-    return list(map(_unordered, node))
+    return list(map(_unordered, to_agree_on(node)))
 
 
 class Described(NamedTuple):
@@ -115,10 +115,12 @@ class Capturer:
         self._memos: dict[Any, Any] = {}
         self._layout: Layout | None = None
         self._expected: set[type] | None = None
+        self._expected_keys: set[Any] = set()  # The others are not restored, so they need no class.
 
     def expect(self, fresh: object) -> None:
         """Notes the classes that a restarted script will have at hand, so that a save can warn of others."""
         self._expected = {*(self._expected or ()), *classes.reachable(fresh)}
+        self._expected_keys.update(fresh if isinstance(fresh, Mapping) else ())
 
     def capture(self, state: Mapping[Any, Any]) -> Capture:
         try:
@@ -139,7 +141,7 @@ class Capturer:
         if self._expected is not None:
             for kind in walk.classes.keys() - self._expected:
                 self._expected.add(kind)
-                if not classes.is_listed(kind):
+                if walk.classes[kind][0] in self._expected_keys and not classes.is_listed(kind):
                     warn(
                         f"{show(walk.classes[kind])} holds a {kind.__name__}, which the state did not lead "
                         "to at restore. For a restart to find that class, "

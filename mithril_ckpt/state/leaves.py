@@ -131,7 +131,8 @@ _ENCODERS: dict[type, Callable[[Any], Node]] = {
     random.Random: lambda value: ["random", encode_whole(value.getstate())],
     np.random.Generator: lambda value: [
         "numpy_generator",
-        _bit_generator(value, _with_seeds(value.bit_generator)),
+        _bit_generator(value, value.bit_generator.state),
+        *_seeds(value.bit_generator.seed_seq),
     ],
     np.random.RandomState: lambda value: [
         "numpy_random",
@@ -141,14 +142,8 @@ _ENCODERS: dict[type, Callable[[Any], Node]] = {
 }
 
 
-def _with_seeds(bits: Any) -> dict[str, Any]:
-    """Unused seeds from the system are left out: ranks with one stream, as after `jumped`, differ in them."""
-    seeds = bits.seed_seq
-    if type(seeds) is not np.random.SeedSequence:
-        return dict(bits.state)
-    is_drawn = isinstance(seeds.entropy, int) and seeds.entropy >= 1 << 96
-    kept = {} if is_drawn and not seeds.n_children_spawned else {"seed_seq": seeds.state}
-    return {**bits.state, **kept}
+def _seeds(seeds: Any) -> list[Node]:
+    return [encode_whole(seeds.state)] if type(seeds) is np.random.SeedSequence else []
 
 
 def _bit_generator(value: Any, state: dict[str, Any]) -> Node:
@@ -230,12 +225,12 @@ def _random(state: Node) -> random.Random:
     return generator
 
 
-def _bits(state: dict[str, Any]) -> Any:
+def _bits(state: dict[str, Any], seeds: Any = None) -> Any:
     kind = getattr(np.random, _BIT_GENERATORS[_BIT_GENERATORS.index(state["bit_generator"])])
     bits = kind(0)
     bits.state = state
     # Two generators without saved seeds must not spawn the same streams.
-    seeds = state.get("seed_seq", {"entropy": UNSAVED_SEED, "spawn_key": bits.random_raw(2).tolist()})
+    seeds = seeds or {"entropy": UNSAVED_SEED, "spawn_key": bits.random_raw(2).tolist()}
     if seeds.get("pool_size", 4) > 1 << 16:
         raise ValueError("its pool of seeds is too large")
     bits = kind(np.random.SeedSequence(**seeds))
@@ -303,7 +298,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "size": torch.Size,
     "generator": _generator,
     "random": _random,
-    "numpy_generator": lambda state: np.random.Generator(_bits(_decode(state))),
+    "numpy_generator": lambda state, seeds=None: np.random.Generator(_bits(_decode(state), _decode(seeds))),
     "numpy_random": _numpy_random,
     "ndarray": _ndarray,
     "numpy_scalar": lambda descr, payload: _ndarray(descr, [], payload)[()],

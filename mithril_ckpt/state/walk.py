@@ -311,6 +311,7 @@ class Walk(TreeBuilder):
         elif loose:
             keys, nodes = self._other_params(loose, path, scope)
             node[1] = [state[0], state[1] + keys, state[2] + nodes, *state[3:]]
+            node.append(OTHER_PARAMS)
 
     def _loose(self, names: Iterable[Any], reals: list[Optimizer], ids: list[int]) -> dict[Any, Any]:
         """By name, what these optimizers step and nothing else in the state holds."""

@@ -11,6 +11,7 @@ from torch import nn, optim
 
 import mithril_ckpt as mc
 from mithril_ckpt.state.classes import reachable
+from mithril_ckpt.state.leaves import decode_whole, encode_whole
 from tests.support.commands import save_once
 from tests.support.sameness import assert_same
 from tests.support.saved_images import place_of, save, save_ranks
@@ -62,7 +63,9 @@ def test_a_class_that_a_restart_would_not_find_is_named_at_the_first_save(tmp_pa
     known = dataclasses.make_dataclass("Known", ["loss"])
     with mc.Checkpointer(tmp_path) as ckpt:
         assert ckpt.restore({"best": None, "last": known(9.0)}) is None
-        ckpt.save(1, {"best": known(1.0), "last": known(1.0)})
+        ckpt.save(
+            1, {"best": known(1.0), "last": known(1.0), "noted": dataclasses.make_dataclass("Note", [])()}
+        )
         with pytest.warns(mc.CheckpointWarning, match=r"state\['best'\].*add_safe_globals\(\[Record\]\)"):
             ckpt.save(2, {"best": record(0.5), "last": known(1.0)})
         ckpt.save(3, {"best": record(0.25), "last": known(1.0)})
@@ -142,14 +145,17 @@ def test_an_optimizer_that_uses_one_of_our_keys_is_refused_until_it_is_renamed()
     assert save({"o": optimizer}).load()["o"]["extra"] == 1
 
 
-def test_generators_with_one_stream_are_equal_whatever_seeds_the_system_gave_them():
+def test_generators_with_one_stream_are_equal_whatever_their_seeds():
     def jumped(jumps=1):
         return np.random.Generator(np.random.PCG64(0).jumped(jumps))
 
     live = jumped(2)
     save_ranks([{"g": jumped()} for _ in range(2)]).restore({"g": live})
     assert live.random() == jumped().random()
-    one, other = save({"both": [jumped(1), jumped(2)]}).load()["both"]
+    states = [{"g": mc.Replicated(np.random.default_rng(7))} for _ in range(2)]
+    states[0]["g"].value.spawn(1)
+    assert save_ranks(states).balanced
+    one, other = (decode_whole(encode_whole(jumped(n))[:2], ()) for n in (1, 2))  # Without their seeds.
     assert one.spawn(1)[0].random() != other.spawn(1)[0].random()
 
 

@@ -407,3 +407,17 @@ def test_a_state_dicts_versions_are_saved_as_they_are_now(tmp_path):
             state["m"]._metadata[""]["version"] = version
             ckpt.save(step, state, durable=True).wait("remote")
             assert mc.load(tmp_path, step)["m"]._metadata == {"": {"version": version}}
+
+
+def test_a_rehearsal_leaves_another_module_of_the_same_form_alone():
+    class FrozenDict(dict):
+        clear = update = None
+
+    saved = Holder(normed(nn.utils.weight_norm))
+    live, teacher = Holder(None), normed(nn.utils.parametrizations.weight_norm)
+    vars(live).clear()
+    live.teacher, live.held = teacher, normed(nn.utils.parametrizations.weight_norm)
+    live.held.settings, before = FrozenDict(a=1), copy.deepcopy(teacher.state_dict())
+    save({"x": saved}).restore({"x": live})
+    assert_same(teacher.state_dict(), before)
+    assert_same(live.held(torch.ones(3)), saved.held(torch.ones(3)))

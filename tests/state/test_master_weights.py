@@ -57,14 +57,41 @@ class MixedPrecision:
 @pytest.mark.parametrize("wrap", [lambda optimizer: optimizer, Nested, Holder])
 def test_master_weights_resume_exactly(wrap):
     running, fresh = MixedPrecision(1, wrap), MixedPrecision(2, wrap)
-    saved = running.train(5)
+    running.train(5)
     images, want = save(running.state, overlap=True), running.train(3)
-    assert_same(images.load()["optim"]["other_params"], dict(enumerate(saved)))
     for job in (fresh, running):
         assert images.restore(job.state) == []
         assert_same(job.train(3), want)
-    with pytest.raises(StateMismatch, match=r"\['other_params'\]\[0\] has the shape"):
+    named = r"\['other_params'\]\[0\] (has the|was left out: .* another) shape"
+    with pytest.raises(CheckpointWarning if wrap is Holder else StateMismatch, match=named):
         images.restore({"optim": MixedPrecision(2, wrap, width=3).state["optim"]})
+
+
+def test_a_load_gives_them_only_where_the_loader_is_known_to_allow_the_key():
+    running, held = MixedPrecision(1), MixedPrecision(1, Holder)
+    saved = running.train(2)
+    assert_same(save(running.state).load()["optim"]["other_params"], dict(enumerate(saved)))
+    with pytest.warns(CheckpointWarning, match="mc.load leaves them out"):
+        held.state["optim"].load_state_dict(save(held.state).load()["optim"])
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_object_may_build_its_parameters_anew_at_the_saved_size():
+    class Splats:
+        def __init__(self, points):
+            self.points = nn.Parameter(points)
+            self.optimizer = optim.Adam([self.points])
+
+        def state_dict(self):
+            return {"points": self.points.detach().clone(), "optim": self.optimizer.state_dict()}
+
+        def load_state_dict(self, state):
+            self.__init__(state["points"])
+            self.optimizer.load_state_dict(state["optim"])
+
+    saved, live = Splats(torch.randn(9, 3)), Splats(torch.randn(4, 3))
+    save({"x": saved}).restore({"x": live})
+    assert_same(live.points, saved.points)
 
 
 def test_a_checkpoint_without_them_restores_with_a_warning_whose_cure_works():
@@ -143,7 +170,8 @@ def test_an_object_that_saves_copies_of_its_model_or_only_a_schedule_adds_nothin
 def test_an_optimizer_of_its_own_form_restores_from_plain_data():
     running, fresh = MixedPrecision(1, Nested), MixedPrecision(2, Nested)
     running.train(2)
-    save(save(running.state).load()).restore(fresh.state)
+    exported = running.state["optim"].state_dict() | {"other_params": dict(enumerate(running.masters))}
+    save(running.state | {"optim": exported}).restore(fresh.state)
     assert_same(fresh.train(2), running.train(2))
 
 
