@@ -1,7 +1,5 @@
 """Optional libraries."""
 
-from collections.abc import Iterable
-from contextlib import suppress
 from importlib import import_module
 
 from mithril_ckpt.errors import CheckpointError
@@ -9,14 +7,6 @@ from mithril_ckpt.errors import CheckpointError
 
 class _MissingExtra(CheckpointError, ImportError):
     pass
-
-
-def import_torchao_for(names: Iterable[str]) -> None:
-    """If it has any of these classes. That lists its tensor subclasses among torch's safe globals."""
-    if any(name.startswith("torchao.") for name in names):
-        with suppress(ImportError):
-            import_module("torchao.quantization")
-            import_module("torchao.optim")
 
 
 def require(extra: str, purpose: str) -> None:

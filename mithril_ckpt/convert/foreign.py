@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from mithril_ckpt.convert.extras import import_torchao_for, require
+from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.private import NOTE, marked, paths_in
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, UnsupportedState, warn
+from mithril_ckpt.state.classes import import_torchao, is_torchao
 from mithril_ckpt.state.markers import PerRank
 from mithril_ckpt.state.modules import without_wrappers
 
@@ -130,8 +131,8 @@ def _read_file(file: Path) -> _Read:
     try:
         with torch.serialization.safe_globals(HARMLESS), open(file, "rb") as stream:
             mapped = zipfile.is_zipfile(file)
-            if mapped:
-                import_torchao_for(torch.serialization.get_unsafe_globals_in_checkpoint(file))
+            if mapped and any(map(is_torchao, torch.serialization.get_unsafe_globals_in_checkpoint(file))):
+                import_torchao()
             content = torch.load(
                 str(file) if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped
             )

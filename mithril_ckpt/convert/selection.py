@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of, whole_tensors
-from mithril_ckpt.convert.extras import import_torchao_for
 from mithril_ckpt.convert.step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
@@ -26,7 +25,7 @@ from mithril_ckpt.restore.saved import SavedState, SavedTensor
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.restore.values import Values
 from mithril_ckpt.snapshot.copier import Copier
-from mithril_ckpt.state.classes import Classes, has_fields, name_of
+from mithril_ckpt.state.classes import Classes, has_fields, is_torchao, name_of
 from mithril_ckpt.state.leaves import TORCH_DTYPES
 
 _CASTABLE = frozenset({"float16", "bfloat16", "float32", "float64"})
@@ -179,8 +178,7 @@ class _Portable(Classes):
         self._keep_torchao = keep_torchao
 
     def find(self, name: str, live: Any = None) -> Any:
-        if self._keep_torchao and name.startswith("torchao."):
-            import_torchao_for([name])
+        if self._keep_torchao and is_torchao(name):
             return super().find(name)
         return _NAMESPACES.get(name)
 

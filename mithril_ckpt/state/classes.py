@@ -1,4 +1,4 @@
-"""Finds the class of a saved dataclass, enum or tensor subclass, without importing anything.
+"""Finds the class of a saved dataclass, enum or tensor subclass, without importing it by name.
 
 A checkpoint has only the class's name. The class itself must be one that the live state leads to, or one
 that `torch.load` would trust: those given to `torch.serialization.add_safe_globals`.
@@ -12,6 +12,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cached_property
+from importlib import import_module
 from itertools import islice
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, get_args
@@ -68,6 +69,17 @@ def _listed() -> list[type]:
 
 def is_listed(kind: type) -> bool:
     return kind in _listed()
+
+
+def import_torchao() -> None:
+    """If it is installed. That lists its tensor subclasses among torch's safe globals."""
+    with suppress(ImportError):
+        import_module("torchao.quantization")
+        import_module("torchao.optim")
+
+
+def is_torchao(name: str) -> bool:
+    return name.startswith("torchao.")
 
 
 def _is_named(kind: type) -> bool:
@@ -131,11 +143,18 @@ class Classes:
     def _known(self) -> list[type]:
         return [*reachable(self._state), *_listed()]
 
+    @cached_property
+    def _with_torchao(self) -> list[type]:
+        """A script may import it only after the restore, when it builds its optimizer."""
+        import_torchao()
+        return [*self._known, *_listed()]
+
     def find(self, name: str, live: Any = None) -> Any:
         """None if there is no such class."""
         if type(live).__name__ == short_name(name) and _is_named(type(live)):
             return type(live)
-        alike = [kind for kind in self._known if kind.__name__ == short_name(name)]
+        known = self._with_torchao if is_torchao(name) else self._known
+        alike = [kind for kind in known if kind.__name__ == short_name(name)]
         return next((kind for kind in alike if name_of(kind) == name), alike[0] if alike else None)
 
 

@@ -185,7 +185,7 @@ def test_an_export_keeps_standard_classes_and_names_the_others(tmp_path, root, k
     assert_same(loaded["scaled"]["tensors"]["scale"], torch.tensor(2 / 3))
 
 
-def test_torchaos_tensors_pass_through_a_torch_file_as_themselves(tmp_path):
+def test_torchaos_tensors_stay_themselves_in_a_process_that_has_not_imported_it(tmp_path):
     weight = torch.nn.Parameter(torch.randn(64, 64))
     optimizer = eight_bit_adamw([weight])
     weight.grad = torch.randn(64, 64)
@@ -197,6 +197,8 @@ def test_torchaos_tensors_pass_through_a_torch_file_as_themselves(tmp_path):
     for state in (torch.load(tmp_path / "out.pt"), mc.load(tmp_path / "back")):
         assert type(state["moments"][0]) is type(moment)
         assert_same(state["moments"][0].dequantize(), moment.dequantize())
+    script = "import mithril_ckpt as mc; print(type(mc.load('run')['moments'][0]).__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path) == b"OptimState8bit\n"
 
 
 def test_a_key_reaches_into_an_object(tmp_path, root):
