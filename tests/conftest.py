@@ -33,6 +33,15 @@ def sockets(tmp_path_factory, monkeypatch):
     kill_agents(folder)
 
 
+@pytest.fixture(autouse=True)
+def _sigterm_is_not_left_ignored():
+    """Later tests' processes would inherit that, and hang far from the cause."""
+    yield
+    if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        pytest.fail("the test left SIGTERM ignored")
+
+
 @pytest.fixture
 def small_disk(tmp_path):
     """A file system of 3 MiB."""

@@ -8,6 +8,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 
 import mithril_ckpt as mc
@@ -17,6 +18,7 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 def _run(folder, name, *arguments):
     os.chdir(folder)
+    huggingface_hub.constants.HF_HUB_OFFLINE = name != "finetune_distilgpt2.py"  # It downloads its model.
     sys.argv = [name, *arguments]
     with redirect_stdout(io.StringIO()) as printed:
         runpy.run_path(str(EXAMPLES / name), run_name="__main__")

@@ -2,9 +2,10 @@
 
 import io
 import json
+import signal
 import sys
 import warnings
-from contextlib import closing, redirect_stderr, redirect_stdout
+from contextlib import closing, contextmanager, redirect_stderr, redirect_stdout
 from functools import cache
 from typing import NamedTuple
 from unittest.mock import patch
@@ -24,12 +25,25 @@ class Outcome(NamedTuple):
     err: str
 
 
+@contextmanager
+def _signals_put_back():
+    """`mithril wait` ignores these, and so would every process that a later test starts."""
+    before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            if signal.getsignal(number) != handler:
+                signal.signal(number, handler)
+
+
 def attempt(*args):
     """Through the real entry point, so an error that would reach a user as a traceback fails the test."""
     out, err = io.StringIO(), io.StringIO()
     with (
         patch.object(sys, "argv", ["mithril", *map(str, args)]),
         patch.object(warnings, "formatwarning", warnings.formatwarning),
+        _signals_put_back(),
         redirect_stdout(out),
         redirect_stderr(err),
     ):
