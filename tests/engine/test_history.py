@@ -215,8 +215,8 @@ def test_every_rank_of_a_job_on_two_nodes_keeps_the_history_and_is_warned(tmp_pa
             job.call(settle)
         return job
 
-    start(None, [50, 100, 150, 197, 198]).kill()
-    eventually(lambda: committed(tmp_path) == [50, 100, 150, 198])
+    crash(start(None, [50, 100, 150, 197, 198]))
+    eventually(lambda: committed(tmp_path) == [50, 100, 150, 197, 198])
     start(100, [101, 102]).kill()
     assert [len(rank.warnings) for rank in start(100, [])] == [1, 1]
 
