@@ -22,7 +22,8 @@ def unwrap(value: Any) -> list[Optimizer]:
     if not all(hasattr(type(value), name) for name in ("zero_grad", "step", "state_dict")):
         return []
     for name in ("optimizer", "_optimizer", "optimizers"):
-        held = getattr(value, "__dict__", {}).get(name)
+        if (held := getattr(value, "__dict__", {}).get(name)) is None:
+            continue
         held = held if isinstance(held, list | tuple) else [held]
         if found := [real for one in held if one is not value for real in unwrap(one)]:
             return found

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Node, Path, part_of, show, tag_of
 from mithril_ckpt.state import optimizers
-from mithril_ckpt.state.classes import has_fields
+from mithril_ckpt.state.classes import has_fields, is_torchao
 from mithril_ckpt.state.leaves import encode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.meshes import EVERYONE, Holders
@@ -222,11 +222,12 @@ class Walk(TreeBuilder):
             real, share = optimizers.unwrap(part), optimizers.share_of(part)
             own, state = optimizers.parameters_in(real), _state_of(share, path)
             self.optimizers += [one for one in real if one not in self.optimizers]
-            stepped += map(id, own)
+            ids = list(map(id, own))
+            stepped += ids
             reals += real
-            self.owned.update(map(id, own))
+            self.owned.update(ids)
             if share is part:
-                owners += map(self._scopes.get, map(id, own))
+                owners += map(self._scopes.get, ids)
                 if optimizers.lets_ranks_drift(part) and any(one and one.holders.group for one in owners):
                     raise UnsupportedState(
                         f"{show(path)} lets DDP's parameters differ between ranks; wrap it and the model in "
@@ -270,9 +271,7 @@ class Walk(TreeBuilder):
             name_of = dict(zip(stepped, names, strict=True))
             names = [name_of[id(parameter)] for parameter in parameters]
         # torchao quantises a shard or not by its size.
-        apart = any(
-            type(one).__module__.startswith("torchao.") for part in parts for one in optimizers.unwrap(part)
-        )
+        apart = any(is_torchao(type(one).__module__) for one in reals)
         by_name = self._parameter_states(
             names, parameters, owners, states, (*path, "state"), scope._replace(shards_apart=apart)
         )
