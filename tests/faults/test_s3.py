@@ -110,8 +110,8 @@ def test_a_claim_that_lands_unheard_just_before_an_outage_is_still_ours(bucket, 
 
         with proxy.outage("reset") as outage:
             handle = save_steps(ckpt, [2, 3])
-            eventually(lambda: outage.fired > 3)
-            assert handle.done("memory") and not handle.done("remote")
+            eventually(lambda: outage.fired > 3 and handle.done("memory"))
+            assert not handle.done("remote")
     assert committed(root, bucket.options) == [1, 2, 3]
     assert Root.at(root, bucket.options).record(paths.NODE, records.Run)
 
