@@ -25,11 +25,11 @@ from itertools import pairwise
 from pathlib import Path
 from statistics import mean, median
 
-from mithril_ckpt.agent.registry import agents
+from mithril_ckpt.admin.evidence import gather
+from mithril_ckpt.admin.goodput import account
 from mithril_ckpt.fleet.simulation import Fault, Fencing, Policy, Tier, random_faults, simulate
-from mithril_ckpt.operations.evidence import gather
-from mithril_ckpt.operations.goodput import account
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire.local_agents import agents
 
 STEP_S = 0.05
 STATE_BYTES = 8 << 20

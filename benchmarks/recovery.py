@@ -26,8 +26,8 @@ import torch.distributed as dist
 from torch import nn
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent.registry import agents
 from mithril_ckpt.recovery import store
+from mithril_ckpt.wire.local_agents import agents
 
 REPLICAS = 3
 EVENTS = []  # In a worker, what its replica group has reported.

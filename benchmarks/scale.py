@@ -24,21 +24,21 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 import mithril_ckpt as mc
+from mithril_ckpt.agent.coordinator_link import Downlink
 from mithril_ckpt.agent.core import Agent
-from mithril_ckpt.agent.links import Downlink
 from mithril_ckpt.bench.results import Comparison, Outcome, Series
 from mithril_ckpt.cli.bench import print_outcome
 from mithril_ckpt.format import records
 from mithril_ckpt.format.manifest import decode_manifest
-from mithril_ckpt.format.messages import TIERS, Fate, Follow, Job, Node, Report, Settings
 from mithril_ckpt.format.pieces import MAX_STEP, Receipt, SnapshotId, geometry_for
 from mithril_ckpt.format.records import Claim, Commit
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.restorer import Offer, in_place
-from mithril_ckpt.restore.saved import SavedState
+from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.tiers.channel import decode
+from mithril_ckpt.wire.channel import decode
+from mithril_ckpt.wire.messages import TIERS, Fate, Follow, Job, Node, Report, Settings
 
 RUN = "0" * 32
 CLAIM = Claim(RUN, 1, "token", None)

@@ -13,31 +13,31 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from mithril_ckpt.agent.client import Session
-from mithril_ckpt.agent.placement import repairs
-from mithril_ckpt.agent.registry import Address, node_name
+from mithril_ckpt.agent.rules.placement import repairs
 from mithril_ckpt.agent.watch import Watch
 from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound, warn
 from mithril_ckpt.format import paths
-from mithril_ckpt.format.messages import Job, Repair
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
-from mithril_ckpt.restore import pins
+from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Choice, Step
-from mithril_ckpt.restore.parts import Parts
+from mithril_ckpt.restore.restored_keys import Parts
 from mithril_ckpt.restore.restorer import Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.save import epochs
+from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.event_reporter import Timekeeper
+from mithril_ckpt.save.finalizer import Releaser, await_releases
 from mithril_ckpt.save.handle import SaveHandle, dropped
-from mithril_ckpt.save.release import Releaser, await_releases
-from mithril_ckpt.save.timekeeper import Timekeeper
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.world.board import Board
+from mithril_ckpt.wire.local_agents import Address, node_name
+from mithril_ckpt.wire.messages import Job, Repair
+from mithril_ckpt.world.agreement import Board
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
 from mithril_ckpt.world.roster import call_roll
@@ -461,7 +461,7 @@ class Checkpointer:
 
     def _pin(self, step: int, name: str) -> None:
         catalog = self._catalog()
-        pins.pin(catalog, catalog.candidates(step, None)[0], name, self._board.rank)
+        pinning.pin(catalog, catalog.candidates(step, None)[0], name, self._board.rank)
 
     def _catalog(self) -> Catalog:
         self._check_open()

@@ -9,13 +9,13 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, wait_seconds
-from mithril_ckpt.restore.plan import plan_load
+from mithril_ckpt.restore.planning.plan import plan_load
 from mithril_ckpt.restore.restorer import Planner, Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.world.board import Board
+from mithril_ckpt.world.agreement import Board
 
 
 def load(

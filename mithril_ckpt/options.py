@@ -11,11 +11,11 @@ from datetime import timedelta
 from typing import Any
 
 from mithril_ckpt.errors import InvalidArgument
-from mithril_ckpt.format.messages import Settings, TierName
 from mithril_ckpt.format.pieces import MAX_STEP
-from mithril_ckpt.tiers.channel import MAX_DESCRIPTORS
-from mithril_ckpt.tiers.retry import LONGEST_WAIT_S
-from mithril_ckpt.tiers.roots import canonical, local_folder, portable_options
+from mithril_ckpt.storage.locations import canonical, local_folder, portable_options
+from mithril_ckpt.storage.retry import LONGEST_WAIT_S
+from mithril_ckpt.wire.channel import MAX_DESCRIPTORS
+from mithril_ckpt.wire.messages import Settings, TierName
 
 DEFAULT_TIMEOUT_S = 600.0
 # About 127 years. Locks and sockets count nanoseconds in 63 bits, which is 292 years.

@@ -10,7 +10,7 @@ PACKAGE = Path(mithril_ckpt.__file__).parent
 ROWS = [
     "__main__ __init__",
     "cli",
-    "bench fleet integrations operations",
+    "admin bench demo fleet integrations",
     "convert",
     "recovery",
     "checkpointer loading",
@@ -22,6 +22,7 @@ ROWS = [
     "snapshot",
     "agent",
     "tiers",
+    "storage wire",
     "format",
     "errors _native _cuda",
 ]

@@ -9,8 +9,8 @@ if __name__ == "__main__":
         os._exit(0)
 
     from mithril_ckpt.agent.daemon import serve
-    from mithril_ckpt.agent.listener import Listener
-    from mithril_ckpt.agent.registry import Address
+    from mithril_ckpt.wire.agent_listener import Listener
+    from mithril_ckpt.wire.local_agents import Address
 
     root, node, stem, lock, sock = sys.argv[1:]
     serve(Listener.inherit(Address(root, node, Path(stem)), int(lock), int(sock)), resident=False)

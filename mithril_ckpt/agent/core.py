@@ -9,19 +9,19 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from mithril_ckpt.agent.coordinator import Coordinator
-from mithril_ckpt.agent.ledger import Arrival, Ledger
-from mithril_ckpt.agent.slots import Piece, Slot
+from mithril_ckpt.agent.rules.coordinator import Coordinator
+from mithril_ckpt.agent.rules.ledger import Arrival, Ledger
+from mithril_ckpt.agent.rules.slots import Piece, Slot
 from mithril_ckpt.errors import Damaged, OutOfMemory, StorageError
 from mithril_ckpt.format.events import Trouble
-from mithril_ckpt.format.messages import DURABLE, Fault, Job, Message, Pulse, TierName
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.memory import SlotReader
-from mithril_ckpt.tiers.region import Region, require_memory
 from mithril_ckpt.tiers.root import Root, local_tier
+from mithril_ckpt.tiers.shared_memory import Region, require_memory
 from mithril_ckpt.tiers.tier import Reader
+from mithril_ckpt.wire.messages import DURABLE, Fault, Job, Message, Pulse, TierName
 
 log = logging.getLogger("mithril_ckpt.agent")
 # Activities whose failures are told apart.

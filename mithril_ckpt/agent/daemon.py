@@ -14,21 +14,21 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
-from mithril_ckpt.agent import links, reads, replication
+from mithril_ckpt.agent import coordinator_link, reads, replication
 from mithril_ckpt.agent.core import Agent, background, log
-from mithril_ckpt.agent.eventlog import EventLog
-from mithril_ckpt.agent.listener import Listener
-from mithril_ckpt.agent.lookout import Lookout
+from mithril_ckpt.agent.durable_workers import Storing
+from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.agent.metrics import metrics_address, serve_metrics
-from mithril_ckpt.agent.registry import linger_s, peer_process
-from mithril_ckpt.agent.storing import Storing
+from mithril_ckpt.agent.successor_check import Lookout
 from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, needing_threads
-from mithril_ckpt.agent.trainers import TrainerSession
+from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.watch import Sentry
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, StorageError
-from mithril_ckpt.format import messages as m
-from mithril_ckpt.tiers.channel import Channel, ProtocolError
-from mithril_ckpt.tiers.descriptors import raise_descriptor_limit
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.agent_listener import Listener
+from mithril_ckpt.wire.channel import Channel, ProtocolError
+from mithril_ckpt.wire.descriptor_limit import raise_descriptor_limit
+from mithril_ckpt.wire.local_agents import linger_s, peer_process
 
 _TICK_S = 0.1
 _FIRST_TRAINER_S = 30.0
@@ -333,7 +333,7 @@ class _Daemon:
             case m.Push():
                 replication.receive(agent, channel, message)
             case m.Follow():
-                links.lead(agent, channel, message)
+                coordinator_link.lead(agent, channel, message)
             case m.Vigil() if channel.is_local:
                 self._sentry.keep_vigil(channel, message)
             case m.Watching():

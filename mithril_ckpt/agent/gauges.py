@@ -4,11 +4,11 @@ import time
 from collections.abc import Iterable
 
 from mithril_ckpt.agent.core import Agent
-from mithril_ckpt.agent.fates import FateBook
 from mithril_ckpt.format.events import Saved, Trouble, Vitals
-from mithril_ckpt.format.messages import DURABLE, Fate, TierName
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.tiers.credentials import redact
+from mithril_ckpt.storage.credentials import redact
+from mithril_ckpt.wire.messages import DURABLE, Fate, TierName
+from mithril_ckpt.wire.snapshot_status import FateBook
 
 _TIMES_KEPT = 1024
 _MESSAGE_CHARS = 600

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.core import Agent, log
-from mithril_ckpt.agent.eventlog import EventLog
+from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.events import Trouble
 

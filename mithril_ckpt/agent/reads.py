@@ -2,11 +2,11 @@
 
 from mithril_ckpt.agent.core import Agent, slot_id
 from mithril_ckpt.errors import Damaged, InvalidArgument
-from mithril_ckpt.format.messages import Bytes, Holdings, ManifestBytes, Open, Opened, Read, Survey, Surveyed
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.channel import Channel
 from mithril_ckpt.tiers.memory import SlotReader
 from mithril_ckpt.tiers.tier import Reader
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.messages import Bytes, Holdings, ManifestBytes, Open, Opened, Read, Survey, Surveyed
 
 
 def survey(agent: Agent, channel: Channel, request: Survey) -> None:

@@ -4,17 +4,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 from mithril_ckpt.agent.core import Agent, log
-from mithril_ckpt.agent.placement import peers_of
-from mithril_ckpt.agent.slots import COPIES_PER_RANK, Piece, Slot, slot_bytes_for
+from mithril_ckpt.agent.rules.placement import peers_of
+from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot, slot_bytes_for
 from mithril_ckpt.agent.threads import background_when_possible
 from mithril_ckpt.agent.worker import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
-from mithril_ckpt.format.messages import Done, Job, Node, Push, Ready, Repair
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.channel import Channel
 from mithril_ckpt.tiers.peer import WINDOW_BYTES, Pacer, push, talking_to
-from mithril_ckpt.tiers.region import Region
+from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.tiers.tier import check_window, checked_crcs
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.messages import Done, Job, Node, Push, Ready, Repair
 
 # Long enough for a peer to allocate its slots; a vanished node shows sooner, by keep-alive.
 _SILENCE_S = 120.0

@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from mithril_ckpt.agent.commits import Committer
+from mithril_ckpt.agent.committer import Committer
 from mithril_ckpt.agent.core import CROWDED, Agent
-from mithril_ckpt.agent.room import list_steps
+from mithril_ckpt.agent.disk_space import list_steps
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import CheckpointError, StorageError
-from mithril_ckpt.format.messages import Job
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire.messages import Job
 
 
 class LocalRetention:

@@ -7,11 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 
-from mithril_ckpt.agent.listener import Listener
-from mithril_ckpt.agent.registry import Address
 from mithril_ckpt.errors import CheckpointError, Timeout, warn
-from mithril_ckpt.format.messages import Done, TakeOver
-from mithril_ckpt.tiers.channel import Channel
+from mithril_ckpt.wire.agent_listener import Listener
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.local_agents import Address
+from mithril_ckpt.wire.messages import Done, TakeOver
 
 _PAUSE_S = 0.1
 _WORTH_SAYING_S = 5.0

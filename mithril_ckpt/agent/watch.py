@@ -20,10 +20,10 @@ from pathlib import Path
 import msgspec
 
 from mithril_ckpt._native import memory_file
-from mithril_ckpt.agent.registry import peer_process
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.format.messages import Done, Heartbeat, Node, Vigil, Watching
-from mithril_ckpt.tiers.channel import Channel
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.local_agents import peer_process
+from mithril_ckpt.wire.messages import Done, Heartbeat, Node, Vigil, Watching
 
 _BEATS_PER_LEASE = 8
 _PTHREAD_PROCESS_SHARED = _PTHREAD_MUTEX_ROBUST = 1

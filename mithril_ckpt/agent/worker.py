@@ -7,7 +7,7 @@ from collections.abc import Callable
 from mithril_ckpt.agent.core import Agent, background, log
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError
-from mithril_ckpt.format.messages import TierName
+from mithril_ckpt.wire.messages import TierName
 
 Task = Callable[[], None]
 _FIRST_DELAY_S = 0.02

@@ -4,11 +4,11 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from mithril_ckpt.agent.registry import agents
 from mithril_ckpt.bench.results import Comparison, Series
 from mithril_ckpt.bench.savers import Mithril
 from mithril_ckpt.bench.stalls import total_bytes
-from mithril_ckpt.bench.track import Track
+from mithril_ckpt.bench.timing import Track
+from mithril_ckpt.wire.local_agents import agents
 
 _SLOTS = 3
 _AGENT_BYTES = 150_000_000

@@ -14,9 +14,9 @@ import numpy as np
 import torch
 
 from mithril_ckpt import _native
-from mithril_ckpt.bench.track import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Track
 from mithril_ckpt.bench.workloads import Workload
-from mithril_ckpt.snapshot.plan import NO_LAYOUTS, locate, make_plan
+from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, locate, make_plan
 from mithril_ckpt.tiers.tier import private_memory
 
 T = TypeVar("T")

@@ -7,10 +7,10 @@ from contextlib import ExitStack
 import torch
 
 from mithril_ckpt.bench import limits
-from mithril_ckpt.bench.peers import is_installed, torchft_transfer
+from mithril_ckpt.bench.competitors import is_installed, torchft_transfer
 from mithril_ckpt.bench.results import Comparison
 from mithril_ckpt.bench.savers import Mithril, require_tier
-from mithril_ckpt.bench.track import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Track
 from mithril_ckpt.bench.workloads import Workload
 
 _TOKEN_BYTES = 4096

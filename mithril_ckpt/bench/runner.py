@@ -13,13 +13,13 @@ from pathlib import Path
 from typing import Any
 
 from mithril_ckpt import _native
-from mithril_ckpt.agent.registry import agents, await_exit
 from mithril_ckpt.bench.launch import launch
 from mithril_ckpt.bench.results import Outcome
 from mithril_ckpt.bench.settings import LEAST_BYTES, ROWS, Order, Settings
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
-from mithril_ckpt.tiers.region import available_bytes
-from mithril_ckpt.tiers.roots import canonical, open_store
+from mithril_ckpt.storage.locations import canonical, open_store
+from mithril_ckpt.tiers.shared_memory import available_bytes
+from mithril_ckpt.wire.local_agents import agents, await_exit
 
 # In states: the contenders of a row all hold their buffers and checkpoints at once.
 _MEMORY_STATES = 8

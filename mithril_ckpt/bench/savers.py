@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from mithril_ckpt.bench.limits import sync_path
 from mithril_ckpt.bench.results import Role
-from mithril_ckpt.bench.track import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Track
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import CheckpointError

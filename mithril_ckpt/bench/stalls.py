@@ -3,10 +3,10 @@
 from contextlib import ExitStack
 
 from mithril_ckpt.bench import limits
-from mithril_ckpt.bench.peers import AsyncDcp, TorchCheckpointing, is_installed
+from mithril_ckpt.bench.competitors import AsyncDcp, TorchCheckpointing, is_installed
 from mithril_ckpt.bench.results import Comparison, Series
 from mithril_ckpt.bench.savers import Mithril, Saver
-from mithril_ckpt.bench.track import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Track
 from mithril_ckpt.bench.workloads import Workload
 
 

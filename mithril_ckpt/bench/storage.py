@@ -5,13 +5,20 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from mithril_ckpt.bench.competitors import (
+    AsyncDcp,
+    Dcp,
+    RemoteDcp,
+    TorchCheckpointing,
+    TorchSave,
+    is_installed,
+)
 from mithril_ckpt.bench.launch import launch
 from mithril_ckpt.bench.limits import DirectFile
-from mithril_ckpt.bench.peers import AsyncDcp, Dcp, RemoteDcp, TorchCheckpointing, TorchSave, is_installed
 from mithril_ckpt.bench.results import Comparison, Series
 from mithril_ckpt.bench.savers import Mithril, Saver
 from mithril_ckpt.bench.stalls import describe, total_bytes
-from mithril_ckpt.bench.track import Track
+from mithril_ckpt.bench.timing import Track
 from mithril_ckpt.bench.workloads import SMALL_BYTES, Workload
 
 _SMALL_TENSORS = 20_000

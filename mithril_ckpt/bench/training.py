@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from mithril_ckpt.bench.peers import AsyncDcp, TorchCheckpointing, is_installed
+from mithril_ckpt.bench.competitors import AsyncDcp, TorchCheckpointing, is_installed
 from mithril_ckpt.bench.results import Comparison
 from mithril_ckpt.bench.savers import Mithril, Saver
-from mithril_ckpt.bench.track import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Track
 from mithril_ckpt.bench.workloads import Workload
 
 _STEPS = 3

@@ -15,7 +15,7 @@ import torch.distributed as dist
 from mithril_ckpt.bench import footprint, network, stalls, storage, training
 from mithril_ckpt.bench.results import Outcome
 from mithril_ckpt.bench.settings import Order
-from mithril_ckpt.bench.track import Track
+from mithril_ckpt.bench.timing import Track
 from mithril_ckpt.errors import CheckpointError
 
 _TASKS = {

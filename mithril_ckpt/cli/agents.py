@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.cli.common import JsonOption
+from mithril_ckpt.cli.arguments import JsonOption
 from mithril_ckpt.cli.output import print_json
 from mithril_ckpt.errors import warn
 
@@ -18,9 +18,9 @@ def agents(as_json: JsonOption = False) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    from mithril_ckpt.agent import registry
+    from mithril_ckpt.wire import local_agents
 
-    found = registry.agents()
+    found = local_agents.agents()
     if as_json:
         fields = ("pid", "node", "root", "held_bytes", "trainers")
         print_json([{field: getattr(agent, field) for field in fields} for agent in found])
@@ -44,8 +44,8 @@ def agent(root: Annotated[str, typer.Argument(help="The run's root, as the train
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     from mithril_ckpt.agent.daemon import serve
-    from mithril_ckpt.agent.registry import Address, node_name
     from mithril_ckpt.agent.starting import take_over
+    from mithril_ckpt.wire.local_agents import Address, node_name
 
     address = Address.of(_named(root), node_name())
     listener = take_over(address, lambda: _tell("waiting for the running agent to store what it holds"))
@@ -68,7 +68,7 @@ def wait(
     """
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
-    from mithril_ckpt.operations.waiting import wait_until_stored
+    from mithril_ckpt.admin.wait import wait_until_stored
     from mithril_ckpt.options import seconds
 
     timeout_s = None if timeout is None else seconds(timeout, "--timeout")
@@ -77,11 +77,11 @@ def wait(
 
 def _named(root: str) -> str:
     """These commands have no credentials with which to see if a URL that looks wrong holds a run."""
-    from mithril_ckpt.tiers import near_misses
-    from mithril_ckpt.tiers.roots import canonical
+    from mithril_ckpt.storage import mistyped_roots
+    from mithril_ckpt.storage.locations import canonical
 
     url = canonical(root)
-    if not url.startswith("/") and (flaw := near_misses.in_url(url)):
+    if not url.startswith("/") and (flaw := mistyped_roots.in_url(url)):
         warn(f"The root {flaw}")
     return url
 

@@ -13,7 +13,7 @@ import typer
 from mithril_ckpt.bench import chart, runner, tables
 from mithril_ckpt.bench.results import Outcome, Report
 from mithril_ckpt.bench.settings import GPT2_BYTES, ROWS, Settings
-from mithril_ckpt.cli.common import StorageOptions, parse_size, parse_storage_options
+from mithril_ckpt.cli.arguments import StorageOptions, parse_size, parse_storage_options
 from mithril_ckpt.cli.output import print_table, say
 from mithril_ckpt.cli.signals import stopping_cleanly
 from mithril_ckpt.errors import InvalidArgument

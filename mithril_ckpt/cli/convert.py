@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.common import (
+from mithril_ckpt.cli.arguments import (
     JsonOption,
     LocalDirs,
     RootArgument,
@@ -17,8 +17,8 @@ from mithril_ckpt.cli.common import (
 )
 from mithril_ckpt.cli.signals import stopping_cleanly
 from mithril_ckpt.cli.steps import EpochOption, StepOption, identity, parse_step
-from mithril_ckpt.convert.publish import local_path
-from mithril_ckpt.convert.step import open_step
+from mithril_ckpt.convert.atomic_output import local_path
+from mithril_ckpt.convert.open_step import open_step
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S
@@ -122,7 +122,7 @@ def import_(
     if target.epochs() or target.committed() or target.started():
         raise InvalidArgument(f"{target.where} already holds a run. Import into a new root.")
     from mithril_ckpt.checkpointer import Checkpointer
-    from mithril_ckpt.convert.foreign import read_foreign
+    from mithril_ckpt.convert.importing import read_foreign
 
     with output.progress_bar("importing"):
         kind, state = read_foreign(origin, key=key, strip_prefix=strip_prefix, trust_pickle=trust_pickle)

@@ -15,7 +15,7 @@ from typing import Any
 
 import typer
 
-from mithril_ckpt.cli import demo_replicas
+from mithril_ckpt.demo import replicas
 from mithril_ckpt.errors import CheckpointError
 
 _STEPS, _KILLED_AT = 30, 17
@@ -27,7 +27,7 @@ def demo() -> None:
     with tempfile.TemporaryDirectory(prefix="mithril-demo-") as name:
         folder = Path(name).resolve()
         try:
-            identical = _show_restarts(folder) & demo_replicas.show(folder)
+            identical = _show_restarts(folder) & replicas.show(folder)
         finally:
             _kill_agents(folder)
     if not identical:
@@ -53,7 +53,7 @@ def _show_restarts(folder: Path) -> bool:
 
 def _train(folder: Path | None, kill_at: int = 0, with_agent: bool = False) -> Events:
     places = [str(folder / "root"), str(folder / "local")] if folder else ["", ""]
-    command = [sys.executable, "-m", "mithril_ckpt.cli.demo_trainer", *places, str(_STEPS), str(kill_at)]
+    command = [sys.executable, "-m", "mithril_ckpt.demo.trainer", *places, str(_STEPS), str(kill_at)]
     environment = {**os.environ, "MITHRIL_LINGER": "120"}  # The memory must last until the resume.
     events: Events = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as trainer:
@@ -80,8 +80,8 @@ def _train(folder: Path | None, kill_at: int = 0, with_agent: bool = False) -> E
 
 
 def _kill_agents(folder: Path) -> None:
-    from mithril_ckpt.agent.listener import Listener
-    from mithril_ckpt.agent.registry import Address, agents
+    from mithril_ckpt.wire.agent_listener import Listener
+    from mithril_ckpt.wire.local_agents import Address, agents
 
     for agent in agents():
         if Path(agent.root).is_relative_to(folder):

@@ -5,10 +5,10 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.cli.common import JsonOption, StorageOptions, parse_storage_options
+from mithril_ckpt.cli.arguments import JsonOption, StorageOptions, parse_storage_options
 from mithril_ckpt.cli.output import print_json, print_table
 from mithril_ckpt.errors import InvalidArgument
-from mithril_ckpt.tiers.roots import canonical
+from mithril_ckpt.storage.locations import canonical
 
 
 def doctor(
@@ -18,7 +18,7 @@ def doctor(
     as_json: JsonOption = False,
 ) -> None:
     """Check this machine's copy paths and memory, and a root. Exits with 1 on a real problem."""
-    from mithril_ckpt.operations.checks import check_machine, check_storage
+    from mithril_ckpt.admin.doctor import check_machine, check_storage
 
     options = parse_storage_options(storage_option)
     if local_dir is not None and not (local_dir.strip() and canonical(local_dir).startswith("/")):

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 import typer
 
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.common import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
+from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.steps import identity, node_tiers
 from mithril_ckpt.errors import Damaged, InvalidArgument
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.options import seconds
 from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.storage.store import final_name, is_temporary
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.store import final_name, is_temporary
 
 
 @dataclass

@@ -7,12 +7,12 @@ from typing import Annotated, Any
 import typer
 
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.common import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
+from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.steps import EpochOption, StepOption, identity, parse_step
 from mithril_ckpt.convert.contents import Contents, is_under, is_under_any
-from mithril_ckpt.convert.step import OpenStep, name_of, nbytes_of, open_step
+from mithril_ckpt.convert.open_step import OpenStep, name_of, nbytes_of, open_step
 from mithril_ckpt.format.tree import SEQUENCES, Node, tag_of
-from mithril_ckpt.restore.saved import SavedTensor
+from mithril_ckpt.restore.saved_state import SavedTensor
 
 _VALUE_WIDTH = 60
 

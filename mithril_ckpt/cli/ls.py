@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.common import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
+from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.steps import identity, node_tiers
 from mithril_ckpt.errors import Damaged, warn
 from mithril_ckpt.format import paths

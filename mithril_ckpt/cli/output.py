@@ -10,7 +10,7 @@ from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
-from mithril_ckpt.operations.wording import spelled_out
+from mithril_ckpt.admin.wording import spelled_out
 
 _PIPE_WIDTH = 100_000  # A row stays on one line, for grep.
 

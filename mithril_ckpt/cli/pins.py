@@ -6,15 +6,15 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.agent.coordinator import name_ranks
+from mithril_ckpt.agent.rules.coordinator import name_ranks
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.common import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
+from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.steps import EpochOption, StepOption, identity, node_tiers, parse_step
-from mithril_ckpt.convert.step import with_snapshot
+from mithril_ckpt.convert.open_step import with_snapshot
 from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound
 from mithril_ckpt.format import history, paths
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
-from mithril_ckpt.restore import pins
+from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.tiers.tier import Tier
 
@@ -36,7 +36,7 @@ def pin(
     paths.pin(name)
 
     def pin_it(catalog: Catalog, snapshot: SnapshotId) -> SnapshotId:
-        pins.pin(catalog, snapshot, name, progress=_progress(catalog, snapshot, advance))
+        pinning.pin(catalog, snapshot, name, progress=_progress(catalog, snapshot, advance))
         return snapshot
 
     with output.progress_bar("pinning") as advance:
@@ -81,7 +81,7 @@ def flush(
     matching = [s for s in (*held, *survey.snapshots()) if s.step == wanted and epoch in (None, s.epoch)]
 
     def flush_it(catalog: Catalog, snapshot: SnapshotId) -> tuple[SnapshotId, bool]:
-        pins.flush(catalog, snapshot, progress=_progress(catalog, snapshot, advance))
+        pinning.flush(catalog, snapshot, progress=_progress(catalog, snapshot, advance))
         return snapshot, snapshot not in catalog.committed
 
     with output.progress_bar("flushing") as advance:

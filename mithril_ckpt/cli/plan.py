@@ -6,11 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from mithril_ckpt.cli.common import JsonOption
+from mithril_ckpt.admin.wording import duration
+from mithril_ckpt.cli.arguments import JsonOption
 from mithril_ckpt.cli.output import print_json
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.fleet.planning import Fleet, Job, Outcome, check_numbers, compare
-from mithril_ckpt.operations.wording import duration
 
 _GPU_HOURS_BETWEEN = 47_000.0
 _REPLICA_GPUS = 1024

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mithril_ckpt.cli.common import JsonOption, RootArgument, StorageOptions, open_sources
+from mithril_ckpt.admin.wording import LABELS, duration, moment
+from mithril_ckpt.cli.arguments import JsonOption, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.output import print_json, print_table, say
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.operations.wording import LABELS, duration, moment
 
 if TYPE_CHECKING:
-    from mithril_ckpt.operations.goodput import Account
+    from mithril_ckpt.admin.goodput import Account
 
 _INTERRUPTIONS_SHOWN = 20
 
@@ -25,9 +25,9 @@ def report(
     as_json: JsonOption = False,
 ) -> None:
     """Show a run's goodput, its interruptions, and where the lost time went."""
-    from mithril_ckpt.operations.evidence import gather
-    from mithril_ckpt.operations.goodput import account
-    from mithril_ckpt.operations.timeline import draw
+    from mithril_ckpt.admin.evidence import gather
+    from mithril_ckpt.admin.goodput import account
+    from mithril_ckpt.admin.timeline import draw
 
     store = open_sources(root, storage_option).root
     evidence = gather(store)
@@ -52,7 +52,7 @@ def report(
 
 
 def _show(found: "Account", where: str, gaps: list[str], svg: Path | None) -> None:
-    from mithril_ckpt.operations.timeline import headline
+    from mithril_ckpt.admin.timeline import headline
 
     say(f"{where}: {moment(found.start_s)} to {moment(found.end_s)} UTC{', running' * found.running}")
     say(headline(found))

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
+from mithril_ckpt.admin.rollback import roll_back
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.common import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
+from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.steps import EpochOption, identity, parse_step
-from mithril_ckpt.operations.rollback import roll_back
 from mithril_ckpt.restore.catalog import Catalog
 
 _STEPS_NAMED = 10

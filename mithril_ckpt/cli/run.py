@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.tiers.descriptors import raise_descriptor_limit
+from mithril_ckpt.wire.descriptor_limit import raise_descriptor_limit
 
 # Everything after the script's name is the script's, even what looks like one of our options.
 SETTINGS = {"allow_interspersed_args": False}

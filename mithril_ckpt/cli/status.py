@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from mithril_ckpt.cli.common import (
+from mithril_ckpt.admin.wording import duration
+from mithril_ckpt.cli.arguments import (
     JsonOption,
     LocalDirs,
     RootArgument,
@@ -14,10 +15,9 @@ from mithril_ckpt.cli.common import (
     require_run,
 )
 from mithril_ckpt.cli.output import counted, print_json, print_table, say
-from mithril_ckpt.operations.wording import duration
 
 if TYPE_CHECKING:
-    from mithril_ckpt.operations.risk import Status
+    from mithril_ckpt.admin.status import Status
 
 _LOSSES = {"process": "a process", "node": "a node", "cluster": "the cluster"}
 
@@ -29,7 +29,7 @@ def status(
     as_json: JsonOption = False,
 ) -> None:
     """Show each tier's newest step, and the work at risk if a process, a node or the cluster is lost now."""
-    from mithril_ckpt.operations.risk import survey
+    from mithril_ckpt.admin.status import survey
 
     sources = open_sources(root, storage_option, local_dir, must_exist=False)
     found = survey(sources.root, sources.local_dirs)

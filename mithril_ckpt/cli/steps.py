@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from mithril_ckpt.errors import InvalidArgument
-from mithril_ckpt.format.messages import TierName
 from mithril_ckpt.format.pieces import MAX_STEP, SnapshotId
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.tier import Tier
+from mithril_ckpt.wire.messages import TierName
 
 StepOption = Annotated[
     str | None, typer.Option(metavar="N|PIN", help="A step's number or a pin's name; by default the newest.")

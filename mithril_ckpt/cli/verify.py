@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.common import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
+from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.steps import EpochOption, identity, node_tiers, parse_step
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records

@@ -3,11 +3,11 @@
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
 
-from mithril_ckpt.convert.step import name_of
+from mithril_ckpt.convert.open_step import name_of
 from mithril_ckpt.errors import warn
 from mithril_ckpt.format.tree import ARRAYS, MAPPINGS, SEQUENCES, WRAPPERS, Path, children, tag_of
-from mithril_ckpt.restore.items import Item, Items
-from mithril_ckpt.restore.saved import SavedState, SavedTensor
+from mithril_ckpt.restore.planning.saved_items import Item, Items
+from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
 
 _MARKED = ("per_rank", "rng")
 _SHOWN = 8

@@ -13,11 +13,11 @@ from torch.distributed.checkpoint.planner import WriteItem
 from torch.overrides import TorchFunctionMode
 
 from mithril_ckpt.convert.dcp_keys import nested
-from mithril_ckpt.convert.private import NOTE, note_of
+from mithril_ckpt.convert.per_rank import NOTE, note_of
 from mithril_ckpt.convert.selection import Selection, in_order
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState
 from mithril_ckpt.format.boxes import Shape
-from mithril_ckpt.restore.saved import SavedTensor
+from mithril_ckpt.restore.saved_state import SavedTensor
 from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.tensors import order_of
 

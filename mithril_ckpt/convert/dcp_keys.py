@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from mithril_ckpt.restore.live import holds
+from mithril_ckpt.restore.planning.live_values import holds
 
 _NUMBER = re.compile(r"0|-?[1-9][0-9]{0,18}")
 

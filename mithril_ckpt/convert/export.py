@@ -9,16 +9,16 @@ from pathlib import Path
 
 import torch
 
+from mithril_ckpt.convert.atomic_output import publishing
 from mithril_ckpt.convert.extras import require
-from mithril_ckpt.convert.foreign import HARMLESS
-from mithril_ckpt.convert.private import NOTE, note_of
-from mithril_ckpt.convert.publish import publishing
+from mithril_ckpt.convert.importing import HARMLESS
+from mithril_ckpt.convert.open_step import OpenStep, name_of, nbytes_of
+from mithril_ckpt.convert.per_rank import NOTE, note_of
 from mithril_ckpt.convert.selection import Selection
-from mithril_ckpt.convert.step import OpenStep, name_of, nbytes_of
 from mithril_ckpt.convert.zarr_layout import Layout
 from mithril_ckpt.errors import InvalidArgument, StorageError, UnsupportedState, warn
 from mithril_ckpt.format.tree import show
-from mithril_ckpt.restore.saved import SavedTensor
+from mithril_ckpt.restore.saved_state import SavedTensor
 
 Progress = Callable[[int, int], None]
 """Takes the bytes just written, and the total."""

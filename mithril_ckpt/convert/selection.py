@@ -11,19 +11,19 @@ from typing import Any
 import torch
 
 from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of, whole_tensors
-from mithril_ckpt.convert.step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
+from mithril_ckpt.convert.open_step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.format.tree import TENSOR, WRAPPERS, Path, show, tag_of
-from mithril_ckpt.restore.items import Item, Items
-from mithril_ckpt.restore.later import Mode, resolve
-from mithril_ckpt.restore.live import key_for
-from mithril_ckpt.restore.plan import Plan
-from mithril_ckpt.restore.runs import Runs
-from mithril_ckpt.restore.saved import SavedState, SavedTensor
+from mithril_ckpt.restore.byte_runs import Runs
+from mithril_ckpt.restore.planning.deferred import Mode, resolve
+from mithril_ckpt.restore.planning.live_values import key_for
+from mithril_ckpt.restore.planning.plan import Plan
+from mithril_ckpt.restore.planning.saved_items import Item, Items
+from mithril_ckpt.restore.planning.values import Values
+from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
 from mithril_ckpt.restore.transfer import transfer
-from mithril_ckpt.restore.values import Values
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.classes import Classes, has_fields, is_torchao, name_of
 from mithril_ckpt.state.leaves import TORCH_DTYPES

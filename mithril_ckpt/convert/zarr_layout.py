@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from mithril_ckpt.convert.step import Bytes, slab_shape, slabs, text_of
+from mithril_ckpt.convert.open_step import Bytes, slab_shape, slabs, text_of
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.format.paths import NODE
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.tree import Part, Path, show
-from mithril_ckpt.restore.saved import SavedTensor
+from mithril_ckpt.restore.saved_state import SavedTensor
 
 Read = Callable[[SavedTensor, Shape, Shape], Bytes]
 CHUNK_BYTES = 4 << 20

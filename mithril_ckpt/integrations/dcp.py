@@ -28,14 +28,14 @@ from torch.futures import Future
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
-from mithril_ckpt.format.messages import TIERS
 from mithril_ckpt.integrations.dcp_targets import as_given, being_loaded, put_back
-from mithril_ckpt.integrations.hooks import TESTED_TORCH, Framework, own
+from mithril_ckpt.integrations.framework_checks import TESTED_TORCH, Framework, own
 from mithril_ckpt.options import count
+from mithril_ckpt.restore.planning.selection import Selection
 from mithril_ckpt.restore.restorer import Restored
-from mithril_ckpt.restore.selection import Selection
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.state import codecs
+from mithril_ckpt.wire.messages import TIERS
 
 __all__ = ["MithrilReader", "MithrilWriter"]
 

@@ -16,8 +16,8 @@ import numpy as np
 from torch.distributed.checkpoint import state_dict_loader, state_dict_saver
 from torch.distributed.checkpoint.stateful import Stateful
 
-from mithril_ckpt.restore.live import module_states
-from mithril_ckpt.state.configs import is_config
+from mithril_ckpt.restore.planning.live_values import module_states
+from mithril_ckpt.state.omega_conf import is_config
 
 # These come back right without a live value, and their owners expect new ones.
 _REPLACED = (deque, set, bytearray, np.ndarray)

@@ -17,7 +17,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStr
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, warn
-from mithril_ckpt.integrations.hooks import own
+from mithril_ckpt.integrations.framework_checks import own
 from mithril_ckpt.integrations.lightning_checkpoint import Checkpoints
 from mithril_ckpt.integrations.lightning_hooks import LIGHTNING, replaced
 from mithril_ckpt.integrations.lightning_position import Position

@@ -22,8 +22,8 @@ from mithril_ckpt._native import crc32c
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import StateMismatch, StepNotFound, warn
 from mithril_ckpt.integrations.lightning_hooks import replaced
+from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.restorer import Restored
-from mithril_ckpt.restore.selection import OWN_OR_FIRST
 from mithril_ckpt.state.markers import PerRank
 from mithril_ckpt.state.modules import Survey, metadata_of
 from mithril_ckpt.state.tensors import PLAIN, is_dtensor

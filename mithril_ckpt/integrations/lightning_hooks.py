@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from mithril_ckpt.integrations.hooks import Framework
+from mithril_ckpt.integrations.framework_checks import Framework
 
 LIGHTNING = Framework(
     "lightning",

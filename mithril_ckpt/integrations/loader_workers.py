@@ -20,7 +20,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader, dataloader
 
-from mithril_ckpt.integrations.hooks import TESTED_TORCH, Framework
+from mithril_ckpt.integrations.framework_checks import TESTED_TORCH, Framework
 
 LOADERS = Framework(
     "torch",

@@ -24,24 +24,24 @@ from torch.distributed.device_mesh import DeviceMesh
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.agent.core import background
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, Timeout
-from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
-from mithril_ckpt.integrations.hooks import Framework, own
+from mithril_ckpt.integrations.framework_checks import Framework, own
 from mithril_ckpt.integrations.torchft_state import as_received, check_classes, check_received, to_send
 from mithril_ckpt.options import wait_seconds
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.pieces import Pieces
-from mithril_ckpt.restore.plan import plan_load
-from mithril_ckpt.restore.saved import SavedState
+from mithril_ckpt.restore.planning.plan import plan_load
+from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.tiers.channel import Channel, ProtocolError
 from mithril_ckpt.tiers.peer import PeerTier, talking_to
-from mithril_ckpt.tiers.region import require_memory
+from mithril_ckpt.tiers.shared_memory import require_memory
 from mithril_ckpt.tiers.tier import Tier, private_memory
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.channel import Channel, ProtocolError
 from mithril_ckpt.world.roster import listen_host
 
 try:

@@ -15,12 +15,12 @@ from torch.utils import _pytree as pytree
 from mithril_ckpt.convert.contents import Contents
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.format.tree import MAX_DEPTH, Path, show
-from mithril_ckpt.restore.live import is_owner
-from mithril_ckpt.restore.saved import SavedState
+from mithril_ckpt.restore.planning.live_values import is_owner
+from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import classes, codecs
 from mithril_ckpt.state.markers import PerRank, Replicated
+from mithril_ckpt.state.tensor_subclasses import is_wrapper, unwrap
 from mithril_ckpt.state.tensors import PLAIN
-from mithril_ckpt.state.wrappers import is_wrapper, unwrap
 
 _SHARD = "mithril.shard"
 

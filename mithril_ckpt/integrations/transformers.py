@@ -17,11 +17,11 @@ from transformers import trainer as stock
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, StateMismatch, StepNotFound
-from mithril_ckpt.integrations.hooks import Framework, own
+from mithril_ckpt.integrations.framework_checks import Framework, own
 from mithril_ckpt.integrations.loader_workers import LOADERS, has_started, start_persistent
 from mithril_ckpt.integrations.stopping import EXIT_STATUS, Stopper
+from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.restorer import Restored
-from mithril_ckpt.restore.selection import OWN_OR_FIRST
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.state.markers import RNG, PerRank
 from mithril_ckpt.state.modules import Survey

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from mithril_ckpt.convert.contents import Contents, is_under_any, warn_of, whole_tensors
 from mithril_ckpt.convert.extras import require
-from mithril_ckpt.convert.step import OpenStep, with_snapshot
+from mithril_ckpt.convert.open_step import OpenStep, with_snapshot
 from mithril_ckpt.convert.zarr_layout import Layout
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, wait_seconds
 from mithril_ckpt.restore.sources import Sources

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 
 from mithril_ckpt.errors import warn
-from mithril_ckpt.recovery.membership import View
 from mithril_ckpt.recovery.monitor import Monitor
-from mithril_ckpt.recovery.progress import RankId
+from mithril_ckpt.recovery.rules.membership import View
+from mithril_ckpt.recovery.rules.progress import RankId
 from mithril_ckpt.state.tensors import local_tensor
 
 _EVERY = 128

@@ -12,15 +12,16 @@ from torch.utils.hooks import RemovableHandle
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import GroupStopped, InvalidArgument, warn
-from mithril_ckpt.recovery import membership, private
-from mithril_ckpt.recovery.custody import ABSENT_KEY, Custody
+from mithril_ckpt.recovery import private_state
+from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed, device_for
 from mithril_ckpt.recovery.drift import Drift
-from mithril_ckpt.recovery.gradients import Exchange, Interrupted, LinkFailed, device_for
 from mithril_ckpt.recovery.incarnation import Incarnation
-from mithril_ckpt.recovery.membership import Ending, Stage, View
-from mithril_ckpt.recovery.private import State
-from mithril_ckpt.recovery.progress import Activity
+from mithril_ckpt.recovery.private_backups import ABSENT_KEY, Custody
+from mithril_ckpt.recovery.private_state import State
 from mithril_ckpt.recovery.regroup import Regroup
+from mithril_ckpt.recovery.rules import membership
+from mithril_ckpt.recovery.rules.membership import Ending, Stage, View
+from mithril_ckpt.recovery.rules.progress import Activity
 from mithril_ckpt.recovery.settings import check_nccl_environment, read_settings
 from mithril_ckpt.recovery.trained import trained_in
 from mithril_ckpt.state.optimizers import parameters_in
@@ -77,7 +78,7 @@ class ReplicaGroup:
             raise InvalidArgument(
                 f"The key {ABSENT_KEY!r} is reserved for the group. Rename it in the state."
             )
-        private.capture(state)  # What cannot travel with a vote is refused before this replica counts.
+        private_state.capture(state)  # What cannot travel with a vote is refused before this replica counts.
         self._ckpt, self._state = ckpt, state
         if device_for(trained.parameters).type == "cuda":
             check_nccl_environment()

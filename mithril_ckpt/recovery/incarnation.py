@@ -12,12 +12,13 @@ import torch.distributed as dist
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.recovery import membership, store
-from mithril_ckpt.recovery.board import Board
-from mithril_ckpt.recovery.membership import Fault, Stage, View
+from mithril_ckpt.recovery import store
+from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.log_records import report
 from mithril_ckpt.recovery.monitor import Monitor
-from mithril_ckpt.recovery.progress import Activity, Pulse
-from mithril_ckpt.recovery.reports import report
+from mithril_ckpt.recovery.rules import membership
+from mithril_ckpt.recovery.rules.membership import Fault, Stage, View
+from mithril_ckpt.recovery.rules.progress import Activity, Pulse
 from mithril_ckpt.recovery.settings import Settings
 
 # Each rank watches the same rank of the next two incarnations in a ring, so the cost is flat in the job's

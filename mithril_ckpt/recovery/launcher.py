@@ -17,8 +17,8 @@ import torch
 from torch.distributed import TCPStore
 
 from mithril_ckpt.recovery import store
-from mithril_ckpt.recovery.board import Board
-from mithril_ckpt.recovery.membership import Stage, View
+from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.rules.membership import Stage, View
 from mithril_ckpt.recovery.settings import NCCL_ENVIRONMENT
 
 logger = logging.getLogger(__name__)

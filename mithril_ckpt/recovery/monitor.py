@@ -17,10 +17,10 @@ from contextlib import nullcontext
 from typing import Any, Protocol, TypeVar
 
 from mithril_ckpt.errors import CheckpointError, Fenced, GroupStopped
-from mithril_ckpt.recovery import membership
-from mithril_ckpt.recovery.board import Board
-from mithril_ckpt.recovery.membership import Fault, Stage, View
-from mithril_ckpt.recovery.progress import Judge, Pulse, RankId
+from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.rules import membership
+from mithril_ckpt.recovery.rules.membership import Fault, Stage, View
+from mithril_ckpt.recovery.rules.progress import Judge, Pulse, RankId
 from mithril_ckpt.world import sigterm
 
 logger = logging.getLogger(__name__)

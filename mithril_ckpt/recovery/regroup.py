@@ -13,13 +13,14 @@ from mithril_ckpt.errors import (
     Timeout,
     warn,
 )
-from mithril_ckpt.recovery import membership, standby
-from mithril_ckpt.recovery.custody import ABSENT_KEY, Custody
+from mithril_ckpt.recovery import spare_memory
 from mithril_ckpt.recovery.incarnation import Incarnation
-from mithril_ckpt.recovery.membership import Seat, Stage, View
-from mithril_ckpt.recovery.private import State
-from mithril_ckpt.recovery.progress import Activity
-from mithril_ckpt.recovery.reports import report
+from mithril_ckpt.recovery.log_records import report
+from mithril_ckpt.recovery.private_backups import ABSENT_KEY, Custody
+from mithril_ckpt.recovery.private_state import State
+from mithril_ckpt.recovery.rules import membership
+from mithril_ckpt.recovery.rules.membership import Seat, Stage, View
+from mithril_ckpt.recovery.rules.progress import Activity
 from mithril_ckpt.recovery.settings import Settings
 from mithril_ckpt.restore.restorer import Restored
 
@@ -38,7 +39,7 @@ class Regroup:
         # The committed step at which we last looked for a description of the optimizer's state.
         self._looked_at: int | None = None
         self._prepared = False
-        self._allocated: standby.Allocated = []
+        self._allocated: spare_memory.Allocated = []
 
     def prepare(self) -> None:
         """In a spare, allocate what a restore and the snapshots after it will need, once that is known."""
@@ -47,13 +48,13 @@ class Regroup:
         if description is not None:
             self._prepared = True
             with self._incarnation.doing(Activity.SAVING):
-                self._allocated = standby.allocate_moments(self._state, description)
+                self._allocated = spare_memory.allocate_moments(self._state, description)
                 self._ckpt.reserve(self._state)
 
     def warm_up(self, opening: View) -> None:
         """Call after the first step, when the optimizer has its state: a fault must find memory ready."""
         if self._speaks_for(opening, any_rank=True):
-            description = standby.describe_moments(self._state)
+            description = spare_memory.describe_moments(self._state)
             self._monitor.post(lambda board: board.deposit(self._anyone, "moments", 0, description))
         with self._incarnation.doing(Activity.SAVING):
             self._ckpt.reserve(self._custody.to_save())
@@ -71,7 +72,7 @@ class Regroup:
                 if not self._take(stage, opening, seat):
                     break
         if membership.belongs_to_next_attempt(opening, self._incarnation.name):
-            standby.free_moments(self._allocated)
+            spare_memory.free_moments(self._allocated)
             return None
         if opening.failure is None:
             return None

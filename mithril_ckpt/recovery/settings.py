@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.options import seconds
-from mithril_ckpt.recovery.membership import Policy
+from mithril_ckpt.recovery.rules.membership import Policy
 from mithril_ckpt.recovery.store import parse_address
 
 _HOW = "Start the script with `mithril run`, or see docs/replicas.md for a cluster."

@@ -8,7 +8,7 @@ from datetime import timedelta
 from torch.distributed import DistError, TCPStore
 
 from mithril_ckpt.errors import GroupStopped, InvalidArgument, Timeout
-from mithril_ckpt.world.store import BoundedStore, Caller, NoAnswer
+from mithril_ckpt.world.bounded_store import BoundedStore, Caller, NoAnswer
 
 # Losing the store costs a restart of the whole job, so a short `stuck_after` does not make us hasty.
 LEAST_SILENCE_S = 15.0

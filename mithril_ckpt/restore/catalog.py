@@ -9,13 +9,13 @@ from functools import cache, partial
 
 from msgspec import Struct
 
-from mithril_ckpt.agent.coordinator import name_ranks
+from mithril_ckpt.agent.rules.coordinator import name_ranks
 from mithril_ckpt.errors import Damaged, StepNotFound, StorageError, warn
 from mithril_ckpt.format import history
-from mithril_ckpt.format.messages import TIERS, Holdings, TierName
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.restore.sources import Holder, Sources
+from mithril_ckpt.wire.messages import TIERS, Holdings, TierName
 
 _SURVEY_THREADS = 32
 _STRAGGLERS_S = 0.02

@@ -8,10 +8,10 @@ from typing import TypeVar
 
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.manifest import Manifest, decode_manifest
-from mithril_ckpt.format.messages import TierName
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.tier import Reader, Tier, Unreachable, checked_manifest
+from mithril_ckpt.wire.messages import TierName
 
 T = TypeVar("T")
 Span = tuple[int, int]

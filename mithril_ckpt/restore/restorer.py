@@ -16,14 +16,14 @@ from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.catalog import Catalog, Choice
 from mithril_ckpt.restore.pieces import Pieces
-from mithril_ckpt.restore.plan import Plan, plan_restore
-from mithril_ckpt.restore.saved import SavedState
+from mithril_ckpt.restore.planning.plan import Plan, plan_restore
+from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.tiers.retry import while_backing_off
-from mithril_ckpt.world.board import Board
+from mithril_ckpt.storage.retry import while_backing_off
+from mithril_ckpt.world.agreement import Board
 
 Planner = Callable[[SavedState, Choice], Plan]
 

@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Literal, TypeVar
 
-from mithril_ckpt.agent.registry import Address
-from mithril_ckpt.format.messages import Node, TierName
-from mithril_ckpt.tiers.channel import Channel
+from mithril_ckpt.storage.retry import retrying
 from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.peer import IdleConnections, PeerTier
-from mithril_ckpt.tiers.region import Region
-from mithril_ckpt.tiers.retry import retrying
 from mithril_ckpt.tiers.root import Root, local_tier
+from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.tiers.tier import Tier, Unreachable
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.local_agents import Address
+from mithril_ckpt.wire.messages import Node, TierName
 
 T = TypeVar("T")
 Holder = tuple[Literal["memory", "local"], str]

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from mithril_ckpt.format.pieces import Geometry
+from mithril_ckpt.restore.byte_runs import Runs
 from mithril_ckpt.restore.pieces import Pieces, Span
-from mithril_ckpt.restore.runs import Runs
-from mithril_ckpt.tiers.parallel import in_parallel
+from mithril_ckpt.storage.parallel import in_parallel
 
 _RANKS_AT_ONCE = 8
 

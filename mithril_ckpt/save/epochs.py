@@ -3,7 +3,7 @@
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.tiers.probe import probe
+from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.tiers.root import Root
 
 

@@ -4,12 +4,12 @@ import threading
 import time
 from collections.abc import Callable
 
-from mithril_ckpt.agent.client import Tracked
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, SnapshotDropped
-from mithril_ckpt.format.messages import TIERS, TierName
 from mithril_ckpt.options import Duration, Options, seconds
-from mithril_ckpt.save.flight import Flight
+from mithril_ckpt.save.agent_session import Tracked
+from mithril_ckpt.save.pending_snapshot import Flight
 from mithril_ckpt.save.waiter import Waiter
+from mithril_ckpt.wire.messages import TIERS, TierName
 
 
 def dropped(tracked: Tracked, tier: TierName) -> SnapshotDropped | None:

@@ -6,9 +6,9 @@ that is itself waiting for the snapshot.
 
 import weakref
 
-from mithril_ckpt.agent.client import Session
 from mithril_ckpt.agent.core import background
-from mithril_ckpt.save.flight import Flight
+from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.pending_snapshot import Flight
 
 
 class Publisher:

@@ -4,12 +4,12 @@ import time
 import weakref
 from collections.abc import Callable
 
-from mithril_ckpt.agent.client import Session, Tracked
-from mithril_ckpt.agent.coordinator import name_ranks
+from mithril_ckpt.agent.rules.coordinator import name_ranks
 from mithril_ckpt.errors import CheckpointError, StorageError, Timeout, warn
-from mithril_ckpt.format.messages import Fault, TierName
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.options import Options
+from mithril_ckpt.save.agent_session import Session, Tracked
+from mithril_ckpt.wire.messages import Fault, TierName
 
 Subject = tuple[SnapshotId, TierName] | None
 _CHECK_S = 0.1

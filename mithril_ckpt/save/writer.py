@@ -7,22 +7,22 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from mithril_ckpt.agent.client import Session, Tracked
-from mithril_ckpt.agent.interrupts import uninterrupted
-from mithril_ckpt.agent.slots import slot_bytes_for
+from mithril_ckpt.agent.rules.slots import slot_bytes_for
 from mithril_ckpt.errors import CheckpointError, SnapshotDropped, warn
-from mithril_ckpt.format.messages import TIERS, Fate, Job, TierName
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
-from mithril_ckpt.save.flight import Flight
+from mithril_ckpt.save.agent_session import Session, Tracked
 from mithril_ckpt.save.handle import SaveHandle, dropped
-from mithril_ckpt.save.hooks import StepHooks
+from mithril_ckpt.save.interrupts import uninterrupted
+from mithril_ckpt.save.optimizer_hooks import StepHooks
+from mithril_ckpt.save.pending_snapshot import Flight
 from mithril_ckpt.save.publisher import Publisher
 from mithril_ckpt.save.waiter import Subject, Waiter
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.tiers.region import Region
+from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.wire.messages import TIERS, Fate, Job, TierName
 
 _STALL_WORTH_SAYING_S = 0.02
 _DROPS_IN_A_ROW = 3

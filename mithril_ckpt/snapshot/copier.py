@@ -16,9 +16,18 @@ from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import InvalidArgument, SnapshotDropped
+from mithril_ckpt.snapshot.copy_plan import (
+    NBYTES,
+    NO_LAYOUTS,
+    POSITION,
+    Batch,
+    Located,
+    Plan,
+    Table,
+    make_plan,
+)
 from mithril_ckpt.snapshot.devices import Devices
 from mithril_ckpt.snapshot.lanes import Transfer
-from mithril_ckpt.snapshot.plan import NBYTES, NO_LAYOUTS, POSITION, Batch, Located, Plan, Table, make_plan
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.snapshot.sink import Sink
 

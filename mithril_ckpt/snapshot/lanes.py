@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from mithril_ckpt import _cuda
-from mithril_ckpt.snapshot.plan import NO_LAYOUTS, Plan, Table
+from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, Plan, Table
 from mithril_ckpt.snapshot.runtime import Runtime, Stream
 
 Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]

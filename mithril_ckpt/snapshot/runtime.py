@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from mithril_ckpt import _cuda
-from mithril_ckpt.snapshot.plan import Located, Table, locate
+from mithril_ckpt.snapshot.copy_plan import Located, Table, locate
 
 # Streams and events are classes of each accelerator's own torch module.
 Stream = Any

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.snapshot.copy_plan import Table
 from mithril_ckpt.snapshot.devices import Devices
 from mithril_ckpt.snapshot.lanes import Transfer
-from mithril_ckpt.snapshot.plan import Table
-from mithril_ckpt.tiers.region import Region
+from mithril_ckpt.tiers.shared_memory import Region
 
 # Bytes for an accelerator are checked on their way into one of these pinned buffers, and go up from there
 # while the next ones are being read. Pinning the window itself would cost more than this copy.

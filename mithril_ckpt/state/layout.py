@@ -17,7 +17,7 @@ from mithril_ckpt.format.boxes import Patch, Spread, stored_patches
 from mithril_ckpt.format.manifest import MAX_ENTRIES, Box, Entry
 from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, block_bytes_for, geometry_for
 from mithril_ckpt.format.tree import Part, digest
-from mithril_ckpt.snapshot.plan import Batch, Sight, look_at
+from mithril_ckpt.snapshot.copy_plan import Batch, Sight, look_at
 from mithril_ckpt.state.leaves import DTYPE_NAMES
 from mithril_ckpt.state.meshes import Holders, Meshes, Seat, has_empty_shards, local_patches
 from mithril_ckpt.state.place import Place

@@ -22,7 +22,7 @@ from numpy.lib import format as npy
 
 from mithril_ckpt.errors import UnsupportedFormat, UnsupportedState
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Path, malformed, show, tag_of
-from mithril_ckpt.state import classes, configs
+from mithril_ckpt.state import classes, omega_conf
 
 TORCH_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
 DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
@@ -96,7 +96,7 @@ def _buffer(value: io.BytesIO) -> Node:
 
 def _config(config: Any) -> Node:
     try:
-        return ["omegaconf", encode_whole(configs.describe(config))]
+        return ["omegaconf", encode_whole(omega_conf.describe(config))]
     except ValueError as error:
         why = str(error).splitlines()[0]
         raise UnsupportedState(f"a config cannot be resolved ({why}); save the whole config") from None
@@ -165,7 +165,7 @@ def encode_leaf(value: Any, depth: int = 0) -> Node:
         return ["numpy_dtype", _numpy_dtype(np.empty(0, value))]
     if isinstance(value, enum.Enum):
         return _enum(value)
-    if configs.is_config(value):
+    if omega_conf.is_config(value):
         return _config(value)
     raise NotALeaf(value)
 
@@ -272,7 +272,7 @@ def _read_buffer(position: int, payload: Any) -> io.BytesIO:
 def _read_config(node: Node) -> Any:
     if find_spec("omegaconf") is None:
         raise UnsupportedState("it is an OmegaConf config; run pip install omegaconf, or leave its key out")
-    return configs.create(_decode(node))
+    return omega_conf.create(_decode(node))
 
 
 _DECODERS: dict[str, Callable[..., Any]] = {

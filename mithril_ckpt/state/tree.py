@@ -22,10 +22,10 @@ from mithril_ckpt.errors import UnsupportedState, warn
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import Role
 from mithril_ckpt.format.tree import MAX_DEPTH, PAYLOADS, TENSOR, Node, Path, part_of, show
-from mithril_ckpt.state import classes, codecs, wrappers
-from mithril_ckpt.state.composites import fault_in, is_composite, take_apart
+from mithril_ckpt.state import classes, codecs, tensor_subclasses
 from mithril_ckpt.state.leaves import PACK_FROM, NotALeaf, encode_leaf, encode_whole, pack
 from mithril_ckpt.state.meshes import NOBODY, Holders
+from mithril_ckpt.state.sparse_and_quantized import fault_in, is_composite, take_apart
 from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, own_numbers
 
 FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
@@ -168,8 +168,8 @@ class TreeBuilder(ABC):
     def _subclass(self, tensor: Any, path: Path, scope: Scope) -> Node:
         sharded = is_dtensor(tensor)
         # A fresh optimizer has no state whose class could be kept.
-        wraps = wrappers.is_wrapper(tensor, keep_class=scope.optimizer_state and not sharded)
-        if not wraps and not (sharded and scope.shards_apart and wrappers.is_uneven(tensor, path)):
+        wraps = tensor_subclasses.is_wrapper(tensor, keep_class=scope.optimizer_state and not sharded)
+        if not wraps and not (sharded and scope.shards_apart and tensor_subclasses.is_uneven(tensor, path)):
             if not sharded and (lost := own_numbers(tensor)):
                 warn(f"{show(path)} is saved without its attributes {lost}; keep any that change elsewhere")
             return self._tensor(tensor, path, scope)
@@ -178,10 +178,10 @@ class TreeBuilder(ABC):
             own = scope._replace(holders=Holders(None, scope.holders.replicas))
             if scope.role == "replicated":
                 own = own._replace(role="plain")
-            return wrappers.shard_node(tensor, self._visit(tensor._local_tensor, path, own), path)
+            return tensor_subclasses.shard_node(tensor, self._visit(tensor._local_tensor, path, own), path)
         self.classes.setdefault(type(tensor), path)
         parts = self._mapping(
-            wrappers.unwrap(tensor), path, scope._replace(context=not scope.optimizer_state)
+            tensor_subclasses.unwrap(tensor), path, scope._replace(context=not scope.optimizer_state)
         )
         return ["subclass", parts, classes.name_of(type(tensor))]
 

@@ -16,9 +16,9 @@ from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import has_fields, is_torchao
 from mithril_ckpt.state.leaves import encode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
+from mithril_ckpt.state.master_weights import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.meshes import EVERYONE, Holders
 from mithril_ckpt.state.modules import Survey, glance, metadata_of, parameters_of, state_dict_of
-from mithril_ckpt.state.stepped import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
 

@@ -7,12 +7,12 @@ from typing import TypeVar
 
 from mithril_ckpt.errors import Damaged
 from mithril_ckpt.format import paths, records
-from mithril_ckpt.format.messages import Holdings
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Commit
-from mithril_ckpt.tiers.parallel import in_parallel
-from mithril_ckpt.tiers.store import Store, final_name, is_temporary, temporary_key
+from mithril_ckpt.storage.parallel import in_parallel
+from mithril_ckpt.storage.store import Store, final_name, is_temporary, temporary_key
 from mithril_ckpt.tiers.tier import Reader, Scratch, check_window, checked_crcs, reading
+from mithril_ckpt.wire.messages import Holdings
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 
 from mithril_ckpt.errors import StorageError
-from mithril_ckpt.format.messages import Holdings, ManifestBytes, Open, Opened, ReadManifest, Survey
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.channel import Channel
 from mithril_ckpt.tiers.peer import ask_holdings, talking_to
-from mithril_ckpt.tiers.region import Region
+from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.tiers.tier import Reader
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.messages import Holdings, ManifestBytes, Open, Opened, ReadManifest, Survey
 
 
 class SlotReader:

@@ -8,7 +8,10 @@ from contextlib import closing, contextmanager
 from typing import Literal
 
 from mithril_ckpt.errors import CheckpointError
-from mithril_ckpt.format.messages import (
+from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.tiers.tier import Reader, Scratch, Unreachable
+from mithril_ckpt.wire.channel import Channel, ProtocolError
+from mithril_ckpt.wire.messages import (
     Bytes,
     Done,
     Failure,
@@ -23,9 +26,6 @@ from mithril_ckpt.format.messages import (
     Survey,
     Surveyed,
 )
-from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.channel import Channel, ProtocolError
-from mithril_ckpt.tiers.tier import Reader, Scratch, Unreachable
 
 # Small enough that received bytes are still in a cache when they are verified.
 WINDOW_BYTES = 4 << 20

@@ -13,8 +13,8 @@ from mithril_ckpt.format import history, paths, records
 from mithril_ckpt.format.events import Page
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim, Commit, Pin, Run
+from mithril_ckpt.storage.locations import open_store, store_at
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.roots import open_store, store_at
 
 _RETIRED_AT_ONCE = 64
 

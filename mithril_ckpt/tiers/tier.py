@@ -9,8 +9,8 @@ from typing import Protocol
 from mithril_ckpt._native import crc32c, verify
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.manifest import block_crcs
-from mithril_ckpt.format.messages import Holdings
 from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.wire.messages import Holdings
 
 _HUGE_PAGE_BYTES = 2 << 20
 

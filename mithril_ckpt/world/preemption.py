@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from mithril_ckpt.world import sigterm
-from mithril_ckpt.world.store import BoundedStore
+from mithril_ckpt.world.bounded_store import BoundedStore
 
 _SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 _STOP = b"stop "

@@ -9,17 +9,17 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from mithril_ckpt.agent.client import Session
 from mithril_ckpt.agent.core import background
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument, Timeout
-from mithril_ckpt.format.messages import Done, Fence, Node
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import count
+from mithril_ckpt.save.agent_session import Session
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.tiers.channel import HANDSHAKE_TIMEOUT_S, Channel
-from mithril_ckpt.world.board import Board, poll
+from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
+from mithril_ckpt.wire.messages import Done, Fence, Node
+from mithril_ckpt.world.agreement import Board, poll
+from mithril_ckpt.world.bounded_store import BoundedStore
 from mithril_ckpt.world.roster import Roster, group_by_node, listen_host, own_node
-from mithril_ckpt.world.store import BoundedStore
 
 
 @dataclass(frozen=True)

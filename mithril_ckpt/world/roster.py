@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 import msgspec
 import torch.distributed as dist
 
-from mithril_ckpt.agent.client import Session
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.format.messages import Node
-from mithril_ckpt.world.board import Board
+from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.wire.messages import Node
+from mithril_ckpt.world.agreement import Board
 
 _LOOPBACK = "127.0.0.1"
 

@@ -16,9 +16,9 @@ import torch
 import torch.distributed as dist
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent import client
 from mithril_ckpt.format import paths
-from mithril_ckpt.restore import pins
+from mithril_ckpt.restore import pinning
+from mithril_ckpt.save import agent_session
 from mithril_ckpt.tiers.root import Root
 from tests.advice.following import refused, stores
 from tests.support.agents import agent_of, eventually, kill
@@ -189,7 +189,7 @@ def test_a_checkpointer_is_ended_in_good_order(end):
 
 
 def test_a_newer_step_is_pinned_while_retention_deletes_an_older(monkeypatch):
-    monkeypatch.setattr(pins, "_RETENTION_WAIT_S", 0)
+    monkeypatch.setattr(pinning, "_RETENTION_WAIT_S", 0)
     with mc.Checkpointer("run") as ckpt:
         save_steps(ckpt, [1, 2]).wait()
         root = Root.at("run")
@@ -327,7 +327,7 @@ def test_a_stopped_agent_is_given_more_time_or_continued_for_a_new_checkpointer(
         handle.wait(timeout=60)
 
         os.kill(pid, signal.SIGSTOP)
-        with patch.object(client, "_START_TIMEOUT_S", 0):
+        with patch.object(agent_session, "_START_TIMEOUT_S", 0):
             ckpt.restore(state_at(0))
     os.kill(pid, signal.SIGCONT)
     with mc.Checkpointer("run") as ckpt:

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import custody, settings, store
+from mithril_ckpt.recovery import private_backups, settings, store
 from tests.advice.following import refused
 from tests.support.commands import mithril
 from tests.support.meshes import mesh_seen_by, shard_of
@@ -107,7 +107,7 @@ def test_a_lazy_model_runs_forward_first():
 
 def test_the_reserved_key_is_renamed():
     with refused("Rename it"):
-        train({custody.ABSENT_KEY: 5})
+        train({private_backups.ABSENT_KEY: 5})
     train({"mine": 5})
     assert mc.load("run")["mine"] == 5
 

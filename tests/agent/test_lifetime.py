@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent import registry
+from mithril_ckpt.wire import local_agents
 from tests.support.agents import agent_of, eventually, in_agents, is_running, kill
 from tests.support.runs import (
     NEVER,
@@ -179,7 +179,7 @@ def test_a_trainer_leaves_at_once_though_its_sidecar_is_gone(tmp_path, monkeypat
             save_steps(ckpt, [1]).wait()
             kill(process.pid)
             raise ZeroDivisionError
-    assert registry.agents() == []
+    assert local_agents.agents() == []
 
 
 def test_a_wrong_setting_for_starting_agents_is_named(tmp_path, monkeypatch):
@@ -286,7 +286,7 @@ def test_a_thread_that_cannot_start_only_delays_a_step(tmp_path, launch, monkeyp
     job = launch.job("ab")
     job.call(put_on_path, sys.path[0])
     job.call(open_run, tmp_path / "run")
-    pids = {agent.pid for agent in registry.agents()}
+    pids = {agent.pid for agent in local_agents.agents()}
     (tmp_path / f"refuse-{kind}").touch()
     for rank in job:
         rank.start(save_and_wait, [1], "remote" if kind == "mithril" else "peer", size=10_000_000)
@@ -295,7 +295,7 @@ def test_a_thread_that_cannot_start_only_delays_a_step(tmp_path, launch, monkeyp
     for rank in job:
         rank.result()
     assert [restored.step for restored in job.call(restore_there, size=10_000_000)] == [1, 1]
-    assert {agent.pid for agent in registry.agents()} == pids
+    assert {agent.pid for agent in local_agents.agents()} == pids
 
 
 def test_s3_works_once_its_thread_can_start(tmp_path, s3, monkeypatch):

@@ -9,12 +9,12 @@ import psutil
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.tiers.channel import Channel
 from mithril_ckpt.tiers.root import Root
-from tests.distributed.calls import restore_own, save_own
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.channel import Channel
 from tests.support.agents import agent_of
+from tests.support.rank_calls import restore_own, save_own
 from tests.support.runs import NEVER, close_run, open_run, restore_and_check, save_steps
 
 

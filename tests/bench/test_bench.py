@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 from benchmarks import page
 from mithril_ckpt.bench.results import Report
 from mithril_ckpt.bench.settings import ROWS
-from mithril_ckpt.cli.common import parse_size
+from mithril_ckpt.cli.arguments import parse_size
 from mithril_ckpt.cli.main import app
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from tests.support.agents import eventually

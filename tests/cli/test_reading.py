@@ -12,8 +12,8 @@ import pytest
 import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent import registry
-from mithril_ckpt.cli.common import parse_storage_options
+from mithril_ckpt.cli.arguments import parse_storage_options
+from mithril_ckpt.wire import local_agents
 from tests.support.commands import (
     attempt,
     files_in,
@@ -188,7 +188,7 @@ def test_commands_without_tensors_never_import_torch_or_start_an_agent(tmp_path)
     """
     commands = json.dumps([*COMMANDS, ["export", "--help"]])
     subprocess.run([sys.executable, "-c", script, root, commands], check=True)
-    assert registry.agents() == []
+    assert local_agents.agents() == []
 
 
 def test_a_terminal_gets_a_progress_bar_and_stdout_stays_json(tmp_path):

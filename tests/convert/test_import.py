@@ -11,7 +11,7 @@ from safetensors.torch import save_file, save_model
 from torch.distributed.checkpoint.state_dict import get_state_dict
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent import registry
+from mithril_ckpt.wire import local_agents
 from tests.support.commands import (
     attempt,
     files_in,
@@ -55,7 +55,7 @@ def test_training_resumes_exactly_from_an_import(tmp_path, way, steps):
     else:
         torch.save(saved, source, _use_new_zipfile_serialization=way == "torch")
     report = mithril_json("import", source, tmp_path / "run", "--step", steps, "--trust-pickle")
-    assert set(report["keys"]) == set(saved) and registry.agents() == []
+    assert set(report["keys"]) == set(saved) and local_agents.agents() == []
     new = training(1, 0) | {"seen": None}
     with mc.Checkpointer(tmp_path / "run") as ckpt:
         assert (ckpt.restore(new).step, new["seen"]) == (steps, [1, 2])

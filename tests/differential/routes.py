@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 
 import mithril_ckpt as mc
 from mithril_ckpt.cli.convert import export
-from mithril_ckpt.convert.foreign import read_foreign
+from mithril_ckpt.convert.importing import read_foreign
 from mithril_ckpt.integrations.dcp import MithrilReader, MithrilWriter
 from mithril_ckpt.integrations.torchft import Transport
 from tests.differential.jobs import load_state_dicts, marked, state_dicts, unmarked

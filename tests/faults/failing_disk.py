@@ -1,4 +1,4 @@
-"""A stand-in for `os` in `tiers/disk.py`: real files, calls that fail on request, and power cuts.
+"""A stand-in for `os` in `storage/disk.py`: real files, calls that fail on request, and power cuts.
 
 It makes no real fsync. It notes what each one would have made durable, and promises no more than POSIX
 does: a file's bytes after an fsync of the file, a name after an fsync of its folder.
@@ -10,7 +10,7 @@ import threading
 from dataclasses import dataclass, field
 from functools import partial
 
-from mithril_ckpt.tiers.store import is_temporary
+from mithril_ckpt.storage.store import is_temporary
 
 _CHANGES = {"pwrite", "fsync", "rename", "link", "unlink", "mkdir", "rmdir"}
 _CALLS = _CHANGES | {"open", "close", "read", "preadv", "scandir", "listdir", "stat", "fstat", "lstat"}

@@ -9,23 +9,23 @@ import pytest
 import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent.commits import Committer
+from mithril_ckpt.admin.rollback import roll_back
+from mithril_ckpt.agent.committer import Committer
 from mithril_ckpt.agent.core import Agent
-from mithril_ckpt.agent.flush import Flusher
+from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
 from mithril_ckpt.format import pieces
-from mithril_ckpt.format.messages import DURABLE, Fate, Job, Node, Settings
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.operations.rollback import roll_back
-from mithril_ckpt.restore import pins
+from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
-from mithril_ckpt.restore.plan import plan_load
+from mithril_ckpt.restore.planning.plan import plan_load
 from mithril_ckpt.restore.restorer import Restorer
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.snapshot.copier import Copier
-from mithril_ckpt.tiers.region import Region
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.world.board import Board
+from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.wire.messages import DURABLE, Fate, Job, Node, Settings
+from mithril_ckpt.world.agreement import Board
 from tests.support.saved_images import piece, place_of
 
 WORLD = 2
@@ -136,7 +136,7 @@ class SteppedJob:
     def pin(self, step, name):
         def attempt():
             catalog = Catalog.survey(sources(self._top))
-            pins.pin(catalog, catalog.candidates(step, None)[0], name)
+            pinning.pin(catalog, catalog.candidates(step, None)[0], name)
 
         _persistently(attempt)
         self._promise(name, step)

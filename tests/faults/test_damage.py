@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.tiers import disk
+from mithril_ckpt.storage import disk
 from tests.faults.failing_disk import FailingDiskDouble, lay_out
 from tests.faults.stepped_job import SteppedJob, movable, restore, sources
 from tests.faults.trainer import LONG, SEED

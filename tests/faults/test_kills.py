@@ -11,9 +11,9 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from mithril_ckpt.format.messages import TIERS
+from mithril_ckpt.storage.store import is_temporary
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.store import is_temporary
+from mithril_ckpt.wire.messages import TIERS
 from tests.faults.trainer import LONG, SEED, train
 from tests.support.agents import eventually, kill
 

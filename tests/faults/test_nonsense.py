@@ -14,12 +14,12 @@ from msgspec.structs import replace
 
 import mithril_ckpt as mc
 from mithril_ckpt._native import memory_file
-from mithril_ckpt.agent.client import Session
-from mithril_ckpt.agent.registry import Address
 from mithril_ckpt.format import events, paths, records
-from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.tiers.channel import VERSION
+from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.channel import VERSION
+from mithril_ckpt.wire.local_agents import Address
 from tests.faults.mutations import with_one_field_changed
 from tests.faults.trainer import LONG, SEED
 from tests.support.agents import agent_of, eventually

@@ -16,10 +16,11 @@ import pytest
 import mithril_ckpt as mc
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.format import events, paths, records
-from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
-from mithril_ckpt.tiers import channel, disk
-from mithril_ckpt.tiers.channel import Channel, ProtocolError
+from mithril_ckpt.storage import disk
+from mithril_ckpt.wire import channel
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.channel import Channel, ProtocolError
 from tests.faults.failing_disk import FailingDiskDouble, lay_out
 from tests.faults.mutations import with_bytes_changed, with_one_field_changed
 from tests.faults.stepped_job import SteppedJob, restore, sources

@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent.client import Session
-from tests.distributed.calls import restore_own, save_own
+from mithril_ckpt.save.agent_session import Session
 from tests.faults.relay import Relay
 from tests.support.agents import agent_of, eventually
+from tests.support.rank_calls import restore_own, save_own
 from tests.support.runs import NEVER, close_run, committed, damage_slots, open_run
 
 

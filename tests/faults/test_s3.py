@@ -11,9 +11,9 @@ import psutil
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.admin.evidence import ask_agents
 from mithril_ckpt.format import paths, records
-from mithril_ckpt.operations.evidence import ask_agents
-from mithril_ckpt.tiers import retry
+from mithril_ckpt.storage import retry
 from mithril_ckpt.tiers.root import Root
 from tests.faults.trainer import LONG
 from tests.support.agents import agent_of, eventually

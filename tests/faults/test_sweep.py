@@ -11,9 +11,9 @@ from unittest import mock
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.tiers import disk, retry
+from mithril_ckpt.storage import disk, retry
+from mithril_ckpt.storage.store import is_temporary
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.store import is_temporary
 from tests.faults.failing_disk import FailingDiskDouble, lay_out
 from tests.faults.stepped_job import SteppedJob, movable, restore, sources
 from tests.faults.trainer import LONG, SEED

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import mithril_ckpt as mc
-from mithril_ckpt.format.messages import TIERS
+from mithril_ckpt.wire.messages import TIERS
 from tests.support.runs import open_run
 
 LONG = os.environ.get("MITHRIL_LONG") == "1"

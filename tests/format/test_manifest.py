@@ -16,7 +16,7 @@ from torch.distributed.tensor import Replicate, Shard
 
 from mithril_ckpt.errors import CheckpointError, Damaged, UnsupportedFormat
 from mithril_ckpt.format.manifest import block_crcs, decode_manifest
-from mithril_ckpt.restore.plan import plan_load
+from mithril_ckpt.restore.planning.plan import plan_load
 from mithril_ckpt.state.leaves import decode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
 from tests.support.meshes import mesh_seen_by, shard_of

@@ -3,7 +3,7 @@
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.convert.step import open_step
+from mithril_ckpt.convert.open_step import open_step
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
 from tests.support.runs import flip_bit, piece_folder

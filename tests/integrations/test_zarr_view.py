@@ -13,7 +13,7 @@ from zarr.core.buffer import default_buffer_prototype
 
 import mithril_ckpt as mc
 from mithril_ckpt.convert import zarr_layout
-from mithril_ckpt.convert.step import slab_shape, slabs
+from mithril_ckpt.convert.open_step import slab_shape, slabs
 from tests.support.commands import files_in, flip_bit, make_run, mithril, save_once, sharded_run
 from tests.support.sameness import bits
 

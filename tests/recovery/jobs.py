@@ -8,8 +8,8 @@ import threading
 import time
 from contextlib import suppress
 
-from mithril_ckpt.agent.registry import agents
 from mithril_ckpt.recovery.launcher import Launcher, Layout
+from mithril_ckpt.wire.local_agents import agents
 from tests.recovery import trainer
 from tests.support.processes import FORKS
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt.cli import demo_replicas
+from mithril_ckpt.demo import replicas
 from mithril_ckpt.recovery import store
 from tests.recovery.jobs import MITHRIL
 from tests.support.agents import eventually
@@ -160,6 +160,6 @@ def test_each_replica_can_be_a_torchrun_job(tmp_path):
 
 
 def test_the_demo_shows_a_timeline(tmp_path, capsys):
-    assert demo_replicas.show(tmp_path)
+    assert replicas.show(tmp_path)
     kinds = re.findall(r"ms  (\w+)", capsys.readouterr().out)
     assert kinds == ["killed", "detected", "fenced", "restored", "continuing"]

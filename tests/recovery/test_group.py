@@ -12,9 +12,10 @@ from msgspec.structs import replace
 from torch import nn
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import incarnation, membership, settings, store
-from mithril_ckpt.recovery.board import Board
-from mithril_ckpt.recovery.membership import Policy
+from mithril_ckpt.recovery import incarnation, settings, store
+from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.rules import membership
+from mithril_ckpt.recovery.rules.membership import Policy
 from tests.recovery.jobs import MITHRIL
 from tests.support.commands import mithril
 from tests.support.runs import committed

@@ -11,7 +11,7 @@ from torch import nn
 
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import launcher
-from mithril_ckpt.recovery.membership import Stage
+from mithril_ckpt.recovery.rules.membership import Stage
 from tests.recovery import trainer
 from tests.recovery.jobs import Job, until
 from tests.recovery.trainer import Fault, Script

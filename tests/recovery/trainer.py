@@ -22,11 +22,12 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent.registry import agents
-from mithril_ckpt.recovery import gradients, membership, store
-from mithril_ckpt.recovery.board import Board
+from mithril_ckpt.recovery import averaging, store
+from mithril_ckpt.recovery.group_keys import Board
 from mithril_ckpt.recovery.incarnation import Incarnation
-from mithril_ckpt.recovery.membership import Stage
+from mithril_ckpt.recovery.rules import membership
+from mithril_ckpt.recovery.rules.membership import Stage
+from mithril_ckpt.wire.local_agents import agents
 
 MICROBATCHES = 2
 
@@ -181,7 +182,7 @@ class Trainer:
                     self.job._monitor.wait(lambda: False)
                 os.kill(os.getpid(), number)
             case "break link":
-                raise gradients.LinkFailed("scripted")
+                raise averaging.LinkFailed("scripted")
             case _:
                 raise ValueError(fault.action)
 
@@ -202,9 +203,9 @@ class Trainer:
             return lambda *args: Stage.RUN in args and self.reach(phase)
 
         waits = {"aborted": "device, commit", "between": "device, save"}
-        gradients.BUCKET_BYTES = 256  # Several buckets, so that a rank can die between two.
-        self.tap(gradients.Exchange, "_land", after=lambda *_: self.reach("all-reduce"))
-        self.tap(gradients.Exchange, "average", after=lambda *_: self.reach("reduced"))
+        averaging.BUCKET_BYTES = 256  # Several buckets, so that a rank can die between two.
+        self.tap(averaging.Exchange, "_land", after=lambda *_: self.reach("all-reduce"))
+        self.tap(averaging.Exchange, "average", after=lambda *_: self.reach("reduced"))
         # Where a rank would wait for its GPU: in `commit`, and between steps before a save.
         self.tap(Incarnation, "_catch_up", lambda _: self.job and self.reach(waits.get(self.job._phase)))
         self.tap(Board, "vote", before=in_step("vote"), after=in_step("voted"))

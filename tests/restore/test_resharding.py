@@ -1,189 +1,138 @@
-"""Any layout restores into any other. Ranks are played in turn; test_distributed.py has real ones."""
+"""Restores at another world size or layout, from RAM and from storage, compared by `full_tensor()`."""
 
-import subprocess
-import sys
-from math import prod
-
-import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
-from msgspec.structs import replace
-from torch.distributed.tensor import Replicate, Shard
-from torch.distributed.tensor.placement_types import _StridedShard
+import torch.distributed as dist
 
-from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, UnsupportedState
-from mithril_ckpt.format.manifest import decode_manifest
-from mithril_ckpt.restore.plan import plan_restore
-from mithril_ckpt.restore.saved import SavedState
-from mithril_ckpt.state.markers import Replicated
-from tests.support.meshes import mesh_seen_by, shard_of, wrap
-from tests.support.sameness import assert_same
-from tests.support.saved_images import Images, piece, place_of, save, save_ranks
+import mithril_ckpt as mc
+from mithril_ckpt.tiers.root import Root
+from tests.support.rank_calls import build, digest, resume, train
+from tests.support.runs import Training, close_run, open_run
 
 
-@st.composite
-def layouts(draw, ndim):
-    mesh = draw(st.lists(st.integers(1, 3), min_size=1, max_size=3).filter(lambda sizes: prod(sizes) <= 12))
-    ranks = draw(st.just(range(prod(mesh))) | st.permutations(range(prod(mesh))))
-    choices = [Replicate(), *map(Shard, range(ndim))]
-    # No product of mesh sizes is five, so this cuts in blocks and does not stand for an order.
-    choices += [_StridedShard(dim, split_factor=5) for dim in range(ndim)]
-    return torch.tensor(list(ranks)).view(mesh), [draw(st.sampled_from(choices)) for _ in mesh]
+def seed_alike(me):
+    torch.manual_seed(0)
 
 
-def states(wholes, ranks, placements):
-    meshes = [mesh_seen_by(rank, ranks) for rank in range(ranks.numel())]
-    return [{key: shard_of(whole, mesh, placements) for key, whole in wholes.items()} for mesh in meshes]
+def load_into(me, root):
+    return mc.load_into(me.run.state, root)
 
 
-@settings(max_examples=120, deadline=None, derandomize=True, database=None)
-@given(st.data(), st.lists(st.sampled_from([0, 1, 2, 3, 5, 8, 13, 23]), max_size=3))
-def test_random_layouts(data, shape):
-    whole = torch.arange(1, prod(shape) + 1, dtype=torch.int32).view(shape)
-    wholes = {"a": whole, "b": whole.double() / 2}
-    images = save_ranks(states(wholes, *data.draw(layouts(len(shape)))))
-    assert sum(map(images.stored_bytes, range(len(images.receipts)))) == 12 * prod(shape)
-    assert_same(images.load(), wholes)
-    ranks, placements = data.draw(layouts(len(shape)))
-    zeros = states({key: torch.zeros_like(one) for key, one in wholes.items()}, ranks, placements)
-    for rank, (live, want) in enumerate(zip(zeros, states(wholes, ranks, placements), strict=True)):
-        plan = images.plan(live, place_of(rank, len(zeros)))
-        assert sum(runs[:, 3].sum() for runs in plan.reads.values()) == sum(
-            t._local_tensor.nbytes for t in live.values()
-        )
-        images.run(plan)
-        for key in wholes:
-            assert_same(live[key]._local_tensor, want[key]._local_tensor)
+def test_fsdp_reshards_from_ram_4_to_3_to_2_then_to_tp_and_to_4(tmp_path, launch):
+    expected, step = None, 0
+    for nodes, layout in [("aabb", "fsdp"), ("abb", "fsdp"), ("ab", "fsdp"), ("ba", "tp"), ("abab", "fsdp")]:
+        job = launch.job(nodes)
+        job.call(build, layout, seed=step)
+        job.call(open_run, tmp_path)
+        results = job.call(resume)
+        if expected:
+            assert all(restored.bytes_by_tier.keys() <= {"memory", "peer"} for restored in results)
+            assert job.call(digest, buffers=False) == [expected] * len(job)
+        if layout == "tp":
+            job.call(seed_alike)  # Its ranks must see the same batch.
+        job.call(train, [step + 1, step + 2], wait="remote")
+        expected, step = job.call(digest, buffers=False)[0], step + 2
+        job.kill()
+    whole = Training(9)
+    assert mc.load_into(whole.state, tmp_path).step == step
+    assert whole.digest(buffers=False) == expected
 
 
-@pytest.mark.parametrize("rows", [1, 5, 9, 16])
-def test_a_strided_shard_that_stands_for_fsdp_after_tp(rows):
-    whole, ranks, pieces = torch.arange(float(rows)), torch.arange(8).view(4, 2), []
-    for rank in range(8):
-        local = shard_of(whole, mesh_seen_by(rank, ranks.t()), [Shard(0), Shard(0)])._local_tensor
-        tensor = wrap(local, mesh_seen_by(rank, ranks), [_StridedShard(0, split_factor=2), Shard(0)], [rows])
-        pieces.append({"w": tensor})
-    assert_same(save_ranks(pieces).load()["w"], whole)
+def test_every_layout_resumes_exactly_and_loads_into_every_other(tmp_path, launch):
+    job, layouts, saved = launch.job("aabb"), ["ddp", "hsdp", "fsdp over tp"], {}
+    for layout in layouts:
+        job.call(build, layout)
+        job.call(open_run, tmp_path / layout)
+        job.call(train, [1, 2])
+        saved[layout] = job.call(digest, buffers=False)
+        job.call(train, [3], save=False)
+        reference = job.call(digest)
+        job.call(build, layout, seed=1)
+        job.call(resume)
+        job.call(train, [3], save=False)
+        assert job.call(digest) == reference, layout
+        job.call(close_run)
+    for source, target in zip(layouts, layouts[1:] + layouts[:1], strict=True):
+        job.call(build, target, seed=2)
+        job.call(load_into, tmp_path / source)
+        assert job.call(digest, buffers=False) == saved[source], (source, target)
 
 
-@pytest.mark.parametrize("rows", [2, 8])
-def test_tied_shards_agree_on_being_tied_even_where_they_are_empty(rows):
-    whole = torch.arange(float(rows))
-    tied = [
-        s
-        | {
-            "same": s["w"],
-            "view": wrap(s["w"]._local_tensor.detach(), s["w"].device_mesh, [Shard(0)], [rows]),
-        }
-        for s in states({"w": whole}, torch.arange(4), [Shard(0)])
-    ]
-    images = save_ranks(tied)
-    assert_same(images.load(), dict.fromkeys(tied[0], whole))
-    assert sum(tensor.alias_of is not None for tensor in images.saved().tensors()) == (1 if rows == 2 else 2)
+def big_state(fill):
+    mesh = dist.init_device_mesh("cpu", (dist.get_world_size(),))
+    values = torch.arange(6_000_000.0).reshape(3000, 2000) * fill
+    shards = dist.tensor.distribute_tensor(values, mesh, [dist.tensor.Shard(0)], src_data_rank=None)
+    return {"sharded": shards, "shared": mc.Replicated(values[:1000].clone())}
 
 
-def test_an_optimizer_that_keeps_plain_local_moments_gets_them_back():
-    class LocalMomentum(torch.optim.SGD):
-        pass
-
-    def make(rank):
-        weight = shard_of(torch.ones(4, 2), mesh_seen_by(rank, torch.arange(2)), [Shard(0)])
-        return LocalMomentum([weight]), weight
-
-    saved = [make(rank) for rank in range(2)]
-    for rank, (optimizer, weight) in enumerate(saved):
-        optimizer.state[weight]["exp_avg"] = torch.full((2, 2), float(rank))
-    fresh, weight = make(1)
-    save_ranks([{"o": optimizer} for optimizer, _ in saved]).restore({"o": fresh}, place_of(1, 2))
-    assert type(fresh.state[weight]["exp_avg"]) is torch.Tensor
-    assert_same(fresh.state[weight]["exp_avg"], torch.ones(2, 2))
+def save_big(me):
+    me.ckpt.save(1, big_state(1))
 
 
-def test_a_rank_outside_the_mesh_stores_and_restores_nothing():
-    whole, ranks = torch.arange(4.0), torch.tensor([1, 2])
-    outside = {"w": wrap(torch.zeros(0), mesh_seen_by(0, ranks), [Shard(0)], [4])}
-    inside = [{"w": shard_of(whole, mesh_seen_by(rank, ranks), [Shard(0)])} for rank in (1, 2)]
-    images = save_ranks([outside, *inside])
-    assert_same(images.load()["w"], whole)
-    assert images.plan(outside, place_of(0, 3)).reads == {}
+def load_big(me, root, key):
+    """Also counts the manifests that this rank reads from storage."""
+    state, opened = {key: big_state(0)[key]}, set()
+    with pytest.MonkeyPatch.context() as patch:
+        store = type(Root.at(root).store)
+        get = store.get
+        patch.setattr(store, "get", lambda self, name, limit: opened.add(name) or get(self, name, limit))
+        restored = mc.load_into(state, root)
+    got, expected = state[key], big_state(1)[key]
+    assert torch.equal(*(v.value if key == "shared" else v.to_local() for v in (got, expected)))
+    return restored.bytes_by_tier["remote"], sum(name.endswith("manifest.json") for name in opened)
 
 
-def test_shards_that_are_not_torchs_chunks_are_refused():
-    state = {"w": wrap(torch.ones(3), mesh_seen_by(0, torch.arange(2)), [Shard(0)], [4])}
-    with pytest.raises(UnsupportedState, match=r"local shape is \(3,\), but its placements give \(2,\)"):
-        piece(state, place_of(0, 2))
+def test_shared_bytes_are_stored_once_and_a_restore_reads_only_what_it_needs(tmp_path, launch):
+    job = launch.job("aaaa")
+    job.call(open_run, tmp_path)
+    job.call(save_big)
+    job.call(close_run)
+    root = Root.at(tmp_path)
+    images = [r.geometry.image_bytes for r in root.holdings(root.claim_of(1).run).receipts]
+    assert images == pytest.approx([(24e6 + 8e6) / 4] * 4, rel=0.01)
+    assert job.call(load_big, tmp_path, "shared") == [(pytest.approx(8e6, rel=0.01), 1)] * 4
+    for nbytes, manifests in launch.job("aaa").call(load_big, tmp_path, "sharded"):
+        assert nbytes == pytest.approx(24e6 / 3, rel=0.01) and manifests <= 3
 
 
-def test_a_rank_that_saved_something_else_is_noticed():
-    ranks = torch.arange(2)
-    good, other = (states({"w": torch.ones(4, 4)}, ranks, [Shard(dim)]) for dim in (0, 1))
-    images = Images([piece(good[0], place_of(0, 2)), piece(other[1], place_of(1, 2))])
-    assert not images.balanced
-    with pytest.raises(Damaged, match=r"disagree about state\['w'\]"):
-        images.load()
+def stage(index, seed):
+    torch.manual_seed(seed + index)
+    model = torch.nn.ModuleDict({f"layer{index}": torch.nn.Linear(4, 4)})
+    return model, torch.optim.AdamW(model.parameters(), lr=0.1 * (index + 1))
 
 
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
-@given(
-    layouts(3), st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)).map(sorted), min_size=3, max_size=3)
-)
-def test_any_box_can_be_read(layout, edges):
-    assume(layout[0].numel() <= 6)
-    whole = torch.arange(125, dtype=torch.int16).view(5, 5, 5)
-    images = save_ranks(states({"w": whole}, *layout))
-    want = whole[tuple(slice(*edge) for edge in edges)].numpy()
-    got = bytearray(want.nbytes)
-    for rank, runs in images.saved().runs_for(("w",), [low for low, _ in edges], want.shape).items():
-        assert np.all(np.diff(runs[:, 2]) > 0)
-        for _, offset, position, nbytes in runs:
-            got[offset : offset + nbytes] = images.images[rank][position : position + nbytes].tobytes()
-    assert got == want.tobytes()
+def pipeline_state(stages):
+    return {
+        "model": mc.Merged([model for model, _ in stages]),
+        "optim": mc.Merged([optim for _, optim in stages]),
+    }
 
 
-def test_listing_and_bad_boxes():
-    tensor = torch.ones(2, 3, dtype=torch.bfloat16)
-    saved = save({"a": {1: tensor, None: tensor}, "n": np.ones(1, "i4")}).saved()
-    assert saved.tensors() == [
-        (("a", 1), "bfloat16", (2, 3), None),
-        (("a", ("null",)), "bfloat16", (2, 3), ("a", 1)),
-        (("n",), "int32", (1,), None),
-    ]
-    assert saved.runs_for(("a", ("null",)), (1, 0), (1, 3))[0].tolist() == [[0, 0, 6, 6]]
-    with pytest.raises(InvalidArgument, match="outside"):
-        saved.runs_for(("a", 1), (1, 0), (2, 3))
-    with pytest.raises(StateMismatch, match="no tensor"):
-        saved.runs_for(("a", "1"), (0, 0), (1, 1))
+def trained_stage(index):
+    model, optimizer = stage(index, 0)
+    model[f"layer{index}"](torch.ones(4)).sum().backward()
+    optimizer.step()
+    return model, optimizer
 
 
-def test_reading_a_snapshot_needs_no_torch():
-    check = "import sys, mithril_ckpt.format.manifest; assert 'numpy' not in sys.modules; "
-    check += "import mithril_ckpt.restore.saved; assert 'torch' not in sys.modules"
-    subprocess.run([sys.executable, "-c", check], check=True)
+def save_stages(me):
+    state = pipeline_state([trained_stage(index) for index in (dist.get_rank(), dist.get_rank() + 2)])
+    me.ckpt.save(1, state | {"cursor": mc.PerRank(dist.get_rank()), "loss": float(dist.get_rank())})
 
 
-def test_among_16384_ranks_only_the_needed_manifests_are_read():
-    world, fetched = 16_384, []
-    whole = torch.arange(4.0 * world)
-
-    def state(rank, size):
-        return {"w": shard_of(whole, mesh_seen_by(rank, torch.arange(size)), [Shard(0)]), "lr": 0.1}
-
-    def manifest(rank):
-        fetched.append(rank)
-        local = wrap(
-            whole[4 * rank : 4 * rank + 4], mesh_seen_by(rank, torch.arange(world)), [Shard(0)], whole.shape
-        )
-        return decode_manifest(
-            piece({"w": local, "lr": 0.1, "r": Replicated(whole[:2])}, place_of(rank, world))[2]
-        )
-
-    first = piece(state(0, world) | {"r": Replicated(whole[:2])}, place_of(0, world))[0]
-    receipts = [replace(first, rank=rank) for rank in range(world)]
-    plan = plan_restore(
-        state(5000, 8192), SavedState(receipts, manifest), place_of(5000, 8192), source_rank=None
-    )
-    assert fetched == [0, 10_000, 10_001] and list(plan.reads) == [10_000, 10_001]
-    plan = plan_restore({"r": None}, SavedState(receipts, manifest), place_of(9, world), source_rank=9)
-    assert len(fetched) == 3 + 3 and len(plan.reads) == 2
+def test_pipeline_stages_merge_and_private_values_do_not(tmp_path, launch):
+    job = launch.job("ab")
+    job.call(open_run, tmp_path)
+    job.call(save_stages)
+    job.call(close_run)
+    stages = [stage(index, 50) for index in range(4)]
+    state = pipeline_state(stages) | {"cursor": mc.PerRank(7)}
+    with mc.Checkpointer(tmp_path) as ckpt:
+        ckpt.restore(state)
+        with pytest.raises(mc.StateMismatch, match="loss"):
+            ckpt.restore({"loss": None})
+    for index, (model, optimizer) in enumerate(stages):
+        trained, trained_optimizer = trained_stage(index)
+        for got, expected in zip(model.parameters(), trained.parameters(), strict=True):
+            assert torch.equal(got, expected)
+            assert torch.equal(optimizer.state[got]["exp_avg"], trained_optimizer.state[expected]["exp_avg"])

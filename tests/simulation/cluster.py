@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 
 from msgspec.structs import replace
 
-from mithril_ckpt.agent.placement import repairs
+from mithril_ckpt.admin.rollback import roll_back
+from mithril_ckpt.agent.rules.placement import repairs
 from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageError
-from mithril_ckpt.format.messages import Job, Node, Settings
-from mithril_ckpt.operations.rollback import roll_back
-from mithril_ckpt.restore import pins
+from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.pieces import Pieces
+from mithril_ckpt.wire.messages import Job, Node, Settings
 from tests.simulation import doubles
 from tests.simulation.clock import Clock, ConditionDouble, Violation
 from tests.simulation.doubles import (
@@ -358,7 +358,7 @@ class Cluster:
                     snapshot = self.rng.choice((*line, line[-1]))  # The oldest is the next to expire.
                     self.log("pinning", snapshot)
                     yield 100 * self.rng.random() ** 2
-                    pins.pin(catalog, snapshot, name)
+                    pinning.pin(catalog, snapshot, name)
                     self.referee.check_pin(snapshot)
                     self.seen["pinned"] += 1
             self.pinning -= 1

@@ -7,19 +7,21 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from mithril_ckpt.agent import client, core, flush, ledger, links, reads, replication, trainers
+from mithril_ckpt.admin import rollback
+from mithril_ckpt.agent import coordinator_link, core, flusher, reads, replication, trainer_session
+from mithril_ckpt.agent.rules import ledger
 from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
-from mithril_ckpt.format.messages import Holdings, Survey
 from mithril_ckpt.format.records import Pin
-from mithril_ckpt.operations import rollback
-from mithril_ckpt.restore import pins
+from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
+from mithril_ckpt.save import agent_session
+from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.memory import SlotReader
-from mithril_ckpt.tiers.retry import DiskFull
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire.messages import Holdings, Survey
 from tests.simulation.clock import ConditionDouble, Violation
 
 BACKLOG_STEPS = 2  # Lower than the engine's, so that short schedules reach it.
@@ -288,7 +290,7 @@ def installed():
             "Root": SimpleNamespace(at_canonical=lambda *_: current.cluster.root),
             "local_tier": lambda *_: current.cluster.clock.running.process.machine.disk,
         },
-        client: {
+        agent_session: {
             "threading": threading,
             "interruptible_condition": condition,
             "uninterrupted": nullcontext,
@@ -296,17 +298,17 @@ def installed():
             "linger_s": nothing,
             "metrics_address": nothing,
         },
-        flush: {
+        flusher: {
             "log": nothing,
             "shutil": SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=0)),
             "MIN_BACKLOG_STEPS": BACKLOG_STEPS,
         },
         ledger: {"MIN_BACKLOG_STEPS": BACKLOG_STEPS},
-        links: {"threading": threading},
-        pins: {"time": time, "_RETENTION_WAIT_S": 100},
+        coordinator_link: {"threading": threading},
+        pinning: {"time": time, "_RETENTION_WAIT_S": 100},
         rollback: {"secrets": SimpleNamespace(token_hex=lambda _: f"command at {now()}")},
         replication: {"Region": regions, "start_lanes": nothing},
-        trainers: {
+        trainer_session: {
             "background_when_possible": nothing,
             "peer_process": lambda _: next(current.cluster.clock.numbers),
             "Region": lambda region: region,

@@ -4,16 +4,16 @@ from collections import deque
 from types import SimpleNamespace
 
 from mithril_ckpt.agent import replication
-from mithril_ckpt.agent.commits import Committer
+from mithril_ckpt.agent.committer import Committer
+from mithril_ckpt.agent.coordinator_link import Downlink, Uplink
 from mithril_ckpt.agent.core import Agent
-from mithril_ckpt.agent.flush import Flusher
-from mithril_ckpt.agent.links import Downlink, Uplink
-from mithril_ckpt.agent.lookout import Lookout
-from mithril_ckpt.agent.placement import peers_of
+from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
-from mithril_ckpt.agent.slots import SlotPool
+from mithril_ckpt.agent.rules.placement import peers_of
+from mithril_ckpt.agent.rules.slots import SlotPool
+from mithril_ckpt.agent.successor_check import Lookout
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError, Timeout
-from mithril_ckpt.format.messages import Follow, Push
+from mithril_ckpt.wire.messages import Follow, Push
 from tests.simulation.clock import ConditionDouble, Violation
 from tests.simulation.doubles import TierDouble, check_content
 

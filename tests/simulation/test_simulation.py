@@ -9,10 +9,10 @@ from collections import Counter
 
 import pytest
 
-from mithril_ckpt.agent.coordinator import Coordinator
 from mithril_ckpt.agent.core import Agent
-from mithril_ckpt.agent.ledger import Ledger
-from mithril_ckpt.agent.slots import SlotPool
+from mithril_ckpt.agent.rules.coordinator import Coordinator
+from mithril_ckpt.agent.rules.ledger import Ledger
+from mithril_ckpt.agent.rules.slots import SlotPool
 from mithril_ckpt.format import history
 from mithril_ckpt.tiers.root import Root
 from tests.simulation import doubles

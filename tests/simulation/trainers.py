@@ -2,13 +2,13 @@
 
 from dataclasses import dataclass, field
 
-from mithril_ckpt.agent.client import Session
-from mithril_ckpt.agent.slots import slot_bytes_for
-from mithril_ckpt.agent.trainers import TrainerSession
+from mithril_ckpt.agent.rules.slots import slot_bytes_for
+from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError
-from mithril_ckpt.format import messages as m
 from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
-from mithril_ckpt.tiers.channel import ProtocolError
+from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.channel import ProtocolError
 from tests.simulation.clock import Violation
 from tests.simulation.doubles import Sink
 from tests.simulation.machines import BACK_OFF_TICKS, Wire

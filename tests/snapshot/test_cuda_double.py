@@ -17,9 +17,9 @@ from mithril_ckpt import _cuda
 from mithril_ckpt.errors import CheckpointError, CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.snapshot import devices, sink
 from mithril_ckpt.snapshot.copier import Copier
+from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
+from mithril_ckpt.snapshot.copy_plan import locate, make_plan
 from mithril_ckpt.snapshot.lanes import TorchLane
-from mithril_ckpt.snapshot.plan import locate, make_plan
-from mithril_ckpt.snapshot.report import describe_copy_paths
 from mithril_ckpt.snapshot.runtime import Runtime
 from tests.support.compilers import require_tool
 from tests.support.cuda_double import GPU, OTHER_GPU, RuntimeDouble, build_driver_double
@@ -462,7 +462,7 @@ def test_a_step_that_a_graph_may_replay_finds_the_copy_guarded(gpu, tmp_path, mo
         ckpt.save(0, state).wait()
         if sign != "no step seen":
             with monkeypatch.context() as patch:
-                patch.setattr("mithril_ckpt.save.hooks._is_capturing", lambda: sign == "captured")
+                patch.setattr("mithril_ckpt.save.optimizer_hooks._is_capturing", lambda: sign == "captured")
                 optimizer.step()
         saved = gpu.to_host(model[0].data)
         with gpu.held():

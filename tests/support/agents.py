@@ -7,7 +7,7 @@ from contextlib import suppress
 
 import psutil
 
-from mithril_ckpt.agent import registry
+from mithril_ckpt.wire import local_agents
 
 
 def eventually(condition, timeout_s=60):
@@ -36,12 +36,12 @@ def kill(pid, number=signal.SIGKILL):
 
 def agent_of(node=None):
     """The one agent in this test's socket folder, or that of the named node."""
-    (agent,) = eventually(lambda: [a for a in registry.agents() if node in (None, a.node)])
+    (agent,) = eventually(lambda: [a for a in local_agents.agents() if node in (None, a.node)])
     return agent
 
 
 def kill_agents(folder):
-    for agent in registry.agents(folder):
+    for agent in local_agents.agents(folder):
         kill(agent.pid)
 
 

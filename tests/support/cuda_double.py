@@ -6,7 +6,7 @@ from ctypes import c_bool, c_char_p, c_int, c_long, c_size_t, c_void_p
 
 import torch
 
-from mithril_ckpt.snapshot.plan import HOST
+from mithril_ckpt.snapshot.copy_plan import HOST
 from mithril_ckpt.snapshot.runtime import Runtime
 from tests.support.compilers import ROOT, compile_c
 

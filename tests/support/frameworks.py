@@ -15,8 +15,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from mithril_ckpt.agent import registry
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire import local_agents
 from tests.support.agents import eventually
 from tests.support.processes import Process
 
@@ -51,7 +51,7 @@ class Preempt:
         assert multiprocessing.active_children(), "there is no worker to signal"
         os.killpg(0, self.number)
         if self.to == "all":
-            (agent,) = registry.agents()
+            (agent,) = local_agents.agents()
             os.kill(agent.pid, self.number)
 
 

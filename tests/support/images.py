@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from mithril_ckpt.snapshot.copier import Batch
-from mithril_ckpt.tiers.region import Region
+from mithril_ckpt.tiers.shared_memory import Region
 
 BLOCK_BYTES = 4096
 

@@ -1,8 +1,8 @@
 """Short ways to build what the agent's rules take."""
 
-from mithril_ckpt.format.messages import Fate, Job, Node, Settings
 from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim
+from mithril_ckpt.wire.messages import Fate, Job, Node, Settings
 
 RUN = "a" * 32
 _GEOMETRY = Geometry(4096, 4096, 4096)

@@ -7,8 +7,8 @@ import numpy as np
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.format.manifest import ITEM_BYTES, decode_manifest
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, balanced
-from mithril_ckpt.restore.plan import plan_load, plan_restore
-from mithril_ckpt.restore.saved import SavedState
+from mithril_ckpt.restore.planning.plan import plan_load, plan_restore
+from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place

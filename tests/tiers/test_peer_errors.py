@@ -5,9 +5,9 @@ import threading
 import pytest
 
 from mithril_ckpt.errors import StorageError, Timeout
-from mithril_ckpt.format.messages import Failure, Push
-from mithril_ckpt.tiers.channel import Channel
 from mithril_ckpt.tiers.peer import Pacer, push, talking_to
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.messages import Failure, Push
 from tests.support.rules import receipt
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import paths, records
-from mithril_ckpt.restore import pins
+from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
@@ -91,9 +91,9 @@ def test_a_delete_that_never_began_does_not_stand_in_the_way_of_a_pin(root):
 
 def test_a_rank_whose_pin_fails_leaves_the_pin_that_another_was_promised(root):
     unlucky, lucky = (Catalog.survey(Sources(Root.at(root.where))) for _ in range(2))
-    unlucky.root.is_retiring = lambda _: (pins.pin(lucky, snap(2), "best"), failing(transient=True)())
+    unlucky.root.is_retiring = lambda _: (pinning.pin(lucky, snap(2), "best"), failing(transient=True)())
     with pytest.raises(StorageError, match="injected"):
-        pins.pin(unlucky, snap(2), "best")
+        pinning.pin(unlucky, snap(2), "best")
     assert root.pins() == {"best": snap(2)}
 
 

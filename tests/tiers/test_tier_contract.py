@@ -8,13 +8,13 @@ import pytest
 
 import mithril_ckpt as mc
 from mithril_ckpt.format.manifest import block_crcs
-from mithril_ckpt.format.messages import Node
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.tiers.channel import Channel
 from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.peer import PeerTier
 from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.tier import check_window, checked_manifest
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.messages import Node
 from tests.support.runs import state_at
 
 SIZE = 5_000_000  # Two chunks.

@@ -8,10 +8,10 @@ import pytest
 import torch.distributed as dist
 
 import mithril_ckpt as mc
+from mithril_ckpt.world.bounded_store import BoundedStore
 from mithril_ckpt.world.preemption import _Agreement
-from mithril_ckpt.world.store import BoundedStore
-from tests.distributed.calls import restore_own, save_own
 from tests.support.agents import eventually, is_running
+from tests.support.rank_calls import restore_own, save_own
 from tests.support.runs import NEVER, close_run, open_run
 
 

@@ -1,0 +1,123 @@
+"""Tries what a job will need of this machine and of its storage."""
+
+import os
+import resource
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from rich.filesize import decimal
+
+from mithril_ckpt.agent.metrics import metrics_address
+from mithril_ckpt.errors import CheckpointError
+from mithril_ckpt.options import log_interval_s
+from mithril_ckpt.storage.locations import open_store
+from mithril_ckpt.storage.probe import probe
+from mithril_ckpt.tiers import shared_memory
+from mithril_ckpt.wire.local_agents import agents, linger_s, socket_folder, trainers_start_agents
+
+Verdict = Literal["ok", "warning", "problem"]
+_SMALLEST_SLOT_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A problem stops a job or puts its checkpoints at risk. A warning only costs speed."""
+
+    check: str
+    verdict: Verdict
+    detail: str
+
+
+def check_machine() -> list[Finding]:
+    checks: dict[str, Callable[[], Iterator[Finding]]] = {
+        "copy paths": _copy_paths,
+        "memory": _memory,
+        "agents": _agents,
+        "settings": _settings,
+    }
+    found: list[Finding] = []
+    for name, check in checks.items():
+        try:
+            found.extend(check())
+        except (CheckpointError, OSError, ImportError) as error:
+            found.append(Finding(name, "problem", str(error)))
+    return found
+
+
+def check_storage(name: str, where: str, options: Mapping[str, Any] | None = None) -> list[Finding]:
+    """`name` is "root" or "local_dir". Whatever it writes, it removes, folders too."""
+    store = open_store(where, options)
+    is_folder = store.url.startswith("/")
+    folders = [Path(store.url), *Path(store.url).parents] if is_folder else []
+    absent = [folder for folder in folders if not os.path.lexists(folder)]
+    try:
+        result = probe(store)
+    finally:
+        for folder in absent:
+            with suppress(OSError):
+                folder.rmdir()
+    if not result.writable:
+        return [Finding(name, "problem", str(result.error))]
+    found = [Finding(name, "ok", f"{store.url} is writable")]
+    if name == "root":
+        check = "root: exclusive create"
+        if result.exclusive_create:
+            found.append(Finding(check, "ok", "honoured, so a stale job is fenced"))
+        else:
+            found.append(Finding(check, "problem", str(result.error)))
+    if result.direct_io:
+        found.append(Finding(f"{name}: direct I/O", "ok", "in use"))
+    elif is_folder:
+        detail = "not offered here, so checkpoints pass through the page cache"
+        found.append(Finding(f"{name}: direct I/O", "warning", detail))
+    return found
+
+
+def _copy_paths() -> Iterator[Finding]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
+
+    yield from judge_copy_paths(describe_copy_paths())
+
+
+def judge_copy_paths(paths: Mapping[str, str]) -> Iterator[Finding]:
+    for label, line in paths.items():
+        verdict: Verdict = "ok"
+        if line.startswith("unusable"):
+            verdict = "problem"
+        elif label.startswith("cuda") and not line.startswith("native"):
+            verdict = "warning"
+        yield Finding(label, verdict, line)
+
+
+def _memory() -> Iterator[Finding]:
+    available, limit = min(shared_memory.allowances())
+    yield Finding("memory", "ok", f"{decimal(available)} free for slots, as {limit} allows")
+    for name, kind in (("-v", resource.RLIMIT_AS), ("-f", resource.RLIMIT_FSIZE)):
+        if (nbytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            yield Finding(f"ulimit {name}", "warning", f"{decimal(nbytes)}; a slot must fit in that")
+    shared_memory.Region.allocate(_SMALLEST_SLOT_BYTES).close()
+    yield Finding("shared memory", "ok", "a slot can be allocated")
+
+
+def _agents() -> Iterator[Finding]:
+    folder = socket_folder()
+    if not os.access(folder, os.W_OK | os.X_OK):
+        yield Finding("agents", "problem", f"{folder} is not writable. Set MITHRIL_SOCKET_DIR.")
+        return
+    running = agents()
+    held = f", holding {decimal(sum(agent.held_bytes for agent in running))}" if running else ""
+    yield Finding("agents", "ok", f"{len(running)} running{held}; sockets in {folder}")
+
+
+def _settings() -> Iterator[Finding]:
+    address, interval_s = metrics_address(), log_interval_s()
+    log = f"event log every {interval_s:g} s" if interval_s else "no event log"
+    metrics = f"metrics on {address[0]} port {address[1]}" if address else "no metrics"
+    starts = "" if trainers_start_agents() else "; trainers wait for `mithril agent`"
+    yield Finding("settings", "ok", f"agents linger {linger_s():g} s; {log}; {metrics}{starts}")

@@ -1,0 +1,45 @@
+"""Records a rollback in the root: a claim that resumes from the step, and that no job writes under."""
+
+import secrets
+from contextlib import suppress
+
+from mithril_ckpt.errors import CheckpointError, Fenced
+from mithril_ckpt.format import history
+from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.format.records import Claim
+from mithril_ckpt.restore import pinning
+from mithril_ckpt.restore.catalog import Catalog
+
+
+def roll_back(
+    catalog: Catalog, snapshot: SnapshotId, progress: pinning.Progress = lambda _: None
+) -> list[SnapshotId]:
+    """Returns the snapshots that leave the run's line, oldest first.
+
+    The step is copied to the root first, since the next start may be on other machines. A pin keeps a running
+    job's retention off it until the claim does. One that a kill leaves behind goes when this is repeated.
+    """
+    root, run, token = catalog.root, catalog.run or "", secrets.token_hex(16)
+    before = catalog.line()
+    after = history.line([s for s in catalog.snapshots() if s <= snapshot], catalog.claim_of)
+    guard = f"rollback to {snapshot.epoch}.{snapshot.generation}.{snapshot.step}"
+    try:
+        pinning.pin(catalog, snapshot, guard, progress=progress)
+        epoch = catalog.highest_epoch + 1
+        while not _claims(catalog, Claim(run, epoch, token, snapshot, rollback=True, by_command=True)):
+            epoch += 1
+    except BaseException:
+        with suppress(CheckpointError):
+            root.unpin(guard, missing_ok=True)
+        raise
+    root.unpin(guard, missing_ok=True)
+    return sorted({*before} - {*after})
+
+
+def _claims(catalog: Catalog, claim: Claim) -> bool:
+    """False if a job has started since the survey. The rollback then comes after that job."""
+    try:
+        catalog.root.claim(claim)
+    except Fenced:
+        return False
+    return True

@@ -1,0 +1,210 @@
+"""What each tier holds now, and the work that a loss would cost."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
+from typing import Literal
+
+from mithril_ckpt.admin.evidence import Evidence, ask_agents, gather
+from mithril_ckpt.admin.goodput import account
+from mithril_ckpt.errors import StorageError
+from mithril_ckpt.format import history
+from mithril_ckpt.format.events import Mark, Page, Saved, Trouble, Vitals
+from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.tiers.root import Root, local_tier
+from mithril_ckpt.wire.messages import TIERS, Findings
+
+Source = Literal["agent", "storage", "log"]
+# A node takes its own disk with it.
+_SURVIVORS = {"process": TIERS, "node": ("peer", "remote"), "cluster": ("remote",)}
+_EPOCHS_READ = 8
+
+
+@dataclass(frozen=True)
+class TierStatus:
+    step: int | None
+    """The newest that is complete there."""
+    epoch: int | None
+    age_s: float | None
+    """Since it was saved."""
+    backlog_steps: int | None
+    source: Source
+
+
+@dataclass(frozen=True)
+class Risk:
+    tier: str | None
+    """Where the run would resume from. None: from its beginning."""
+    step: int | None
+    steps: int
+    """Saved steps that would be lost."""
+    seconds: float | None
+    """Training that would be lost, unsaved steps included."""
+
+
+@dataclass(frozen=True)
+class Status:
+    root: str
+    state: str
+    """One of running, closed, interrupted and unknown."""
+    detail: str
+    step: int | None
+    """The last one known to be saved."""
+    agents: list[str]
+    tiers: dict[str, TierStatus]
+    at_risk: dict[str, Risk]
+    last_error: Trouble | None
+    unseen: list[str]
+
+
+def survey(root: Root, local_dirs: Sequence[str] = ()) -> Status:
+    """If the root is down, this machine's agents can still say what is at risk; without any, it raises."""
+    try:
+        evidence = gather(root, last_epochs=_EPOCHS_READ)
+        claim_of, epochs = cache(root.claim_of), root.epochs()
+        stored = {"remote": max(history.line(root.committed(), claim_of, epochs), default=None)}
+    except StorageError as error:
+        live = {node: found for node, found in ask_agents(root.where).items() if found.term}
+        if not live:
+            raise
+        pages = [page for found in live.values() for page in found.pages if page.run == found.run]
+        now_s = max(found.vitals.at_s for found in live.values())
+        evidence, stored = Evidence(now_s, pages, live, [f"The root cannot be read: {error}"]), {}
+    else:
+        if epochs and (last := claim_of(epochs[-1])) and last.by_command:
+            evidence.gaps.append(
+                f"The run was rolled back to {last.resumed_from}, where its next start resumes. Later steps "
+                "that are shown here are superseded."
+            )
+        vitals, _ = _freshest(evidence)
+        run = root.run_id(epochs, root.committed())
+        folders = {*local_dirs, *([vitals.local_dir] if vitals and vitals.local_dir else [])}
+        for folder in folders:
+            if run and os.path.isdir((local := local_tier(folder, root.where, run)).where):
+                with suppress(StorageError):
+                    found = [*history.line(local.committed(), claim_of, epochs), stored.get("local")]
+                    stored["local"] = max(filter(None, found), default=None)
+    return assess(root.where, evidence, stored)
+
+
+def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None]) -> Status:
+    """Pure. `stored` is the newest commit record of each durable tier that could be listed."""
+    now_s, pages, unseen = evidence.now_s, evidence.pages, list(evidence.gaps)
+    vitals, live = _freshest(evidence)
+    state, detail = _state(evidence, live)
+    running = state == "running"
+    source: Source = "agent" if live else "log"
+
+    newest: dict[str, tuple[Saved | None, Source]] = {}
+    for tier in TIERS:
+        told = vitals.newest.get(tier) if vitals else None
+        if tier in stored:
+            snapshot = stored[tier]
+            listed = Saved(snapshot, None) if snapshot else None
+            newest[tier] = told if told and told.snapshot == snapshot else listed, "storage"
+        elif vitals and tier in vitals.backlog_steps and (live or running or tier == "local"):
+            newest[tier] = told, source
+    dated = {tier: saved and _dated(saved, pages) for tier, (saved, _) in newest.items()}
+    logged = [Saved(SnapshotId(p.epoch, 0, p.marks[-1].step), None) for p in pages if p.marks]
+    known = [*logged, *filter(None, (vitals.latest if vitals else None, *dated.values()))]
+    latest = max(known, key=lambda saved: (saved.snapshot.epoch, saved.snapshot.step), default=None)
+    latest = latest and _dated(latest, pages)
+
+    if not live:
+        if running and vitals:
+            unseen.append(
+                "This machine has no agent of the running job, so what is marked 'log' is as the job wrote "
+                f"it {now_s - vitals.at_s:.0f} s ago. Run this on one of its nodes for the present."
+            )
+        elif state != "closed":
+            unseen.append(
+                "This machine has no agent of the run, so it cannot see what other nodes still hold in "
+                "memory or on their disks. Less may be at risk than is shown."
+            )
+    elif not running and "peer" in newest:
+        unseen.append("Memory and peer are as the job last reported them. Other nodes were not asked.")
+
+    def risk(tiers: Sequence[str]) -> Risk:
+        held = [(tier, saved) for tier in tiers if (saved := dated.get(tier))]
+        tier, saved = max(held, key=lambda pair: pair[1].snapshot, default=(None, None))
+        began_s = min((page.start.at_s for page in pages), default=None)
+        since_s, step = (saved.at_s, saved.snapshot.step) if saved else (began_s, None)
+        until_s = latest.at_s if latest else None
+        if running:  # What the log says of a tier is set against the time when it said so.
+            until_s = vitals.at_s if vitals and tier and newest[tier][1] == "log" else now_s
+        steps = max(0, latest.snapshot.step - (step or 0)) if latest else 0
+        seconds = max(0.0, until_s - since_s) if until_s and since_s else None
+        return Risk(tier, step, steps, seconds if steps or running else 0.0)
+
+    def tier_status(tier: str) -> TierStatus:
+        saved, backlog = dated[tier], vitals.backlog_steps.get(tier) if vitals and (live or running) else None
+        if saved is None:
+            return TierStatus(None, None, None, backlog, newest[tier][1])
+        age_s = saved.at_s and max(0.0, now_s - saved.at_s)
+        return TierStatus(saved.snapshot.step, saved.snapshot.epoch, age_s, backlog, newest[tier][1])
+
+    reporters = [*(found.vitals for found in evidence.agents.values()), *([vitals] if vitals else [])]
+    errors = [each.last_error for each in reporters if each.last_error]
+    error = max(errors, key=lambda error: (error.ongoing, error.at_s), default=None)
+    if error and not (live or running):
+        error = Trouble(error.at_s, error.node, error.tier, error.message)
+    return Status(
+        where,
+        state,
+        detail,
+        latest.snapshot.step if latest else None,
+        sorted(evidence.agents),
+        {tier: tier_status(tier) for tier in newest},
+        {loss: risk(tiers) for loss, tiers in _SURVIVORS.items()},
+        error,
+        unseen,
+    )
+
+
+def _freshest(evidence: Evidence) -> tuple[Vitals | None, bool]:
+    """The best account of the tiers, and whether an agent gave it just now."""
+    epoch = max((page.epoch for page in evidence.pages), default=0)
+    current: list[Findings] = [f for f in evidence.agents.values() if f.term and f.term[0] >= epoch]
+    if current:
+        best = max(current, key=lambda found: (found.term, found.vitals.writers > 0, _reach(found.vitals)))
+        return best.vitals, True
+    logged = [page.vitals for page in evidence.pages if page.vitals and page.epoch == epoch]
+    return max(logged, key=lambda vitals: (_reach(vitals), vitals.at_s), default=None), False
+
+
+def _reach(vitals: Vitals) -> SnapshotId:
+    return vitals.latest.snapshot if vitals.latest else SnapshotId(0, 0, 0)
+
+
+def _state(evidence: Evidence, live: bool) -> tuple[str, str]:
+    if live and any(found.vitals.writers for found in evidence.agents.values()):
+        return "running", ""
+    epoch = max((page.epoch for page in evidence.pages), default=0)
+    last = account((page for page in evidence.pages if page.epoch == epoch), evidence.now_s)
+    if last is None:
+        return "unknown", ""
+    if last.running:
+        return "running", ""
+    if last.interrupted:
+        return "interrupted", f"{last.interruptions[-1].cause}: {last.interruptions[-1].detail}"
+    return "closed", ""
+
+
+def _dated(saved: Saved, pages: Sequence[Page]) -> Saved:
+    """With the time of its save, from the marks around it if need be."""
+    epoch, step = saved.snapshot.epoch, saved.snapshot.step
+    if saved.at_s is not None:
+        return saved
+    own = [page for page in pages if page.epoch == epoch]
+    marks = [mark for page in own for mark in page.marks]
+    marks += [
+        Mark(p.start.resumed_from.step if p.start.resumed_from else -1, p.start.at_s, 0) for p in own[:1]
+    ]
+    for before, after in pairwise(sorted(marks, key=lambda mark: mark.step)):
+        if before.step < step <= after.step:
+            share = (step - before.step) / (after.step - before.step)
+            return Saved(saved.snapshot, before.at_s + share * (after.at_s - before.at_s))
+    return saved

@@ -1,0 +1,113 @@
+"""Writes commit records, and acknowledges them while the job still owns the run."""
+
+from functools import partial
+
+from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.disk_space import with_room
+from mithril_ckpt.agent.rules.coordinator import Coordinator, name_ranks
+from mithril_ckpt.agent.rules.slots import Piece
+from mithril_ckpt.agent.successor_check import Lookout
+from mithril_ckpt.agent.worker import Task
+from mithril_ckpt.errors import StorageError
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.tiers.durable import DurableTier
+from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire.messages import Job, TierName
+
+
+class Committer:
+    def __init__(self, agent: Agent, tier: TierName, lookout: Lookout) -> None:
+        self._agent, self._tier, self._lookout = agent, tier, lookout
+        self.commits = 0  # Acknowledged and rescued ones; retention runs after each.
+        self._shared: Job | None = None  # Its nodes were seen to write to the same root.
+
+    def pick(self) -> Task | None:
+        agent, tier = self._agent, self._tier
+        ledger, coordinator = agent.ledger, agent.coordinator
+        target = agent.local if tier == "local" else agent.root
+        if tier == "local" and (pieces := ledger.next_seal()):
+            return partial(self._seal, target, pieces)
+        ready = [snapshot for snapshot, at in coordinator.ready if at == tier] if coordinator else []
+        if ready and coordinator and agent.root and not agent.successor:
+            if tier == "local":
+                return partial(self._acknowledge_local, coordinator, sorted(ready))
+            return partial(self._commit_remote, coordinator, agent.root, coordinator.ready[min(ready), tier])
+        if snapshot := ledger.next_rescue_commit(tier):
+            return partial(self._commit_rescued, target, ledger.run or "", snapshot, ledger.uncommitted[tier])
+        return None
+
+    def _acknowledge_local(self, coordinator: Coordinator, snapshots: list[SnapshotId]) -> None:
+        """One look serves them all: steps may come faster than the root answers."""
+        self._lookout.look()
+        with self._agent.change():
+            if not self._agent.successor and self._agent.coordinator is coordinator:
+                for snapshot in snapshots:
+                    coordinator.acknowledge(snapshot, "local")
+
+    def _seal(self, local: DurableTier | None, pieces: list[Piece]) -> None:
+        if local:  # With no room even for the record, the receipts beside the images vouch for the step.
+            receipts, extra = [piece.receipt for piece in pieces], self._is_extra(pieces[0].snapshot)
+            with_room(self._agent, local, partial(local.commit, receipts, extra=extra))
+        with self._agent.change() as ledger:
+            for piece in pieces:
+                piece.sealed = True
+            ledger.book.touch(pieces[0].snapshot)
+            self.commits += 1
+
+    def _commit_remote(self, coordinator: Coordinator, root: Root, receipts: list[Receipt]) -> None:
+        claim = coordinator.job.claim
+        successor = root.successor(claim)
+        if not successor:
+            self._check_shared(coordinator.job, root, receipts)
+            root.commit(receipts, extra=self._is_extra(receipts[0].snapshot))
+            successor = root.successor(claim)
+        with self._agent.change():
+            if not successor:
+                coordinator.acknowledge(receipts[0].snapshot, "remote")
+                self.commits += 1
+            elif self._agent.coordinator is coordinator:
+                self._agent.displace(successor)
+
+    def _is_extra(self, snapshot: SnapshotId) -> bool:
+        with self._agent.changed:
+            return self._agent.ledger.is_extra(snapshot, self._tier)
+
+    def _check_shared(self, job: Job, root: Root, receipts: list[Receipt]) -> None:
+        """Once in each job. Transient, since a network file system may show a new folder late."""
+        if len(job.nodes) == 1 or self._shared is job:
+            return
+        snapshot = receipts[0].snapshot
+        if not (unseen := root.lacks(snapshot, len(receipts))):
+            self._shared = job
+        elif all(other < snapshot for other in root.committed()):  # Or a later generation has pruned it.
+            raise StorageError(
+                f"node {self._agent.node} does not see what {name_ranks(unseen)} stored in {root.where}. "
+                "The root must be one place that all nodes share; a node's own disk is for local_dir.",
+                transient=True,
+            )
+
+    def _commit_rescued(
+        self, target: DurableTier | None, run: str, snapshot: SnapshotId, uncommitted: dict[SnapshotId, int]
+    ) -> None:
+        """Nobody is told: the record only helps the next restore, which can also do without it."""
+        with self._agent.changed:
+            # Taken out first, so that a piece stored meanwhile puts it back for another look.
+            world = uncommitted.pop(snapshot, None)
+        if not target or not world:
+            return
+
+        def commit() -> None:
+            # Retention follows, or a job that crashes again and again would pile its steps up.
+            self.commits += target.commit_if_whole(run, snapshot, world, extra=self._is_extra(snapshot))
+
+        try:
+            if isinstance(target, Root):
+                target.check_run(run, snapshot.epoch)
+                commit()
+            else:
+                with_room(self._agent, target, commit)
+        except BaseException:
+            with self._agent.changed:
+                if run == self._agent.ledger.run:
+                    uncommitted[snapshot] = world
+            raise

@@ -1,0 +1,246 @@
+"""Keeps the event log's pages for this node's trainers, and writes them to the root in the background.
+
+As a rule only a job's first rank has a page. When it goes without closing, its agent asks the other nodes
+what they saw, so that one interruption is one record however many ranks it took.
+"""
+
+import math
+import secrets
+import threading
+import time
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from mithril_ckpt.agent.core import Agent, Trainer, background, log
+from mithril_ckpt.agent.gauges import Gauges
+from mithril_ckpt.agent.threads import OutOfThreads, needing_threads
+from mithril_ckpt.errors import CheckpointError
+from mithril_ckpt.format.events import Ending, Page, Recovery, ReplicaFault, Trail
+from mithril_ckpt.storage.credentials import redact
+from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.channel import Channel
+
+_SETTLE_S = 1.0
+_FIRST_WAIT_S = 1.0
+_NOTES_PER_PAGE = 256
+_PAGES_KEPT = 64
+_DETAIL_CHARS = 300
+_INQUIRY_THREADS = 64
+_INQUIRY_PATIENCE_S = 3.0
+# A killed rank's neighbours may raise before its agent has noticed that it is gone.
+_KILL_HEAD_START_S = 0.05
+
+
+@dataclass(eq=False)
+class _Draft:
+    opening: m.OpenLog
+    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    trail: Trail = field(default_factory=Trail)
+    faults: list[ReplicaFault] = field(default_factory=list)
+    recoveries: list[Recovery] = field(default_factory=list)
+    ending: Ending | None = None
+    closed_s: float | None = None  # When it stopped taking entries.
+    due_s: float = 0.0  # Monotonic. Infinite when the page is final and written.
+    wait_s: float = _FIRST_WAIT_S
+    failing: bool = False
+
+
+class EventLog:
+    """It has a lock of its own, which is never held while waiting for the agent's or for the root."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self.gauges = Gauges(agent)
+        self.stalled_s = 0.0
+        self._changed = threading.Condition()
+        self._open: dict[Trainer, _Draft] = {}
+        self._drafts: deque[_Draft] = deque(maxlen=_PAGES_KEPT)
+        self._farewells: dict[Trainer, m.Farewell] = {}
+        self._first_gone: tuple[tuple[int, int], Ending] | None = None  # With its job's term.
+        self._terminated_s: float | None = None
+        self._writing = False
+        self._overdue = False  # Somebody has waited in vain for the write that is under way.
+        self._root: tuple[object, Root] | None = None
+        background("event log", self._run)
+
+    def hear(self, trainer: Trainer, message: m.OpenLog | m.LogEntry | m.Farewell) -> None:
+        with self._changed:
+            draft = self._open.get(trainer)
+            if isinstance(message, m.Farewell):
+                self._farewells[trainer] = message
+            elif isinstance(message, m.OpenLog):
+                if draft and draft.opening.claim != message.claim:
+                    self._close(draft, Ending("rollback", message.start.at_s - message.start.restore_s))
+                if not draft or draft.ending:
+                    self._begin(trainer, message)
+            elif draft and message.mark:
+                draft.trail.add(message.mark)
+                self.stalled_s += message.mark.stalled_s
+            elif draft:
+                self._note(trainer, draft, message)
+
+    def part(self, trainer: Trainer, *, closing: bool) -> None:
+        """The trainer has gone. One that did not say why was killed."""
+        with self._agent.changed:
+            self.gauges.sample()
+        with self._changed:
+            farewell = self._farewells.pop(trainer, None) or m.Farewell("closed" if closing else "kill")
+            where = f"rank {trainer.rank} on node {self._agent.node}"
+            detail = f"{farewell.detail}, {where}" if farewell.detail else where
+            ending = Ending(farewell.cause, time.time(), detail[:_DETAIL_CHARS], farewell.stalled_s)
+            job, first = trainer.job, self._first_gone
+            if job and ending.cause != "closed":
+                rivals = [first[1]] if first and first[0] == job.term else []
+                self._first_gone = job.term, min([*rivals, ending], key=_precedence)
+            if draft := self._open.pop(trainer, None):
+                self._close(draft, ending)
+                if job and ending.cause in ("kill", "exception"):
+                    with suppress(OutOfThreads), needing_threads():  # The page then names this rank.
+                        background("inquiry", self._inquire, draft, job)
+        if draft and closing:
+            self.settle()  # Nothing should write to the root once `close` has returned.
+
+    def terminated(self) -> None:
+        with self._changed:
+            self._terminated_s = time.time()
+            for draft in self._drafts:
+                self._hurry(draft)
+
+    def settle(self) -> None:
+        """Give pages that are due a moment to reach the root."""
+
+        def settled() -> bool:
+            due = any(draft.due_s <= time.monotonic() for draft in self._drafts)
+            return self._overdue or not (self._writing or due)
+
+        with self._changed:
+            if not self._changed.wait_for(settled, _SETTLE_S):
+                self._overdue = True
+
+    def answer(self, request: m.Inquire) -> m.Findings:
+        with self._agent.changed:
+            vitals, job, run = self.gauges.sample(), self._agent.job, self._agent.ledger.run
+        with self._changed:
+            first = self._first_gone
+            gone = first[1] if first and first[0] == request.term else None
+            pages = [self._page(draft) for draft in self._drafts] if request.term is None else []
+        return m.Findings(run, job.term if job else None, vitals, pages, gone)
+
+    # With the lock.
+
+    def _begin(self, trainer: Trainer, opening: m.OpenLog) -> None:
+        if any(draft.opening.claim.run != opening.claim.run for draft in self._drafts):
+            self._drafts.clear()  # Their root was deleted.
+        self._open[trainer] = draft = _Draft(opening)
+        # By then the first mark is in, and the first step has had the root to itself.
+        draft.due_s = time.monotonic() + min(_FIRST_WAIT_S, opening.interval_s)
+        self._drafts.append(draft)
+        self._changed.notify_all()
+
+    def _note(self, trainer: Trainer, draft: _Draft, entry: m.LogEntry) -> None:
+        if fault := entry.fault:
+            detail = redact(fault.detail, draft.opening.storage_options)[:_DETAIL_CHARS]
+            draft.faults.append(replace(fault, detail=detail))
+        if entry.recovery:
+            draft.recoveries.append(entry.recovery)
+        self._hurry(draft)
+        if len(draft.faults) + len(draft.recoveries) >= _NOTES_PER_PAGE:
+            self._close(draft, None)
+            self._begin(trainer, draft.opening)
+
+    def _close(self, draft: _Draft, ending: Ending | None) -> None:
+        draft.ending, draft.closed_s = ending, ending.at_s if ending else time.time()
+        self._hurry(draft)
+
+    def _hurry(self, draft: _Draft) -> None:
+        draft.due_s = 0.0
+        self._changed.notify_all()
+
+    def _page(self, draft: _Draft) -> Page:
+        opening = draft.opening
+        return Page(
+            opening.claim.run,
+            opening.claim.epoch,
+            draft.token,
+            self._agent.node,
+            opening.start,
+            draft.closed_s or time.time(),
+            opening.interval_s,
+            draft.trail.marks(),
+            list(draft.faults),
+            list(draft.recoveries),
+            draft.ending,
+            self._terminated_s,
+            self.gauges.vitals,
+        )
+
+    # In the background.
+
+    def _run(self) -> None:
+        while True:
+            with self._changed:
+                draft = min(self._drafts, key=lambda draft: draft.due_s, default=None)
+                left_s = draft.due_s - time.monotonic() if draft else math.inf
+                if draft is None or left_s > 0:
+                    self._changed.wait(None if left_s == math.inf else left_s)
+                    continue
+                page, self._writing = self._page(draft), True
+                # Often at first, so that a short run that loses its node has left a trace.
+                draft.wait_s = min(2 * draft.wait_s, draft.opening.interval_s)
+                draft.due_s = math.inf if draft.closed_s else time.monotonic() + draft.wait_s
+            failure = None
+            try:
+                self._root_for(draft.opening).write_page(page)
+            except Exception as error:  # Whatever it is, checkpoints matter more.
+                failure = error
+                if not draft.failing:
+                    log.warning("event log: %s", error)
+            with self._changed:
+                self._writing, self._overdue, draft.failing = False, False, failure is not None
+                if failure:
+                    draft.due_s = min(draft.due_s, time.monotonic() + draft.wait_s)
+                self._changed.notify_all()
+
+    def _root_for(self, opening: m.OpenLog) -> Root:
+        job, root, options = self._agent.job, self._agent.root, opening.storage_options
+        if job and root and job.settings.storage_options == options:
+            return root
+        if not self._root or self._root[0] != options:  # A spare's agent has no job yet.
+            self._root = options, Root.at_canonical(self._agent.url, options)
+        return self._root[1]
+
+    def _inquire(self, draft: _Draft, job: m.Job) -> None:
+        """Name the first cause in the job: this rank may only have been its victim."""
+        own = draft.ending
+        assert own
+
+        def ask(node: m.Node) -> Ending | None:
+            try:
+                with closing(Channel.dial(node, job.secret, _INQUIRY_PATIENCE_S)) as channel:
+                    found = channel.call(m.Inquire(job.term), m.Findings)
+            except (OSError, CheckpointError):
+                return Ending("node loss", 0.0, f"node {node.name} did not answer")
+            # On our clock, since the nodes' may differ by more than the order is worth.
+            return found.gone and replace(found.gone, at_s=found.gone.at_s + time.time() - found.vitals.at_s)
+
+        others = [node for node in job.nodes if node.name != self._agent.node]
+        endings: list[Ending] = []
+        with suppress(OutOfThreads), needing_threads(), ThreadPoolExecutor(_INQUIRY_THREADS) as pool:
+            endings = [ending for ending in pool.map(ask, others) if ending]
+        time.sleep(_KILL_HEAD_START_S)
+        with self._changed:
+            if self._first_gone and self._first_gone[0] == job.term:
+                endings.append(self._first_gone[1])
+            first = min([own, *endings], key=_precedence)
+            if (first.cause, first.detail) != (own.cause, own.detail):
+                draft.ending = replace(own, cause=first.cause, detail=first.detail)
+                self._hurry(draft)
+
+
+def _precedence(ending: Ending) -> float:
+    return ending.at_s - _KILL_HEAD_START_S * (ending.cause == "kill")

@@ -1,0 +1,148 @@
+"""Decides when a snapshot is complete, and names the steps of timed schedules. Pure.
+
+It holds only tallies of receipts that the agents send again on every reconnection, so it can be lost.
+"""
+
+from collections.abc import Collection
+from itertools import islice
+
+from mithril_ckpt.format.pieces import Receipt, SnapshotId, balanced
+from mithril_ckpt.wire.messages import DURABLE, TIERS, Fate, Job, Lag, TierName
+from mithril_ckpt.wire.snapshot_status import FateBook
+
+_RANKS_NAMED = 16
+
+
+def name_ranks(ranks: Collection[int], count: int | None = None) -> str:
+    """`rank 3` or `ranks 1, 2 and 40 more`."""
+    shown = sorted(ranks)[:_RANKS_NAMED]
+    more = (count or len(ranks)) - len(shown)
+    return f"rank{'s' * (len(shown) > 1)} {', '.join(map(str, shown))}" + (
+        f" and {more} more" if more else ""
+    )
+
+
+class Coordinator:
+    def __init__(self, job: Job, book: FateBook, now_s: float) -> None:
+        self.job, self.book = job, book
+        self.world = sum(len(node.ranks) for node in job.nodes)
+        self.progress = 0
+        # Whole in a durable tier; complete once the caller has looked for a successor and committed.
+        self.ready: dict[tuple[SnapshotId, TierName], list[Receipt]] = {}
+        self._tallies: dict[tuple[SnapshotId, TierName], dict[int, Receipt]] = {}
+        self._unsaved: set[SnapshotId] = set()  # Those with a tally for memory.
+        self._newest: dict[int, SnapshotId] = {}
+        self._named_at: dict[TierName, float] = dict.fromkeys(DURABLE, now_s)
+
+    def arrive(self, receipt: Receipt, tier: TierName, now_s: float, failing: Collection[str] = ()) -> None:
+        """A rank's piece has reached a tier. Each rank's memory arrivals must come in order."""
+        snapshot, key = receipt.snapshot, (receipt.snapshot, tier)
+        tally = self._tallies.get(key)
+        if not receipt.rank < receipt.world == self.world or not (tally or self.job.wrote(snapshot)):
+            return
+        if tier == "memory":
+            self._check_order(receipt)
+        if tally is None:
+            if self._has_ended(snapshot, tier) or key in self.ready:
+                return
+            tally = self._tallies[key] = {}
+            if tier == "memory":
+                self._unsaved.add(snapshot)
+        self.progress += receipt.rank not in tally
+        tally[receipt.rank] = receipt
+        if len(tally) < self.world or self._has_ended(snapshot, tier):
+            return
+        receipts = list(self._tallies.pop(key).values())
+        if tier == "memory":
+            self._unsaved.discard(snapshot)
+        if not balanced(receipts):
+            self._fail(
+                snapshot,
+                "the ranks do not cover its shared state between them: a DTensor, DDP parameter or "
+                "mc.Replicated value is missing on some of its ranks, or differs in shape, dtype, sharding "
+                "or plain values. If an optimizer splits DDP state among ranks, wrap it in mc.PerRank",
+            )
+        elif tier == "memory":
+            # Named together with completion: no agent frees a slot before it hears of a newer one.
+            due = self._due(now_s, failing)
+            self.book.merge(Fate(snapshot, due, frozenset({tier}), scheduled=due))
+        elif tier == "peer":
+            self.book.merge(Fate(snapshot, complete=frozenset({"memory", tier})))
+        else:
+            self.ready[key] = receipts
+
+    def acknowledge(self, snapshot: SnapshotId, tier: TierName) -> None:
+        self.ready.pop((snapshot, tier), None)
+        self.progress += 1
+        self.book.merge(Fate(snapshot, complete=frozenset({"memory", tier})))
+
+    def lags(self) -> tuple[Lag, ...]:
+        """For each tier, who the oldest unfinished snapshot waits for. Drops tallies that have ended."""
+        for snapshot, tier in list(self._tallies):
+            if self._has_ended(snapshot, tier):
+                del self._tallies[snapshot, tier]
+        self._unsaved = {snapshot for snapshot, tier in self._tallies if tier == "memory"}
+        found = []
+        for tier in TIERS:
+            if waiting := [snapshot for snapshot, at in self._tallies if at == tier]:
+                tally = self._tallies[min(waiting), tier]
+                missing = (rank for rank in range(self.world) if rank not in tally)
+                ranks = tuple(islice(missing, _RANKS_NAMED))
+                found.append(Lag(min(waiting), tier, ranks, self.world - len(tally)))
+        return tuple(found)
+
+    def _has_ended(self, snapshot: SnapshotId, tier: TierName) -> bool:
+        fate = self.book[snapshot]
+        return tier in fate.complete or tier in fate.failed
+
+    def _check_order(self, receipt: Receipt) -> None:
+        """A rank that has saved a later step will never save an earlier one."""
+        snapshot, rank = receipt.snapshot, receipt.rank
+        for earlier in tuple(self._unsaved):
+            if earlier < snapshot and rank not in self._tallies[earlier, "memory"]:
+                self._skipped(earlier, [rank])
+        # This looks at every rank, so only a snapshot's first receipt may come here.
+        if snapshot not in self._unsaved and not self._has_ended(snapshot, "memory"):
+            ahead = [other for other, newest in self._newest.items() if newest > snapshot and other != rank]
+            if ahead:
+                self._skipped(snapshot, ahead)
+        self._newest[rank] = max(snapshot, self._newest.get(rank, snapshot))
+
+    def _skipped(self, snapshot: SnapshotId, ranks: list[int]) -> None:
+        self._unsaved.discard(snapshot)
+        self._fail(
+            snapshot, f"{name_ranks(ranks)} did not save it. Call save() with the same steps on all ranks"
+        )
+
+    def _fail(self, snapshot: SnapshotId, reason: str) -> None:
+        if not self._has_ended(snapshot, "memory"):
+            self.book.merge(Fate(snapshot, failed=frozenset(TIERS), reason=reason))
+
+    def _due(self, now_s: float, failing: Collection[str]) -> frozenset[TierName]:
+        """The timed tiers that take this step. At most one slot is ever held for them."""
+        settings = self.job.settings
+        intervals = {"local": settings.local_interval_s, "remote": settings.remote_interval_s}
+        due = {
+            tier
+            for tier in DURABLE
+            if (interval_s := intervals[tier]) is not None and now_s - self._named_at[tier] >= interval_s
+        }
+        if not due:
+            return frozenset()
+        pending = [fate for fate in self.book if self.job.wrote(fate.snapshot) and fate.pending]
+        if any("remote" in fate.pending for fate in pending):
+            due.discard("remote")
+        if settings.local_interval_s is not None:
+            if "remote" in due:
+                due.add("local")  # The upload goes by way of the disk in any case.
+            for fate in pending:
+                if "local" not in fate.pending:
+                    continue
+                # One that is ready will complete, and nodes delete what they have of a step that failed.
+                if "remote" not in due or "local" not in failing or (fate.snapshot, "local") in self.ready:
+                    return frozenset()
+                # A broken disk must not keep steps from the remote tier.
+                reason = "the local tier was failing, and a newer step took its turn"
+                self.book.merge(Fate(fate.snapshot, failed=frozenset({"local"}), reason=reason))
+        self._named_at.update(dict.fromkeys(due, now_s))
+        return frozenset(due)

@@ -1,0 +1,381 @@
+"""What one agent holds and owes: which pieces must stay in RAM, and where each goes next. Pure."""
+
+from collections.abc import Iterable, Mapping
+
+from msgspec.structs import replace
+
+from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot, SlotPool
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.wire.messages import DURABLE, TIERS, Begin, Fate, Job, Learn, TierName, Tiers
+from mithril_ckpt.wire.snapshot_status import FateBook
+
+MIN_BACKLOG_STEPS = 4
+MAX_BACKLOG_STEPS = 64
+_NONE: Tiers = frozenset()
+Arrival = tuple[SnapshotId, int, TierName]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.run: str | None = None
+        self.job: Job | None = None
+        self.book = FateBook()
+        self.pool = SlotPool(self)
+        self.pieces: dict[tuple[SnapshotId, int], Piece] = {}
+        # The job's newest snapshot that is complete in its safest RAM tier.
+        self.floor: SnapshotId | None = None
+        self.backlog_limit = MIN_BACKLOG_STEPS
+        # Rescued snapshots to commit if they turn out whole, with their world size.
+        self.uncommitted: dict[TierName, dict[SnapshotId, int]] = {tier: {} for tier in DURABLE}
+        # Snapshots that were on the local tier only to be uploaded from there, or that it has given up on.
+        self.staged: set[SnapshotId] = set()
+        # Snapshots of earlier jobs that stay in RAM until this one has a floor.
+        self.kept: set[SnapshotId] = set()
+        self._term: tuple[int, int] | None = None
+        self._safest: TierName = "memory"
+        self._durable: Tiers = frozenset()
+        self._newest: SnapshotId | None = None  # Complete in memory.
+        self._floor_version = 0
+        self._last: SnapshotId | None = None  # Where a preempted job stops.
+
+    # Events.
+
+    def serve(self, run: str) -> None:
+        """A different id means that the root was deleted: what we hold is not this run's state."""
+        if run != self.run:
+            self.run, self.job, self.floor, self.book = run, None, None, FateBook()
+            self._term, self._durable, self._last = None, frozenset(), None
+            self.pieces.clear()
+            self.staged.clear()
+            for snapshots in self.uncommitted.values():
+                snapshots.clear()
+
+    def begin(self, job: Job) -> None:
+        self.serve(job.claim.run)
+        kept = set(job.inherited)
+        if self.job and self.job.claim.epoch == job.claim.epoch:
+            # Other agents may know a snapshot to be complete that we do not, so keep the newest too,
+            # and the two oldest: peers take copies in order, and have room for no more.
+            held = sorted({piece.snapshot for piece in self.pieces.values() if self.is_protected(piece)})
+            complete = [snapshot for snapshot in held if "memory" in self.book[snapshot].complete]
+            safest = [snapshot for snapshot in complete if self._safest in self.book[snapshot].complete]
+            kept = {*held[-2:], *complete[-1:], *safest[-1:], *held[:COPIES_PER_RANK]}
+        self.rescue(everything=False)
+        for slot in self.pool.slots.values():
+            # One that is filling too: the old job's copy that lands there may have to stay.
+            if isinstance(slot.owner, tuple):
+                slot.owner = None
+        self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
+        self._newest, self._term, self._safest = None, job.term, "peer" if job.peers else "memory"
+        self._durable = frozenset(DURABLE if job.settings.local_dir else ("remote",))
+
+    def hold(self, receipt: Receipt, manifest: bytes, slot: Slot | None, *, own: bool) -> Piece:
+        """A piece that is known already keeps what it owes, and what is done."""
+        piece = self.pieces.setdefault((receipt.snapshot, receipt.rank), Piece(receipt, b"", None, own))
+        piece.own |= own
+        piece.done.add("memory")
+        if slot:
+            self.pool.fill(slot, piece, manifest)
+        return piece
+
+    def replay(self, begin: Begin, slots: Mapping[int, Slot]) -> None:
+        """Take over what a trainer had handed to an agent that died."""
+        for fate in begin.fates:
+            self.book.merge(fate)
+        self.kept.update(begin.kept or ())
+        sealed = {fate.snapshot for fate in begin.fates if "local" in fate.complete}
+        for held in begin.held:
+            piece = self.hold(held.receipt, held.manifest, slots.get(held.slot or -1), own=True)
+            # Sealed again, a snapshot that retention has deleted since would get a record.
+            piece.replayed, piece.sealed = True, piece.snapshot in sealed
+            if not self._current(piece):
+                if begin.kept is None and piece.snapshot.epoch == begin.job.claim.epoch:
+                    self.keep(piece.snapshot)
+                self.rescue(everything=False, only=[piece])
+            elif not piece.slot:
+                self._lose_from_ram(piece)
+
+    def _lose_from_ram(self, piece: Piece) -> None:
+        pending = self.book[piece.snapshot].pending
+        if failed := frozenset(TIERS) if "memory" in pending else pending & {"peer"}:
+            reason = f"the slot of rank {piece.receipt.rank} was lost with its agent"
+            self.book.merge(Fate(piece.snapshot, failed=failed, reason=reason))
+
+    def learn(self, news: Learn) -> None:
+        self.book.merge(news.fate)
+        if news.last:
+            self._last = news.fate.snapshot
+
+    def keep(self, snapshot: SnapshotId) -> None:
+        """A restore chose this snapshot: it stays until a job completes a newer one."""
+        self.kept.add(snapshot)
+
+    def stored(self, piece: Piece, tier: TierName) -> None:
+        piece.done.add(tier)
+        if tier in piece.rescue and piece.receipt.run == self.run:
+            self.uncommitted[tier][piece.snapshot] = piece.receipt.world
+
+    def copied(self, piece: Piece, node: str) -> None:
+        piece.copied_to.add(node)
+        if self.job and len(piece.copied_to) >= self.job.peers:
+            piece.done.add("peer")
+
+    def doubt_copies(self, rank: int, node: str) -> None:
+        for piece in self.pieces.values():
+            if piece.slot and piece.receipt.rank == rank and self._current(piece):
+                piece.copied_to.discard(node)
+                piece.done.discard("peer")
+
+    def lose(self, piece: Piece, tier: TierName, reason: str) -> None:
+        """The piece cannot be written to this tier: no good source is left, or there is no room."""
+        piece.waived.add(tier)
+        if piece.own and piece.receipt.run == self.run:
+            piece.losses[tier] = reason
+            self._tell_losses(piece)
+
+    def _tell_losses(self, piece: Piece) -> None:
+        """Again after every event: `close` or a timed schedule may bind the step only after the loss."""
+        for tier in piece.losses.keys() & self.book[piece.snapshot].pending:
+            self.book.merge(Fate(piece.snapshot, failed=frozenset({tier}), reason=piece.losses[tier]))
+
+    def rescue(self, *, everything: bool, only: Iterable[Piece] | None = None) -> None:
+        """Stop counting on the coordinator for what is owed, or for everything in RAM."""
+        for piece in self.pieces.values() if only is None else only:
+            fate = self.book[piece.snapshot]
+            if "memory" in fate.failed - fate.complete:  # If it was once whole, copies may make it so again.
+                continue
+            tiers = self._durable if everything and piece.slot else self._bound(piece)
+            for tier in tiers - fate.complete - piece.rescue:
+                piece.rescue.add(tier)
+                if tier in piece.done:
+                    self.stored(piece, tier)
+
+    def displace(self, resumed_from: SnapshotId | None) -> None:
+        """A successor has taken over from a running writer: only its ancestors are still worth storing."""
+        self.rescue(everything=False)
+        for piece in self.pieces.values():
+            if self._current(piece) and (resumed_from is None or piece.snapshot > resumed_from):
+                piece.waived.update(DURABLE)
+                for snapshots in self.uncommitted.values():
+                    snapshots.pop(piece.snapshot, None)
+
+    def settle(self) -> None:
+        """Call after every event: raises the floor, and forgets pieces that need nothing more."""
+        for piece in self.pieces.values():
+            if piece.losses:
+                self._tell_losses(piece)
+        if self.job and self._floor_version != self.book.version:
+            self._raise_floor(self.job)
+        for piece in [piece for piece in self.pieces.values() if not piece.slot]:
+            if not (self.is_awaited(piece) or self.owed(piece) or self._may_be_bound(piece)):
+                del self.pieces[piece.snapshot, piece.receipt.rank]
+                if (piece.own or "local" in piece.done) and self.is_left_over(piece.snapshot):
+                    self.staged.add(piece.snapshot)
+
+    def _raise_floor(self, job: Job) -> None:
+        for fate in self.book.since(self._floor_version):
+            if fate.complete and job.wrote(fate.snapshot):
+                self._newest = max(fate.snapshot, self._newest or fate.snapshot)
+                if self._safest in fate.complete:
+                    self.floor = max(fate.snapshot, self.floor or fate.snapshot)
+        for piece in self.pieces.values() if self.floor and job.peers else ():
+            overtaken = self.floor and piece.snapshot < self.floor and self._current(piece)
+            if overtaken and "peer" in self.book[piece.snapshot].pending:
+                reason = "a newer step reached the peers first"
+                self.book.merge(Fate(piece.snapshot, failed=frozenset({"peer"}), reason=reason))
+        self._floor_version = self.book.version
+
+    # Questions.
+
+    def owed(self, piece: Piece) -> Tiers:
+        """The durable tiers that this agent still has to write the piece to."""
+        if not piece.rescue and (not piece.own or self._durable <= piece.done):
+            return _NONE
+        tiers = (self._bound(piece) | (self._durable & piece.rescue)) - piece.done - piece.waived
+        if "remote" in tiers and "local" in self._durable and "local" not in piece.done | piece.waived:
+            return tiers | {"local"}  # So the upload does not hold the slot.
+        return tiers
+
+    def is_awaited(self, piece: Piece) -> bool:
+        """Whether the job has yet to hear that the piece is everywhere it is bound."""
+        unfinished = self.book[piece.snapshot].pending or self._unsealed(piece)
+        return piece.own and self._current(piece) and bool(unfinished)
+
+    def has_stored_own(self, snapshot: SnapshotId, tier: TierName, ranks: int) -> bool:
+        """Whether that many of this node's own pieces of the snapshot are in the tier."""
+        return ranks <= sum(p.own and p.snapshot == snapshot and tier in p.done for p in self.pieces.values())
+
+    def in_use(self) -> set[SnapshotId]:
+        """Snapshots that must not be deleted from the local tier."""
+        return {
+            piece.snapshot for piece in self.pieces.values() if self.owed(piece) or self.is_awaited(piece)
+        }
+
+    def uploading(self, job: Job) -> set[SnapshotId]:
+        """The job's snapshots that are on their way to the root, from any node."""
+        return {fate.snapshot for fate in self.book if "remote" in fate.pending and job.wrote(fate.snapshot)}
+
+    def is_extra(self, snapshot: SnapshotId, tier: TierName) -> bool:
+        """Whether the snapshot goes to this tier though no schedule asked for it."""
+        return tier not in self.book[snapshot].scheduled
+
+    def finals(self) -> set[SnapshotId]:
+        return {fate.snapshot for fate in self.book if fate.final}
+
+    def is_left_over(self, snapshot: SnapshotId) -> bool:
+        """Whether what the local tier has of a snapshot serves nobody: it was passing through, or failed."""
+        fate = self.book[snapshot]
+        if "local" not in self._durable or "local" in fate.complete or "memory" in fate.failed:
+            return False
+        if "local" in fate.failed:
+            return "remote" in fate.complete or "remote" not in fate.bound
+        # `close` may yet bind the newest for the local tier.
+        return "local" not in fate.bound and "remote" in fate.complete and snapshot != self._newest
+
+    def next_write(self, tier: TierName, *, local_failing: bool = False) -> Piece | None:
+        """Oldest first; but a rescue or a preempted job may be cut short, so there the newest goes first."""
+        candidates = [p for p in self.pieces.values() if tier not in p.done and tier in self.owed(p)]
+        if not candidates:
+            return None
+        if tier == "remote" and not local_failing:
+            # In a hurry the newest goes from its slot, or an older upload would start meanwhile.
+            newest = max(piece.snapshot for piece in candidates)
+            candidates = [
+                piece
+                for piece in candidates
+                if "local" not in self.owed(piece) or (piece.snapshot == newest and self._is_urgent(piece))
+            ]
+        if tier == "local" and len(backlog := self.backlog()) >= self.backlog_limit:
+            candidates = [
+                piece
+                for piece in candidates
+                if self._is_urgent(piece)
+                or "remote" not in self.owed(piece)
+                or piece.snapshot <= max(backlog)
+            ]
+        if urgent := [piece for piece in candidates if self._is_urgent(piece)]:
+            return max(urgent, key=lambda piece: (piece.snapshot, piece.own))
+        return min(candidates, key=lambda piece: piece.snapshot, default=None)
+
+    def backlog(self) -> set[SnapshotId]:
+        """Snapshots on the local tier that some rank may still have to upload from there."""
+        return {
+            piece.snapshot
+            for piece in self.pieces.values()
+            if "local" in piece.done
+            and ("remote" in self.owed(piece) or ("remote" in self._bound(piece) and not piece.rescue))
+        }
+
+    def next_copy(self, rank: int, node: str) -> Piece | None:
+        """The peer has room only for the oldest pieces that are still protected."""
+        pieces = [
+            piece
+            for piece in self.pieces.values()
+            if piece.own and piece.receipt.rank == rank and self._current(piece) and self.is_protected(piece)
+        ]
+        pieces.sort(key=lambda piece: piece.snapshot)
+        wanted = (p for p in pieces[:COPIES_PER_RANK] if node not in p.copied_to and "peer" not in p.waived)
+        return next(wanted, None)
+
+    def next_seal(self) -> list[Piece]:
+        """This node's pieces of the oldest snapshot that is complete on the local tier but not recorded."""
+        if not (unsealed := [piece.snapshot for piece in self.pieces.values() if self._unsealed(piece)]):
+            return []
+        oldest = min(unsealed)
+        return [piece for piece in self.pieces.values() if piece.own and piece.snapshot == oldest]
+
+    def next_rescue_commit(self, tier: TierName) -> SnapshotId | None:
+        if not self.uncommitted[tier]:
+            return None
+        writing = {piece.snapshot for piece in self.pieces.values() if tier in self.owed(piece)}
+        return max(self.uncommitted[tier].keys() - writing, default=None)
+
+    def rescuing(self) -> bool:
+        owing = any(piece.rescue and self.owed(piece) for piece in self.pieces.values())
+        return owing or any(self.uncommitted.values())
+
+    def arrivals(self, sent: set[Arrival]) -> list[tuple[Receipt, TierName]]:
+        """What the coordinator has not been told yet, in order. Updates `sent`."""
+        due: dict[Arrival, Receipt] = {}
+        for piece in self.pieces.values():
+            if piece.own and piece.term == self._term:
+                for tier in piece.done & self.book[piece.snapshot].pending:
+                    due[piece.snapshot, piece.receipt.rank, tier] = piece.receipt
+        if due.keys() == sent:
+            return []
+        fresh = sorted(due.keys() - sent, key=lambda key: (key[2] != "memory", key))
+        sent.clear()
+        sent.update(due)
+        return [(due[key], key[2]) for key in fresh]
+
+    def for_trainer(self, fate: Fate, rank: int) -> Fate:
+        """A trainer hears that the local tier is complete only once the record is on its disk."""
+        piece = self.pieces.get((fate.snapshot, rank))
+        # An earlier job's piece, or one given up on, may have been forgotten before there was a record.
+        forgotten = "local" in fate.failed or not (self.job and self.job.wrote(fate.snapshot))
+        if self._unsealed(piece) if piece else forgotten:
+            return replace(fate, complete=fate.complete - {"local"})
+        return fate
+
+    def blocker(self, slots: Iterable[Slot]) -> tuple[SnapshotId, TierName] | None:
+        """The snapshot and tier whose progress would free one of these slots."""
+        pieces = sorted((slot.piece for slot in slots if slot.piece), key=lambda piece: piece.snapshot)
+        for piece in pieces:
+            if not self.is_protected(piece) and (owed := self.owed(piece)):
+                full = "remote" in owed and len(self.backlog()) >= self.backlog_limit
+                # A piece that only passes through the disk can do without it.
+                passing = "remote" in owed and "local" not in self._bound(piece)
+                return piece.snapshot, "local" if "local" in owed and not (full or passing) else "remote"
+        for piece in pieces:
+            for tier in ("memory", "peer"):
+                if self._current(piece) and tier in self.book[piece.snapshot].pending:
+                    return piece.snapshot, tier
+        return None
+
+    # Rules.
+
+    def _current(self, piece: Piece) -> bool:
+        return piece.term == self._term
+
+    def _is_urgent(self, piece: Piece) -> bool:
+        last = self._last
+        return bool(
+            piece.rescue or (last and piece.term == (last.epoch, last.generation) and piece.snapshot <= last)
+        )
+
+    def _bound(self, piece: Piece) -> Tiers:
+        return self._durable & self.book[piece.snapshot].pending if piece.own else _NONE
+
+    def _may_be_bound(self, piece: Piece) -> bool:
+        """`close` sends the newest step to every tier, and has to hear if a piece of it is gone."""
+        return piece.own and piece.snapshot == self._newest
+
+    def _unsealed(self, piece: Piece) -> bool:
+        return piece.own and not piece.sealed and "local" in self.book[piece.snapshot].complete
+
+    def is_inherited(self, piece: Piece) -> bool:
+        if self.job is None:
+            return True
+        ahead = piece.snapshot in self.kept and (self.floor is None or piece.snapshot >= self.floor)
+        return ahead and not self._current(piece)
+
+    def is_protected(self, piece: Piece) -> bool:
+        """The newest complete snapshot stays, and so does every one that may yet replace it."""
+        if piece.slot is None or piece.receipt.run != self.run:
+            return False
+        if not self._current(piece):
+            return self.is_inherited(piece)
+        fate = self.book[piece.snapshot]
+        if self._safest in fate.failed - fate.complete:
+            return False
+        return self.floor is None or piece.snapshot >= self.floor
+
+    def is_needed(self, piece: Piece) -> bool:
+        if piece.receipt.run != self.run:
+            return False
+        if self.is_protected(piece):
+            return True
+        owed = self.owed(piece)
+        # A broken disk must not keep a new job from the slots of steps that are in the root.
+        for_disk = "local" in owed and ("local" in self._bound(piece) or "remote" not in piece.done)
+        return for_disk or ("remote" in owed and "local" not in piece.done)

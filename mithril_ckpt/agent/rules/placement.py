@@ -1,0 +1,47 @@
+"""Which nodes hold whose peer copies. Pure."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from mithril_ckpt.wire.messages import Node
+
+
+def peers_of(nodes: Sequence[Node], name: str, peers: int) -> list[Node]:
+    """The nodes that hold copies of `name`'s pieces; every node holds copies for as many others."""
+    return _placement(nodes, peers)[name]
+
+
+def _placement(nodes: Sequence[Node], peers: int) -> dict[str, list[Node]]:
+    """Each node's peers.
+
+    Nodes stand in a ring, rack by rack, and copies go a whole rack's length further on. So the first
+    copy leaves the rack whenever no rack has more than half of the nodes, and so on for the next.
+    """
+    racks: dict[str, list[Node]] = defaultdict(list)
+    for node in nodes:
+        racks[node.rack or f"\0{node.name}"].append(node)
+    ring = [node for rack in racks.values() for node in rack]
+    stride = max(map(len, racks.values()))
+    if 2 * stride > len(ring):
+        stride = max(1, len(ring) // 2)
+    distances = list(dict.fromkeys([*range(stride, len(ring), stride), *range(1, len(ring))]))[:peers]
+    return {
+        node.name: [ring[(index + distance) % len(ring)] for distance in distances]
+        for index, node in enumerate(ring)
+    }
+
+
+def repairs(
+    nodes: Sequence[Node], holders: Mapping[int, Sequence[str]], peers: int
+) -> list[tuple[int, str, Node]]:
+    """The copies (saved rank, from, to) that put every piece still in RAM back on `peers + 1` nodes."""
+    home = {rank: node for node in nodes for rank in node.ranks}
+    placement = _placement(nodes, peers)
+    orders = []
+    for rank, names in sorted(holders.items()):
+        missing = min(peers + 1, len(nodes)) - len(set(names))
+        if names and missing > 0:
+            node = home[rank % len(home)]
+            targets = [target for target in (node, *placement[node.name]) if target.name not in names]
+            orders += [(rank, names[0], target) for target in targets[:missing]]
+    return orders

@@ -1,0 +1,136 @@
+"""Who owns each slot, and which one is written next. Pure: the memory itself lives elsewhere."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.wire.messages import TierName
+
+COPIES_PER_RANK = 2  # The newest peer-complete step, and the one on its way.
+_GRAIN_BYTES = 2 << 20
+
+
+def slot_bytes_for(image_bytes: int) -> int:
+    """With a little room, so that a state that grows slowly does not need new slots at each step."""
+    return -(-(image_bytes + image_bytes // 64 + 1) // _GRAIN_BYTES) * _GRAIN_BYTES
+
+
+@dataclass(eq=False)
+class Piece:
+    receipt: Receipt
+    manifest: bytes
+    slot: "Slot | None"
+    own: bool  # Saved on this node, rather than a peer copy.
+    done: set[TierName] = field(default_factory=set)
+    copied_to: set[str] = field(default_factory=set)
+    rescue: set[TierName] = field(default_factory=set)  # To be written without a coordinator.
+    waived: set[TierName] = field(default_factory=set)  # Never to be written.
+    losses: dict[TierName, str] = field(default_factory=dict)  # Of those, the failures, with their reasons.
+    sealed: bool = False  # Its local commit record is written.
+    replayed: bool = False  # An earlier agent may have written it already.
+    snapshot: SnapshotId = field(init=False)
+    term: tuple[int, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.snapshot = self.receipt.snapshot
+        self.term = self.snapshot.epoch, self.snapshot.generation
+
+
+@dataclass(eq=False)
+class Slot:
+    id: int
+    nbytes: int
+    owner: Hashable | None  # None once its writer or its job is gone.
+    piece: Piece | None = None
+    filling: bool = False
+    leases: int = 0
+
+
+class Rules(Protocol):
+    def is_needed(self, piece: Piece) -> bool:
+        """Whether the piece must stay in RAM for now."""
+
+    def is_protected(self, piece: Piece) -> bool:
+        """Whether it must stay until a newer snapshot is complete."""
+
+    def is_inherited(self, piece: Piece) -> bool:
+        """Whether it is protected, and an earlier job saved it."""
+
+
+class SlotPool:
+    def __init__(self, rules: Rules) -> None:
+        self.slots: dict[int, Slot] = {}
+        self._rules = rules
+
+    def owned(self, owner: Hashable | None) -> list[Slot]:
+        return [slot for slot in self.slots.values() if slot.owner == owner]
+
+    def add(self, slot_id: int, nbytes: int, owner: Hashable | None) -> Slot:
+        slot = self.slots.setdefault(slot_id, Slot(slot_id, nbytes, owner))
+        slot.owner = owner
+        return slot
+
+    def is_free(self, slot: Slot) -> bool:
+        return not (slot.filling or slot.leases or (slot.piece and self._rules.is_needed(slot.piece)))
+
+    def reserve(self, owner: Hashable, count: int, nbytes: int) -> int:
+        """Give `owner` up to `count` large enough slots from those at hand. Returns how many it lacks.
+
+        One of them must be able to come free, or the job could never complete the snapshot that
+        releases the others.
+        """
+        mine = self.owned(owner)
+        for slot in mine:
+            slot.owner = None
+        fitting = [
+            s for s in self.owned(None) if s.nbytes >= nbytes and (s in mine or s.nbytes <= 2 * nbytes)
+        ]
+        fitting.sort(key=lambda slot: (slot not in mine, slot.nbytes))
+        taken = lasting = 0
+        for slot in fitting:
+            stuck = bool(slot.piece and self._rules.is_inherited(slot.piece))
+            protected = slot.piece and self._rules.is_protected(slot.piece)
+            if slot not in mine and (slot.filling or (protected and not stuck)):
+                continue  # What lands there, or what a state that grew left there, may wait for this owner.
+            if taken < count and lasting + stuck < count:
+                slot.owner = owner
+                taken, lasting = taken + 1, lasting + stuck
+        return count - taken
+
+    def grant(self, owner: Hashable) -> Slot | None:
+        """Start filling a free slot: an empty one, else the one with the oldest piece."""
+        free = [slot for slot in self.owned(owner) if self.is_free(slot)]
+        if not free:
+            return None
+        slot = min(free, key=lambda slot: slot.piece.snapshot if slot.piece else SnapshotId(0, 0, 0))
+        self._empty(slot)
+        slot.filling = True
+        return slot
+
+    def fill(self, slot: Slot, piece: Piece, manifest: bytes) -> None:
+        self._empty(slot)
+        if piece.slot:
+            piece.slot.piece = None
+        slot.piece, slot.filling, piece.slot, piece.manifest = piece, False, slot, manifest
+
+    def disown(self, owner: Hashable, *, still_running: bool = False) -> None:
+        """A writer that is still running may yet write to the slot it was granted, so that one stays."""
+        for slot in self.owned(owner):
+            if not (still_running and slot.filling):
+                slot.owner, slot.filling = None, False
+
+    def sweep(self, at_least_bytes: float = float("inf")) -> list[int]:
+        """Remove free slots that nobody owns, smallest first. Returns their ids."""
+        removed = []
+        for slot in sorted(self.owned(None), key=lambda slot: slot.nbytes):
+            if at_least_bytes > 0 and self.is_free(slot):
+                self._empty(slot)
+                removed.append(self.slots.pop(slot.id).id)
+                at_least_bytes -= slot.nbytes
+        return removed
+
+    @staticmethod
+    def _empty(slot: Slot) -> None:
+        if slot.piece:
+            slot.piece.slot, slot.piece.manifest, slot.piece = None, b"", None

@@ -1,0 +1,284 @@
+"""Plans the restore of modules."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, label, malformed, show, tag_of
+from mithril_ckpt.restore.planning.bitsandbytes import SETTINGS, load_scales
+from mithril_ckpt.restore.planning.deferred import ABSENT, FIXED, HINT, Later, Mode, resolve
+from mithril_ckpt.restore.planning.live_values import as_named_in, part_for
+from mithril_ckpt.restore.planning.load_guard import loading
+from mithril_ckpt.restore.planning.load_hooks import keep_module
+from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.planning.targets import difference
+from mithril_ckpt.restore.planning.values import Values
+from mithril_ckpt.state.leaves import DTYPE_NAMES, decode_whole
+from mithril_ckpt.state.master_weights import unheld
+from mithril_ckpt.state.modules import Survey, metadata_of, state_dict_of
+from mithril_ckpt.state.tensor_subclasses import is_wrapper
+from mithril_ckpt.state.tensors import is_dtensor
+
+_RESIZABLE = Mode(hint=True, module=True)
+_MISSING, _UNEXPECTED = "is not in the checkpoint", "is in the checkpoint, but not in the module"
+
+
+def unwrapped(values: Values, item: Item, live: Any) -> Item | None:
+    """The mapping inside an item's wrappers; None, with the mismatch noted, if there is none to use."""
+    while not values.contested(item):
+        tag = tag_of(item.node)
+        if tag in MAPPINGS:
+            return item
+        if tag not in WRAPPERS:
+            values.mismatch(item.path, f"is a {type(live).__name__}, but no state_dict was saved", None)
+            break
+        item = values.items.inner(item)
+    return None
+
+
+def _metadata(item: Item) -> dict[Any, Any]:
+    found = {}
+    for node in (*(rival for _, rival in item.rivals), item.node):
+        if tag_of(node) == "ordered" and len(node) > 3:
+            metadata = decode_whole(node[3], item.path)
+            if not isinstance(metadata, dict) or not all(isinstance(one, dict) for one in metadata.values()):
+                raise malformed(item.path, "its _metadata is not a dict of dicts")
+            found.update(metadata)
+    return found
+
+
+def plan_modules(values: Values, live: Any, modules: list[Module], item: Item) -> tuple[Any, dict[int, str]]:
+    """Also gives the canonical name of each parameter. `Merged` stages take only their own keys."""
+    loaders = [_ModuleLoader(values, module, item.path) for module in modules]
+    if mapping := unwrapped(values, item, live):
+        saved = values.items.members(mapping)
+        wanted: set[Part] = set().union(*(loader.state for loader in loaders))
+        if tag_of(item.node) == "merged" and not wanted <= saved.keys() and not item.rivals:
+            mapping = values.items.inner(values.items.widened(item))
+            saved = values.items.members(mapping) | saved
+        for loader in loaders:
+            loader.plan(mapping, saved, is_stage=not isinstance(live, Module))
+
+    def load() -> Any:
+        for loader in loaders if mapping else ():
+            loader.load()
+        return live
+
+    names = {one: name for each in reversed(loaders) for one, name in each.names.items()}
+    return Later(load), names
+
+
+def excused_keys(values: Values, modules: list[Module], hint: Mapping[Any, Any], item: Item) -> set[Any]:
+    """The keys of `hint` and `item` that may differ, because the module whose state this is sees to them."""
+    members = values.items.members(item)
+    saved = dict(zip(as_named_in(hint, members), members.values(), strict=True))
+    if saved.keys() == hint.keys() and all(fits(values, hint[key], one) for key, one in saved.items()):
+        return set()
+    module = _source_of(hint, modules, item.path)
+    if module is None or not (survey := Survey(module)).hooked:
+        return set()
+    loader = _ModuleLoader(values, module, item.path, hint)
+    judged = loader.judge(item, {survey.canonical(key): one for key, one in saved.items()}, False)
+    free = {part for part in judged if (*item.path, part) not in values.mismatches}
+    free |= {key for key in map(survey.canonical, saved.keys() & hint.keys()) if loader.is_free(key)}
+    return {key for key in (*saved, *hint) if survey.canonical(key) in free}
+
+
+def _source_of(hint: Mapping[Any, Any], modules: list[Module], path: Path) -> Module | None:
+    """Of the modules with its keys, such as a student and a teacher, the one that has most of its memory."""
+    tensors = {key: value for key, value in hint.items() if torch.is_tensor(value)}
+    states = ((module, state_dict_of(module, path)) for module in modules)
+    strangers = {
+        module: len(unheld(tensors, list(filter(torch.is_tensor, state.values()))))
+        for module, state in states
+        if state.keys() == hint.keys()
+    }
+    return min(strangers, key=strangers.__getitem__, default=None)
+
+
+def _layer_of(part: Part) -> str:
+    return str(part).rpartition(".")[0]
+
+
+def fits(values: Values, live: Any, item: Item) -> bool:
+    if item.node != TENSOR or not torch.is_tensor(live) or is_lazy(live):
+        return True
+    return not difference(live, values.targets.entry(item))
+
+
+class _ModuleLoader:
+    """One module's restore. Its tables are keyed by canonical name."""
+
+    def __init__(
+        self, values: Values, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
+    ) -> None:
+        self._values, self._module, self._path, self._survey = values, module, path, Survey(module)
+        state, canonical = hint or state_dict_of(module, path), self._survey.canonical
+        self._keys = {part_for(canonical(raw), path): raw for raw in state}
+        self.state = {part: state[raw] for part, raw in self._keys.items()}
+        self.names = self._survey.parameter_names
+        self._metadata = dict(metadata_of(state))
+        self._planned: dict[Part, Any] = {}
+        self._plain = self._survey.loads_plainly
+        self._misfits: set[str] = set()  # The layers whose own load did not take what was saved.
+
+    def judge(self, mapping: Item, saved: dict[Part, Item], is_stage: bool) -> set[Part]:
+        """The keys that do not match, and on which the module's own load has had its say."""
+        self._mapping, can_read = mapping, self._values.items.saved.read
+        doubts = self._doubts(saved, is_stage) if self._survey.hooked and can_read else set()
+        if not doubts or self._rehearse(saved, doubts):
+            return doubts
+        self._misfits = set(map(_layer_of, doubts))
+        return set()
+
+    def plan(self, mapping: Item, saved: dict[Part, Item], is_stage: bool) -> None:
+        values, judged = self._values, self.judge(mapping, saved, is_stage)
+        for part in saved:
+            if part in judged:
+                if (*self._path, part) not in values.mismatches:
+                    self._planned[part] = values.plan(ABSENT, saved[part], HINT)
+                self._plain = False
+            elif part not in self.state and not is_stage:
+                values.mismatch((*self._path, part), _UNEXPECTED, None)
+        for part, value in self.state.items():
+            if part not in judged:
+                self._planned[part] = self._plan_one(part, value, saved)
+
+    def _plan_one(self, part: Part, value: Any, saved: dict[Part, Item]) -> Any:
+        member, child = self._survey.members.get(part), saved.get(part)
+        if child is None and self._twin_was_saved(part, saved):
+            return value
+        if child is None:
+            return self._values.mismatch((*self._path, part), _MISSING, value)
+        planned = self._values.plan(value, child, _RESIZABLE if self.is_free(part) else FIXED)
+        # With nothing to do but copy each tensor onto itself, load_state_dict would only cost time.
+        in_place = planned is value or (child.node != TENSOR and is_wrapper(value) and not self.is_free(part))
+        self._plain = self._plain and in_place and member is not None and member.tensor_id == id(value)
+        return planned
+
+    def is_free(self, part: Part) -> bool:
+        """Whether the checkpoint decides its shape."""
+        if member := self._survey.members.get(part):
+            return member.resizable and _layer_of(part) not in self._misfits
+        name = f".{part}"
+        return name.endswith("_extra_state") or SETTINGS in name or not torch.is_tensor(self.state[part])
+
+    def _twin_was_saved(self, part: Part, saved: dict[Part, Item]) -> bool:
+        """An imported safetensors file has a tied tensor under one of its names only."""
+        members = self._survey.members
+        own = members.get(part)
+        return bool(own and any(key in saved for key, m in members.items() if m.tensor_id == own.tensor_id))
+
+    def _doubts(self, saved: dict[Part, Item], is_stage: bool) -> set[Part]:
+        """The keys that do not match, though a hook might see to that. A stage knows only its own layers."""
+        layers = set(map(_layer_of, self.state)) | {p[:-1] for p in self._survey.hooked}
+        doubts = {
+            part for part in saved.keys() - self.state.keys() if not is_stage or _layer_of(part) in layers
+        }
+        for part, value in self.state.items():
+            child = saved.get(part)
+            if child is None:
+                if not self._twin_was_saved(part, saved):
+                    doubts.add(part)
+            elif not self.is_free(part) and not fits(self._values, value, child):
+                doubts.add(part)
+        hooked = tuple(self._survey.hooked)
+        return {part for part in doubts if isinstance(part, str) and part.startswith(hooked)}
+
+    def _rehearse(self, saved: dict[Part, Item], doubts: set[Part]) -> bool:
+        """Whether the module's own load takes those keys. What it then still lacks or refuses is noted."""
+        values, module, survey = self._values, self._module, self._survey
+        scope = tuple(p for p in survey.hooked if any(str(part).startswith(p) for part in doubts))
+        own = state_dict_of(module, self._path)  # Not the hint's values, which the load would copy in.
+        state = {part: own[raw] for part, raw in self._keys.items() if part not in doubts}
+        for part, value in self.state.items():
+            if is_dtensor(value):
+                values.targets.examples.setdefault(tuple(value.shape), []).append(
+                    ((*self._path, part), value)
+                )
+        read = [p for p in saved if p in doubts or (p in state and str(p).startswith(scope))]
+        staged = values.read_now(*(saved[part] for part in read))
+        lazy = {part for part, value in state.items() if is_lazy(value)}
+        state |= {part: one for part, one in zip(read, staged, strict=True) if part not in lazy}
+        # The hooks must see an old layer's version as it was saved, even if that is none.
+        versions = _metadata(self._mapping)
+        for raw in self._metadata:
+            if f"{survey.canonical(raw)}.".lstrip(".").startswith(scope):
+                self._metadata[raw] = {}
+        self._metadata |= {survey.raw(name): one for name, one in versions.items() if isinstance(name, str)}
+        with ExitStack() as undo:
+            keep_module(undo, module, tuple(survey.hooked))
+            try:
+                missing, unexpected = self._call(state, guard=False)
+                after = {survey.canonical(k): v for k, v in state_dict_of(module, self._path).items()}
+            except Exception:
+                return False
+            values.rehearsals.push(undo.pop_all())
+        self.names = Survey(module).parameter_names
+        values.renamed |= (doubts - saved.keys()) - set(missing)
+        refused = dict.fromkeys(missing, _MISSING) | dict.fromkeys(unexpected, _UNEXPECTED)
+        for part in [p for p in saved if p in doubts and p in after]:  # torch casts, and we do not.
+            if saved[part].node == TENSOR and torch.is_tensor(after[part]):
+                entry = values.targets.entry(saved[part])
+                if DTYPE_NAMES[after[part].dtype] != entry.dtype:
+                    values.mismatch(saved[part].path, str(difference(after[part], entry)), None)
+        for key, why in refused.items():
+            if self._survey.overrides_load:  # It has chosen to go on without them.
+                values.skipped.append(label((*self._path, key)))
+                values.warnings.append(
+                    f"{show((*self._path, key))} {why}; the module's own load let that pass"
+                )
+            else:
+                values.mismatch((*self._path, key), why, None)
+        return True
+
+    def _call(self, state: dict[Part, Any], guard: bool) -> tuple[list[Any], list[Any]]:
+        """Loads, and gives the keys that the module missed and those that it did not take."""
+        module, survey, versions = self._module, self._survey, _metadata(self._mapping)
+        scales = load_scales(module, state)
+        keys = {part: self._keys.get(part) or survey.raw(part) for part in state if part not in scales}
+        given: Any = OrderedDict((key, _detached(state[part])) for part, key in keys.items())
+        given._metadata = {k: versions.get(survey.canonical(k), v) for k, v in self._metadata.items()}
+        guarded = self._values.targets.guarded if guard and survey.has_own_loader else ()
+        filled = {id(given[key]) for part, key in keys.items() if id(state[part]) in guarded}
+        found: list[Any] = []
+        # A module may save keys that it will not load, or the reverse, and so fail a strict load of its own.
+        load = (
+            module.load_state_dict if survey.overrides_load else partial(module.load_state_dict, strict=False)
+        )
+        if survey.overrides_load and not guard:
+            module.register_load_state_dict_post_hook(lambda _, keys: found.append(keys))  # Undone later.
+        result = loading(self._path, load, given, filled)
+        found += [] if survey.overrides_load else [result]
+        missing, unexpected = ([survey.canonical(k) for keys in found for k in keys[side]] for side in (0, 1))
+        return [key for key in missing if key in self.state or key not in survey.members], unexpected
+
+    def load(self) -> None:
+        state = {part: resolve(value) for part, value in self._planned.items()}
+        if self._plain:
+            return
+        _, unexpected = self._call(state, guard=True)
+        now = state_dict_of(self._module, self._path) if unexpected else {}
+        for key in unexpected:
+            if key not in state or not _equal(now.get(self._keys.get(key)), state[key]):
+                raise UnsupportedState(
+                    f"{show(self._path)} saves {key!r} but does not load it, so the restore is incomplete; "
+                    "give the module a load hook that takes it"
+                )
+
+
+def _detached(value: Any) -> Any:
+    return value.detach() if type(value) is torch.nn.Parameter else value
+
+
+def _equal(live: Any, saved: Any) -> bool:
+    if torch.is_tensor(live) and torch.is_tensor(saved):
+        return live.shape == saved.shape and bool(torch.isclose(live, saved, 0, 0, equal_nan=True).all())
+    return type(live) is type(saved) and bool(live == saved)

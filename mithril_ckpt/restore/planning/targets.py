@@ -1,0 +1,307 @@
+"""The tensors that a restore's bytes land in: live memory wherever it is contiguous, else fresh."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, UnsupportedState, warn
+from mithril_ckpt.format.boxes import Patch, Shape, span_length
+from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
+from mithril_ckpt.format.tree import Path, malformed, show
+from mithril_ckpt.restore.byte_runs import Reads
+from mithril_ckpt.restore.planning.deferred import Later
+from mithril_ckpt.restore.planning.overlaps import Filled, neighbours, overlapping
+from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.saved_state import SavedState
+from mithril_ckpt.state.leaves import DTYPE_NAMES, TORCH_DTYPES
+from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
+from mithril_ckpt.state.tensor_subclasses import is_wrapper
+from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor, order_of
+
+_RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def difference(live: torch.Tensor, entry: Entry) -> str | None:
+    if live.layout is not torch.strided:
+        return f"has the layout {live.layout}, but a dense tensor was saved"
+    if type(live) not in PLAIN and is_wrapper(live) and not _holds_one(live):
+        return f"is a {type(live).__name__} of several parts, but a plain tensor was saved"
+    if live.shape != entry.shape:
+        return f"has the shape {tuple(live.shape)}, but {entry.shape} was saved"
+    if DTYPE_NAMES[live.dtype] != entry.dtype:
+        return f"is {DTYPE_NAMES[live.dtype]}, but {entry.dtype} was saved"
+    return None
+
+
+def _holds_one(wrapper: Any) -> bool:
+    try:
+        local_tensor(wrapper, ())
+    except UnsupportedState:
+        return False
+    return True
+
+
+def _whole(shape: Shape) -> Patch:
+    return Patch((0,) * len(shape), shape, (0,) * len(shape))
+
+
+def _empty(
+    shape: Shape, dtype: torch.dtype, device: torch.device, path: Path, order: Shape = ()
+) -> torch.Tensor:
+    try:
+        if order:
+            return torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        return torch.empty(shape, dtype=dtype, device=device)
+    except RuntimeError as error:
+        raise OutOfMemory(
+            f"there is no room on {device} for {show(path)}, of shape {shape}: {error}"
+        ) from None
+
+
+def _copy(target: torch.Tensor, scratch: torch.Tensor) -> None:
+    if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
+        target.data = scratch  # An expanded view has no room for different values.
+        return
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        raw = _RAW.get(target.element_size())
+        if raw is None or target.is_conj() or target.is_neg():
+            target.copy_(scratch)
+        else:  # As integers, because some dtypes have no copy kernel.
+            target.detach().view(raw).copy_(scratch.view(raw))
+
+
+class Targets:
+    def __init__(self, saved: SavedState) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.reads = Reads()
+        # The live DTensors by shape, as models for those that have to be made.
+        self.examples: dict[Shape, list[tuple[Path, Any]]] = {}
+        # Values that took a module's memory before the module could. In the next plan they must yield it.
+        self.usurpers: set[Path] = set()
+        self.yielding: set[Path] = set()
+        # Values that the last plan found to share part of their memory with another.
+        self.shared: set[Path] = set()
+        self.stepped: list[torch.Tensor] = []  # What the state's optimizers step.
+        self._filled: list[Filled] = []
+        self._trials: list[Callable[[], None]] = []
+        self._homes: dict[int, Any] = {}  # By id of a saved entry, the tensor outside modules that takes it.
+        self._saved = saved
+        self._written: list[torch.Tensor] = []
+        self._copies: list[tuple[torch.Tensor, torch.Tensor]] = []
+        self._twins: list[tuple[Path, torch.Tensor, torch.Tensor]] = []
+        self._claims: dict[int, tuple[torch.Tensor, Entry, Path | None]] = {}
+        self._made: dict[Any, torch.Tensor] = {}
+
+    def entry(self, item: Item, payload: bool = False) -> Entry:
+        entry = self._saved.entry(item.rank, item.path)
+        if (entry.dtype == "bytes") != payload or (payload and len(entry.shape) != 1):
+            raise malformed(item.path, f"its entry is {entry.dtype}")
+        return entry
+
+    def knows_order(self, item: Item) -> bool:
+        """Before revision 1, an entry without an order may have had any."""
+        return self._saved.manifest(item.rank).revision > 0
+
+    def is_reordered(self, live: Any, item: Item, entry: Entry) -> bool:
+        """Whether `live` lies in memory in another way than the tensor that was saved."""
+        if type(live) not in PLAIN or (not entry.order and live.is_contiguous()):
+            return False
+        return order_of(live) != entry.order and self.knows_order(item)
+
+    def example(self, shape: Shape, path: Path) -> Any:
+        """An optimizer's state has its parameter's name in its path, or else its shape will do."""
+        examples = self.examples.get(shape)
+        if not examples:
+            return None
+        return next((live for own, live in reversed(examples) if own[-1] in path), examples[0][1])
+
+    def fills(self, live: Any) -> bool:
+        """Whether the plan so far writes to this tensor, or to one that starts where it does."""
+        try:
+            local = local_tensor(live, ())
+            return not local.numel() or local.data_ptr() in self._claims
+        except (UnsupportedState, RuntimeError, ValueError):  # Made of several tensors, sparse, or lazy.
+            return False
+
+    def fill(self, live: Any, item: Item, entry: Entry, *, tied: bool = True) -> bool:
+        """Read into `live`, whose shape and dtype match.
+
+        False, and nothing planned, if its memory already takes another saved tensor and it is not `tied`.
+        """
+        path, local, patches = item.path, live, None
+        if self.yielding and not tied and path in self.yielding:
+            return False
+        if type(live) not in PLAIN:
+            local = local_tensor(live, path)
+            if is_dtensor(live):
+                patches = local_patches(live._spec, tuple(local.shape), path)
+                self.examples.setdefault(entry.shape, []).append((path, live))
+        try:
+            address = local.data_ptr()
+        except RuntimeError:
+            address = 0
+        if not address or local.is_nested:
+            check_storable(local, path)
+            return True
+        if entry.alias is not None:
+            entry = self._saved.stored(item.rank, entry)
+        twin = False
+        claim = self._claims.get(address)
+        if claim is None:
+            self._claims[address] = (local, entry, None if tied else path)
+        elif _same_view(claim[0], local):
+            if claim[1] is entry:
+                self._written.append(live)
+                return True
+            if not tied:
+                return False
+            if claim[2] is not None:
+                self.usurpers.add(claim[2])
+            twin = True
+        target = local
+        if twin or not local.is_contiguous() or local.is_conj() or local.is_neg():
+            target = _empty(tuple(local.shape), local.dtype, local.device, path)
+            if twin:
+                self._twins.append((path, local, target))
+            else:
+                self._copies.append((local, target))
+        if not twin:
+            self._filled.append(Filled(address, local, None if tied or local is not live else path))
+        if not tied:
+            self._homes.setdefault(id(entry), live)
+        self._written.append(live)
+        if local is not live:
+            self._written.append(local)
+        self._read(target, item.rank, entry, patches)
+        return True
+
+    def home_of(self, item: Item, entry: Entry) -> Any:
+        """The tensor that already takes the one of which this is an alias, unless that is a module's."""
+        return None if entry.alias is None else self._homes.get(id(self._saved.stored(item.rank, entry)))
+
+    def overlapping(self) -> set[Path]:
+        return overlapping(self._filled)
+
+    def fill_if_harmless(self, live: torch.Tensor, item: Item, entry: Entry) -> Later:
+        """`live`, if the saved values agree with those of the tensors that it shares memory with."""
+        saved, result = self.make(item, entry, torch.device("cpu")), [live]
+
+        def trial() -> None:
+            others = neighbours(live, self._filled)
+            before = [one.detach().to("cpu", copy=True) for one in others]
+            _copy(live, saved)
+            if all(_same_bytes(one.cpu(), old) for one, old in zip(others, before, strict=True)):
+                self._filled.append(Filled(live.data_ptr(), live, None))
+                self._written.append(live)
+                return
+            for one, old in zip(others, before, strict=True):
+                _copy(one, old)
+            result[0] = saved.to(live.device)
+
+        self._trials.append(trial)
+        return Later(lambda: result[0])
+
+    @cached_property
+    def guarded(self) -> set[int]:
+        """Once the plan is whole, the ids of the live tensors that it fills, and a loader gets a handle on.
+
+        A loader may keep what it is given, so master weights must reach it as themselves.
+        """
+        return set(map(id, self._written)) - {id(one) for one in self.stepped if type(one) is torch.Tensor}
+
+    def _read(self, target: torch.Tensor, rank: int, entry: Entry, patches: list[Patch] | None) -> None:
+        number = len(self.tensors)
+        self.tensors.append(target)
+        if patches is None and entry.spread is None:
+            self.reads.single[rank] += (number, 0, entry.boxes[0].position, target.nbytes)
+            return
+        shape, item_bytes = tuple(target.shape), ITEM_BYTES[entry.dtype]
+        for patch in [_whole(shape)] if patches is None else patches:
+            for holder, box in self._saved.boxes(rank, entry, patch):
+                self.reads.add(holder, box, number, shape, patch, item_bytes)
+
+    def make(
+        self, item: Item, entry: Entry, device: torch.device, like: Any = None, *, saved_order: bool = False
+    ) -> torch.Tensor:
+        """A new tensor, whole and in its saved order; or with the shards and the order of `like`.
+
+        Tensors that were saved as aliases of each other come back as one object.
+        """
+        stored = self._saved.stored(item.rank, entry)
+        key = (id(stored), device, like._spec.placements if is_dtensor(like) else None)
+        if key in self._made:
+            return self._made[key]
+        dtype = torch.uint8 if entry.dtype == "bytes" else TORCH_DTYPES.get(entry.dtype)
+        if dtype is None:
+            raise UnsupportedFormat(
+                f"{show(item.path)} is {entry.dtype}, which this torch lacks; upgrade torch"
+            )
+        if like is None:
+            # Before allocating: a manifest may claim any shape, but only so much is stored.
+            if stored.spread is not None:
+                self._saved.boxes(item.rank, stored, _whole(entry.shape))
+            tensor = target = _empty(entry.shape, dtype, device, item.path, entry.order)
+            if not tensor.is_contiguous():
+                target = _empty(entry.shape, dtype, device, item.path)
+                self._copies.append((tensor, target))
+            if tensor.numel():
+                self._read(target, item.rank, stored, None)
+        else:
+            tensor = _like(like, entry.shape, dtype, item.path, entry.order if saved_order else None)
+            self.fill(tensor, item, entry)
+        self._made[key] = tensor
+        return tensor
+
+    def settle(self) -> None:
+        """After the bytes have landed."""
+        for target, scratch in self._copies:
+            _copy(target, scratch)
+        for path, live, scratch in self._twins:
+            if not _same_bytes(live, scratch):
+                warn(
+                    f"{show(path)} is tied to an earlier tensor here, but was saved apart with other values; "
+                    "it now has the earlier one's"
+                )
+        for trial in self._trials:
+            trial()
+        self._copies, self._twins, self._trials = [], [], []
+        torch.autograd.graph.increment_version(self._written)
+
+
+def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
+    flat = (t.detach().resolve_conj().resolve_neg().flatten().contiguous() for t in (one, other))
+    return torch.equal(*(t.as_strided(t.shape, (1,)).view(torch.uint8) for t in flat))
+
+
+def _same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return one is other or all(
+        get(one) == get(other)
+        for get in (lambda t: (t.shape, t.dtype, t.device), torch.Tensor.stride, torch.Tensor.is_conj)
+    )
+
+
+def _like(like: Any, shape: Shape, dtype: torch.dtype, path: Path, order: Shape | None) -> torch.Tensor:
+    """Sharded along the dimensions in which `shape` agrees with `like`; Adafactor's moments have fewer."""
+    if order is None:
+        order = order_of(like) if like.shape == shape else ()
+    if not is_dtensor(like):
+        return _empty(shape, dtype, like.device, path, order)
+    from torch.distributed.tensor import DTensor, Replicate
+
+    placements, stride, local_shape = list(like.placements), like.stride(), like._local_tensor.shape
+    if like.shape != shape:
+        cuts = cuts_of(like._spec, path)
+        for cut in cuts:
+            if cut.dim >= len(shape) or shape[cut.dim] != like.shape[cut.dim]:
+                placements[cut.axis] = Replicate()
+        cuts = tuple(cut for cut in cuts if not placements[cut.axis].is_replicate())
+        coordinate = like.device_mesh.get_coordinate()
+        spans = [[]] if coordinate is None else spans_at(like.device_mesh, cuts, coordinate, shape)
+        local_shape = tuple(map(span_length, spans))
+    if like.shape != shape or order != order_of(like):
+        stride = _empty(shape, dtype, torch.device("meta"), path, order).stride()
+    # A rank outside the mesh has an empty shard of one dimension.
+    local = _empty(local_shape, dtype, like.device, path, order if len(local_shape) == len(shape) else ())
+    return DTensor.from_local(local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)

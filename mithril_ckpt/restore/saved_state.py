@@ -1,0 +1,146 @@
+"""A whole snapshot, seen through as few of its manifests as possible. It does not import torch."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+
+from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch
+from mithril_ckpt.format.boxes import Patch, Shape, Spread, stored_patches, writers_of
+from mithril_ckpt.format.manifest import ITEM_BYTES, Box, Entry, Manifest
+from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.format.tree import Path, malformed, show
+from mithril_ckpt.restore.byte_runs import Reads, Runs, common_elements
+
+
+class SavedTensor(NamedTuple):
+    path: Path
+    dtype: str
+    shape: Shape
+    alias_of: Path | None
+
+
+class SavedState:
+    """`receipts` are those of all ranks, in order. `manifest(rank)` may do I/O and raise `Damaged`.
+
+    So may `read(targets, reads)`, which serves the rare plan that has to see saved values to go on.
+    """
+
+    def __init__(
+        self,
+        receipts: Sequence[Receipt],
+        manifest: Callable[[int], Manifest],
+        read: Callable[[Sequence[Any], dict[int, Runs]], None] | None = None,
+    ) -> None:
+        self.receipts, self.world, self.read = receipts, len(receipts), read
+        self._fetch = manifest
+        self._manifests: dict[int, Manifest] = {}
+
+    def manifest(self, rank: int) -> Manifest:
+        manifest = self._manifests.get(rank)
+        if manifest is None:
+            if not 0 <= rank < self.world:
+                raise Damaged(f"a manifest names rank {rank}, but {self.world} ranks saved; use another step")
+            manifest = self._fetch(rank)
+            if manifest.geometry != self.receipts[rank].geometry:
+                raise Damaged(f"the manifest of {self.receipts[rank]} is another image's; use another step")
+            self._manifests[rank] = manifest
+        return manifest
+
+    @cached_property
+    def representatives(self) -> list[int]:
+        """The lowest rank of each outline. Between them they have every key."""
+        firsts: dict[int, int] = {}
+        for rank, receipt in enumerate(self.receipts):
+            firsts.setdefault(receipt.outline, rank)
+        return list(firsts.values())
+
+    @cached_property
+    def _homes(self) -> dict[Path, int]:
+        homes: dict[Path, int] = {}
+        for rank in self.representatives:
+            for entry in self.manifest(rank).entries:
+                if entry.dtype != "bytes":
+                    homes.setdefault(entry.path, rank)
+        return homes
+
+    def tensors(self) -> list[SavedTensor]:
+        """Every tensor and NumPy array. Where ranks differ, the lowest rank's stands for all."""
+        listed = []
+        for path, rank in self._homes.items():
+            entry = self.entry(rank, path)
+            alias_of = None if entry.alias is None else self.manifest(rank).entries[entry.alias].path
+            listed.append(SavedTensor(path, entry.dtype, entry.shape, alias_of))
+        return listed
+
+    def order_of(self, path: Path) -> Shape:
+        """The order in memory that one of `tensors` had."""
+        return self.entry(self._homes[path], path).order
+
+    def runs_for(self, path: Path, offset: Sequence[int], shape: Sequence[int]) -> dict[int, Runs]:
+        """By saved rank, the runs that fill target 0, a C-ordered array of `shape`, with that box."""
+        path, offset, shape = tuple(path), tuple(offset), tuple(shape)
+        rank = 0 if path in self.manifest(0).index else self._homes.get(path)
+        if rank is None:
+            raise StateMismatch(f"the checkpoint has no tensor at {show(path)}")
+        entry = self.stored(rank, self.entry(rank, path))
+        if not len(offset) == len(shape) == len(entry.shape) or any(
+            min(start, size) < 0 or start + size > length
+            for start, size, length in zip(offset, shape, entry.shape, strict=True)
+        ):
+            raise InvalidArgument(
+                f"a box of {shape} at {offset} is outside {show(path)}, which is {entry.shape}"
+            )
+        reads, patch = Reads(), Patch(offset, shape, (0,) * len(shape))
+        for holder, box in self.boxes(rank, entry, patch):
+            reads.add(holder, box, 0, shape, patch, ITEM_BYTES[entry.dtype])
+        return reads.tables()
+
+    def entry(self, rank: int, path: Path) -> Entry:
+        manifest = self.manifest(rank)
+        number = manifest.index.get(path)
+        if number is None:
+            raise malformed(path, f"rank {rank} has no entry for it")
+        return manifest.entries[number]
+
+    def stored(self, rank: int, entry: Entry) -> Entry:
+        """The entry that has the bytes."""
+        return entry if entry.alias is None else self.manifest(rank).entries[entry.alias]
+
+    def spread(self, rank: int, entry: Entry) -> Spread | None:
+        return None if entry.spread is None else self.manifest(rank).spreads[entry.spread]
+
+    def boxes(self, rank: int, entry: Entry, patch: Patch) -> list[tuple[int, Box]]:
+        """The boxes, with their ranks, that together hold each element of `patch` once."""
+        elements = prod(patch.shape)
+        if not elements:
+            return []
+        for box in entry.boxes:
+            if (box.offset, box.shape) == patch[:2] or common_elements(box, patch) == elements:
+                return [(rank, box)]
+        spread = self.spread(rank, entry)
+        found = []
+        if spread is not None and spread.size <= self.world:
+            nbytes = entry.nbytes
+            for holder, coordinate in writers_of(spread, entry.shape, entry.line, nbytes, *patch[:2]):
+                theirs = self.entry(holder, entry.path)
+                # Boxes that are exactly the ones due cannot overlap, so counting elements proves coverage.
+                due = [
+                    stored[:2]
+                    for stored in stored_patches(spread, coordinate, entry.shape, entry.line, nbytes)
+                ]
+                if (theirs.dtype, theirs.shape, self.spread(holder, theirs)) != (
+                    entry.dtype,
+                    entry.shape,
+                    spread,
+                ) or (due != [(box.offset, box.shape) for box in theirs.boxes]):
+                    raise Damaged(
+                        f"ranks {rank} and {holder} disagree about {show(entry.path)}; use another step"
+                    )
+                for box in theirs.boxes:
+                    if common := common_elements(box, patch):
+                        found.append((holder, box))
+                        elements -= common
+        if elements:
+            raise Damaged(f"some elements of {show(entry.path)} were stored by no rank; use another step")
+        return found

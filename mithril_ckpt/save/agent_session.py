@@ -1,0 +1,331 @@
+"""A trainer's session with its agent. If the agent dies, this starts another and hands everything back."""
+
+import os
+import threading
+import time
+from contextlib import ExitStack, closing, suppress
+from typing import TypeVar
+
+from mithril_ckpt.agent.core import background
+from mithril_ckpt.agent.metrics import metrics_address
+from mithril_ckpt.agent.starting import await_sidecar, connect_or_start
+from mithril_ckpt.errors import CheckpointError, Fenced, Timeout
+from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.save.interrupts import interruptible_condition, uninterrupted
+from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.local_agents import Address, await_exit, linger_s, trainers_start_agents
+from mithril_ckpt.wire.snapshot_status import FateBook, merge
+
+M = TypeVar("M", bound=m.Message)
+_START_ATTEMPTS = 5
+_START_TIMEOUT_S = 60.0
+_EXIT_TIMEOUT_S = 30.0
+_DEATHS_IN_A_ROW = 8
+_LONG_LIFE_S = 300.0
+
+
+class Tracked:
+    """One saved step. Its handle keeps this, so its fate stays known after the session forgets it."""
+
+    def __init__(self, fate: m.Fate) -> None:
+        self.fate = fate
+        self.held: m.Held | None = None
+        self.abandoned = ""  # Why this process no longer expects to hear of it.
+        self.counted = False  # As complete or as dropped.
+        self.warned = False
+        self.reported = False  # A call has raised its loss.
+
+
+class Session:
+    """Read the public attributes under `changed`, which is notified whenever one of them changes."""
+
+    def __init__(self, address: Address, local_dir: str | None, timeout_s: float) -> None:
+        linger_s(), metrics_address()  # The agent could only log a bad value.
+        self.address, self._local_dir, self._timeout_s = address, local_dir, timeout_s
+        self._starts_agents = trainers_start_agents()
+        self.changed = interruptible_condition()
+        self.regions: dict[int, Region] = {}
+        self.granted: int | None = None
+        self.blocker: tuple[SnapshotId, m.TierName] | None = None
+        self.pulse = m.Pulse()
+        self.steps: dict[SnapshotId, Tracked] = {}  # In a slot, or still on the way to some tier.
+        self.error: CheckpointError | None = None
+        self.restarts = 0
+        self._book = FateBook()
+        self._listens: list[m.Listen] = []
+        self._begin: tuple[m.Job, int] | None = None
+        self._last: m.Learn | None = None  # The step at which the job stops.
+        self._kept: list[SnapshotId] | None = None  # None while the slots are not this job's.
+        self._reply: m.Message | None = None
+        self._asked: tuple[m.Message, int] | None = None  # The last request, and `restarts` at the time.
+        self._ended = False
+        self._dead = False
+        self._deaths = 0  # In a row, of agents that were all `_stuck_at` the same work.
+        self._stuck_at: object = None
+        self._attached_s, self._log_bytes, self._deaths_log_bytes = time.monotonic(), 0, 0
+        # Held while sending and while replaying, so a message goes to the new agent or is in the replay.
+        self._sending = threading.Lock()
+        self._calling = threading.Lock()
+        self._channel: Channel
+        self._pid: int
+        self._attach()
+        self._listener = background("mithril session", self._listen_for_news)
+
+    # Requests.
+
+    def listen(self, host: str, secret: str) -> int:
+        while True:
+            restarts = self.restarts
+            port = self._call(m.Listen(host, 0, secret), m.Listening).port
+            with self._sending:
+                if restarts == self.restarts:
+                    if m.Listen(host, port, secret) not in self._listens:
+                        self._listens.append(m.Listen(host, port, secret))
+                    return port
+
+    def ping(self) -> None:
+        """Returns once a running agent has handled everything sent so far."""
+        self._call(m.Ping(), m.Done)
+
+    def begin(self, job: m.Job, rank: int) -> None:
+        with self.changed:
+            if self._begin and self._begin[0].claim.run != job.claim.run:
+                self._book = FateBook()
+                self.steps.clear()
+            self._begin, self.blocker, self.pulse = (job, rank), None, m.Pulse()
+            self._kept = self._last = None
+        self._call(m.Begin(job, rank), m.Done)
+        with self.changed:
+            if not self._dead:
+                self.error = None
+
+    def reserve(self, count: int, nbytes: int, numa_node: int | None) -> None:
+        self._call(m.Reserve(count, nbytes, numa_node), m.Slots)
+
+    def track(self, fate: m.Fate) -> Tracked:
+        with self.changed:
+            tracked = self.steps[fate.snapshot] = Tracked(merge(fate, self._book[fate.snapshot]))
+        return tracked
+
+    def fill(self, tracked: Tracked, held: m.Held | None, dropped: str = "") -> None:
+        """Hand the granted slot back, with the step in it or with the reason why not."""
+        with self._sending:
+            with self.changed:
+                failure = m.Fate(tracked.fate.snapshot, failed=frozenset(m.TIERS), reason=dropped)
+                self._learn(merge(tracked.fate, failure) if dropped else tracked.fate)
+                tracked.held, self.granted = held, None
+                self.changed.notify_all()
+            self._send(m.Filled(tracked.fate, held))
+
+    def learn(self, fate: m.Fate) -> None:
+        with uninterrupted(), self._sending:
+            with self.changed:
+                self._learn(fate)
+            self._send(m.Learn(fate))
+
+    def hurry(self, step: int) -> None:
+        """The job stops at this step, and may not have long: store the newest steps first."""
+        with uninterrupted(), self._sending:
+            if self._begin and not self._last:
+                self._last = m.Learn(m.Fate(SnapshotId(*self._begin[0].term, step)), last=True)
+                self._send(self._last)
+
+    def tell(self, message: m.Message) -> None:
+        with uninterrupted(), self._sending:
+            self._send(message)
+
+    def leave(self, *, rescue: bool) -> None:
+        """Close cleanly. If this was the agent's last trainer, it is gone on return."""
+        try:
+            if self._call(m.Leave(rescue), m.Left).exiting:
+                with suppress(OSError):
+                    await_exit(self._pid, timeout_s=_EXIT_TIMEOUT_S)
+        finally:
+            self.detach()
+
+    def detach(self) -> None:
+        with self._sending:
+            self._ended = True
+            self._channel.interrupt()
+        self._listener.join()
+        self._channel.close()
+        with self.changed:
+            self.regions = {}
+            self.changed.notify_all()
+
+    @property
+    def _patience_s(self) -> float:
+        return max(self._timeout_s, _START_TIMEOUT_S)
+
+    def _send(self, message: m.Message) -> None:
+        try:
+            self._channel.send(message)
+        except OSError:
+            self._channel.interrupt()  # Half a frame may have gone out. The listener reconnects.
+
+    def _call(self, request: m.Message, kind: type[M]) -> M:
+        with self._calling:
+            if self._asked:  # Ctrl-C cut the last call short. Its reply must not be taken for this one's.
+                self._await_reply(*self._asked)
+            reply = None
+            while reply is None:
+                with uninterrupted(), self._sending:
+                    self._reply, self._asked = None, (request, self.restarts)
+                    self._send(request)
+                reply = self._await_reply(*self._asked)
+        if isinstance(reply, m.Failure):
+            raise reply.error()
+        assert isinstance(reply, kind)
+        return reply
+
+    def _await_reply(self, request: m.Message, restarts: int) -> m.Message | None:
+        """None if the agent was replaced first."""
+        patience_s = self._patience_s
+        with self.changed:
+            while self._reply is None and self.restarts == restarts:
+                if self._dead:
+                    raise self.error or CheckpointError("the checkpointer is closed")
+                if not self.changed.wait(patience_s):
+                    # A late reply would be taken for the next request's.
+                    self._ended, self._dead = True, True
+                    self.error = Timeout(
+                        f"the agent (pid {self._pid}) did not answer {type(request).__name__} in "
+                        f"{patience_s:g} s. Check that it is not stopped, then open a new Checkpointer."
+                    )
+                    self._channel.interrupt()
+            return self._reply
+
+    # The listening thread.
+
+    def _listen_for_news(self) -> None:
+        try:
+            while not self._ended:
+                try:
+                    self._channel.readable(None)  # The socket's timeout is for sends only.
+                    self._hear(self._channel.receive())
+                except OSError:
+                    if not self._ended:
+                        self._replace_agent()
+        except CheckpointError as error:
+            self.error = error
+        finally:
+            with self.changed:
+                self._dead = True
+                self.changed.notify_all()
+
+    def _hear(self, message: m.Message) -> None:
+        regions = [self._map(descriptor) for descriptor in self._channel.take_descriptors()]
+        with self.changed:
+            if isinstance(message, m.Status):
+                self._update(message)
+            else:
+                if isinstance(message, m.Slots):
+                    if len(regions) != len(message.slots):
+                        raise CheckpointError("slots were lost on the way here: raise `ulimit -n`")
+                    self.regions, self.granted = dict(zip(message.slots, regions, strict=True)), None
+                    self._kept = message.kept
+                    self._forget_slots({*self.regions})
+                self._ended = self._ended or isinstance(message, m.Left)
+                self._reply = message
+            self.changed.notify_all()
+
+    def _map(self, descriptor: int) -> Region:
+        if known := self.regions.get(os.fstat(descriptor).st_ino):
+            os.close(descriptor)
+            return known
+        return Region(descriptor, populate=True)
+
+    def _update(self, status: m.Status) -> None:
+        for fate in status.fates:
+            self._learn(fate)
+        if status.granted is not None:
+            self.granted = status.granted
+            self._forget_slots(self.regions.keys() - {status.granted})
+        if status.fenced:
+            self._forget_slots(set())  # Another trainer may have them by now.
+        self.pulse, self.blocker = status.pulse, status.blocker
+        self.error = Fenced(status.fenced) if status.fenced else None
+
+    def _learn(self, fate: m.Fate) -> None:
+        known = self._book.merge(fate)
+        if tracked := self.steps.get(fate.snapshot):
+            tracked.fate = merge(tracked.fate, known)
+
+    def _forget_slots(self, intact: set[int]) -> None:
+        for tracked in self.steps.values():
+            if tracked.held and tracked.held.slot not in intact:
+                tracked.held = m.Held(tracked.held.receipt, b"", None)
+
+    def _attach(self, *, restart: bool = False) -> None:
+        """Connect to an agent, and bring it up to date."""
+        for attempt in range(_START_ATTEMPTS):
+            self._attached_s, self._log_bytes = time.monotonic(), self.address.log_bytes()
+            try:
+                with ExitStack() as failing:
+                    channel = failing.enter_context(closing(self._connect()))
+                    with self._sending:
+                        self._pid, self._channel = self._replay(channel), channel
+                        with self.changed:
+                            self.restarts += restart
+                            self.changed.notify_all()
+                    failing.pop_all()
+                return
+            except CheckpointError:
+                raise
+            except OSError as error:
+                cause = self.address.log_tail(self._log_bytes) or error
+            time.sleep(0.01 * 3**attempt)
+        raise CheckpointError(f"the agent of node {self.address.node} does not start: {cause}")
+
+    def _connect(self) -> Channel:
+        if self._starts_agents:
+            return connect_or_start(self.address, self._patience_s)
+        return await_sidecar(self.address, self._patience_s, self._timeout_s, lambda: self._ended)
+
+    def _replay(self, channel: Channel) -> int:
+        pid = channel.call(m.Attach(self._local_dir, self._starts_agents), m.Attached).pid
+        for listen in self._listens:
+            channel.call(listen, m.Listening)
+        if self._begin and not isinstance(self.error, Fenced):
+            with self.changed:
+                steps = self.steps.values()
+                fates = [*self._book, *(tracked.fate for tracked in steps if tracked.held)]
+                held = [tracked.held for tracked in steps if tracked.held]
+                ours = {self.granted, *(piece.slot for piece in held)} if self._kept is None else self.regions
+                regions = [region for slot, region in self.regions.items() if slot in ours]
+                begin = m.Begin(*self._begin, fates, held, self.granted, self._kept)
+            channel.send(begin, [region.fd for region in regions])
+            try:
+                channel.expect(m.Done)
+            except Fenced as error:
+                self.error = error
+            if self._last:
+                channel.send(self._last)
+        return pid
+
+    def _replace_agent(self) -> None:
+        with self._sending:
+            self._channel.close()
+        self._count_death()
+        self._attach(restart=True)
+
+    def _count_death(self) -> None:
+        """An agent that keeps dying at the same piece of work would hold its trainer up for ever."""
+        with self.changed:
+            fates = [tracked.fate for tracked in self.steps.values() if not tracked.abandoned]
+            unfinished = [(fate.snapshot, sorted(fate.pending)) for fate in fates if fate.pending]
+            work = min(unfinished, default=None) or max((fate.snapshot for fate in fates), default=None)
+        in_vain = work == self._stuck_at and time.monotonic() - self._attached_s < _LONG_LIFE_S
+        self._deaths, self._stuck_at = self._deaths + 1 if in_vain else 1, work
+        if not in_vain:  # Since the first of them, for the last may not have written its error yet.
+            self._deaths_log_bytes = self._log_bytes
+        if self._deaths >= _DEATHS_IN_A_ROW:
+            cause = self.address.log_tail(self._deaths_log_bytes) or (
+                "it left no error, so it was killed. Look for the OOM killer in the kernel's log."
+            )
+            raise CheckpointError(
+                f"the agent of node {self.address.node} has died {self._deaths} times in a row without "
+                f"getting further. Steps that were stored are intact. The cause: {cause}"
+            )

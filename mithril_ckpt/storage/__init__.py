@@ -1,0 +1,1 @@
+"""Folders, S3 and other fsspec services behind one narrow interface. No torch."""

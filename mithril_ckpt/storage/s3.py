@@ -1,0 +1,276 @@
+"""The S3 requests behind a `BucketStore`, and what each refusal means."""
+
+import base64
+import hashlib
+import io
+import os
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from mithril_ckpt._native import crc32c
+from mithril_ckpt.storage.retry import NO_QUOTA, NO_SPACE
+from mithril_ckpt.storage.s3_client import Request, S3Client, broken_pin
+from mithril_ckpt.storage.s3_reads import read_range
+
+_SLICE_BYTES = 512 << 10
+_SMALL_BYTES = 256 << 10
+_CHECKSUM_HEADERS = ("content-md5", "x-amz-checksum-", "x-amz-sdk-checksum-")
+
+# How two libraries that do not fit each other fail.
+_MISFITS = (ImportError, AttributeError, TypeError, LookupError, NameError, ValueError)
+_RENEWABLE = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
+_TRANSIENT = {
+    *("InternalError", "ServiceUnavailable", "RequestTimeout", "OperationAborted", "BadDigest"),
+    *("ConditionalRequestConflict", "IncompleteBody"),
+    *("XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"),
+}
+_CHECK_CREDENTIALS = "Check the credentials in storage_options or the AWS environment variables."
+_CHECK_SERVICE = "Check the service, the network and storage_options['endpoint_url']."
+_CHECK_OPTIONS = "Check storage_options against what the service supports."
+_ALLOW_KMS = "Allow kms:GenerateDataKey and kms:Decrypt on the bucket's key, and check that it is enabled."
+_CURES = {
+    "AccessDenied": "Allow s3:GetObject, PutObject, DeleteObject and ListBucket for these credentials.",
+    "InvalidAccessKeyId": _CHECK_CREDENTIALS,
+    "SignatureDoesNotMatch": _CHECK_CREDENTIALS,
+    "InvalidToken": _CHECK_CREDENTIALS,
+    "RequestTimeTooSkewed": "Set this machine's clock.",
+    "XMinioStorageFull": NO_SPACE,
+    "QuotaExceeded": NO_QUOTA,
+    "NotImplemented": "Use a service that supports conditional writes (If-None-Match) and these options.",
+}
+
+
+class S3Driver:
+    """One plain request per object: no multipart uploads, no caches, and no call that makes a bucket."""
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self._bucket, _, path = url.removeprefix("s3://").partition("/")
+        self._prefix = f"{path}/" if path else ""
+        self._client = S3Client(options, _adjust_headers)
+
+    def write(self, key: str, data: bytes | memoryview, **condition: str) -> None:
+        # Released on return, so that an abandoned upload cannot keep a slot mapped or go on reading it.
+        with memoryview(data) as outer, outer.cast("B") as view:
+
+            async def put(request: Request) -> None:
+                body = bytes(view) if len(view) <= _SMALL_BYTES else _Upload(view, request.advanced)
+                await request.call("put_object", **self._object(key), Body=body, **condition)
+
+            self._client.run(put)
+
+    def write_unless_taken(self, key: str, data: bytes) -> None:
+        try:
+            self.write(key, data, IfNoneMatch="*")
+        except Exception as error:
+            if _refusal(error)[1] != 412:
+                raise
+
+    def get(self, key: str, limit_bytes: int) -> bytes | None:
+        parts: list[bytes] = []
+        found = _if_there(lambda: self._download(key, None, limit_bytes, lambda _, part: parts.append(part)))
+        return None if found is None else b"".join(parts)
+
+    def read(self, key: str, offset: int, scratch: memoryview) -> int | None:
+        with scratch.cast("B") as view:
+            span = self._object(key) | _range(offset, len(view))
+
+            def fill(at: int, part: bytes) -> None:
+                view[at : at + len(part)] = part
+
+            def download() -> int:
+                count = read_range(*self._client.run(lambda r: r.sign("get_object", **span)), offset, view)
+                return self._download(key, offset, len(view), fill) if count is None else count
+
+            return _if_there(download)
+
+    def keys(self, folder: str, deep: bool) -> list[str]:
+        prefix = f"{self._prefix}{folder}/" if folder else self._prefix
+
+        async def pages(request: Request) -> list[str]:
+            query = {"Bucket": self._bucket, "Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
+            found: list[str] = []
+            while True:
+                page = await request.call("list_objects_v2", **query)
+                # A gateway's own "200 OK" parses as a listing with nothing in it.
+                if "IsTruncated" not in page:
+                    raise ConnectionError("the reply is not an S3 listing")
+                # Keys that end in a slash are the folder markers that consoles make.
+                found += [item["Key"] for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
+                found += [item["Prefix"][:-1] for item in page.get("CommonPrefixes", ())]
+                if not page["IsTruncated"]:
+                    return [key[len(prefix) :] for key in found if len(key) > len(prefix)]
+                if page.get("NextContinuationToken") in (None, query.get("ContinuationToken")):
+                    raise ConnectionError("the listing breaks off with no way to go on")
+                query["ContinuationToken"] = page["NextContinuationToken"]
+
+        return self._client.run(pages)
+
+    def delete(self, keys: list[str]) -> None:
+        batch = {"Objects": [{"Key": self._prefix + key} for key in keys], "Quiet": True}
+        reply = self._client.run(lambda r: r.call("delete_objects", Bucket=self._bucket, Delete=batch))
+        refused = [item for item in reply.get("Errors", ()) if item.get("Code") != "NoSuchKey"]
+        if refused:
+            worst = min(refused, key=lambda item: _may_pass(item.get("Code") or ""))
+            raise _KeysRefused(worst, len(refused))
+
+    def explain(self, error: Exception) -> tuple[str, str, bool]:
+        code, status, message = _refusal(error)
+        cause = f"{code}: {message}" if code else f"{type(error).__name__}: {error}"
+        if isinstance(error, _MISFITS) and (cure := broken_pin()):
+            return cause, cure, False
+        if isinstance(error, ImportError):
+            return cause, "Repair the S3 libraries: pip install --upgrade s3fs aiobotocore.", False
+        import aiohttp
+        from botocore import exceptions
+
+        if self.is_throttling(error):
+            return cause, _CHECK_SERVICE, True
+        if (code.startswith("KMS.") and status < 500) or (code == "AccessDenied" and "kms:" in message):
+            self._client.renew()
+            return cause, _ALLOW_KMS, False
+        if code == "NoSuchBucket":
+            return "the bucket does not exist", f"Create the bucket {self._bucket}, or fix the root.", False
+        if code in _RENEWABLE or isinstance(error, exceptions.CredentialRetrievalError):
+            self._client.renew()
+            return cause, "Renew the credentials; a profile or a role is read again by itself.", True
+        if status in (401, 403) or code == "InvalidToken" or isinstance(error, exceptions.NoCredentialsError):
+            self._client.renew()  # so that the caller's next try sees a repaired credentials file
+            return cause, _CURES.get(code, _CHECK_CREDENTIALS), False
+        if code in _CURES:
+            return cause, _CURES[code], False
+        if code or status:
+            transient = _may_pass(code) or status in (408, 409) or status >= 500
+            return cause, _CHECK_SERVICE if transient or status == 404 else _CHECK_OPTIONS, transient
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            return cause, "Name the authority's certificate in AWS_CA_BUNDLE.", False
+        from botocore.parsers import ResponseParserError
+
+        network = (OSError, aiohttp.ClientError, exceptions.ConnectionError, exceptions.HTTPClientError)
+        if isinstance(error, (*network, exceptions.IncompleteReadError, ResponseParserError)):
+            return cause, _CHECK_SERVICE, True
+        return cause, _CHECK_OPTIONS, False
+
+    def is_throttling(self, error: Exception) -> bool:
+        code, status, _ = _refusal(error)
+        return status == 429 or bool(code and _is_throttling(code))
+
+    def _object(self, key: str) -> dict[str, str]:
+        return {"Bucket": self._bucket, "Key": self._prefix + key}
+
+    def _download(
+        self, key: str, offset: int | None, limit_bytes: int, take: Callable[[int, bytes], None]
+    ) -> int:
+        async def stream(request: Request) -> int:
+            span = {} if offset is None else _range(offset, limit_bytes)
+            reply = await request.call("get_object", **self._object(key), **span)
+            body, done = reply["Body"], 0
+            async with body:
+                if offset and not reply.get("ContentRange", "").startswith(f"bytes {offset}-"):
+                    raise ConnectionError("the reply is not the range that was asked for")
+                while done < limit_bytes and (part := await body.read(min(_SLICE_BYTES, limit_bytes - done))):
+                    take(done, part)
+                    done += len(part)
+                    request.advanced()
+            return done
+
+        return self._client.run(stream)
+
+
+def _range(offset: int, nbytes: int) -> dict[str, str]:
+    return {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
+
+
+def _if_there(download: Callable[[], int]) -> int | None:
+    try:
+        return download()
+    except Exception as error:
+        code, status, _ = _refusal(error)
+        if code == "NoSuchKey":  # a bare 404 may be a gateway's, or be about the bucket
+            return None
+        if status == 416:
+            return 0
+        raise
+
+
+class _Upload:
+    """A body that botocore takes for a file, and that aiohttp sends in slices with no thread hop."""
+
+    def __init__(self, view: memoryview, advanced: Callable[[], None]) -> None:
+        self._view = view
+        self._advanced = advanced
+        self._at = 0
+
+    def __len__(self) -> int:
+        return len(self._view)
+
+    def tell(self) -> int:
+        return self._at
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._at = offset + (0, self._at, len(self._view))[whence]
+        return self._at
+
+    def crc32c(self) -> int:
+        return crc32c(self._view)
+
+    def read(self, size: int | None = -1) -> bytes:
+        part = bytes(self._view[self._at : None if size is None or size < 0 else self._at + size])
+        self._at += len(part)
+        self._advanced()
+        return part
+
+    async def __aiter__(self) -> AsyncIterator[bytes]:
+        self.seek(0)
+        while part := self.read(_SLICE_BYTES):
+            yield part
+
+
+class _KeysRefused(Exception):
+    """A bulk delete answered 200, with a list of the keys that it left."""
+
+    def __init__(self, item: dict[str, str], count: int) -> None:
+        message = f"{count} not deleted, such as {item.get('Key')}: {item.get('Message')}"
+        self.response = {"Error": {"Code": item.get("Code") or "InternalError", "Message": message}}
+
+
+def _refusal(error: Exception) -> tuple[str, int, str]:
+    """The S3 error code, HTTP status and message; empty if the service did not answer."""
+    response = getattr(error, "response", None)
+    if not isinstance(response, dict):
+        return "", 0, ""
+    details = response.get("Error", {})
+    status = response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+    return details.get("Code") or "", status, details.get("Message") or f"HTTP {status}"
+
+
+def _is_throttling(code: str) -> bool:
+    from botocore.retries.standard import RetryContext, ThrottledRetryableChecker
+
+    reply = {"Error": {"Code": code.removeprefix("KMS.")}}  # S3 passes on the refusals of KMS.
+    return bool(ThrottledRetryableChecker().is_retryable(RetryContext(1, parsed_response=reply)))
+
+
+def _may_pass(code: str) -> bool:
+    return code in _TRANSIENT or _is_throttling(code)
+
+
+def _adjust_headers(request: Any, **_: object) -> None:
+    """Give a body a checksum for the service to check: one only, since R2 refuses two."""
+    if request.method not in ("PUT", "POST"):
+        return
+    headers = request.headers
+    body = request.data.getvalue() if isinstance(request.data, io.BytesIO) else request.data
+    if isinstance(body, bytes):
+        del headers["Expect"]  # A small body is not worth the wait for 100 Continue.
+    # botocore's own: on every bulk delete, and on an upload if the user has asked for one.
+    given = [name for name in headers if name.lower().startswith(_CHECKSUM_HEADERS)]
+    if request.context.get("endpoint_properties", {}).get("backend") == "S3Express":
+        # It refuses an MD5, and takes a CRC32C, which is cheap enough for chunks too.
+        if not given and isinstance(body, bytes | _Upload):
+            crc = crc32c(body) if isinstance(body, bytes) else body.crc32c()
+            headers["x-amz-checksum-crc32c"] = base64.b64encode(crc.to_bytes(4)).decode()
+    # Some S3 look-alikes refuse a bulk delete that has only the newer checksums.
+    elif isinstance(body, bytes) and (request.method == "POST" or not given):
+        for name in (*given, "Content-MD5"):
+            del headers[name]
+        headers["Content-MD5"] = base64.b64encode(hashlib.md5(body, usedforsecurity=False).digest()).decode()

@@ -1,0 +1,1 @@
+"""How trainers and agents find each other, and what they say. No torch."""

@@ -1,0 +1,206 @@
+"""Agreement among ranks through the c10d store.
+
+A collective would do the same, but it needs a device, and when it times out it cannot say who was absent.
+"""
+
+import secrets
+import time
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from types import GenericAlias
+from typing import Any, TypeVar
+
+import msgspec
+import torch.distributed as dist
+
+from mithril_ckpt.agent.rules.coordinator import name_ranks
+from mithril_ckpt.errors import CheckpointError, InvalidArgument, Timeout
+from mithril_ckpt.wire.messages import Failure
+from mithril_ckpt.world.bounded_store import BoundedStore
+
+T = TypeVar("T")
+U = TypeVar("U")
+_PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB.
+_LONGEST_PAUSE_S = 0.01
+_BEAT_S = 0.2
+
+
+def poll(ready: Callable[[], bool], timeout_s: float, progress: Callable[[], int] = lambda: 0) -> bool:
+    """False after `timeout_s` without progress. The store's own wait would block its other users."""
+    pause_s, seen, deadline_s = 0.0002, None, time.monotonic() + timeout_s
+    while not ready():
+        if (now := progress()) != seen:
+            seen, deadline_s = now, time.monotonic() + timeout_s
+        elif time.monotonic() > deadline_s:
+            return False
+        time.sleep(pause_s)
+        pause_s = min(_LONGEST_PAUSE_S, pause_s * 1.5)
+    return True
+
+
+class Board:
+    """All ranks of the group make the same calls in the same order. One rank alone needs no store."""
+
+    def __init__(self, rank: int, ranks: tuple[int, ...], timeout_s: float) -> None:
+        self.rank, self.ranks, self.timeout_s = rank, ranks, timeout_s
+        self.token = secrets.token_hex(16)  # The same on all ranks once they have met.
+        self.store: Any = None
+        self._round = 0
+        self._beat_at_s = 0.0
+
+    @classmethod
+    def alone(cls, timeout_s: float = 0) -> "Board":
+        return cls(0, (0,), timeout_s)
+
+    @classmethod
+    def of(cls, group: "dist.ProcessGroup | None", timeout_s: float) -> "Board":
+        """Meet the other ranks of `group`; by default all of them, if torch.distributed is in use."""
+        if group is None and not (dist.is_available() and dist.is_initialized()):
+            return cls.alone(timeout_s)
+        group = dist.group.WORLD if group is None else group
+        if not isinstance(group, dist.ProcessGroup):
+            raise InvalidArgument(
+                f"process_group must be a process group that this rank is in, not {group!r}"
+            )
+        board = cls(group.rank(), tuple(dist.get_process_group_ranks(group)), timeout_s)
+        if board.size > 1:
+            board._meet(BoundedStore(group.get_group_store(), timeout_s).under("mithril/board"))
+        return board
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks)
+
+    def close(self) -> None:
+        if self.store:
+            self.store.caller.close()
+
+    def _meet(self, store: BoundedStore) -> None:
+        """Find a prefix of our own. The store outlives restarts, so any key in it may be an earlier job's."""
+        what = "open the checkpoint"
+        if self.rank == 0:
+            self.store = store.under(self.token)
+            store.set("token", self.token)
+            keys = self._await_ranks("hello", what)
+            nonces = self.store.multi_get(keys)
+            self.store.multi_set([f"welcome/{nonce.decode()}" for nonce in nonces], ["" for _ in nonces])
+            return
+        nonce = self.token
+
+        def welcomed() -> bool:
+            if (token := (store.peek("token") or b"").decode()) not in ("", self.token):
+                self.token, self.store = token, store.under(token)
+                self.store.set(f"hello/{self.rank}", nonce)
+            return self.store is not None and bool(self.store.check([f"welcome/{nonce}"]))
+
+        if not poll(welcomed, self.timeout_s):
+            raise self._absent("hello", what)
+
+    def agree(self, value: T, decide: Callable[[list[T]], U], kinds: tuple[Any, Any], what: str) -> U:
+        """Rank 0 decides from every rank's value. All get its answer, or all raise its error."""
+        if self.size == 1:
+            return decide([value])
+        self._round += 1
+        name, (value_kind, answer_kind) = str(self._round), kinds
+        if self.rank:
+            self.put(f"{name}/{self.rank}", msgspec.msgpack.encode(value))
+            if not poll(lambda: self.has(name), self.timeout_s, self._beats):
+                raise self._absent(name, what)
+            reply_kind: Any = GenericAlias(tuple, (Failure | None, answer_kind | None))
+            reply = msgspec.msgpack.decode(self.get(name), type=reply_kind)
+            with suppress(CheckpointError):  # Rank 0 may leave, with the store, before it answers this.
+                self.store.add(f"{name}/read", 1)
+            if reply[0]:
+                raise reply[0].error()
+            return reply[1]  # type: ignore[no-any-return]
+        keys: list[str] = []
+        try:
+            keys = self._await_ranks(name, what)
+            others = [
+                self._whole(key, head) for key, head in zip(keys, self.store.multi_get(keys), strict=True)
+            ]
+            answer = decide([value, *(msgspec.msgpack.decode(data, type=value_kind) for data in others)])
+        except Exception as error:
+            self._answer(name, (Failure.of(error), None), keys)
+            raise
+        self._answer(name, (None, answer), keys)
+        return answer
+
+    def all_or_none(self, work: Callable[[], T], what: str, last: type[CheckpointError]) -> T:
+        """Run `work` on every rank; if it fails on one, all raise. Errors of kind `last` yield to others."""
+        own: Exception | None = None
+        try:
+            result = work()
+        except Exception as error:
+            own = error
+
+        def worst(failures: list[Failure | None]) -> tuple[int, Failure] | None:
+            failed = [(rank, failure) for rank, failure in enumerate(failures) if failure]
+            return min(failed, key=lambda item: item[1].kind == last.__name__, default=None)
+
+        kinds = Failure | None, tuple[int, Failure] | None
+        verdict = self.agree(Failure.of(own) if own else None, worst, kinds, what)
+        if verdict is None:
+            return result
+        rank, failure = verdict
+        if rank == self.rank and own:
+            raise own
+        raise Failure(
+            failure.kind, f"on rank {self.ranks[rank]}: {failure.message}", failure.transient
+        ).error()
+
+    def beat(self) -> None:
+        """Tell ranks that wait for this one that it is getting somewhere."""
+        if self.size > 1 and time.monotonic() - self._beat_at_s > _BEAT_S:
+            self._beat_at_s = time.monotonic()
+            self.store.add("beats", 1)
+
+    def put(self, key: str, data: bytes) -> None:
+        packed = zlib.compress(data, 1)
+        parts = [packed[start : start + _PART_BYTES] for start in range(0, len(packed), _PART_BYTES)]
+        for index, part in enumerate(parts[1:], 1):
+            self.store.set(f"{key}+{index}", part)
+        self.store.set(key, len(parts).to_bytes(2, "little") + parts[0])
+
+    def has(self, key: str) -> bool:
+        return bool(self.store.check([key]))
+
+    def get(self, key: str) -> bytes:
+        return self._whole(key, self.store.get(key))
+
+    def delete(self, key: str) -> None:
+        index = 1
+        while self.has(f"{key}+{index}"):  # A FileStore claims to have deleted keys that it never had.
+            self.store.delete_key(f"{key}+{index}")
+            index += 1
+        self.store.delete_key(key)
+
+    def _whole(self, key: str, head: bytes) -> bytes:
+        rest = (self.store.get(f"{key}+{index}") for index in range(1, int.from_bytes(head[:2], "little")))
+        return zlib.decompress(b"".join([head[2:], *rest]))
+
+    def _answer(self, name: str, reply: object, keys: Sequence[str]) -> None:
+        self.put(name, msgspec.msgpack.encode(reply))
+        # This process may host the store, so it must not run on and exit before the others have read.
+        if keys and poll(lambda: self.store.add(f"{name}/read", 0) >= len(keys), self.timeout_s):
+            self.delete(name)
+            for key in (*keys, f"{name}/read"):
+                self.store.delete_key(key)
+
+    def _beats(self) -> int:
+        return int(self.store.add("beats", 0))
+
+    def _await_ranks(self, name: str, what: str) -> list[str]:
+        keys = [f"{name}/{rank}" for rank in range(1, self.size)]
+        if not poll(lambda: bool(self.store.check(keys)), self.timeout_s, self._beats):
+            raise self._absent(name, what)
+        return keys
+
+    def _absent(self, name: str, what: str) -> Timeout:
+        others = range(1, self.size) if self.store else ()
+        missing = [rank for rank in others if not self.has(f"{name}/{rank}")] or [0]
+        return Timeout(
+            f"{name_ranks([self.ranks[rank] for rank in missing])} did not {what} within "
+            f"{self.timeout_s:g} s. Every rank must make this call; if they all do, one is dead or stuck."
+        )

@@ -1,0 +1,179 @@
+from mithril_ckpt.agent.rules.ledger import MIN_BACKLOG_STEPS, Ledger
+from mithril_ckpt.wire.messages import TIERS, Begin, Held, Learn
+from tests.support.rules import fate, job, receipt, snap
+
+
+def ledger_of(**settings):
+    ledger = Ledger()
+    ledger.begin(job(**settings))
+    return ledger
+
+
+def save(ledger, step, bound="memory"):
+    slot = ledger.pool.add(len(ledger.pool.slots) + 1, 100, "trainer")
+    epoch = ledger.job.claim.epoch
+    ledger.book.merge(fate(step, bound=bound, epoch=epoch))
+    return ledger.hold(receipt(step, epoch=epoch), b"manifest", slot, own=True)
+
+
+def hear(ledger, step, **news):
+    ledger.book.merge(fate(step, **news))
+    ledger.settle()
+
+
+def needed(ledger):
+    return [piece.snapshot.step for piece in ledger.pieces.values() if ledger.is_needed(piece)]
+
+
+def test_with_peers_a_step_stays_until_a_newer_one_is_with_the_peers():
+    ledger = ledger_of(nodes=2, peers=1)
+    for step in (1, 2, 3):
+        save(ledger, step, "memory peer")
+        hear(ledger, step, complete="memory")
+    hear(ledger, 1, complete="peer")
+    assert needed(ledger) == [1, 2, 3]
+    hear(ledger, 3, complete="peer")
+    assert needed(ledger) == [3]
+    assert ledger.book[snap(2)].failed == {"peer"}
+
+
+def test_a_peer_is_sent_no_more_than_it_has_room_for():
+    ledger = ledger_of(nodes=2, peers=1)
+    pieces = [save(ledger, step, "memory peer") for step in (1, 2, 3)]
+    for piece in pieces[:2]:
+        assert ledger.next_copy(0, "n1") is piece
+        ledger.copied(piece, "n1")
+    assert ledger.next_copy(0, "n1") is None
+    ledger.doubt_copies(0, "n1")
+    assert ledger.next_copy(0, "n1") is pieces[0]
+
+
+def test_an_upload_goes_by_way_of_the_disk_and_frees_its_slot():
+    ledger = ledger_of(local_dir="/nvme")
+    piece, _ = save(ledger, 1, "memory remote"), save(ledger, 2)
+    hear(ledger, 2, complete="memory")
+    assert (ledger.next_write("local"), ledger.next_write("remote")) == (piece, None)
+    assert ledger.next_write("remote", local_failing=True) is piece
+    ledger.stored(piece, "local")
+    assert ledger.next_write("remote") is piece
+    assert ledger.pool.grant("trainer").id == 1
+    ledger.stored(piece, "remote")
+    hear(ledger, 1, complete="memory remote")
+    assert (ledger.staged, len(ledger.pieces)) == ({snap(1)}, 1)
+
+
+def test_the_backlog_on_disk_is_bounded_and_the_root_gets_the_blame():
+    ledger = ledger_of(local_dir="/nvme")
+    for step in range(1, MIN_BACKLOG_STEPS + 3):
+        save(ledger, step, "memory remote")
+        hear(ledger, step, complete="memory")
+    while piece := ledger.next_write("local"):
+        ledger.stored(piece, "local")
+    assert len(ledger.backlog()) == MIN_BACKLOG_STEPS
+    assert ledger.blocker(ledger.pool.slots.values())[1] == "remote"
+
+
+def test_a_restored_step_stays_until_the_new_job_has_its_own():
+    ledger = ledger_of()
+    save(ledger, 1), save(ledger, 2)
+    ledger.begin(job(epoch=2, inherited=(snap(1),)))
+    save(ledger, 5)
+    assert needed(ledger) == [1, 5]
+    hear(ledger, 5, complete="memory", epoch=2)
+    assert needed(ledger) == [5]
+
+
+def test_a_rescue_writes_the_newest_first_and_a_successor_waives_later_steps():
+    ledger = ledger_of()
+    pieces = [save(ledger, step) for step in (1, 2, 3)]
+    ledger.rescue(everything=True)
+    assert ledger.next_write("remote") is pieces[2]
+    ledger.displace(snap(2))
+    assert ledger.next_write("remote") is pieces[1]
+    ledger.stored(pieces[1], "remote")
+    assert ledger.next_rescue_commit("remote") == snap(2)
+
+
+def test_a_rescue_to_a_broken_disk_does_not_hold_up_the_next_job():
+    for local_dir in ("/nvme", None):
+        ledger = ledger_of(local_dir="/nvme")
+        piece = save(ledger, 1)
+        ledger.rescue(everything=True)
+        ledger.begin(job(epoch=2, local_dir=local_dir))
+        assert ledger.next_write("remote", local_failing=bool(local_dir)) is piece
+        assert needed(ledger) == [1]
+        ledger.stored(piece, "remote")
+        assert needed(ledger) == []
+
+
+def test_a_write_that_outlives_its_run_says_nothing_about_the_next():
+    ledger = ledger_of()
+    old = save(ledger, 1, "memory remote")
+    ledger.rescue(everything=True)
+    ledger.begin(job(run="b" * 32))
+    hear(ledger, 1, bound="memory remote")
+    ledger.lose(old, "remote", "the root holds another run")
+    ledger.stored(old, "remote")
+    assert not ledger.book[snap(1)].failed
+    assert not ledger.rescuing()
+
+
+def test_a_replayed_step_whose_slot_is_gone_is_not_reported_as_in_memory():
+    ledger = ledger_of()
+    ledger.replay(Begin(ledger.job, 0, [fate(1, bound="memory")], [Held(receipt(1), b"", None)]), {})
+    assert ledger.arrivals(set()) == []
+    assert ledger.book[snap(1)].failed == set(TIERS)
+
+
+def test_a_trainer_hears_of_the_disk_after_the_record_and_a_replay_writes_no_second_one():
+    ledger = ledger_of(local_dir="/nvme")
+    piece = save(ledger, 1, "memory local")
+    hear(ledger, 1, complete="memory local")
+    assert ledger.next_seal() == [piece]
+    assert ledger.for_trainer(ledger.book[snap(1)], 0).complete == {"memory"}
+    piece.sealed = True
+    told = ledger.for_trainer(ledger.book[snap(1)], 0)
+    assert told.complete == {"memory", "local"}
+    fresh = ledger_of(local_dir="/nvme")
+    fresh.replay(Begin(fresh.job, 0, [told], [Held(receipt(1), b"", 1)]), {1: fresh.pool.add(1, 100, None)})
+    assert fresh.pieces and fresh.next_seal() == []
+
+
+def test_close_finds_a_newest_step_that_lost_its_slot_instead_of_waiting_for_it():
+    ledger = ledger_of(nodes=2, peers=1)
+    piece = save(ledger, 1, "memory peer")
+    hear(ledger, 1, complete="memory", failed="peer")
+    assert ledger.pool.grant("trainer")
+    ledger.settle()
+    hear(ledger, 1, bound="remote")
+    assert ledger.next_write("remote") is piece
+
+
+def test_each_arrival_is_reported_once_and_memory_first():
+    ledger, sent = ledger_of(), set()
+    ledger.stored(save(ledger, 1, "memory remote"), "remote")
+    save(ledger, 2)
+    arrivals = [(piece.snapshot.step, tier) for piece, tier in ledger.arrivals(sent)]
+    assert arrivals == [(1, "memory"), (2, "memory"), (1, "remote")]
+    assert ledger.arrivals(sent) == []
+
+
+def test_a_preempted_jobs_last_step_goes_ahead_of_the_backlog():
+    ledger = ledger_of(local_dir="/nvme")
+    *backlog, last = [save(ledger, step, "memory remote") for step in range(1, MIN_BACKLOG_STEPS + 2)]
+    for piece in backlog:
+        ledger.stored(piece, "local")
+    assert (ledger.next_write("local"), ledger.next_write("remote")) == (None, backlog[0])
+    ledger.learn(Learn(fate(last.snapshot.step), last=True))
+    assert (ledger.next_write("local"), ledger.next_write("remote")) == (last, last)
+    ledger.stored(last, "remote")
+    assert ledger.next_write("remote") is backlog[-1]
+
+
+def test_a_step_that_was_whole_before_a_rank_lost_its_slot_is_rescued():
+    ledger = ledger_of()
+    once_whole, never_whole = save(ledger, 1), save(ledger, 2)
+    hear(ledger, 1, complete="memory", failed="memory")
+    hear(ledger, 2, failed="memory")
+    ledger.rescue(everything=True)
+    assert (ledger.owed(once_whole), ledger.owed(never_whole)) == ({"remote"}, set())

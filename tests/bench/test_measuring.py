@@ -1,0 +1,67 @@
+"""The parts that keep the benchmark honest."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+
+from benchmarks import scale
+from mithril_ckpt.bench.competitors import TorchSave
+from mithril_ckpt.bench.settings import GPT2_BYTES, Order, Settings
+from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.workloads import Workload
+from mithril_ckpt.errors import Damaged
+
+
+@pytest.fixture
+def track(tmp_path):
+    return Track(Order(Settings(size_bytes=100_000), (), 1, str(tmp_path)), 0)
+
+
+def test_the_default_state_is_gpt2_small_with_adamw():
+    work = Workload("gpt2", GPT2_BYTES, torch.device("meta"), 0)
+    assert (len(work.tensors), work.nbytes) == (592, GPT2_BYTES)
+
+
+def test_every_number_changes_between_saves_and_the_model_still_trains(track):
+    work = track.workload("gpt2")
+    before = [tensor.clone() for tensor in work.tensors]
+    work.change()
+    assert all((old != new).all() for old, new in zip(before, work.tensors, strict=True))
+    fingerprint = work.fingerprint()
+    work.train(8, nullcontext)
+    assert work.fingerprint() != fingerprint and all(tensor.isfinite().all() for tensor in work.tensors)
+
+
+def test_a_restore_that_misses_one_tensor_is_not_timed(track):
+    class ForgetfulDouble(TorchSave):
+        def load(self):
+            stale = self.work.tensors[3].clone()
+            super().load()
+            self.work.tensors[3].copy_(stale)
+
+    honest, forgetful = (kind(track, track.workload("large")) for kind in (TorchSave, ForgetfulDouble))
+    track.time(honest.storing())
+    track.time(honest.loading(cold=True))
+    track.time(forgetful.storing())
+    with pytest.raises(Damaged, match="other values"):
+        track.time(forgetful.loading())
+
+
+def test_contenders_take_turns_and_the_cold_try_is_kept_apart(track):
+    order = []
+
+    def lap(name, **options):
+        return Lap(name, "peer", lambda: order.append(name) or float(len(order)), **options)
+
+    often, seldom = track.race([lap("a"), lap("b", rounds=2, warms_up=False)], 4)
+    assert "".join(order) == "aabaaba"
+    assert (often.first, often.samples, seldom.first, seldom.samples) == (1, [2, 4, 5, 7], None, [3, 6])
+
+
+def test_the_simulated_ranks_complete_a_step_and_plan_a_restore(tmp_path, monkeypatch):
+    monkeypatch.setattr(scale, "SAMPLES", 1)
+    monkeypatch.setattr(scale, "TENSORS", 20)
+    for case in (scale.coordination(20), scale.planning(4, 2), scale.listing(tmp_path, 2)):
+        series, peak_bytes = scale.measure("ranks", case)
+        assert len(series.samples) == scale.SAMPLES and peak_bytes > 0

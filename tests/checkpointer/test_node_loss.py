@@ -1,0 +1,167 @@
+"""Several nodes on one machine, with real Gloo groups and TCP on loopback."""
+
+import os
+import shutil
+import signal
+
+import pytest
+
+import mithril_ckpt as mc
+from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire import local_agents
+from tests.support.agents import agent_of, eventually, kill
+from tests.support.rank_calls import (
+    build,
+    digest,
+    fewest_copies_in_ram,
+    restore_own,
+    resume,
+    save_own,
+    tiers_of,
+    train,
+)
+from tests.support.runs import NEVER, close_run, committed, damage_slots, open_run
+
+
+def lose_nodes(job, names, local_dir=None):
+    """The nodes vanish; then the other trainers are killed, as torchrun would."""
+    for process in job:
+        process.freeze()
+    for name in names:
+        pid = agent_of(name).pid
+        os.kill(pid, signal.SIGSTOP)
+        for process in job:
+            if process.node == name:
+                process.kill()
+        kill(pid)
+        if local_dir:
+            shutil.rmtree(local_dir / name, ignore_errors=True)
+    for process in job:
+        process.kill()
+
+
+def from_ram(results, step):
+    assert [restored.step for restored in results] == [step] * len(results)
+    assert all(restored.bytes_by_tier.keys() <= {"memory", "peer"} for restored in results)
+    return [set(restored.bytes_by_tier) for restored in results]
+
+
+def test_fsdp2_loses_a_node_and_resumes_from_ram_bit_identically(tmp_path, launch):
+    root, local = tmp_path / "run", tmp_path / "local"
+    options = {"local_dir": local, "local_every": 2, "remote_every": 4, "overlap": True}
+    job = launch.job("abc")
+    job.call(build, "fsdp")
+    job.call(train, range(1, 11), save=False)
+    reference = job.call(digest)
+
+    job.call(build, "fsdp")
+    job.call(open_run, root, **options)
+    assert job.call(resume) == [None] * 3
+    job.call(train, range(1, 6), wait="peer")
+    lose_nodes(job, "b", local)
+
+    job = launch.job("adc")
+    job.call(build, "fsdp", seed=1)
+    job.call(open_run, root, **options)
+    assert from_ram(job.call(resume), 5) == [{"memory"}, {"peer"}, {"memory"}]
+    job.call(train, range(6, 11))
+    assert job.call(digest) == reference
+    job.call(close_run)
+    assert local_agents.agents() == []
+    assert committed(root)[-2:] == [8, 10]
+
+
+def test_a_killed_trainer_resumes_from_memory_even_if_ranks_move(tmp_path, launch):
+    job = launch.job("aab")
+    job.call(open_run, tmp_path, remote_every=NEVER, peers=0)
+    job.call(save_own, [1, 2], "memory")
+    job.kill()
+    eventually(lambda: committed(tmp_path) == [1, 2])  # By whichever agent finished last.
+    job = launch.job("baa")
+    job.call(open_run, tmp_path, peers=0)
+    assert from_ram(job.call(restore_own), 2) == [{"peer"}, {"memory"}, {"peer"}]
+    job.call(save_own, [3])
+    job.call(close_run)
+    assert local_agents.agents() == []
+
+
+def test_a_node_lost_in_the_middle_of_replication_costs_only_that_step(tmp_path, launch):
+    size, options = 1_000_000, {"remote_every": NEVER, "local_dir": tmp_path / "local", "local_every": NEVER}
+    job = launch.job("abc")
+    job.call(open_run, tmp_path / "run", peer_bytes_per_s=3e6, **options)
+    job.call(save_own, [1], "peer", size)
+    job.call(save_own, [2], "memory", size)
+    assert "peer" not in job[0].call(tiers_of, 2)
+    lose_nodes(job, "b", tmp_path / "local")
+    job = launch.job("adc")
+    job.call(open_run, tmp_path / "run", **options)
+    from_ram(job.call(restore_own, size=size), 1)
+
+
+def test_two_peers_survive_two_nodes_and_redundancy_comes_back_without_a_save(tmp_path, launch):
+    job = launch.job("abcd")
+    job.call(open_run, tmp_path, remote_every=NEVER, peers=2)
+    job.call(save_own, [1, 2, 3], "peer")
+    lose_nodes(job, "ab")
+    job = launch.job("efcd")
+    job.call(open_run, tmp_path, remote_every=NEVER, peers=2)
+    from_ram(job.call(restore_own), 3)
+    eventually(lambda: job[0].call(fewest_copies_in_ram) == 3)
+    lose_nodes(job, "cd")
+    job = launch.job("efgh")
+    job.call(open_run, tmp_path, remote_every=NEVER, peers=2)
+    from_ram(job.call(restore_own), 3)
+
+
+def test_a_step_is_pieced_together_from_another_nodes_disk_and_the_root(tmp_path, launch):
+    root, local = tmp_path / "run", tmp_path / "local"
+    job = launch.job("ab")
+    job.call(open_run, root, local_dir=local)
+    job.call(save_own, [1, 2])
+    job.call(close_run)
+    shutil.rmtree(local / "b")
+    remote = Root.at(root)
+    remote.uncommit(remote.committed()[-1])
+    shutil.rmtree(root / "snapshots" / "e1-g0-s2" / "rank-0")
+    job = launch.job("ca")
+    job.call(open_run, root, local_dir=local)
+    results = job.call(restore_own)
+    assert [(r.step, set(r.bytes_by_tier)) for r in results] == [(2, {"local"}), (2, {"remote"})]
+
+
+def test_a_corrupt_copy_is_passed_over_on_every_rank_together(tmp_path, launch):
+    job = launch.job("abc")
+    job.call(open_run, tmp_path, remote_every=2)
+    job.call(save_own, [2], "remote")
+    job.call(save_own, [3], "peer")
+    damage_slots(agent_of("a").pid)
+    assert from_ram(job.call(restore_own), 3)[0] == {"memory", "peer"}
+    damage_slots(agent_of("b").pid)
+    assert [restored.step for restored in job.call(restore_own)] == [2, 2, 2]
+    assert all("restored the older step 2" in process.warnings[-1] for process in job)
+
+
+@pytest.mark.parametrize("name", ["a", "b"], ids=["coordinator", "follower"])
+def test_a_killed_agent_rejoins_and_gets_its_peer_copies_back(tmp_path, launch, name):
+    job = launch.job("abb")
+    job.call(open_run, tmp_path, remote_every=2, keep=None)
+    job.call(save_own, [1, 2, 3])
+    kill(agent_of(name).pid)
+    job.call(save_own, [4, 5], "peer")
+    kill(agent_of(name).pid)
+    agent_of(name)
+    eventually(lambda: "peer" in job[0].call(tiers_of, 5))
+    job.call(save_own, [6, 7])
+    job.call(close_run)
+    assert committed(tmp_path) == [2, 4, 6, 7]
+
+
+def test_sigterm_to_the_agents_stores_a_dead_nodes_piece_from_its_peer(tmp_path, launch):
+    job = launch.job("ab")
+    job.call(open_run, tmp_path, remote_every=NEVER)
+    job.call(save_own, [1, 2], "peer")
+    job[0].kill_node()
+    job[1].freeze()
+    kill(agent_of("b").pid, signal.SIGTERM)
+    assert committed(tmp_path)[-1] == 2
+    assert mc.load(tmp_path)["step"] == 2

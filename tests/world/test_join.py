@@ -1,0 +1,90 @@
+"""Recovery written by hand on `join`, `fence` and `restore(replica=)`, with three replicas in one process."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import mithril_ckpt as mc
+from mithril_ckpt.tiers import peer
+from mithril_ckpt.wire.channel import Channel
+from tests.support.runs import NEVER, committed
+
+
+def replica_state(replica, step):
+    torch.manual_seed(step)
+    return {"model": torch.nn.Linear(300, 300), "cursor": 100 * replica + step}
+
+
+def test_a_spare_takes_a_fenced_replicas_place(tmp_path, monkeypatch):
+    store, ckpts = dist.HashStore(), []
+    for name in ("a", "b", "c", "spare"):
+        monkeypatch.setenv("MITHRIL_NODE", name)
+        ckpts.append(mc.Checkpointer(tmp_path, remote_every=NEVER))
+    a, b, c, spare = ckpts
+    with pytest.raises(mc.InvalidArgument, match="call join"):
+        a.fence(1)
+    with pytest.raises(mc.InvalidArgument, match="not among the members"):
+        a.join(store, replica=3, members=[0, 1, 2], generation=0)
+    spare.join(store, replica=None, members=[0, 1, 2], generation=0)
+    with pytest.raises(mc.InvalidArgument, match="a spare has nothing to save"):
+        spare.save(1, {})
+    for replica, ckpt in enumerate((a, b, c)):
+        ckpt.join(store, replica=replica, members=[0, 1, 2], generation=0)
+        assert ckpt.restore(replica_state(replica, 0)) is None
+    for handle in [ckpt.save(1, replica_state(replica, 1)) for replica, ckpt in enumerate((a, b, c))]:
+        handle.wait("peer")
+    assert a.stats()["bytes_saved"] == pytest.approx(301 * 300 * 4 / 3, rel=0.05)
+
+    unfinished = [a.save(2, replica_state(0, 2)), c.save(2, replica_state(2, 2))]
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(unfinished[0].wait)
+        a.fence(1)
+        with pytest.raises(mc.SnapshotDropped, match="replica 1 was fenced"):
+            waiting.result()
+    with pytest.raises(mc.Fenced, match="replica 1 was fenced"):
+        b.save(2, replica_state(1, 2))
+
+    spare.join(store, replica=1, members=[0, 1, 2], generation=1)
+    state = replica_state(0, 0)
+    restored = spare.restore(state, step=1, replica=1)
+    assert (state["cursor"], set(restored.bytes_by_tier)) == (101, {"peer"})
+    assert torch.equal(state["model"].weight, replica_state(1, 1)["model"].weight)
+
+    a.join(store, replica=0, members=[0, 1, 2], generation=1)
+    c.join(store, replica=2, members=[0, 1, 2], generation=1)
+    for handle in [ckpt.save(2, replica_state(replica, 2)) for replica, ckpt in enumerate((a, spare, c))]:
+        handle.wait()
+    with pytest.raises(mc.Fenced):
+        b.close()
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(mc.Checkpointer.close, (a, spare, c)))
+    assert committed(tmp_path)[-1] == 2
+    assert torch.equal(mc.load(tmp_path)["model"]["weight"], replica_state(0, 2)["model"].weight)
+
+
+def test_one_reader_of_many_pieces_holds_few_connections(tmp_path, monkeypatch):
+    monkeypatch.setattr(peer, "_IDLE_CONNECTIONS", 2)
+    store, members, state = dist.HashStore(), range(12), {"shared": mc.Replicated(torch.ones(12 << 18))}
+    with ExitStack() as stack:
+        ckpts = []
+        for replica in members:
+            monkeypatch.setenv("MITHRIL_NODE", "b" if replica else "a")
+            ckpts.append(mc.Checkpointer(tmp_path, remote_every=NEVER, peers=0, slots=2))
+            stack.callback(ckpts[-1].__exit__, KeyError, KeyError(), None)
+            ckpts[-1].join(store, replica=replica, members=members, generation=0)
+        for handle in [ckpt.save(1, state) for ckpt in ckpts]:
+            handle.wait("memory")
+        dial, dialled, most = Channel.dial, [], []
+
+        def counted(*args):
+            dialled.append(channel := dial(*args))
+            most.append(sum(each.socket.fileno() >= 0 for each in dialled))
+            return channel
+
+        monkeypatch.setattr(Channel, "dial", counted)
+        state["shared"].value.zero_()
+        assert ckpts[0].restore(state, 1).bytes_by_tier["peer"] >= 11 << 20 and state["shared"].value.all()
+    assert max(most) <= 2 + 4 < len(members) <= len(dialled)
