@@ -12,7 +12,7 @@ from pathlib import Path
 import msgspec
 
 from mithril_ckpt.bench import chart, tables
-from mithril_ckpt.bench.results import Report
+from mithril_ckpt.bench.results import BenchReport
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 
@@ -41,4 +41,4 @@ def refresh(report, page=PAGE):
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
-    refresh(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=Report))
+    refresh(msgspec.json.decode(Path(sys.argv[1]).read_bytes(), type=BenchReport))

@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
 from benchmarks import page  # noqa: E402
-from mithril_ckpt.bench.results import Outcome, Report  # noqa: E402
+from mithril_ckpt.bench.results import BenchReport, RowResult  # noqa: E402
 from tests.support import s3  # noqa: E402
 
 
@@ -42,8 +42,8 @@ def main():
             options, env = ["--remote", bucket.url, *options], env | bucket.env
         call("-m", "mithril_ckpt", "bench", arguments.root, "--json", results, *options, env=env)
     call(HERE / "scale.py", arguments.root, "--json", scale)
-    report = msgspec.json.decode(results.read_bytes(), type=Report)
-    report.outcomes.append(msgspec.json.decode(scale.read_bytes(), type=Outcome))
+    report = msgspec.json.decode(results.read_bytes(), type=BenchReport)
+    report.outcomes.append(msgspec.json.decode(scale.read_bytes(), type=RowResult))
     report.seconds = time.monotonic() - started_s
     results.write_bytes(msgspec.json.format(msgspec.json.encode(report)))
     scale.unlink()

@@ -26,7 +26,7 @@ from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 import mithril_ckpt as mc
 from mithril_ckpt.agent.coordinator_link import Downlink
 from mithril_ckpt.agent.core import Agent
-from mithril_ckpt.bench.results import Comparison, Outcome, Series
+from mithril_ckpt.bench.results import Comparison, RowResult, Series
 from mithril_ckpt.cli.bench import print_outcome
 from mithril_ckpt.format import records
 from mithril_ckpt.format.manifest import decode_manifest
@@ -38,7 +38,7 @@ from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.wire.channel import decode
-from mithril_ckpt.wire.messages import TIERS, Fate, Follow, Job, Node, Report, Settings
+from mithril_ckpt.wire.messages import TIERS, AgentSettings, Follow, JobSpec, Node, Report, SnapshotStatus
 
 RUN = "0" * 32
 CLAIM = Claim(RUN, 1, "token", None)
@@ -57,7 +57,7 @@ def coordination(world):
         for first in range(0, world, NODE_RANKS)
     )
     agent, geometry = Agent("/simulated", nodes[0].name), geometry_for(1 << 30, 256 << 10)
-    job = Job(CLAIM, 0, nodes, "", Settings(peers=1))
+    job = JobSpec(CLAIM, 0, nodes, "", AgentSettings(peers=1))
     with agent.change():
         agent.begin(job)
     links = [Downlink(agent, Follow(RUN, job.term, node.name)) for node in nodes]
@@ -68,10 +68,11 @@ def coordination(world):
         receipts = [
             Receipt(RUN, snapshot, rank, world, geometry, 99_999, rank, 1, 0) for rank in range(world)
         ]
-        fates = [Fate(snapshot, frozenset(TIERS))]
+        statuses = [SnapshotStatus(snapshot, frozenset(TIERS))]
         frames = {
             tier: [
-                msgspec.msgpack.encode(Report(fates, [(receipts[r], tier) for r in n.ranks])) for n in nodes
+                msgspec.msgpack.encode(Report(statuses, [(receipts[r], tier) for r in n.ranks]))
+                for n in nodes
             ]
             for tier in TIERS
         }
@@ -228,7 +229,7 @@ def run(folder, world=16_384):
     for comparison in found[:2]:
         for series in comparison.series[1:]:
             comparison.expect(series.name, series.median, 1.0, "s", at_most=True)
-    return Outcome("scale", found, seconds=time.monotonic() - started_s)
+    return RowResult("scale", found, seconds=time.monotonic() - started_s)
 
 
 def main():

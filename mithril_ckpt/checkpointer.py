@@ -22,13 +22,13 @@ from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Choice, Step
-from mithril_ckpt.restore.restored_keys import Parts
+from mithril_ckpt.restore.restored_keys import RestoredKeys
 from mithril_ckpt.restore.restorer import Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.save import epochs
-from mithril_ckpt.save.agent_session import Session
-from mithril_ckpt.save.event_reporter import Timekeeper
-from mithril_ckpt.save.finalizer import Releaser, await_releases
+from mithril_ckpt.save.agent_session import AgentSession
+from mithril_ckpt.save.event_reporter import EventReporter
+from mithril_ckpt.save.finalizer import Finalizer, await_releases
 from mithril_ckpt.save.handle import SaveHandle, dropped
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
@@ -36,8 +36,8 @@ from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.local_agents import Address, node_name
-from mithril_ckpt.wire.messages import Job, Repair
-from mithril_ckpt.world.agreement import Board
+from mithril_ckpt.wire.messages import JobSpec, Repair
+from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
 from mithril_ckpt.world.roster import call_roll
@@ -122,8 +122,8 @@ class Checkpointer:
         self._root = Root.at(options.url, options.settings.storage_options, timeout_s=options.timeout_s)
         await_releases(options.timeout_s)
         self._copier = Copier(stream_ordered=options.overlap)
-        self._board = Board.of(process_group, options.timeout_s)
-        self._session = Session(
+        self._board = Agreement.of(process_group, options.timeout_s)
+        self._session = AgentSession(
             Address.of(options.url, node_name()), options.settings.local_dir, options.timeout_s
         )
         try:
@@ -138,10 +138,10 @@ class Checkpointer:
         self._claim: Claim | None = None  # Fixed by restore, or else by the first save.
         self._claimed: Claim | None = None
         self._inherited: tuple[SnapshotId, ...] = ()
-        self._parts = Parts()
+        self._parts = RestoredKeys()
         self._seconds = {"save": 0.0, "last_save": 0.0, "restore": 0.0}
-        self._timekeeper = Timekeeper(self._session, options, self._writer)
-        self._releaser = Releaser()
+        self._reporter = EventReporter(self._session, options, self._writer)
+        self._finalizer = Finalizer()
         self._owner_pid = os.getpid()
         _opened.add(self)
 
@@ -174,7 +174,7 @@ class Checkpointer:
         handle = writer.save(step, capture, durable=durable)
         self._seconds["last_save"] = time.perf_counter() - started_s
         self._seconds["save"] += self._seconds["last_save"]
-        self._timekeeper.saved(step, self._seconds["last_save"], first_rank=self._capturer.place.rank == 0)
+        self._reporter.saved(step, self._seconds["last_save"], first_rank=self._capturer.place.rank == 0)
         return handle
 
     def restore(
@@ -233,7 +233,7 @@ class Checkpointer:
         if restored:
             writer.counters["restores"] += 1
             self._seconds["restore"] += restored.seconds
-        self._timekeeper.restored(started_s)
+        self._reporter.restored(started_s)
         return restored
 
     def reserve(self, state: Mapping[Any, Any]) -> None:
@@ -267,7 +267,7 @@ class Checkpointer:
         replicas = self._replicas
         store, key = (replicas.store, replicas.stop_key) if replicas else (self._board.store, "stop")
         step = count(step, "step", 0)
-        stops = self._timekeeper.preempted = self._preemption.should_stop(step, store, key)
+        stops = self._reporter.preempted = self._preemption.should_stop(step, store, key)
         self._writer.stopping = stops
         if stops:
             self._session.hurry(step)
@@ -279,7 +279,7 @@ class Checkpointer:
         step = count(step, "step", 0)
         self._check_open()
         latest = self._writer.latest()
-        if latest and latest.fate.snapshot.step == step:
+        if latest and latest.status.snapshot.step == step:
             self._writer.make_durable()
         elif latest and not self._session.error:
             self._writer.drain(("memory",))
@@ -346,11 +346,11 @@ class Checkpointer:
         One rank is enough, on any thread. The time until some rank calls `log_recovery` counts as lost.
         """
         at_s = time.time() if at is None else seconds(at, "at")
-        self._timekeeper.fault(self._replicas, count(replica, "replica", 0), str(cause), at_s)
+        self._reporter.fault(self._replicas, count(replica, "replica", 0), str(cause), at_s)
 
     def log_recovery(self, *, share: float = 1.0) -> None:
         """Tell `mithril report` that this share of the job's replicas is training, from now on."""
-        self._timekeeper.recovered(self._replicas, share)
+        self._reporter.recovered(self._replicas, share)
 
     def close(self) -> None:
         """Send the newest step to every tier, wait for it, and release the agent and its memory."""
@@ -367,7 +367,7 @@ class Checkpointer:
                 tracked.warned = True
             writer.review()
             writer.close()
-            self._timekeeper.farewell(started_s)
+            self._reporter.farewell(started_s)
             self._session.leave(rescue=unfinished)
             for tracked, loss in losses:
                 if loss and not tracked.abandoned and not tracked.reported:
@@ -393,7 +393,7 @@ class Checkpointer:
             self._owner_pid = None
             self._preemption.close()
             self._writer.note_quiet()
-            self._releaser.start(partial(self._let_go, elsewhere=True), self._writer)
+            self._finalizer.start(partial(self._let_go, elsewhere=True), self._writer)
             warn(
                 f"the Checkpointer of {self._options.url} was dropped without close(). Its agent stores what "
                 "was saved, as after a crash. Use `with`, or call close()."
@@ -406,13 +406,13 @@ class Checkpointer:
         with ExitStack() as last:
             last.callback(self._preemption.close)
             last.callback(self._writer.hang_up)
-            self._releaser.cancel()
+            self._finalizer.cancel()
             self._let_go(elsewhere=False)
 
     def _let_go(self, *, elsewhere: bool) -> None:
         """Of everything but the session."""
         try:
-            self._timekeeper.farewell()
+            self._reporter.farewell()
             self._writer.close(elsewhere=elsewhere)
         finally:
             self._copier.close()
@@ -439,7 +439,7 @@ class Checkpointer:
             if 1 < len(roster.nodes) <= settings.peers and place.rank == 0:
                 warn(f"peers={settings.peers}, but this job has only {len(roster.nodes)} nodes")
         generation, members = (replicas.generation, replicas.members) if replicas else (0, ())
-        job = Job(claim, generation, roster.nodes, roster.secret, settings, self._inherited)
+        job = JobSpec(claim, generation, roster.nodes, roster.secret, settings, self._inherited)
         self._writer.begin(job, place, members)
 
     def _sources(self) -> Sources:

@@ -15,7 +15,7 @@ from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.world.agreement import Board
+from mithril_ckpt.world.agreement import Agreement
 
 
 def load(
@@ -38,7 +38,7 @@ def load(
         raise InvalidArgument(f"keys must be a list of top-level keys, such as [{keys!r}]")
     source = Root.at(root, storage_options, timeout_s=wait_seconds(timeout, "timeout"))
     loaded: dict[Any, Any] = _read(
-        source, Board.alone(), step, epoch, lambda saved, _: plan_load(saved, keys)
+        source, Agreement.alone(), step, epoch, lambda saved, _: plan_load(saved, keys)
     )[1]
     return loaded
 
@@ -61,12 +61,17 @@ def load_into(
     >>> mc.load_into({"model": model}, "s3://bucket/pretrained", strict=False).skipped
     """
     timeout_s = wait_seconds(timeout, "timeout")
-    source, board = Root.at(root, storage_options, timeout_s=timeout_s), Board.of(process_group, timeout_s)
+    source, board = (
+        Root.at(root, storage_options, timeout_s=timeout_s),
+        Agreement.of(process_group, timeout_s),
+    )
     planner = in_place(state, Place(board.ranks, board.rank), strict=strict)
     return _read(source, board, step, epoch, planner)[0]
 
 
-def _read(root: Root, board: Board, step: object, epoch: object, planner: Planner) -> tuple[Restored, Any]:
+def _read(
+    root: Root, board: Agreement, step: object, epoch: object, planner: Planner
+) -> tuple[Restored, Any]:
     with closing(Copier()) as copier:
         restorer = Restorer(Sources(root), board, copier, step, epoch)
         _, restored = restorer.run(planner)

@@ -15,7 +15,7 @@ from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.storage.locations import canonical, local_folder, portable_options
 from mithril_ckpt.storage.retry import LONGEST_WAIT_S
 from mithril_ckpt.wire.channel import MAX_DESCRIPTORS
-from mithril_ckpt.wire.messages import Settings, TierName
+from mithril_ckpt.wire.messages import AgentSettings, TierName
 
 DEFAULT_TIMEOUT_S = 600.0
 # About 127 years. Locks and sockets count nanoseconds in 63 bits, which is 292 years.
@@ -58,7 +58,7 @@ def _schedule(value: object, name: str) -> tuple[int | None, float | None]:
 @dataclass(frozen=True)
 class Options:
     url: str
-    settings: Settings
+    settings: AgentSettings
     every: Mapping[TierName, int]  # The tiers that are scheduled by step.
     slots: int
     overlap: bool
@@ -89,7 +89,7 @@ class Options:
         rate = given["peer_bytes_per_s"]
         if rate is not None and (isinstance(rate, bool) or not isinstance(rate, int | float) or not rate > 0):
             raise InvalidArgument(f"peer_bytes_per_s must be a number above zero or None, not {rate!r}")
-        settings = Settings(
+        settings = AgentSettings(
             portable_options(url, given["storage_options"]),
             local_dir,
             keep,

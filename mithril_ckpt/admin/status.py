@@ -46,7 +46,7 @@ class Risk:
 
 
 @dataclass(frozen=True)
-class Status:
+class RunStatus:
     root: str
     state: str
     """One of running, closed, interrupted and unknown."""
@@ -60,7 +60,7 @@ class Status:
     unseen: list[str]
 
 
-def survey(root: Root, local_dirs: Sequence[str] = ()) -> Status:
+def survey(root: Root, local_dirs: Sequence[str] = ()) -> RunStatus:
     """If the root is down, this machine's agents can still say what is at risk; without any, it raises."""
     try:
         evidence = gather(root, last_epochs=_EPOCHS_READ)
@@ -90,7 +90,7 @@ def survey(root: Root, local_dirs: Sequence[str] = ()) -> Status:
     return assess(root.where, evidence, stored)
 
 
-def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None]) -> Status:
+def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None]) -> RunStatus:
     """Pure. `stored` is the newest commit record of each durable tier that could be listed."""
     now_s, pages, unseen = evidence.now_s, evidence.pages, list(evidence.gaps)
     vitals, live = _freshest(evidence)
@@ -151,7 +151,7 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
     error = max(errors, key=lambda error: (error.ongoing, error.at_s), default=None)
     if error and not (live or running):
         error = Trouble(error.at_s, error.node, error.tier, error.message)
-    return Status(
+    return RunStatus(
         where,
         state,
         detail,

@@ -11,7 +11,7 @@ from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.wire.agent_listener import Listener
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.local_agents import Address, connect, node_name, socket_folder
-from mithril_ckpt.wire.messages import Describe, Description, Message, Store, Unstored
+from mithril_ckpt.wire.messages import Describe, Description, Message, StoreHeld, Unstored
 
 _PAUSE_S = 0.05
 _RECONNECTIONS = 5
@@ -86,13 +86,13 @@ def _has_finished(one: _Awaited, root: str | None, tell: Callable[[str], None]) 
     if isinstance(answer, Description):
         one.agent, one.wanted = answer, root in (None, answer.root)
         if one.wanted:
-            _ask(one.channel, Store(rescue=True))
+            _ask(one.channel, StoreHeld(rescue=True))
         return not one.wanted
     if not isinstance(answer, Unstored):
         raise CheckpointError(f"{one.name} answered {answer}")
     if _judge(one, answer, tell):
         return True
-    _ask(one.channel, Store(rescue=False))
+    _ask(one.channel, StoreHeld(rescue=False))
     return False
 
 

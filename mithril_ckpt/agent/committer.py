@@ -6,20 +6,20 @@ from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.disk_space import with_room
 from mithril_ckpt.agent.rules.coordinator import Coordinator, name_ranks
 from mithril_ckpt.agent.rules.slots import Piece
-from mithril_ckpt.agent.successor_check import Lookout
+from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import Job, TierName
+from mithril_ckpt.wire.messages import JobSpec, TierName
 
 
 class Committer:
-    def __init__(self, agent: Agent, tier: TierName, lookout: Lookout) -> None:
-        self._agent, self._tier, self._lookout = agent, tier, lookout
+    def __init__(self, agent: Agent, tier: TierName, successor_check: SuccessorCheck) -> None:
+        self._agent, self._tier, self._successor_check = agent, tier, successor_check
         self.commits = 0  # Acknowledged and rescued ones; retention runs after each.
-        self._shared: Job | None = None  # Its nodes were seen to write to the same root.
+        self._shared: JobSpec | None = None  # Its nodes were seen to write to the same root.
 
     def pick(self) -> Task | None:
         agent, tier = self._agent, self._tier
@@ -38,7 +38,7 @@ class Committer:
 
     def _acknowledge_local(self, coordinator: Coordinator, snapshots: list[SnapshotId]) -> None:
         """One look serves them all: steps may come faster than the root answers."""
-        self._lookout.look()
+        self._successor_check.look()
         with self._agent.change():
             if not self._agent.successor and self._agent.coordinator is coordinator:
                 for snapshot in snapshots:
@@ -72,7 +72,7 @@ class Committer:
         with self._agent.changed:
             return self._agent.ledger.is_extra(snapshot, self._tier)
 
-    def _check_shared(self, job: Job, root: Root, receipts: list[Receipt]) -> None:
+    def _check_shared(self, job: JobSpec, root: Root, receipts: list[Receipt]) -> None:
         """Once in each job. Transient, since a network file system may show a new folder late."""
         if len(job.nodes) == 1 or self._shared is job:
             return

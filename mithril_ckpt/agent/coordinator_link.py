@@ -1,4 +1,4 @@
-"""The link between each agent and the coordinator: receipts go up, and fates go both ways."""
+"""The link between each agent and the coordinator: receipts go up, and statuses go both ways."""
 
 import threading
 from collections.abc import Callable
@@ -11,13 +11,13 @@ from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.agent.worker import back_off
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
-from mithril_ckpt.wire.messages import Announce, Done, Follow, Job, Message, Pulse, Report
+from mithril_ckpt.wire.messages import Announce, Done, Follow, JobHealth, JobSpec, Message, Report
 
 _FOLLOW_WAIT_S = 1.0
 _BACKOFF_STEPS = 5  # The coordinator's agent comes back within moments, or the job ends.
 
 
-def follow(agent: Agent, job: Job) -> None:
+def follow(agent: Agent, job: JobSpec) -> None:
     """Stay linked to the job's coordinator for as long as the job is this agent's."""
     leader = job.nodes[0]
     while agent.job is job and not agent.successor:
@@ -74,19 +74,19 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
 class Uplink:
     """A follower's end, without the socket."""
 
-    def __init__(self, agent: Agent, job: Job) -> None:
+    def __init__(self, agent: Agent, job: JobSpec) -> None:
         self._agent, self._job, self.woken = agent, job, agent.changed
         self._arrivals: set[Arrival] = set()
         self._version = self._seen = 0
-        self._last: tuple[Pulse, int] | None = None
+        self._last: tuple[JobHealth, int] | None = None
 
     def hear(self, news: Announce) -> None:
         agent = self._agent
         with agent.change() as ledger:
             self._seen = news.version
             if ledger.run == self._job.claim.run:
-                for fate in news.fates:
-                    ledger.book.merge(fate)
+                for status in news.statuses:
+                    ledger.book.merge(status)
             if agent.job is self._job:
                 agent.heard[self] = news.pulse
                 if news.pulse.successor:
@@ -97,11 +97,11 @@ class Uplink:
         if agent.job is not self._job:
             return True
         book = agent.ledger.book
-        fates, arrivals = book.since(self._version), agent.ledger.arrivals(self._arrivals)
-        if not fates and not arrivals and self._last == (agent.health, self._seen):
+        statuses, arrivals = book.since(self._version), agent.ledger.arrivals(self._arrivals)
+        if not statuses and not arrivals and self._last == (agent.health, self._seen):
             return False
         self._version, self._last = book.version, (agent.health, self._seen)
-        return Report(fates, arrivals, agent.health, self._seen)
+        return Report(statuses, arrivals, agent.health, self._seen)
 
     def close(self) -> None:
         with self._agent.changed:
@@ -109,7 +109,7 @@ class Uplink:
 
 
 class Downlink:
-    """The coordinator's end, without the socket. It outlasts the job, so that the last fates still arrive."""
+    """The coordinator's end, without the socket. It outlasts the job, so that the last news still arrives."""
 
     def __init__(self, agent: Agent, request: Follow) -> None:
         ledger = agent.ledger
@@ -124,7 +124,7 @@ class Downlink:
                 raise Fenced("it serves a newer epoch or generation")
             self._agent, self._job, self._book = agent, ledger.job, ledger.book
             self._version, self.woken = 0, threading.Condition(agent.lock)
-            self._pulse: Pulse | None = None
+            self._pulse: JobHealth | None = None
             agent.followers[self] = 0
             agent.announcers.add(self.woken)
 
@@ -137,8 +137,8 @@ class Downlink:
             if agent.job is not self._job or not (coordinator := agent.coordinator):
                 return
             before = book.version, len(coordinator.ready)
-            for fate in report.fates:
-                book.merge(fate)
+            for status in report.statuses:
+                book.merge(status)
             agent.tally(report.arrivals)
             agent.heard[self] = report.pulse
             # Most reports only add to a tally, which concerns no other thread.
@@ -153,11 +153,11 @@ class Downlink:
             return True
         pulse = agent.pulse
         if job is not self._job:
-            pulse = Pulse(successor=job.claim if job and job.claim != self._job.claim else None)
+            pulse = JobHealth(successor=job.claim if job and job.claim != self._job.claim else None)
         if book.version == self._version and pulse == self._pulse:
             return False
-        fates, self._version, self._pulse = book.since(self._version), book.version, pulse
-        return Announce(fates, pulse, book.version)
+        statuses, self._version, self._pulse = book.since(self._version), book.version, pulse
+        return Announce(statuses, pulse, book.version)
 
     def close(self) -> None:
         agent = self._agent

@@ -21,7 +21,7 @@ from mithril_ckpt.tiers.memory import SlotReader
 from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.shared_memory import Region, require_memory
 from mithril_ckpt.tiers.tier import Reader
-from mithril_ckpt.wire.messages import DURABLE, Fault, Job, Message, Pulse, TierName
+from mithril_ckpt.wire.messages import DURABLE, JobHealth, JobSpec, Message, TierFault, TierName
 
 log = logging.getLogger("mithril_ckpt.agent")
 # Activities whose failures are told apart.
@@ -39,13 +39,13 @@ class Trainer:
     pid: int
     has_news: Callable[[], bool]  # Whether its socket holds something that has not been read.
     starts_agents: bool = True
-    job: Job | None = None
+    job: JobSpec | None = None
     rank: int = 0
     has_slots: bool = False
     granted: Slot | None = None
     grant_sent: bool = False
     fenced: str = ""
-    fates_sent: int = 0
+    statuses_sent: int = 0
     outbox: list[tuple[Message, list[Region]]] = field(default_factory=list)
 
 
@@ -93,17 +93,17 @@ class Agent:
         self.outages: dict[tuple[TierName, str], _Outage] = {}
         self.failures: Counter[str] = Counter()  # Attempts, by tier.
         self.last_error: Trouble | None = None
-        self.heard: dict[Hashable, Pulse] = {}  # From the followers, or from the coordinator.
+        self.heard: dict[Hashable, JobHealth] = {}  # From the followers, or from the coordinator.
         self.followers: dict[Hashable, int] = {}  # The version of the book that each has confirmed.
-        self.health = Pulse()  # Of this agent alone.
-        self.pulse = Pulse()  # Of the job.
+        self.health = JobHealth()  # Of this agent alone.
+        self.pulse = JobHealth()  # Of the job.
         self._tallied: set[Arrival] = set()
         self._announced: tuple[object, ...] = ()
         self._pulsed_at_s = 0.0
         self._allocating = threading.Lock()
 
     @property
-    def job(self) -> Job | None:
+    def job(self) -> JobSpec | None:
         return self.ledger.job
 
     def writers(self) -> list[Trainer]:
@@ -161,7 +161,7 @@ class Agent:
         self.serve("")
         self._free(self.ledger.pool.sweep())
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: JobSpec) -> None:
         """Switch to a newer job. Call inside `change`."""
         root = Root.at_canonical(self.url, job.settings.storage_options)
         local_dir = job.settings.local_dir
@@ -225,7 +225,7 @@ class Agent:
         """Call with the lock."""
         now_s = time.monotonic()
         own = tuple(
-            Fault(
+            TierFault(
                 tier,
                 self.node,
                 str(o.error),
@@ -238,7 +238,7 @@ class Agent:
             )
             for (tier, activity), o in self.outages.items()
         )
-        health = Pulse(self.progress, own, (), self.successor)
+        health = JobHealth(self.progress, own, (), self.successor)
         heard = self.heard.values()
         others = [fault for pulse in heard for fault in pulse.faults if fault.node != self.node]
         faults = sorted([*own, *others], key=lambda f: (f.pruning, f.transient, -f.age_s))[:_FAULTS_SHOWN]
@@ -247,7 +247,7 @@ class Agent:
             progress, lags = progress + self.coordinator.progress, self.coordinator.lags()
         else:
             lags = tuple(lag for pulse in heard for lag in pulse.lags)
-        pulse = Pulse(progress, tuple(faults), lags, self.successor)
+        pulse = JobHealth(progress, tuple(faults), lags, self.successor)
         if (health, pulse) != (self.health, self.pulse):
             self.health, self.pulse = health, pulse
             self._wake()

@@ -16,10 +16,10 @@ from typing import NoReturn
 
 from mithril_ckpt.agent import coordinator_link, reads, replication
 from mithril_ckpt.agent.core import Agent, background, log
-from mithril_ckpt.agent.durable_workers import Storing
+from mithril_ckpt.agent.durable_workers import DurableWorkers
 from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.agent.metrics import metrics_address, serve_metrics
-from mithril_ckpt.agent.successor_check import Lookout
+from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, needing_threads
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.watch import Sentry
@@ -73,7 +73,7 @@ class _Daemon:
     def __init__(self, listener: Listener, resident: bool) -> None:
         self._listener, self._resident = listener, resident
         self._agent = agent = Agent(listener.address.root, listener.address.node)
-        self._lookout = Lookout(agent)
+        self._successor_check = SuccessorCheck(agent)
         self._sentry = Sentry()
         self.events = EventLog(agent)
         if metrics := metrics_address():
@@ -90,7 +90,7 @@ class _Daemon:
         self._closing_sessions = 0  # Of trainers that have left, and have yet to get their answer.
         self._released = False  # The last trainer closed cleanly.
         self._visited = False
-        self._storing = Storing(agent, self._lookout)
+        self._storing = DurableWorkers(agent, self._successor_check)
 
     def run(self) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -140,7 +140,7 @@ class _Daemon:
     def _may_leave(self, alone_s: float, still_s: float) -> bool:
         if not self._visited:
             return alone_s > _FIRST_TRAINER_S
-        if self._lookout.run_is_deleted():
+        if self._successor_check.run_is_deleted():
             return True
         if not self._storing.is_idle():
             return min(alone_s, still_s) > self._linger_s + _STUCK_WITHOUT_TRAINERS_S
@@ -222,7 +222,7 @@ class _Daemon:
         """A trainer has closed. The last one waits until the work is done, and sees the agent exit."""
         agent, is_idle = self._agent, self._storing.is_idle
 
-        def failures() -> list[m.Fault]:
+        def failures() -> list[m.TierFault]:
             faults = agent.health.faults
             return [
                 fault for fault in faults if fault.tier in m.DURABLE and fault.attempts > 1 and not fault.full
@@ -238,7 +238,7 @@ class _Daemon:
                     break
             if agent.progress != progress:
                 progress = agent.progress
-                reply(m.Status(pulse=m.Pulse(-progress)))
+                reply(m.Update(pulse=m.JobHealth(-progress)))
         with agent.changed:
             agent.confirmed.wait_for(told, _FOLLOWER_GRACE_S)
             self._released = not agent.trainers
@@ -319,7 +319,7 @@ class _Daemon:
                 raise ConnectionAbortedError
             case m.Describe() if channel.is_local:
                 channel.send(self._describe())
-            case m.Store() if channel.is_local:
+            case m.StoreHeld() if channel.is_local:
                 with agent.changed:
                     self._waiting.add(channel)
                     if message.rescue and agent.writers():  # After a crash, it has begun already.

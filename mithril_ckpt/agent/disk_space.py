@@ -9,7 +9,7 @@ from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.wire.messages import Job
+from mithril_ckpt.wire.messages import JobSpec
 
 
 def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> StorageError | None:
@@ -53,7 +53,7 @@ def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[Snaps
 
 
 def list_steps(
-    local: DurableTier, job: Job, *, keep: int | None, is_final: Callable[[SnapshotId], bool]
+    local: DurableTier, job: JobSpec, *, keep: int | None, is_final: Callable[[SnapshotId], bool]
 ) -> tuple[set[SnapshotId], set[SnapshotId], set[SnapshotId]]:
     """The committed steps, the started ones, and those that `keep` does not cover. None of a later epoch."""
     epoch = job.claim.epoch

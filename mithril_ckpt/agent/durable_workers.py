@@ -6,20 +6,20 @@ from mithril_ckpt.agent.committer import Committer
 from mithril_ckpt.agent.core import PRUNING, Agent
 from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
-from mithril_ckpt.agent.successor_check import Lookout
+from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.worker import Worker
 from mithril_ckpt.storage.credentials import redact
-from mithril_ckpt.wire.messages import DURABLE, Fault, Unstored
+from mithril_ckpt.wire.messages import DURABLE, TierFault, Unstored
 
 
-class Storing:
+class DurableWorkers:
     """Call the methods with the agent's lock."""
 
-    def __init__(self, agent: Agent, lookout: Lookout) -> None:
+    def __init__(self, agent: Agent, successor_check: SuccessorCheck) -> None:
         self._agent = agent
         self._writers, self._committers, self._pruners = {}, {}, {}
         for tier in DURABLE:
-            committer = Committer(agent, tier, lookout)
+            committer = Committer(agent, tier, successor_check)
             retention = (LocalRetention if tier == "local" else RemoteRetention)(agent, committer)
             self._writers[tier] = Worker(agent, tier, "write", Flusher(agent, tier).pick)
             self._committers[tier] = Worker(agent, tier, "commit", committer.pick)
@@ -58,7 +58,7 @@ class Storing:
             newest.step if newest and lost and not agent.successor else None,
         )
 
-    def _fault(self) -> Fault | None:
+    def _fault(self) -> TierFault | None:
         agent = self._agent
         for fault in agent.health.faults:
             if fault.tier == "remote" and not fault.pruning and agent.job:

@@ -214,7 +214,7 @@ class EventLog:
             self._root = options, Root.at_canonical(self._agent.url, options)
         return self._root[1]
 
-    def _inquire(self, draft: _Draft, job: m.Job) -> None:
+    def _inquire(self, draft: _Draft, job: m.JobSpec) -> None:
         """Name the first cause in the job: this rank may only have been its victim."""
         own = draft.ending
         assert own

@@ -7,8 +7,8 @@ from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.format.events import Saved, Trouble, Vitals
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.credentials import redact
-from mithril_ckpt.wire.messages import DURABLE, Fate, TierName
-from mithril_ckpt.wire.snapshot_status import FateBook
+from mithril_ckpt.wire.messages import DURABLE, SnapshotStatus, TierName
+from mithril_ckpt.wire.snapshot_status import StatusTable
 
 _TIMES_KEPT = 1024
 _MESSAGE_CHARS = 600
@@ -22,11 +22,11 @@ class Gauges:
         self._forget(agent.ledger.book)
         self.vitals = Vitals(time.time())  # The last sample. Needs no lock.
 
-    def replayed(self, fates: Iterable[Fate]) -> None:
+    def replayed(self, statuses: Iterable[SnapshotStatus]) -> None:
         """These were saved under an agent that died, and nobody knows when."""
         self._follow()
-        for fate in fates:
-            self._saved_s.setdefault(fate.snapshot, None)
+        for status in statuses:
+            self._saved_s.setdefault(status.snapshot, None)
 
     def sample(self) -> Vitals:
         agent, job = self._agent, self._agent.job
@@ -52,7 +52,7 @@ class Gauges:
         )
         return self.vitals
 
-    def _forget(self, book: FateBook) -> None:
+    def _forget(self, book: StatusTable) -> None:
         self._book, self._version = book, 0
         self._saved_s: dict[SnapshotId, float | None] = {}
         self._latest: Saved | None = None
@@ -63,15 +63,15 @@ class Gauges:
         book, now_s = self._agent.ledger.book, time.time()
         if book is not self._book:
             self._forget(book)
-        for fate in book.since(self._version):
-            saved = Saved(fate.snapshot, self._saved_s.setdefault(fate.snapshot, now_s))
-            if self._latest is None or fate.snapshot > self._latest.snapshot:
+        for status in book.since(self._version):
+            saved = Saved(status.snapshot, self._saved_s.setdefault(status.snapshot, now_s))
+            if self._latest is None or status.snapshot > self._latest.snapshot:
                 self._latest = saved
-            for tier in fate.complete:
-                if tier not in self._newest or fate.snapshot > self._newest[tier].snapshot:
+            for tier in status.complete:
+                if tier not in self._newest or status.snapshot > self._newest[tier].snapshot:
                     self._newest[tier] = saved
-            if "memory" in fate.failed - fate.complete:
-                message = f"{fate.snapshot} was dropped: {fate.reason}"
+            if "memory" in status.failed - status.complete:
+                message = f"{status.snapshot} was dropped: {status.reason}"
                 self._dropped = Trouble(now_s, self._agent.node, "memory", message)
         self._version = book.version
         if len(self._saved_s) > _TIMES_KEPT:

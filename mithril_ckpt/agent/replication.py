@@ -14,7 +14,7 @@ from mithril_ckpt.tiers.peer import WINDOW_BYTES, Pacer, push, talking_to
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.tiers.tier import check_window, checked_crcs
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.messages import Done, Job, Node, Push, Ready, Repair
+from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Ready, Repair
 
 # Long enough for a peer to allocate its slots; a vanished node shows sooner, by keep-alive.
 _SILENCE_S = 120.0
@@ -23,7 +23,7 @@ _IDLE_CHECK_S = 0.2
 _ATTEMPTS = 3
 
 
-def start_lanes(agent: Agent, job: Job) -> None:
+def start_lanes(agent: Agent, job: JobSpec) -> None:
     """One connection for each rank and peer: a single stream cannot fill a fast link."""
     pacer = Pacer(job.settings.peer_bytes_per_s)
     ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
@@ -33,7 +33,7 @@ def start_lanes(agent: Agent, job: Job) -> None:
 
 
 class _Lane:
-    def __init__(self, agent: Agent, job: Job, rank: int, peer: Node, pacer: Pacer) -> None:
+    def __init__(self, agent: Agent, job: JobSpec, rank: int, peer: Node, pacer: Pacer) -> None:
         self._agent, self._job, self._rank, self._peer, self._pacer = agent, job, rank, peer, pacer
         self._channel: Channel | None = None
         self._rejections: dict[Piece, int] = {}

@@ -12,7 +12,7 @@ from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import Job
+from mithril_ckpt.wire.messages import JobSpec
 
 
 class LocalRetention:
@@ -22,7 +22,7 @@ class LocalRetention:
         self._agent, self._committer = agent, committer
         self._commits = 0
         self._spared: set[SnapshotId] = set()  # Expired, but still in use at the last run.
-        self._tidied: Job | None = None
+        self._tidied: JobSpec | None = None
 
     def pick(self) -> Task | None:
         agent = self._agent
@@ -33,7 +33,7 @@ class LocalRetention:
             return None
         return partial(self._prune, agent.local, agent.job, self._committer.commits, set(agent.ledger.staged))
 
-    def _prune(self, local: DurableTier, job: Job, commits: int, staged: set[SnapshotId]) -> None:
+    def _prune(self, local: DurableTier, job: JobSpec, commits: int, staged: set[SnapshotId]) -> None:
         with self._agent.changed:
             is_final = self._agent.ledger.finals().__contains__
         with _never_fatal():
@@ -58,7 +58,7 @@ class RemoteRetention:
     def __init__(self, agent: Agent, committer: Committer) -> None:
         self._agent, self._committer = agent, committer
         self._commits = 0
-        self._tidied: Job | None = None
+        self._tidied: JobSpec | None = None
 
     def pick(self) -> Task | None:
         agent, commits = self._agent, self._committer.commits
@@ -66,7 +66,7 @@ class RemoteRetention:
             return None
         return partial(self._prune, agent.root, agent.job, commits)
 
-    def _prune(self, root: Root, job: Job, commits: int) -> None:
+    def _prune(self, root: Root, job: JobSpec, commits: int) -> None:
         agent, settings, epoch = self._agent, job.settings, job.claim.epoch
         with agent.changed:
             is_final = agent.ledger.finals().__contains__

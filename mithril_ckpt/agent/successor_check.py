@@ -13,7 +13,7 @@ _INTERVAL_S = 5.0
 _PATIENCE_S = 2.0
 
 
-class Lookout:
+class SuccessorCheck:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._turn = threading.Condition()

@@ -120,10 +120,10 @@ class TrainerSession:
                 trainer.job = None  # Not to be fenced by its own claim.
                 agent.begin(job)
             follows = not agent.coordinator
-            trainer.job, trainer.rank, trainer.fenced, trainer.fates_sent = agent.job, begin.rank, "", 0
+            trainer.job, trainer.rank, trainer.fenced, trainer.statuses_sent = agent.job, begin.rank, "", 0
             self._last = ()
             slots = {slot.id: slot for slot in (agent.adopt(region, trainer) for region in regions)}
-            self._host.events.gauges.replayed(begin.fates)
+            self._host.events.gauges.replayed(begin.statuses)
             ledger.replay(begin, slots)
             agent.orphaned = False
             if granted := slots.get(begin.granted or -1):
@@ -157,7 +157,7 @@ class TrainerSession:
                 raise ProtocolError("no slot was granted")
             slot.filling = False
             if self._is_current():
-                ledger.book.merge(filled.fate)
+                ledger.book.merge(filled.status)
                 if filled.piece:
                     ledger.hold(filled.piece.receipt, filled.piece.manifest, slot, own=True)
 
@@ -192,15 +192,15 @@ class TrainerSession:
             return None
         ledger = agent.ledger
         same_run = ledger.run == trainer.job.claim.run
-        fates = ledger.book.since(trainer.fates_sent) if same_run else []
+        statuses = ledger.book.since(trainer.statuses_sent) if same_run else []
         granted = trainer.granted.id if trainer.granted and not trainer.grant_sent else None
         blocker = None if trainer.granted else ledger.blocker(ledger.pool.owned(trainer))
         latest = agent.pulse, blocker, trainer.fenced
-        if not fates and granted is None and latest == self._last:
+        if not statuses and granted is None and latest == self._last:
             return None
-        trainer.fates_sent, trainer.grant_sent, self._last = ledger.book.version, True, latest
-        shown = [ledger.for_trainer(fate, trainer.rank) for fate in fates]
-        return m.Status(shown, agent.pulse, granted, blocker, trainer.fenced), []
+        trainer.statuses_sent, trainer.grant_sent, self._last = ledger.book.version, True, latest
+        shown = [ledger.for_trainer(status, trainer.rank) for status in statuses]
+        return m.Update(shown, agent.pulse, granted, blocker, trainer.fenced), []
 
     def _watch_exit(self) -> None:
         """A child that kept the socket open must not hide the trainer's death."""

@@ -96,7 +96,7 @@ def _stopped(pid: int) -> bool:
         return False
 
 
-class _Address(msgspec.Struct, frozen=True):
+class _WatchAddress(msgspec.Struct, frozen=True):
     node: Node
     token: str
 
@@ -108,7 +108,7 @@ class Watch:
         self, agent: Channel, node: Node, secret: str, on_fault: Callable[[str, str], object], lease_s: float
     ) -> None:
         token = secrets.token_hex(8)
-        self.address = msgspec.json.encode(_Address(node, token))
+        self.address = msgspec.json.encode(_WatchAddress(node, token))
         self._secret, self._on_fault, self._lease_s = secret, on_fault, lease_s
         self._followed: dict[str, _Followed] = {}
         self._closed = threading.Event()
@@ -132,7 +132,7 @@ class Watch:
     def follow(self, addresses: Mapping[str, bytes]) -> None:
         """Watch these ranks, under names of the caller's choice, and no others. Does not block."""
         try:
-            wanted = {name: msgspec.json.decode(data, type=_Address) for name, data in addresses.items()}
+            wanted = {name: msgspec.json.decode(data, type=_WatchAddress) for name, data in addresses.items()}
         except (msgspec.DecodeError, TypeError) as error:
             raise InvalidArgument(f"follow() takes the `address` of other ranks' watches: {error}") from None
         before = self._followed
@@ -203,7 +203,7 @@ class Watch:
 
 
 class _Followed:
-    def __init__(self, address: _Address) -> None:
+    def __init__(self, address: _WatchAddress) -> None:
         self.address = address
         self.missed = 0
         self.breaks = 0

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mithril_ckpt.bench.results import Comparison, Report
+from mithril_ckpt.bench.results import BenchReport, Comparison
 from mithril_ckpt.bench.tables import amount
 from mithril_ckpt.errors import InvalidArgument
 
@@ -24,7 +24,7 @@ def check_possible(path: Path) -> None:
         raise InvalidArgument("--chart needs matplotlib: pip install matplotlib")
 
 
-def draw(report: Report, path: Path) -> None:
+def draw(report: BenchReport, path: Path) -> None:
     from matplotlib.figure import Figure
     from matplotlib.patches import Patch
 

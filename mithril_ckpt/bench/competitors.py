@@ -17,14 +17,14 @@ from torch.utils._pytree import tree_leaves
 
 from mithril_ckpt.bench.limits import sync_path
 from mithril_ckpt.bench.savers import Saver
-from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 
 _WRITE_THREADS = 4
 _PATIENCE = timedelta(minutes=10)
 
 
-def is_installed(track: Track, package: str) -> bool:
+def is_installed(track: Timer, package: str) -> bool:
     try:
         import_module(package)
     except Exception as error:  # A broken install is as good as none.
@@ -35,7 +35,7 @@ def is_installed(track: Track, package: str) -> bool:
 
 
 class TorchSave(Saver):
-    def __init__(self, track: Track, work: Workload) -> None:
+    def __init__(self, track: Timer, work: Workload) -> None:
         super().__init__("torch.save + fsync", track, work)
 
     def save(self) -> None:
@@ -59,7 +59,7 @@ class TorchSave(Saver):
 class Dcp(Saver):
     """`dcp.save` and `dcp.load`, which reach storage sooner than `async_save` does."""
 
-    def __init__(self, track: Track, work: Workload, name: str = "DCP") -> None:
+    def __init__(self, track: Timer, work: Workload, name: str = "DCP") -> None:
         super().__init__(name, track, work)
 
     def writer(self) -> dcp.StorageWriter:
@@ -113,7 +113,7 @@ def reusable_stager(options: StagingOptions) -> DefaultStager:
 class AsyncDcp(Dcp):
     """`stager` is "default" (new buffers at each save), "reused", or "background" (reused, on a thread)."""
 
-    def __init__(self, track: Track, work: Workload, stager: str, *, writes: bool = False) -> None:
+    def __init__(self, track: Timer, work: Workload, stager: str, *, writes: bool = False) -> None:
         super().__init__(track, work, f"DCP, {stager} stager")
         on_gpu = work.device.type == "cuda"
         options = StagingOptions(on_gpu, False, stager == "background", on_gpu)
@@ -151,7 +151,7 @@ class AsyncDcp(Dcp):
 class TorchCheckpointing(Saver):
     """`staging` is "blocking", "background" or None, which writes from the state itself."""
 
-    def __init__(self, track: Track, work: Workload, staging: str | None, *, fsync: bool = True) -> None:
+    def __init__(self, track: Timer, work: Workload, staging: str | None, *, fsync: bool = True) -> None:
         super().__init__("torch_checkpointing" + (f", {staging} staging" if staging else ""), track, work)
         package: Any = import_module("torch_checkpointing")
         writing = package.CheckpointWriterConfig(barrier_config=None, write_to_temp_dir=False)
@@ -196,7 +196,7 @@ def _sync_written(written: Any) -> None:
         sync_path(path)
 
 
-def torchft_transfer(track: Track, state: Callable[[], object]) -> Callable[[], None]:
+def torchft_transfer(track: Timer, state: Callable[[], object]) -> Callable[[], None]:
     """From rank 0 into rank 1's tensors. Its HTTP transport is slower, and listens on every interface."""
     kind = import_module("torchft.checkpointing.pg_transport").PGTransport
     transport = kind(dist.group.WORLD, _PATIENCE, torch.device("cpu"), state)

@@ -7,7 +7,7 @@ from pathlib import Path
 from mithril_ckpt.bench.results import Comparison, Series
 from mithril_ckpt.bench.savers import Mithril
 from mithril_ckpt.bench.stalls import total_bytes
-from mithril_ckpt.bench.timing import Track
+from mithril_ckpt.bench.timing import Timer
 from mithril_ckpt.wire.local_agents import agents
 
 _SLOTS = 3
@@ -18,11 +18,11 @@ _FLAT_BYTES = 2_000_000
 _DURABLE_EVERY = 10
 
 
-def memory(track: Track) -> list[Comparison]:
+def memory(track: Timer) -> list[Comparison]:
     return [_held(track), _growth(track)]
 
 
-def _held(track: Track) -> Comparison:
+def _held(track: Timer) -> Comparison:
     work, before_bytes = track.workload(), _resident_bytes("self", "RssAnon")
     with Mithril(track, work, slots=_SLOTS) as ours:
         for step in range(_SLOTS, -1, -1):
@@ -45,7 +45,7 @@ def _held(track: Track) -> Comparison:
     return found
 
 
-def _growth(track: Track) -> Comparison:
+def _growth(track: Timer) -> Comparison:
     saves, settled = track.settings.saves, track.settings.saves // 5
     work = track.new_workload(track.settings.mix, track.settings.size_bytes // _LONG_RUN_SHRINKS_BY)
     usage = []

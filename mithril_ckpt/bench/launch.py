@@ -12,7 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from mithril_ckpt.bench.results import Outcome
+from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import Order
 from mithril_ckpt.errors import CheckpointError
 
@@ -20,7 +20,7 @@ _POLL_S = 0.1
 _LOG_TAIL_BYTES = 3000
 
 
-def launch(order: Order, *, own_sessions: bool = True) -> Generator[Outcome, None, None]:
+def launch(order: Order, *, own_sessions: bool = True) -> Generator[RowResult, None, None]:
     """Close the iterator to end the workers early. With `own_sessions`, their children end too."""
     meeting = Path(tempfile.mkdtemp(prefix="launch-", dir=order.folder))
     env = {
@@ -57,7 +57,7 @@ def launch(order: Order, *, own_sessions: bool = True) -> Generator[Outcome, Non
             if select.select([] if ended else [answers], [], [], _POLL_S)[0]:
                 data = os.read(answers, 1 << 16)
                 *lines, pending = (pending + data).split(b"\n")
-                yield from (msgspec.json.decode(line, type=Outcome) for line in lines)
+                yield from (msgspec.json.decode(line, type=RowResult) for line in lines)
                 ended = not data
             elif any(codes):
                 raise _failure(codes, meeting)

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from mithril_ckpt import _native
-from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, locate, make_plan
 from mithril_ckpt.tiers.tier import private_memory
@@ -113,7 +113,7 @@ class DirectFile:
         _in_threads(request, range(0, len(self._memory), _REQUEST_BYTES), _REQUESTS_AT_ONCE)
 
 
-def transfers(track: Track, work: Workload, streams: Sequence[int], stack: ExitStack) -> list[Lap]:
+def transfers(track: Timer, work: Workload, streams: Sequence[int], stack: ExitStack) -> list[Lap]:
     """The state from rank 0 into a buffer of rank 1, over plain sockets on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(_PATIENCE_S)

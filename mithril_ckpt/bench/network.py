@@ -10,13 +10,13 @@ from mithril_ckpt.bench import limits
 from mithril_ckpt.bench.competitors import is_installed, torchft_transfer
 from mithril_ckpt.bench.results import Comparison
 from mithril_ckpt.bench.savers import Mithril, require_tier
-from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 
 _TOKEN_BYTES = 4096
 
 
-def peer(track: Track) -> list[Comparison]:
+def peer(track: Timer) -> list[Comparison]:
     rank, cpu = track.rank, torch.device("cpu")
     whole = Workload(track.settings.mix, track.settings.size_bytes, cpu, 0, blank=rank == 1)
     work = Workload("small", _TOKEN_BYTES, cpu, rank) if rank else whole

@@ -5,7 +5,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from mithril_ckpt.bench.settings import Settings
+from mithril_ckpt.bench.settings import BenchSettings
 
 Role = Literal["mithril", "peer", "limit"]
 
@@ -67,7 +67,7 @@ class Comparison(Struct):
         self.checks.append(Check(label, value, target, unit, at_most, met))
 
 
-class Outcome(Struct):
+class RowResult(Struct):
     """Of one row."""
 
     row: str
@@ -76,10 +76,10 @@ class Outcome(Struct):
     seconds: float = 0.0
 
 
-class Report(Struct):
-    settings: Settings
+class BenchReport(Struct):
+    settings: BenchSettings
     machine: dict[str, str]
-    outcomes: list[Outcome] = []
+    outcomes: list[RowResult] = []
     seconds: float = 0.0
 
     def comparisons(self) -> list[Comparison]:

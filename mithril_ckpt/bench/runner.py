@@ -14,8 +14,8 @@ from typing import Any
 
 from mithril_ckpt import _native
 from mithril_ckpt.bench.launch import launch
-from mithril_ckpt.bench.results import Outcome
-from mithril_ckpt.bench.settings import LEAST_BYTES, ROWS, Order, Settings
+from mithril_ckpt.bench.results import RowResult
+from mithril_ckpt.bench.settings import LEAST_BYTES, ROWS, BenchSettings, Order
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from mithril_ckpt.storage.locations import canonical, open_store
 from mithril_ckpt.tiers.shared_memory import available_bytes
@@ -28,8 +28,11 @@ _SUGGESTED_SHARE = 0.9  # Of what fits now: less may be free when the command is
 
 
 def run(
-    settings: Settings, root: str, remote: str | None = None, storage_options: Mapping[str, Any] | None = None
-) -> Generator[Outcome, None, None]:
+    settings: BenchSettings,
+    root: str,
+    remote: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Generator[RowResult, None, None]:
     """Yields each row as it ends. `remote` is where the row of that name writes."""
     options, rows = dict(storage_options or {}), [row for row in ROWS if row in settings.rows]
     with ExitStack() as stack:
@@ -86,7 +89,7 @@ def _make_folder(root: str) -> str:
         ) from None
 
 
-def _check_room(settings: Settings, folder: str) -> None:
+def _check_room(settings: BenchSettings, folder: str) -> None:
     states, free_bytes, kind, what = min(
         (_MEMORY_STATES, available_bytes(), OutOfMemory, "memory"),
         (_DISK_STATES, shutil.disk_usage(folder).free, StorageError, f"space in {os.path.dirname(folder)}"),

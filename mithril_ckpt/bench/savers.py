@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from mithril_ckpt.bench.limits import sync_path
 from mithril_ckpt.bench.results import Role
-from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import CheckpointError
@@ -26,7 +26,7 @@ _RETENTION_PATIENCE_S = 60.0
 class Saver(ABC):
     role: Role = "peer"
 
-    def __init__(self, name: str, track: Track, work: Workload) -> None:
+    def __init__(self, name: str, track: Timer, work: Workload) -> None:
         self.name, self.track, self.work = name, track, work
         self.folder = track.folder / "".join(c if c.isalnum() else "-" for c in name)
         self.step = self.fingerprint = 0
@@ -107,7 +107,7 @@ class Mithril(Saver):
 
     role: Role = "mithril"
 
-    def __init__(self, track: Track, work: Workload, root: str | None = None, **options: Any) -> None:
+    def __init__(self, track: Timer, work: Workload, root: str | None = None, **options: Any) -> None:
         super().__init__("Mithril", track, work)
         self.root = root or str(self.folder)
         self.durable = False

@@ -12,7 +12,7 @@ GPT2_BYTES = 1_493_278_288  # GPT-2 small with its AdamW state.
 LEAST_BYTES = 100_000
 
 
-class Settings(Struct, frozen=True):
+class BenchSettings(Struct, frozen=True):
     """`size_bytes` is the state of all ranks together."""
 
     size_bytes: int = GPT2_BYTES
@@ -41,7 +41,7 @@ class Settings(Struct, frozen=True):
 class Order(Struct, frozen=True):
     """One launch of worker processes. It travels on their stdin, because it may hold credentials."""
 
-    settings: Settings
+    settings: BenchSettings
     tasks: tuple[str, ...]
     world: int
     folder: str

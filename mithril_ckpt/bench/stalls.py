@@ -6,21 +6,21 @@ from mithril_ckpt.bench import limits
 from mithril_ckpt.bench.competitors import AsyncDcp, TorchCheckpointing, is_installed
 from mithril_ckpt.bench.results import Comparison, Series
 from mithril_ckpt.bench.savers import Mithril, Saver
-from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 
 
-def total_bytes(track: Track, work: Workload) -> int:
+def total_bytes(track: Timer, work: Workload) -> int:
     return work.nbytes * track.order.world
 
 
-def describe(track: Track, work: Workload) -> str:
+def describe(track: Timer, work: Workload) -> str:
     nbytes = total_bytes(track, work)
     size = f"{nbytes / 1e9:.2f} GB" if nbytes >= 1e9 else f"{nbytes / 1e6:.3g} MB"
     return f"{size} in {len(work.tensors) * track.order.world:,} tensors"
 
 
-def snapshot(track: Track) -> list[Comparison]:
+def snapshot(track: Timer) -> list[Comparison]:
     work = track.workload()
     with ExitStack() as stack:
         ours = stack.enter_context(Mithril(track, work))
@@ -38,7 +38,7 @@ def snapshot(track: Track) -> list[Comparison]:
     return [found]
 
 
-def overlap(track: Track) -> list[Comparison]:
+def overlap(track: Timer) -> list[Comparison]:
     work = track.workload("gpt2")
     with ExitStack() as stack:
         ours = stack.enter_context(Mithril(track, work, overlap=True))
@@ -54,7 +54,7 @@ def overlap(track: Track) -> list[Comparison]:
     return [found]
 
 
-def _race_and_check(track: Track, ours: Mithril, others: list[Lap]) -> list[Series]:
+def _race_and_check(track: Timer, ours: Mithril, others: list[Lap]) -> list[Series]:
     series = track.race([ours.stalling(), *others], track.quick_rounds)
     track.time(ours.storing())
     track.time(ours.loading())

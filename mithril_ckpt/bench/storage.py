@@ -18,13 +18,13 @@ from mithril_ckpt.bench.limits import DirectFile
 from mithril_ckpt.bench.results import Comparison, Series
 from mithril_ckpt.bench.savers import Mithril, Saver
 from mithril_ckpt.bench.stalls import describe, total_bytes
-from mithril_ckpt.bench.timing import Track
+from mithril_ckpt.bench.timing import Timer
 from mithril_ckpt.bench.workloads import SMALL_BYTES, Workload
 
 _SMALL_TENSORS = 20_000
 
 
-def disk(track: Track) -> list[Comparison]:
+def disk(track: Timer) -> list[Comparison]:
     work, path = track.workload(), track.folder / f"direct-{track.rank}"
     bare = [DirectFile(path, work)] if DirectFile.is_possible(path) else []
     if not bare:
@@ -49,7 +49,7 @@ def disk(track: Track) -> list[Comparison]:
     return [stored, loaded]
 
 
-def restore(track: Track) -> list[Comparison]:
+def restore(track: Timer) -> list[Comparison]:
     work = track.workload()
     with ExitStack() as stack:
         savers = [stack.enter_context(Mithril(track, work)), *_peers(track, work, stack)]
@@ -75,7 +75,7 @@ def restore(track: Track) -> list[Comparison]:
     return found
 
 
-def _in_new_processes(track: Track, fingerprint: int) -> list[Series]:
+def _in_new_processes(track: Timer, fingerprint: int) -> list[Series]:
     """Empty except on rank 0, which launches a whole new set of ranks."""
     details = {"folder": str(track.folder), "fingerprints": track.gather(fingerprint)[0]}
     order = replace(track.order, tasks=("restore anew",), details=details)
@@ -91,7 +91,7 @@ def _in_new_processes(track: Track, fingerprint: int) -> list[Series]:
     ]
 
 
-def restore_anew(track: Track) -> list[Comparison]:
+def restore_anew(track: Timer) -> list[Comparison]:
     """Runs in the new processes. Like a model just built, the state is allocated and has been written to."""
     work = track.new_workload(track.settings.mix, track.settings.size_bytes, blank=True)
     own_folder, track.folder = track.folder, Path(track.order.details["folder"])
@@ -105,7 +105,7 @@ def restore_anew(track: Track) -> list[Comparison]:
     return [Comparison("restore-anew", "", series)]
 
 
-def small(track: Track) -> list[Comparison]:
+def small(track: Timer) -> list[Comparison]:
     work = track.new_workload("small", min(track.settings.size_bytes, _SMALL_TENSORS * SMALL_BYTES))
     with Mithril(track, work) as ours, AsyncDcp(track, work, "reused") as staged, Dcp(track, work) as theirs:
         lap = staged.stalling()
@@ -128,7 +128,7 @@ def small(track: Track) -> list[Comparison]:
     return found
 
 
-def remote(track: Track) -> list[Comparison]:
+def remote(track: Timer) -> list[Comparison]:
     order = track.order
     if order.remote is None:
         track.skipped.append("no --remote was given")
@@ -151,7 +151,7 @@ def remote(track: Track) -> list[Comparison]:
     return found
 
 
-def _peers(track: Track, work: Workload, stack: ExitStack) -> list[Saver]:
+def _peers(track: Timer, work: Workload, stack: ExitStack) -> list[Saver]:
     peers = [Dcp(track, work), TorchSave(track, work)]
     if is_installed(track, "torch_checkpointing"):
         peers.append(TorchCheckpointing(track, work, None))

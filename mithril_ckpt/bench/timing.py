@@ -40,7 +40,7 @@ class Lap:
         return replace(self, rounds=rounds, warms_up=False)
 
 
-class Track:
+class Timer:
     def __init__(self, order: Order, rank: int) -> None:
         self.order, self.settings, self.rank = order, order.settings, rank
         self.threads = default_threads()

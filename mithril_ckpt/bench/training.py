@@ -9,14 +9,14 @@ import torch
 from mithril_ckpt.bench.competitors import AsyncDcp, TorchCheckpointing, is_installed
 from mithril_ckpt.bench.results import Comparison
 from mithril_ckpt.bench.savers import Mithril, Saver
-from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 
 _STEPS = 3
 _TOKENS = {"cpu": 64, "cuda": 8192}
 
 
-def training(track: Track) -> list[Comparison]:
+def training(track: Timer) -> list[Comparison]:
     work = track.workload("gpt2")
     with ExitStack() as stack:
         ours = stack.enter_context(Mithril(track, work, overlap=True, slots=3))

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from mithril_ckpt.bench import footprint, network, stalls, storage, training
-from mithril_ckpt.bench.results import Outcome
+from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import Order
-from mithril_ckpt.bench.timing import Track
+from mithril_ckpt.bench.timing import Timer
 from mithril_ckpt.errors import CheckpointError
 
 _TASKS = {
@@ -47,7 +47,7 @@ def main(rank: int, meeting: str) -> None:
     # Alone, DCP is faster without a process group.
     if order.world > 1:
         dist.init_process_group("gloo", store=store, rank=rank, world_size=order.world)
-    track = Track(order, rank)
+    track = Timer(order, rank)
     torch.set_num_threads(track.threads)
     for task in order.tasks:
         started_s = time.monotonic()
@@ -57,7 +57,7 @@ def main(rank: int, meeting: str) -> None:
         track.meet()
         if rank == 0:
             shutil.rmtree(track.folder)
-            outcome = Outcome(task, comparisons, track.skipped, time.monotonic() - started_s)
+            outcome = RowResult(task, comparisons, track.skipped, time.monotonic() - started_s)
             answers.write(msgspec.json.encode(outcome) + b"\n")
             answers.flush()
     if order.world > 1:

@@ -11,8 +11,8 @@ import msgspec
 import typer
 
 from mithril_ckpt.bench import chart, runner, tables
-from mithril_ckpt.bench.results import Outcome, Report
-from mithril_ckpt.bench.settings import GPT2_BYTES, ROWS, Settings
+from mithril_ckpt.bench.results import BenchReport, RowResult
+from mithril_ckpt.bench.settings import GPT2_BYTES, ROWS, BenchSettings
 from mithril_ckpt.cli.arguments import StorageOptions, parse_size, parse_storage_options
 from mithril_ckpt.cli.output import print_table, say
 from mithril_ckpt.cli.signals import stopping_cleanly
@@ -48,7 +48,7 @@ def bench(
     """Time saves and restores beside other checkpointers and this machine's bare limits."""
     chosen = tuple(row.strip() for row in rows.split(","))
     size_bytes = GPT2_BYTES if size is None else parse_size(size, "--size")
-    settings = Settings(size_bytes, mix, ranks, device, chosen, repeats, saves)
+    settings = BenchSettings(size_bytes, mix, ranks, device, chosen, repeats, saves)
     for path in filter(None, (json_file, chart_file)):
         if path.is_dir() or not os.access(path if path.exists() else f"{path.parent}/", os.W_OK):
             raise InvalidArgument(
@@ -57,7 +57,7 @@ def bench(
     if chart_file:
         chart.check_possible(chart_file)
     options = parse_storage_options(storage_options)
-    report, started_s = Report(settings, runner.describe_machine()), time.monotonic()
+    report, started_s = BenchReport(settings, runner.describe_machine()), time.monotonic()
     say(", ".join(f"{name}: {value}" for name, value in report.machine.items()))
     with stopping_cleanly(), closing(runner.run(settings, root, remote, options)) as outcomes:
         for outcome in outcomes:
@@ -72,7 +72,7 @@ def bench(
     print(f"\n{sum(check.met for check in checks)} of {len(checks)} targets met, in {report.seconds:.0f} s.")
 
 
-def print_outcome(outcome: Outcome) -> None:
+def print_outcome(outcome: RowResult) -> None:
     for comparison in outcome.comparisons:
         print(f"\n{comparison.title}")
         headings, *rows = tables.table(comparison)

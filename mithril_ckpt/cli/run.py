@@ -26,12 +26,12 @@ def run(
     ] = 3,
 ) -> None:
     """Run a script that uses ReplicaGroup, with each replica and spare as a node of its own."""
-    from mithril_ckpt.recovery.launcher import Launcher, Layout, spawner
+    from mithril_ckpt.recovery.launcher import GroupShape, Launcher, spawner
 
     logging.basicConfig(format="mithril run: %(message)s")
     raise_descriptor_limit()  # This process serves the store.
     spawn = spawner([sys.executable, "-u", "--", str(script), *(args or [])])
-    layout = Layout(replicas, spares, ranks_per_replica)
+    layout = GroupShape(replicas, spares, ranks_per_replica)
     launcher = Launcher(spawn, layout, refill=refill, max_restarts=max_restarts)
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:

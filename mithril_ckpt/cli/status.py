@@ -17,7 +17,7 @@ from mithril_ckpt.cli.arguments import (
 from mithril_ckpt.cli.output import counted, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from mithril_ckpt.admin.status import Status
+    from mithril_ckpt.admin.status import RunStatus
 
 _LOSSES = {"process": "a process", "node": "a node", "cluster": "the cluster"}
 
@@ -41,7 +41,7 @@ def status(
         _show(found)
 
 
-def _show(found: "Status") -> None:
+def _show(found: "RunStatus") -> None:
     at = "" if found.step is None else f" at step {found.step:,}"
     state = "in an unknown state" if found.state == "unknown" else found.state
     say(f"{found.root}: {state}{at}" + (f" ({found.detail})" if found.detail else ""))

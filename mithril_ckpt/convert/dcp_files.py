@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.convert.per_rank import NOTE, note_of
-from mithril_ckpt.convert.selection import Selection, in_order
+from mithril_ckpt.convert.selection import ExportSelection, in_order
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.restore.saved_state import SavedTensor
@@ -25,7 +25,7 @@ from mithril_ckpt.state.tensors import order_of
 class _LazyPlanner(dcp.DefaultSavePlanner):
     """Plans with tensors that have a shape but no bytes, and reads each when the writer comes to it."""
 
-    def __init__(self, selection: Selection) -> None:
+    def __init__(self, selection: ExportSelection) -> None:
         super().__init__()
         self._selection = selection
         self._unread: dict[int, tuple[torch.Tensor, SavedTensor]] = {}
@@ -90,7 +90,7 @@ def _in_one_process() -> Iterator[None]:
             ) from None
 
 
-def write_dcp(selection: Selection, folder: Path) -> None:
+def write_dcp(selection: ExportSelection, folder: Path) -> None:
     planner = _LazyPlanner(selection)
     state = selection.tree(planner.stand_in)
     if not isinstance(state, dict):

@@ -14,8 +14,8 @@ from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.importing import HARMLESS
 from mithril_ckpt.convert.open_step import OpenStep, name_of, nbytes_of
 from mithril_ckpt.convert.per_rank import NOTE, note_of
-from mithril_ckpt.convert.selection import Selection
-from mithril_ckpt.convert.zarr_layout import Layout
+from mithril_ckpt.convert.selection import ExportSelection
+from mithril_ckpt.convert.zarr_layout import ZarrLayout
 from mithril_ckpt.errors import InvalidArgument, StorageError, UnsupportedState, warn
 from mithril_ckpt.format.tree import show
 from mithril_ckpt.restore.saved_state import SavedTensor
@@ -45,7 +45,7 @@ def export(
         require("safetensors", "an export to safetensors")
         if key is None and "model" in step.keys():  # noqa: SIM118
             key = "model"
-    selection = Selection(step, () if key is None else step.resolve(key), dtype)
+    selection = ExportSelection(step, () if key is None else step.resolve(key), dtype)
     if not selection.tensors and kind in ("safetensors", "zarr"):
         what = step.snapshot if key is None else f"the key {key!r}"
         raise InvalidArgument(f"{what} has no tensors, and {kind} holds nothing else. Use --format torch.")
@@ -68,7 +68,7 @@ def export(
     return Exported(key, len(written), total_bytes)
 
 
-def _write_safetensors(selection: Selection, draft: Path, max_shard_bytes: int | None) -> None:
+def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes: int | None) -> None:
     """The library writes a file from whole tensors, so one shard is in memory at a time."""
     from safetensors import SafetensorError
     from safetensors.torch import save_file
@@ -134,9 +134,9 @@ def _shards(tensors: list[SavedTensor], max_bytes: int | None) -> list[list[Save
     return shards
 
 
-def _write_zarr(selection: Selection, draft: Path) -> None:
+def _write_zarr(selection: ExportSelection, draft: Path) -> None:
     members = [(selection.relative(tensor), tensor) for tensor in selection.tensors]
-    layout = Layout(selection.step.snapshot, members, selection.box)
+    layout = ZarrLayout(selection.step.snapshot, members, selection.box)
     for key in layout.walk():
         data = layout.get(key)
         assert data is not None
@@ -145,7 +145,7 @@ def _write_zarr(selection: Selection, draft: Path) -> None:
             file.write(data)
 
 
-def _write_torch(selection: Selection, draft: Path) -> None:
+def _write_torch(selection: ExportSelection, draft: Path) -> None:
     owners, by_path = selection.owners(), {tensor.path: tensor for tensor in selection.tensors}
     read_once = cache(selection.strided)
     state = selection.tree(lambda tensor: read_once(by_path[owners[tensor.path]]), keep_torchao=True)

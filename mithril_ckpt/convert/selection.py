@@ -19,7 +19,7 @@ from mithril_ckpt.format.tree import TENSOR, WRAPPERS, Path, show, tag_of
 from mithril_ckpt.restore.byte_runs import Runs
 from mithril_ckpt.restore.planning.deferred import Mode, resolve
 from mithril_ckpt.restore.planning.live_values import key_for
-from mithril_ckpt.restore.planning.plan import Plan
+from mithril_ckpt.restore.planning.plan import RestorePlan
 from mithril_ckpt.restore.planning.saved_items import Item, Items
 from mithril_ckpt.restore.planning.values import Values
 from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
@@ -33,7 +33,7 @@ _SLAB_BYTES = 64 << 20
 _NAMESPACES = {name_of(kind): kind for kind in (argparse.Namespace, SimpleNamespace)}
 
 
-class Selection:
+class ExportSelection:
     """`tensors` have the dtypes that they are exported in. `progress` is told of each read's bytes."""
 
     def __init__(self, step: OpenStep, prefix: Path, dtype: str | None) -> None:
@@ -112,7 +112,7 @@ class Selection:
             for part in self._prefix[:1] or items.all_keys()
             if (item := items.top(part))
         }
-        plan = Plan(values, lambda: {key: resolve(value) for key, value in planned.items()})
+        plan = RestorePlan(values, lambda: {key: resolve(value) for key, value in planned.items()})
         self._read(plan.targets, plan.reads)
         tree = plan.finish()
         codecs = [path for path, (tag, _) in self._classes.items() if tag == "codec"]

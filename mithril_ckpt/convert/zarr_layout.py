@@ -94,7 +94,7 @@ def _group(members: list[tuple[Path, SavedTensor]]) -> _Group:
     return group
 
 
-class Layout:
+class ZarrLayout:
     """`members` gives each tensor's path in the hierarchy, and `read` the bytes of a box of it."""
 
     def __init__(self, snapshot: SnapshotId, members: list[tuple[Path, SavedTensor]], read: Read) -> None:

@@ -56,7 +56,7 @@ def _run(folder: Path, kill_at: int) -> Events:
 
     folder.mkdir()
     launcher.logger.setLevel(logging.ERROR)  # The timeline says the same.
-    layout = launcher.Layout(_REPLICAS, spares=1 if kill_at else 0)
+    layout = launcher.GroupShape(_REPLICAS, spares=1 if kill_at else 0)
     job = launcher.Launcher(lambda env: _Rank(env, folder, kill_at), layout, refill=False, max_restarts=0)
     if code := job.run():
         raise CheckpointError(f"the demo's replicas ended with status {code}; their errors are above")

@@ -25,7 +25,7 @@ from mithril_ckpt.integrations.lightning_hooks import replaced
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.state.markers import PerRank
-from mithril_ckpt.state.modules import Survey, metadata_of
+from mithril_ckpt.state.modules import ModuleSurvey, metadata_of
 from mithril_ckpt.state.tensors import PLAIN, is_dtensor
 
 _HOOKS = ("on_save_checkpoint", "on_load_checkpoint", "on_fit_start")
@@ -148,7 +148,7 @@ class Checkpoints:
             any(is_overridden(hook, each, Callback) for each in others for hook in _HOOKS)
             or any(is_overridden(hook, module, LightningModule) for hook in _HOOKS)
             or not module.strict_loading
-            or not Survey(module).loads_plainly
+            or not ModuleSurvey(module).loads_plainly
         )
 
     def _begin(self, saved: dict[str, Any], weights: Mapping[str, Any]) -> dict[str, Any]:
@@ -259,7 +259,7 @@ class _Weights:
 
     def state_dict(self) -> dict[str, Any]:
         """Copies of the tensors that a restore could not make by itself."""
-        canonical = Survey(self._module).canonical
+        canonical = ModuleSurvey(self._module).canonical
         return {
             canonical(key): value.clone()
             for key, value in self._module.state_dict().items()
@@ -273,7 +273,7 @@ class _Weights:
 
 def _under_live_names(weights: Mapping[str, Any], module: LightningModule) -> Mapping[str, Any]:
     """A step's keys lack what `torch.compile` and other wrappers add."""
-    canonical, live = Survey(module).canonical, module.state_dict()
+    canonical, live = ModuleSurvey(module).canonical, module.state_dict()
 
     def renamed(saved: Mapping[str, Any], like: Mapping[str, Any]) -> OrderedDict[str, Any]:
         names = {canonical(key): key for key in like}

@@ -61,7 +61,7 @@ _HUGE_PAGE_BYTES = 2 << 20
 _libc = ctypes.CDLL(None)
 
 
-class _Address(msgspec.Struct):
+class _SenderAddress(msgspec.Struct):
     node: m.Node
     secret: str
 
@@ -99,7 +99,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         except OSError as error:
             raise InvalidArgument(f"Cannot listen on {host}: {error}. Set MITHRIL_HOST.") from None
         node = m.Node(socket.gethostname(), host=host, port=self._listener.getsockname()[1])
-        self._address = _Address(node, secrets.token_hex(32))
+        self._address = _SenderAddress(node, secrets.token_hex(32))
         self._acceptor = background("mithril transport", self._accept)
 
     def metadata(self) -> str:
@@ -132,7 +132,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> Any:
         """Waits up to `timeout` for the sender to offer exactly `step`."""
         try:
-            address = msgspec.json.decode(metadata, type=_Address)
+            address = msgspec.json.decode(metadata, type=_SenderAddress)
         except msgspec.DecodeError:
             raise InvalidArgument(f"Replica {src_rank} uses another transport. Give all the same.") from None
         timeout_s = wait_seconds(timeout, "timeout")

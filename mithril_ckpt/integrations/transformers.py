@@ -24,7 +24,7 @@ from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.state.markers import RNG, PerRank
-from mithril_ckpt.state.modules import Survey
+from mithril_ckpt.state.modules import ModuleSurvey
 from mithril_ckpt.state.walk import is_stateful
 
 __all__ = ["MithrilTrainer"]
@@ -287,7 +287,7 @@ class MithrilTrainer(Trainer):
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         if resume_from_checkpoint != self._stand_in:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
-        elif model is None and not Survey(self.model).loads_plainly:
+        elif model is None and not ModuleSurvey(self.model).loads_plainly:
             # Its load hooks may add parameters, which the optimizer and DDP are about to be built from.
             with suppress(StateMismatch):  # The next restore is the judge.
                 self._checkpointer.restore({"model": self.model, "trainer": OWN_OR_FIRST}, self._resume_from)

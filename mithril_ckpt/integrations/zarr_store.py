@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterable
 from zarr.abc.store import ByteRequest, OffsetByteRequest, RangeByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from mithril_ckpt.convert.zarr_layout import Layout
+from mithril_ckpt.convert.zarr_layout import ZarrLayout
 
 
 class StepStore(Store):
@@ -17,7 +17,7 @@ class StepStore(Store):
     supports_deletes = False
     supports_listing = True
 
-    def __init__(self, layout: Layout, name: str) -> None:
+    def __init__(self, layout: ZarrLayout, name: str) -> None:
         super().__init__(read_only=True)
         self._layout, self._name = layout, name
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from mithril_ckpt.convert.contents import Contents, is_under_any, warn_of, whole_tensors
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.open_step import OpenStep, with_snapshot
-from mithril_ckpt.convert.zarr_layout import Layout
+from mithril_ckpt.convert.zarr_layout import ZarrLayout
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, wait_seconds
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
@@ -46,6 +46,6 @@ def open_zarr(
         private = contents.private()
         paths = (tensor.path for tensor in tensors if is_under_any(tensor.path, private))
         warn_of(paths, "differed between ranks or are per rank, and only the lowest rank's is shown")
-    layout = Layout(opened.snapshot, [(tensor.path, tensor) for tensor in tensors], opened.read)
+    layout = ZarrLayout(opened.snapshot, [(tensor.path, tensor) for tensor in tensors], opened.read)
     store = StepStore(layout, f"{opened.snapshot} of {source.where}")
     return zarr.open_group(store, mode="r", zarr_format=3, use_consolidated=False)

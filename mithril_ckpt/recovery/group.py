@@ -16,11 +16,11 @@ from mithril_ckpt.recovery import private_state
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed, device_for
 from mithril_ckpt.recovery.drift import Drift
 from mithril_ckpt.recovery.incarnation import Incarnation
-from mithril_ckpt.recovery.private_backups import ABSENT_KEY, Custody
+from mithril_ckpt.recovery.private_backups import ABSENT_KEY, PrivateBackups
 from mithril_ckpt.recovery.private_state import State
 from mithril_ckpt.recovery.regroup import Regroup
 from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import Ending, Stage, View
+from mithril_ckpt.recovery.rules.membership import GroupEnding, Stage, View
 from mithril_ckpt.recovery.rules.progress import Activity
 from mithril_ckpt.recovery.settings import check_nccl_environment, read_settings
 from mithril_ckpt.recovery.trained import trained_in
@@ -135,7 +135,7 @@ class ReplicaGroup:
                 self._monitor.wait(lambda: True)
                 if self._monitor.view.generation != self._view.generation:
                     return False
-                self._custody.propose(self._step + 1)
+                self._backups.propose(self._step + 1)
                 self._exchanges[-1].average(parameters)
         except Interrupted:
             return False
@@ -187,8 +187,8 @@ class ReplicaGroup:
         ckpt, state, settings = self._ckpt, self._state, self._settings
         self._incarnation = Incarnation(ckpt, settings, device_for(self._trained.parameters))
         self._monitor = self._incarnation.monitor
-        self._custody = Custody(state, self._monitor, self._incarnation.me)
-        self._regroup = Regroup(ckpt, state, settings, self._incarnation, self._custody)
+        self._backups = PrivateBackups(state, self._monitor, self._incarnation.me)
+        self._regroup = Regroup(ckpt, state, settings, self._incarnation, self._backups)
         self._drift = Drift(self._monitor, self._incarnation.me)
         try:
             self._regroup.prepare()
@@ -261,16 +261,16 @@ class ReplicaGroup:
         """Whether the next step belongs to the same generation."""
         committed, self._phase = self._phase == "committed", "between"
         if not committed:
-            self._custody.rewind()
+            self._backups.rewind()
             return False
         self._step += 1
-        self._custody.conclude(self._step)
+        self._backups.conclude(self._step)
         self._drift.after(self._step, self._view, self._trained.shared)
         if save and not self._incarnation.warm:
             self._regroup.warm_up(self._view)
         self._incarnation.warm = True
         if self._ckpt.stats()["saves"] != self._saves:  # The loop has saved this step itself.
-            if ABSENT_KEY in self._custody.to_save():
+            if ABSENT_KEY in self._backups.to_save():
                 warn(
                     f"the loop saved step {self._step} without the private state of the absent replicas, so "
                     "a restart from it gives them another's. Leave saving to the group's save_every."
@@ -285,9 +285,9 @@ class ReplicaGroup:
 
     def _finish(self) -> None:
         # The signal may have gone to another replica, which need not get this far.
-        signalled = self._ckpt.stats()["stop_signals"] or self._ckpt._timekeeper.preempted
-        early = Ending.SIGNAL if signalled else Ending.BREAK
-        ending = early if self._step < self._total else Ending.TOTAL
+        signalled = self._ckpt.stats()["stop_signals"] or self._ckpt._reporter.preempted
+        early = GroupEnding.SIGNAL if signalled else GroupEnding.BREAK
+        ending = early if self._step < self._total else GroupEnding.TOTAL
         self._monitor.propose(lambda view: membership.finish(view, self._incarnation.name, ending))
 
     def _trainable(self, modules: tuple[torch.nn.Module, ...]) -> list[torch.Tensor]:

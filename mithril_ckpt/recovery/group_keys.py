@@ -23,7 +23,7 @@ from torch.distributed import DistError, DistStoreError, Store
 
 from mithril_ckpt.errors import Damaged, GroupStopped, UnsupportedFormat
 from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import Policy, Stage, View
+from mithril_ckpt.recovery.rules.membership import GroupPolicy, Stage, View
 from mithril_ckpt.recovery.rules.progress import Pulse, RankId
 from mithril_ckpt.recovery.store import LEAST_SILENCE_S, GroupStore
 
@@ -47,7 +47,7 @@ def _decode(record: bytes) -> View:
         raise Damaged(f"The group's record in the store is malformed ({error}). Restart the store.") from None
 
 
-class Board:
+class GroupKeys:
     """One connection to the store, for one thread."""
 
     def __init__(self, store: Store, attempt: int = 0, timeout_s: float = LEAST_SILENCE_S) -> None:
@@ -65,7 +65,7 @@ class Board:
     def read(self) -> View:
         return self._remember(self._store.get("view"))
 
-    def begin(self, policy: Policy) -> View:
+    def begin(self, policy: GroupPolicy) -> View:
         while True:
             old = self.peek()
             new = membership.begin(old, policy, requeues=not self._store.check(["once"]))
@@ -114,7 +114,7 @@ class Board:
         """The first caller's word stands, through all attempts."""
         return int(self._store.compare_set("origin", "", str(epoch)))
 
-    def succeed(self, earlier: "Board") -> None:
+    def succeed(self, earlier: "GroupKeys") -> None:
         """Make this new store serve the same job as an earlier one."""
         if origin := earlier._store.peek("origin"):
             self.origin(int(origin))

@@ -13,13 +13,13 @@ import torch.distributed as dist
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.recovery import store
-from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.log_records import report
 from mithril_ckpt.recovery.monitor import Monitor
 from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import Fault, Stage, View
+from mithril_ckpt.recovery.rules.membership import GroupFault, Stage, View
 from mithril_ckpt.recovery.rules.progress import Activity, Pulse
-from mithril_ckpt.recovery.settings import Settings
+from mithril_ckpt.recovery.settings import GroupSettings
 
 # Each rank watches the same rank of the next two incarnations in a ring, so the cost is flat in the job's
 # size. When more than two neighbours fail together, the ring closes over each and reaches the next.
@@ -28,7 +28,7 @@ _NAME_BYTES = 512
 
 
 class Incarnation:
-    def __init__(self, ckpt: Checkpointer, settings: Settings, device: torch.device) -> None:
+    def __init__(self, ckpt: Checkpointer, settings: GroupSettings, device: torch.device) -> None:
         self._ckpt, self._settings, self._device = ckpt, settings, device
         self._marks, self._activity = 0, Activity.WORKING
         self._following: list[str] = []
@@ -53,7 +53,7 @@ class Incarnation:
     def enrol(self) -> None:
         """Offer this incarnation to the group. Call it when this rank is ready to be restored into."""
 
-        def introduce(board: Board) -> None:
+        def introduce(board: GroupKeys) -> None:
             board.publish(self.me, "watch", self._watch.address)
             board.beat(self.me, self.pulse(0))
             board.read()  # Writes are not acknowledged; a read shows that they have landed.
@@ -109,7 +109,7 @@ class Incarnation:
         collectives = world._get_sequence_number_for_group() if world is not None else 0  # type: ignore[attr-defined]
         return Pulse(beats, self._marks, self._activity, collectives, self.warm)
 
-    def changed(self, old: View, new: View, board: Board) -> None:
+    def changed(self, old: View, new: View, board: GroupKeys) -> None:
         if (old.seats, old.spares, old.stage) == (new.seats, new.spares, new.stage):
             return
         names = new.names
@@ -126,7 +126,7 @@ class Incarnation:
             self._following = following
             self._watch.follow(dict(zip(following, addresses, strict=True)))
 
-    def fenced(self, fault: Fault, view: View) -> None:
+    def fenced(self, fault: GroupFault, view: View) -> None:
         who = "an idle spare" if fault.replica is None else f"replica {fault.replica}"
         fields: dict[str, Any] = {"replica": fault.replica, "incarnation": fault.name, "step": view.step}
         message = f"Rank {fault.rank} of {who} {fault.cause}."
@@ -145,12 +145,12 @@ class Incarnation:
     def _lost(self, name: str, cause: str) -> None:
         self.monitor.accuse(name, self._settings.rank, cause)
 
-    def _connect(self, attempt: int = 0) -> Board:
+    def _connect(self, attempt: int = 0) -> GroupKeys:
         settings = self._settings
         connection = store.connect(settings.store, settings.spare_timeout_s)
-        return Board(connection, attempt, max(settings.stuck_after_s, store.LEAST_SILENCE_S))
+        return GroupKeys(connection, attempt, max(settings.stuck_after_s, store.LEAST_SILENCE_S))
 
-    def _agree_on_name(self, board: Board) -> tuple[str, int]:
+    def _agree_on_name(self, board: GroupKeys) -> tuple[str, int]:
         line = b""
         if self._settings.rank == 0:
             node = (os.environ.get("MITHRIL_NODE") or socket.gethostname())[:100]

@@ -17,7 +17,7 @@ import torch
 from torch.distributed import TCPStore
 
 from mithril_ckpt.recovery import store
-from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.rules.membership import Stage, View
 from mithril_ckpt.recovery.settings import NCCL_ENVIRONMENT
 
@@ -45,7 +45,7 @@ def spawner(command: Sequence[str]) -> Spawn:
 
 
 @dataclass(frozen=True)
-class Layout:
+class GroupShape:
     replicas: int
     spares: int = 0
     ranks: int = 1
@@ -56,7 +56,7 @@ class Layout:
 
 
 @dataclass
-class Incarnation:
+class LaunchedReplica:
     node: str
     ranks: list[Process]
     # What torchrun would provide: the store at which the ranks set up their own process group.
@@ -85,8 +85,10 @@ class Incarnation:
 
 
 class Launcher:
-    def __init__(self, spawn: Spawn, layout: Layout, *, refill: bool = True, max_restarts: int = 3) -> None:
-        self.running: dict[int, Incarnation] = {}
+    def __init__(
+        self, spawn: Spawn, layout: GroupShape, *, refill: bool = True, max_restarts: int = 3
+    ) -> None:
+        self.running: dict[int, LaunchedReplica] = {}
         self.view: View | None = None
         self._spawn = spawn
         self._layout = layout
@@ -123,11 +125,11 @@ class Launcher:
             self._restarts += 1
             logger.warning("Restarting from the newest checkpoint: %s.", outcome)
             earlier, server = server, store.serve()
-            Board(server).succeed(Board(earlier))
+            GroupKeys(server).succeed(GroupKeys(earlier))
 
     def _attempt(self, server: TCPStore) -> int | str:
         """The job's exit code, or the reason to restart it."""
-        board, self._address, self._crashes, worst = Board(server), store.address_of(server), 0, 0
+        board, self._address, self._crashes, worst = GroupKeys(server), store.address_of(server), 0, 0
         board.refuse_requeues()  # A spare that is still starting when the job ends is no new job.
         for index in range(self._layout.nodes):
             self._launch(index)
@@ -182,7 +184,7 @@ class Launcher:
             logger.warning("SIGUSR1 will be passed on once the training loop has called should_stop().")
         self._preempting = self._deferred = not ready
 
-    def _replace(self, index: int, gone: Incarnation, code: int) -> bool:
+    def _replace(self, index: int, gone: LaunchedReplica, code: int) -> bool:
         self._crashes += 1
         if self._crashes > 2 * self._layout.nodes:
             return False
@@ -213,7 +215,7 @@ class Launcher:
         }
         if self._devices:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices[index * ranks : (index + 1) * ranks])
-        self.running[index] = incarnation = Incarnation(node, [], rendezvous)
+        self.running[index] = incarnation = LaunchedReplica(node, [], rendezvous)
         for rank in map(str, range(ranks)):
             incarnation.ranks.append(self._spawn({**env, "RANK": rank, "LOCAL_RANK": rank}))
 
@@ -257,7 +259,7 @@ def _send(kill: Callable[[int, int], None], pids: list[int], number: int) -> Non
             kill(pid, number)
 
 
-def _devices(layout: Layout) -> list[str]:
+def _devices(layout: GroupShape) -> list[str]:
     """The GPUs to deal out to the nodes, if there are enough."""
     count = torch.cuda.device_count()
     if 0 < count < layout.nodes * layout.ranks:

@@ -17,9 +17,9 @@ from contextlib import nullcontext
 from typing import Any, Protocol, TypeVar
 
 from mithril_ckpt.errors import CheckpointError, Fenced, GroupStopped
-from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import Fault, Stage, View
+from mithril_ckpt.recovery.rules.membership import GroupFault, Stage, View
 from mithril_ckpt.recovery.rules.progress import Judge, Pulse, RankId
 from mithril_ckpt.world import sigterm
 
@@ -36,10 +36,10 @@ class Observer(Protocol):
 
     def pulse(self, beats: int) -> Pulse: ...
 
-    def changed(self, old: View, new: View, board: Board) -> None:
+    def changed(self, old: View, new: View, board: GroupKeys) -> None:
         """Runs before the training thread can see `new`."""
 
-    def fenced(self, fault: Fault, view: View) -> None:
+    def fenced(self, fault: GroupFault, view: View) -> None:
         """This rank's accusation was the one that counted."""
 
 
@@ -52,7 +52,7 @@ class Monitor:
         self._tick_s = min(1.0, stuck_after_s / 10)
         self._changed = threading.Condition()
         self._adopting = threading.Lock()
-        self._errands: queue.SimpleQueue[tuple[Callable[[Board], Any], Future[Any]] | None]
+        self._errands: queue.SimpleQueue[tuple[Callable[[GroupKeys], Any], Future[Any]] | None]
         self._errands = queue.SimpleQueue()
         self._threads: list[threading.Thread] = []
         self._error: CheckpointError | None = None
@@ -61,7 +61,7 @@ class Monitor:
         self._admitted = False
         self._closed = threading.Event()
 
-    def start(self, clerk: Board, listener: Board) -> None:
+    def start(self, clerk: GroupKeys, listener: GroupKeys) -> None:
         for work, board in ((self._clerk, clerk), (self._listen, listener)):
             thread = threading.Thread(
                 target=self._guard, args=(work, board), name="mithril-group", daemon=True
@@ -98,13 +98,13 @@ class Monitor:
         self.wait(lambda: future.done() or generation not in (None, self.view.generation))
         return future.done()
 
-    def post(self, errand: Callable[[Board], _T]) -> Future[_T]:
+    def post(self, errand: Callable[[GroupKeys], _T]) -> Future[_T]:
         """Run an errand on the clerk, after those posted before it."""
         future: Future[_T] = Future()
         self._errands.put((errand, future))
         return future
 
-    def call(self, errand: Callable[[Board], _T]) -> _T:
+    def call(self, errand: Callable[[GroupKeys], _T]) -> _T:
         future = self.post(errand)
         self.wait_for(future)
         return future.result()
@@ -115,7 +115,7 @@ class Monitor:
     def vote(self, opening: View, round: int, stage: Stage, found: int | None = None) -> bool:
         """Vote in a round of the generation that `opening` opened, and obey the outcome."""
 
-        def cast(board: Board) -> None:
+        def cast(board: GroupKeys) -> None:
             if (view := board.vote(opening.generation, round, opening.voters, stage, found)) is not None:
                 self._adopt(view, board)
 
@@ -128,7 +128,7 @@ class Monitor:
 
     def accuse(self, name: str, rank: int, cause: str) -> Future[None]:
         """Fence an incarnation. Any thread may call this."""
-        fault = Fault(name, rank, cause, time.time())
+        fault = GroupFault(name, rank, cause, time.time())
         return self.post(lambda board: self._fence(fault, board))
 
     def close(self) -> None:
@@ -139,14 +139,14 @@ class Monitor:
             # A daemon thread that comes back from torch while the interpreter exits aborts the process.
             thread.join(1.0)
 
-    def _fence(self, fault: Fault, board: Board) -> None:
+    def _fence(self, fault: GroupFault, board: GroupKeys) -> None:
         view = board.update(lambda view: membership.fence(view, self._me[0], fault))
         self._adopt(view, board)
         for recorded in view.faults:
             if (recorded.name, recorded.detected_at) == (fault.name, fault.detected_at):
                 self._observer.fenced(recorded, view)
 
-    def _adopt(self, view: View, board: Board) -> None:
+    def _adopt(self, view: View, board: GroupKeys) -> None:
         view = board.own(view)
         with self._adopting:
             if view.version <= self.view.version:
@@ -158,7 +158,7 @@ class Monitor:
                 self.view = view
                 self._changed.notify_all()
 
-    def _guard(self, work: Callable[[Board], None], board: Board) -> None:
+    def _guard(self, work: Callable[[GroupKeys], None], board: GroupKeys) -> None:
         try:
             work(board)
         except Exception as error:
@@ -171,7 +171,7 @@ class Monitor:
         if work == self._clerk and not self._closed.wait(self._stuck_after_s) and self.out:
             self._quit()
 
-    def _listen(self, board: Board) -> None:
+    def _listen(self, board: GroupKeys) -> None:
         while not (self.out or self._closed.is_set() or self._over()):
             self._awaited = self.view.version + 1
             board.await_version(self._awaited)
@@ -180,7 +180,7 @@ class Monitor:
     def _over(self) -> bool:
         return self.view.stage is Stage.ENDED
 
-    def _clerk(self, board: Board) -> None:
+    def _clerk(self, board: GroupKeys) -> None:
         judge, judged, ticked_at = Judge(self._stuck_after_s), -1, time.monotonic()
         while not self.out:
             try:
@@ -201,14 +201,14 @@ class Monitor:
         if self.out:
             board.ring(min(self._awaited, self.view.version))
 
-    def _beat(self, board: Board) -> None:
+    def _beat(self, board: GroupKeys) -> None:
         board.beat(self._me, self._observer.pulse(self._beats + 1))
         self._adopt(board.read(), board)
         self._beats += 1
         if self._awaited <= self.view.version:
             board.ring(self._awaited)  # Its bell was never rung, or was cleared away while we were paused.
 
-    def _judge(self, judge: Judge, board: Board, elapsed_s: float) -> None:
+    def _judge(self, judge: Judge, board: GroupKeys, elapsed_s: float) -> None:
         view, (name, rank) = self.view, self._me
         if rank or view.stage is Stage.GATHER or all(seat.name != name for seat in view.seats[:_JUDGES]):
             return

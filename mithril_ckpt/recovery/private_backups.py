@@ -12,7 +12,7 @@ from msgspec import msgpack
 
 from mithril_ckpt.errors import CheckpointWarning, Damaged
 from mithril_ckpt.recovery import private_state
-from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.monitor import Monitor
 from mithril_ckpt.recovery.private_state import State, Units
 from mithril_ckpt.recovery.rules.membership import Seat
@@ -23,7 +23,7 @@ ABSENT_KEY = "mithril.absent"
 _HEAVY_BYTES = 8 << 20
 
 
-class Custody:
+class PrivateBackups:
     def __init__(self, state: State, monitor: Monitor, me: RankId) -> None:
         self._state, self._monitor, self._me = state, monitor, me
         # Votes carry only what differs from this, so a large constant buffer is sent once.
@@ -56,7 +56,7 @@ class Custody:
         """Keep the state that a replica had at the end of `step`."""
         rank = (seat.name, self._me[1])
 
-        def withdraw(board: Board) -> list[bytes | None]:
+        def withdraw(board: GroupKeys) -> list[bytes | None]:
             return [board.withdraw(rank, *which) for which in (("base", 0), ("vote", step), ("end", step))]
 
         base, vote, end = self._monitor.call(withdraw)

@@ -16,12 +16,12 @@ from mithril_ckpt.errors import (
 from mithril_ckpt.recovery import spare_memory
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.log_records import report
-from mithril_ckpt.recovery.private_backups import ABSENT_KEY, Custody
+from mithril_ckpt.recovery.private_backups import ABSENT_KEY, PrivateBackups
 from mithril_ckpt.recovery.private_state import State
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Seat, Stage, View
 from mithril_ckpt.recovery.rules.progress import Activity
-from mithril_ckpt.recovery.settings import Settings
+from mithril_ckpt.recovery.settings import GroupSettings
 from mithril_ckpt.restore.restorer import Restored
 
 # What the Checkpointer raises when another replica, or its agent, fails in the middle of a transfer.
@@ -30,10 +30,15 @@ _OTHERS_FAULTS = (Damaged, SnapshotDropped, StepNotFound, StorageError, Timeout)
 
 class Regroup:
     def __init__(
-        self, ckpt: Checkpointer, state: State, settings: Settings, incarnation: Incarnation, custody: Custody
+        self,
+        ckpt: Checkpointer,
+        state: State,
+        settings: GroupSettings,
+        incarnation: Incarnation,
+        backups: PrivateBackups,
     ) -> None:
         self._ckpt, self._state, self._settings = ckpt, state, settings
-        self._incarnation, self._custody, self._monitor = incarnation, custody, incarnation.monitor
+        self._incarnation, self._backups, self._monitor = incarnation, backups, incarnation.monitor
         self._anyone = ("any", settings.rank)
         self.round = 0
         # The committed step at which we last looked for a description of the optimizer's state.
@@ -57,7 +62,7 @@ class Regroup:
             description = spare_memory.describe_moments(self._state)
             self._monitor.post(lambda board: board.deposit(self._anyone, "moments", 0, description))
         with self._incarnation.doing(Activity.SAVING):
-            self._ckpt.reserve(self._custody.to_save())
+            self._ckpt.reserve(self._backups.to_save())
 
     def settle(self) -> View | None:
         """The view that opened the generation to train in; None if there is no more to do in this attempt."""
@@ -67,7 +72,7 @@ class Regroup:
             self.round = opening.round
             for stage in membership.agenda(opening):
                 if stage is Stage.RUN:
-                    self._custody.release(opening.members)
+                    self._backups.release(opening.members)
                     return opening
                 if not self._take(stage, opening, seat):
                     break
@@ -96,7 +101,7 @@ class Regroup:
         """A scheduled save. If a fault drops it, the next generation saves the step again."""
         with self._incarnation.doing(Activity.SAVING):
             try:
-                self._ckpt.save(step, self._custody.to_save())
+                self._ckpt.save(step, self._backups.to_save())
             except SnapshotDropped as error:
                 cause = str(error).rstrip(".")
                 if not self._soon_ends(opening):
@@ -169,9 +174,9 @@ class Regroup:
             self._join(seat.replica, opening.members, 2 * opening.generation)
         elif seat.synced:
             self._join(seat.replica, opening.donors, 2 * opening.generation)
-            self._custody.release(opening.donors)
+            self._backups.release(opening.donors)
             for vacated in opening.vacated:
-                self._custody.take_in(vacated, opening.step)
+                self._backups.take_in(vacated, opening.step)
 
     def _resume(self, opening: View, seat: Seat) -> int | None:
         step: int | str | None = opening.resume_at
@@ -189,20 +194,20 @@ class Regroup:
                 f"{epoch}. Check that all nodes reach each other, and start it again."
             )
         for replica in range(opening.policy.replicas):
-            if replica not in opening.members and not self._custody.holds(replica):
+            if replica not in opening.members and not self._backups.holds(replica):
                 # It is late, and the next checkpoint will have no piece of its own.
                 theirs = self._ckpt.restore(self._state, restored.step, epoch=restored.epoch, replica=replica)
                 if theirs and not theirs.skipped:
-                    self._custody.take_in_restored(replica)
-                self._custody.rewind()
+                    self._backups.take_in_restored(replica)
+                self._backups.rewind()
         return restored.step
 
     def _snapshot(self, opening: View, step: int, *, durable: bool) -> None:
         with self._incarnation.doing(Activity.SAVING):
             if durable:
-                self._custody.release(opening.members)
-                self._ckpt._writer.stopping = opening.ending is not membership.Ending.TOTAL
-            handle = self._ckpt.save(step, self._custody.to_save(), durable=durable)
+                self._backups.release(opening.members)
+                self._ckpt._writer.stopping = opening.ending is not membership.GroupEnding.TOTAL
+            handle = self._ckpt.save(step, self._backups.to_save(), durable=durable)
             handle.wait("remote" if durable else "memory")
 
     def _fetch(self, opening: View, seat: Seat, step: int) -> None:
@@ -231,7 +236,7 @@ class Regroup:
                 f"Step {restored.step} has no private state for rank {self._settings.rank} of replica "
                 f"{replica}. It keeps its {restored.skipped[:8]}, and takes the rest from the first replica."
             )
-        self._custody.inherit(replica, restored.step if restored else 0, absent)
+        self._backups.inherit(replica, restored.step if restored else 0, absent)
         return restored
 
     def announce(self, opening: View) -> None:

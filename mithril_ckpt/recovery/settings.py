@@ -8,7 +8,7 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.options import seconds
-from mithril_ckpt.recovery.rules.membership import Policy
+from mithril_ckpt.recovery.rules.membership import GroupPolicy
 from mithril_ckpt.recovery.store import parse_address
 
 _HOW = "Start the script with `mithril run`, or see docs/replicas.md for a cluster."
@@ -18,9 +18,9 @@ NCCL_ENVIRONMENT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_
 
 
 @dataclass(frozen=True)
-class Settings:
+class GroupSettings:
     store: str
-    policy: Policy
+    policy: GroupPolicy
     wants: int | None
     rank: int
     spare_timeout_s: float
@@ -37,7 +37,7 @@ def read_settings(
     stuck_after: float | timedelta,
     lease: float | timedelta,
     resume_from: int | str | None,
-) -> Settings:
+) -> GroupSettings:
     if on_fault not in ("replace", "shrink"):
         raise InvalidArgument(f"on_fault is {on_fault!r}. Give 'replace' or 'shrink'.")
     if on_fault == "replace" and min_replicas is not None:
@@ -66,8 +66,8 @@ def read_settings(
             "Call torch.distributed.init_process_group() before creating the Checkpointer."
         )
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    policy = Policy(replicas, minimum, ranks, save_every)
-    return Settings(
+    policy = GroupPolicy(replicas, minimum, ranks, save_every)
+    return GroupSettings(
         store, policy, None if seat == "spare" else int(seat), rank, spare_s, stuck_s, lease_s, resume_from
     )
 

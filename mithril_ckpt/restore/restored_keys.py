@@ -8,7 +8,7 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.restore.planning.live_values import holds, is_data
 
 
-class Parts:
+class RestoredKeys:
     """A state may be restored in several calls. They form a round until a key comes again, or a save."""
 
     def __init__(self) -> None:

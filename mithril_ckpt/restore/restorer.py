@@ -16,16 +16,16 @@ from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.catalog import Catalog, Choice
 from mithril_ckpt.restore.pieces import Pieces
-from mithril_ckpt.restore.planning.plan import Plan, plan_restore
+from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.storage.retry import while_backing_off
-from mithril_ckpt.world.agreement import Board
+from mithril_ckpt.world.agreement import Agreement
 
-Planner = Callable[[SavedState, Choice], Plan]
+Planner = Callable[[SavedState, Choice], RestorePlan]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def in_place(
 ) -> Planner:
     """Plans a restore into live objects, from the saved rank that corresponds to this one if there is one."""
 
-    def planner(saved: SavedState, choice: Choice) -> Plan:
+    def planner(saved: SavedState, choice: Choice) -> RestorePlan:
         world, members, size = len(choice.receipts), choice.receipts[0].members, len(place.ranks)
         plan = partial(plan_restore, state, saved, place, strict=strict)
         if replica is None and not place.joined:
@@ -81,7 +81,9 @@ class Offer(Struct, frozen=True):
 
 
 class Restorer:
-    def __init__(self, sources: Sources, board: Board, copier: Copier, step: object, epoch: object) -> None:
+    def __init__(
+        self, sources: Sources, board: Agreement, copier: Copier, step: object, epoch: object
+    ) -> None:
         self._sources, self._board, self._copier = sources, board, copier
         self._step = step if step is None or isinstance(step, str) else count(step, "step", 0)
         self._epoch = None if epoch is None else count(epoch, "epoch", 1)
@@ -175,7 +177,7 @@ class Restorer:
                 board.beat()
                 return pieces.manifest(rank)
 
-            def make_plan() -> Plan:
+            def make_plan() -> RestorePlan:
                 plan = planner(saved, choice)
                 if self.wrote and (spoilt := sorted(set(plan.skipped) - self._untouched)):
                     raise Damaged(f"{choice.snapshot} cannot replace what a damaged step left in {spoilt[0]}")
@@ -217,7 +219,7 @@ class Restorer:
         return board.get(key) if board.size > 1 and rank != board.rank and board.has(key) else None
 
 
-def _finish(plan: Plan) -> Any:
+def _finish(plan: RestorePlan) -> Any:
     try:
         return plan.finish()
     except CheckpointError:

@@ -16,7 +16,7 @@ from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.local_agents import Address, await_exit, linger_s, trainers_start_agents
-from mithril_ckpt.wire.snapshot_status import FateBook, merge
+from mithril_ckpt.wire.snapshot_status import StatusTable, merge
 
 M = TypeVar("M", bound=m.Message)
 _START_ATTEMPTS = 5
@@ -27,10 +27,10 @@ _LONG_LIFE_S = 300.0
 
 
 class Tracked:
-    """One saved step. Its handle keeps this, so its fate stays known after the session forgets it."""
+    """One saved step. Its handle keeps this, so its status stays known after the session forgets it."""
 
-    def __init__(self, fate: m.Fate) -> None:
-        self.fate = fate
+    def __init__(self, status: m.SnapshotStatus) -> None:
+        self.status = status
         self.held: m.Held | None = None
         self.abandoned = ""  # Why this process no longer expects to hear of it.
         self.counted = False  # As complete or as dropped.
@@ -38,7 +38,7 @@ class Tracked:
         self.reported = False  # A call has raised its loss.
 
 
-class Session:
+class AgentSession:
     """Read the public attributes under `changed`, which is notified whenever one of them changes."""
 
     def __init__(self, address: Address, local_dir: str | None, timeout_s: float) -> None:
@@ -49,13 +49,13 @@ class Session:
         self.regions: dict[int, Region] = {}
         self.granted: int | None = None
         self.blocker: tuple[SnapshotId, m.TierName] | None = None
-        self.pulse = m.Pulse()
+        self.pulse = m.JobHealth()
         self.steps: dict[SnapshotId, Tracked] = {}  # In a slot, or still on the way to some tier.
         self.error: CheckpointError | None = None
         self.restarts = 0
-        self._book = FateBook()
+        self._book = StatusTable()
         self._listens: list[m.Listen] = []
-        self._begin: tuple[m.Job, int] | None = None
+        self._begin: tuple[m.JobSpec, int] | None = None
         self._last: m.Learn | None = None  # The step at which the job stops.
         self._kept: list[SnapshotId] | None = None  # None while the slots are not this job's.
         self._reply: m.Message | None = None
@@ -89,12 +89,12 @@ class Session:
         """Returns once a running agent has handled everything sent so far."""
         self._call(m.Ping(), m.Done)
 
-    def begin(self, job: m.Job, rank: int) -> None:
+    def begin(self, job: m.JobSpec, rank: int) -> None:
         with self.changed:
             if self._begin and self._begin[0].claim.run != job.claim.run:
-                self._book = FateBook()
+                self._book = StatusTable()
                 self.steps.clear()
-            self._begin, self.blocker, self.pulse = (job, rank), None, m.Pulse()
+            self._begin, self.blocker, self.pulse = (job, rank), None, m.JobHealth()
             self._kept = self._last = None
         self._call(m.Begin(job, rank), m.Done)
         with self.changed:
@@ -104,32 +104,32 @@ class Session:
     def reserve(self, count: int, nbytes: int, numa_node: int | None) -> None:
         self._call(m.Reserve(count, nbytes, numa_node), m.Slots)
 
-    def track(self, fate: m.Fate) -> Tracked:
+    def track(self, status: m.SnapshotStatus) -> Tracked:
         with self.changed:
-            tracked = self.steps[fate.snapshot] = Tracked(merge(fate, self._book[fate.snapshot]))
+            tracked = self.steps[status.snapshot] = Tracked(merge(status, self._book[status.snapshot]))
         return tracked
 
     def fill(self, tracked: Tracked, held: m.Held | None, dropped: str = "") -> None:
         """Hand the granted slot back, with the step in it or with the reason why not."""
         with self._sending:
             with self.changed:
-                failure = m.Fate(tracked.fate.snapshot, failed=frozenset(m.TIERS), reason=dropped)
-                self._learn(merge(tracked.fate, failure) if dropped else tracked.fate)
+                failure = m.SnapshotStatus(tracked.status.snapshot, failed=frozenset(m.TIERS), reason=dropped)
+                self._learn(merge(tracked.status, failure) if dropped else tracked.status)
                 tracked.held, self.granted = held, None
                 self.changed.notify_all()
-            self._send(m.Filled(tracked.fate, held))
+            self._send(m.Filled(tracked.status, held))
 
-    def learn(self, fate: m.Fate) -> None:
+    def learn(self, status: m.SnapshotStatus) -> None:
         with uninterrupted(), self._sending:
             with self.changed:
-                self._learn(fate)
-            self._send(m.Learn(fate))
+                self._learn(status)
+            self._send(m.Learn(status))
 
     def hurry(self, step: int) -> None:
         """The job stops at this step, and may not have long: store the newest steps first."""
         with uninterrupted(), self._sending:
             if self._begin and not self._last:
-                self._last = m.Learn(m.Fate(SnapshotId(*self._begin[0].term, step)), last=True)
+                self._last = m.Learn(m.SnapshotStatus(SnapshotId(*self._begin[0].term, step)), last=True)
                 self._send(self._last)
 
     def tell(self, message: m.Message) -> None:
@@ -218,7 +218,7 @@ class Session:
     def _hear(self, message: m.Message) -> None:
         regions = [self._map(descriptor) for descriptor in self._channel.take_descriptors()]
         with self.changed:
-            if isinstance(message, m.Status):
+            if isinstance(message, m.Update):
                 self._update(message)
             else:
                 if isinstance(message, m.Slots):
@@ -237,21 +237,21 @@ class Session:
             return known
         return Region(descriptor, populate=True)
 
-    def _update(self, status: m.Status) -> None:
-        for fate in status.fates:
-            self._learn(fate)
-        if status.granted is not None:
-            self.granted = status.granted
-            self._forget_slots(self.regions.keys() - {status.granted})
-        if status.fenced:
+    def _update(self, update: m.Update) -> None:
+        for status in update.statuses:
+            self._learn(status)
+        if update.granted is not None:
+            self.granted = update.granted
+            self._forget_slots(self.regions.keys() - {update.granted})
+        if update.fenced:
             self._forget_slots(set())  # Another trainer may have them by now.
-        self.pulse, self.blocker = status.pulse, status.blocker
-        self.error = Fenced(status.fenced) if status.fenced else None
+        self.pulse, self.blocker = update.pulse, update.blocker
+        self.error = Fenced(update.fenced) if update.fenced else None
 
-    def _learn(self, fate: m.Fate) -> None:
-        known = self._book.merge(fate)
-        if tracked := self.steps.get(fate.snapshot):
-            tracked.fate = merge(tracked.fate, known)
+    def _learn(self, status: m.SnapshotStatus) -> None:
+        known = self._book.merge(status)
+        if tracked := self.steps.get(status.snapshot):
+            tracked.status = merge(tracked.status, known)
 
     def _forget_slots(self, intact: set[int]) -> None:
         for tracked in self.steps.values():
@@ -291,11 +291,11 @@ class Session:
         if self._begin and not isinstance(self.error, Fenced):
             with self.changed:
                 steps = self.steps.values()
-                fates = [*self._book, *(tracked.fate for tracked in steps if tracked.held)]
+                statuses = [*self._book, *(tracked.status for tracked in steps if tracked.held)]
                 held = [tracked.held for tracked in steps if tracked.held]
                 ours = {self.granted, *(piece.slot for piece in held)} if self._kept is None else self.regions
                 regions = [region for slot, region in self.regions.items() if slot in ours]
-                begin = m.Begin(*self._begin, fates, held, self.granted, self._kept)
+                begin = m.Begin(*self._begin, statuses, held, self.granted, self._kept)
             channel.send(begin, [region.fd for region in regions])
             try:
                 channel.expect(m.Done)
@@ -314,9 +314,11 @@ class Session:
     def _count_death(self) -> None:
         """An agent that keeps dying at the same piece of work would hold its trainer up for ever."""
         with self.changed:
-            fates = [tracked.fate for tracked in self.steps.values() if not tracked.abandoned]
-            unfinished = [(fate.snapshot, sorted(fate.pending)) for fate in fates if fate.pending]
-            work = min(unfinished, default=None) or max((fate.snapshot for fate in fates), default=None)
+            statuses = [tracked.status for tracked in self.steps.values() if not tracked.abandoned]
+            unfinished = [(status.snapshot, sorted(status.pending)) for status in statuses if status.pending]
+            work = min(unfinished, default=None) or max(
+                (status.snapshot for status in statuses), default=None
+            )
         in_vain = work == self._stuck_at and time.monotonic() - self._attached_s < _LONG_LIFE_S
         self._deaths, self._stuck_at = self._deaths + 1 if in_vain else 1, work
         if not in_vain:  # Since the first of them, for the last may not have written its error yet.

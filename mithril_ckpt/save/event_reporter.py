@@ -11,16 +11,16 @@ from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.format.events import Cause, Mark, Recovery, ReplicaFault, Start
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import Options
-from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.wire.messages import Farewell, LogEntry, OpenLog
 from mithril_ckpt.world.replicas import Replicas
 
 
-class Timekeeper:
+class EventReporter:
     """Nothing here waits for a reply."""
 
-    def __init__(self, session: Session, options: Options, writer: Writer) -> None:
+    def __init__(self, session: AgentSession, options: Options, writer: Writer) -> None:
         self._session, self._options, self._writer = session, options, writer
         self.preempted = False
         self._training_since_s, self._restore_s = time.time(), 0.0

@@ -22,7 +22,7 @@ def await_releases(timeout_s: float) -> None:
         released.wait(timeout_s)
 
 
-class Releaser:
+class Finalizer:
     """Owns the waiting thread, which holds nothing of its Checkpointer until `start`."""
 
     def __init__(self) -> None:

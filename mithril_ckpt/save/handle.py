@@ -7,18 +7,18 @@ from collections.abc import Callable
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, SnapshotDropped
 from mithril_ckpt.options import Duration, Options, seconds
 from mithril_ckpt.save.agent_session import Tracked
-from mithril_ckpt.save.pending_snapshot import Flight
+from mithril_ckpt.save.pending_snapshot import PendingSnapshot
 from mithril_ckpt.save.waiter import Waiter
 from mithril_ckpt.wire.messages import TIERS, TierName
 
 
 def dropped(tracked: Tracked, tier: TierName) -> SnapshotDropped | None:
-    fate = tracked.fate
-    if tier in fate.complete or not (tier in fate.failed or tracked.abandoned):
+    status = tracked.status
+    if tier in status.complete or not (tier in status.failed or tracked.abandoned):
         return None
-    what = "was dropped" if "memory" in fate.failed else f"will not be complete in the {tier} tier"
+    what = "was dropped" if "memory" in status.failed else f"will not be complete in the {tier} tier"
     return SnapshotDropped(
-        f"{fate.snapshot} {what}: {fate.reason or tracked.abandoned}. Earlier steps are intact."
+        f"{status.snapshot} {what}: {status.reason or tracked.abandoned}. Earlier steps are intact."
     )
 
 
@@ -29,21 +29,21 @@ class SaveHandle:
     >>> handle.wait("remote")
     """
 
-    def __init__(self, flight: Flight, waiter: Waiter, options: Options) -> None:
-        self._flight, self._tracked, self._waiter = flight, flight.tracked, waiter
+    def __init__(self, pending: PendingSnapshot, waiter: Waiter, options: Options) -> None:
+        self._pending, self._tracked, self._waiter = pending, pending.tracked, waiter
         self._timed, self._durable = options.timed, options.durable
         self._saver = threading.get_ident()
 
     @property
     def step(self) -> int:
-        return self._tracked.fate.snapshot.step
+        return self._tracked.status.snapshot.step
 
     def wait_copied(self) -> None:
         """Return once this rank's state may change. Only `overlap=True` ever has to wait."""
         started_s = time.perf_counter()
-        self._flight.land()
+        self._pending.land()
         self._count_wait(started_s)
-        if "memory" in self._tracked.fate.failed:
+        if "memory" in self._tracked.status.failed:
             self._reached("memory")
 
     def wait(self, tier: str | None = None, timeout: Duration | None = None) -> None:
@@ -53,16 +53,16 @@ class SaveHandle:
         """
         limit_s = None if timeout is None else seconds(timeout, "timeout", zero=True)
         wanted, started_s = self._named(tier), time.perf_counter()
-        self._flight.land()
-        snapshot = self._tracked.fate.snapshot
+        self._pending.land()
+        snapshot = self._tracked.status.snapshot
         self._waiter.until(self._finished(wanted), lambda: (snapshot, self._awaited(wanted)), limit_s)
         self._count_wait(started_s)
 
     def done(self, tier: str | None = None) -> bool:
         """Whether `wait(tier)` would return at once. False for a tier that the step is not bound for."""
         wanted = self._named(tier, must_be_bound=False)
-        self._flight.poll()
-        if wanted is not None and wanted not in self._tracked.fate.bound:
+        self._pending.poll()
+        if wanted is not None and wanted not in self._tracked.status.bound:
             return False
         return self._finished(wanted)()
 
@@ -79,11 +79,11 @@ class SaveHandle:
 
     def _awaited(self, wanted: TierName | None) -> TierName:
         """The tier to wait for next. Timed schedules choose their steps as those complete in memory."""
-        fate = self._tracked.fate
-        undecided = "memory" not in fate.complete
+        status = self._tracked.status
+        undecided = "memory" not in status.complete
         if wanted is None:
             return "memory" if undecided and self._timed else self._slowest_owed()
-        if wanted in fate.bound:
+        if wanted in status.bound:
             return wanted
         if undecided and wanted in self._timed:
             return "memory"
@@ -95,10 +95,10 @@ class SaveHandle:
 
     def _slowest_owed(self) -> TierName:
         """A faster tier that has passed the step over is not owed: the slowest one holds it."""
-        tracked, fate = self._tracked, self._tracked.fate
-        slowest, *faster = (tier for tier in reversed(TIERS) if tier in fate.bound)
+        tracked, status = self._tracked, self._tracked.status
+        slowest, *faster = (tier for tier in reversed(TIERS) if tier in status.bound)
         owed = (tier for tier in faster if not dropped(tracked, tier))
-        return next((tier for tier in (slowest, *owed) if tier not in fate.complete), slowest)
+        return next((tier for tier in (slowest, *owed) if tier not in status.complete), slowest)
 
     def _finished(self, wanted: TierName | None) -> Callable[[], bool]:
         def finished() -> bool:
@@ -111,14 +111,14 @@ class SaveHandle:
         if error := dropped(self._tracked, tier):
             self._tracked.reported = True
             raise error
-        fate = self._tracked.fate
-        if self._waiter.hung_up and tier not in fate.complete:
+        status = self._tracked.status
+        if self._waiter.hung_up and tier not in status.complete:
             raise CheckpointError(
-                f"{fate.snapshot} was not complete in the {tier} tier when its Checkpointer went away. The "
+                f"{status.snapshot} was not complete in the {tier} tier when its Checkpointer went away. The "
                 "agent still stores what it holds; open a new Checkpointer and see steps()."
             )
-        return tier in fate.complete
+        return tier in status.complete
 
     def __repr__(self) -> str:
-        complete = [tier for tier in TIERS if tier in self._tracked.fate.complete]
+        complete = [tier for tier in TIERS if tier in self._tracked.status.complete]
         return f"SaveHandle(step={self.step}, complete={complete})"

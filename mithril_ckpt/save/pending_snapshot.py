@@ -10,21 +10,21 @@ from mithril_ckpt._native import crc32c
 from mithril_ckpt.agent.core import background
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.save import version_counters
-from mithril_ckpt.save.agent_session import Session, Tracked
+from mithril_ckpt.save.agent_session import AgentSession, Tracked
 from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.snapshot.copier import Copier, Copy
 from mithril_ckpt.state.capture import Capture
-from mithril_ckpt.wire.messages import Fate, Held
+from mithril_ckpt.wire.messages import Held, SnapshotStatus
 
 
-class Flight:
+class PendingSnapshot:
     def __init__(
         self,
-        session: Session,
+        session: AgentSession,
         copier: Copier,
         capture: Capture,
         slot: int,
-        fate: Fate,
+        status: SnapshotStatus,
         sign: Callable[..., Receipt],
     ) -> None:
         """Copies what cannot wait and starts on the rest. `sign` completes a receipt."""
@@ -41,7 +41,7 @@ class Flight:
         self._torn: str | None = None  # None until checked.
         self._saver, self._quiet = threading.get_ident(), False
         self._checking, self._publishing = threading.Lock(), threading.Lock()
-        self.tracked: Tracked = session.track(fate)
+        self.tracked: Tracked = session.track(status)
 
     def guard(self) -> None:
         """Before an optimizer steps: keep its writes out of the copy, and publish in the background."""

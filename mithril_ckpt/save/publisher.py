@@ -7,22 +7,22 @@ that is itself waiting for the snapshot.
 import weakref
 
 from mithril_ckpt.agent.core import background
-from mithril_ckpt.save.agent_session import Session
-from mithril_ckpt.save.pending_snapshot import Flight
+from mithril_ckpt.save.agent_session import AgentSession
+from mithril_ckpt.save.pending_snapshot import PendingSnapshot
 
 
 class Publisher:
     """Owns a thread, which sleeps until the agent says that another rank has handed the step over."""
 
-    def __init__(self, session: Session, timeout_s: float) -> None:
+    def __init__(self, session: AgentSession, timeout_s: float) -> None:
         self._session, self._timeout_s = session, timeout_s
-        self._flight: weakref.ref[Flight] | None = None  # A thread must keep no model alive.
+        self._pending: weakref.ref[PendingSnapshot] | None = None  # A thread must keep no model alive.
         self._closed = False
         self._thread = background("mithril publisher", self._serve)
 
-    def follow(self, flight: Flight) -> None:
+    def follow(self, pending: PendingSnapshot) -> None:
         with self._session.changed:
-            self._flight = weakref.ref(flight)
+            self._pending = weakref.ref(pending)
             self._session.changed.notify_all()
 
     def close(self) -> None:
@@ -33,20 +33,20 @@ class Publisher:
         self._thread.join()
 
     def _serve(self) -> None:
-        while flight := self._next():
-            flight.land_from_elsewhere(self._timeout_s)
-            del flight
+        while pending := self._next():
+            pending.land_from_elsewhere(self._timeout_s)
+            del pending
 
-    def _next(self) -> Flight | None:
+    def _next(self) -> PendingSnapshot | None:
         with self._session.changed:
             while not self._closed:
-                if flight := self._awaited():
-                    self._flight = None
-                    return flight
+                if pending := self._awaited():
+                    self._pending = None
+                    return pending
                 self._session.changed.wait()
         return None
 
-    def _awaited(self) -> Flight | None:
-        flight = self._flight() if self._flight else None
+    def _awaited(self) -> PendingSnapshot | None:
+        pending = self._pending() if self._pending else None
         lags = (lag.snapshot for lag in self._session.pulse.lags if lag.tier == "memory")
-        return flight if flight and any(lag >= flight.tracked.fate.snapshot for lag in lags) else None
+        return pending if pending and any(lag >= pending.tracked.status.snapshot for lag in lags) else None

@@ -8,14 +8,14 @@ from mithril_ckpt.agent.rules.coordinator import name_ranks
 from mithril_ckpt.errors import CheckpointError, StorageError, Timeout, warn
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.options import Options
-from mithril_ckpt.save.agent_session import Session, Tracked
-from mithril_ckpt.wire.messages import Fault, TierName
+from mithril_ckpt.save.agent_session import AgentSession, Tracked
+from mithril_ckpt.wire.messages import TierFault, TierName
 
 Subject = tuple[SnapshotId, TierName] | None
 _CHECK_S = 0.1
 
 
-def _describe(fault: Fault) -> str:
+def _describe(fault: TierFault) -> str:
     if fault.full:
         return f"the {fault.tier} tier of node {fault.node} is full: {fault.message}"
     return (
@@ -23,7 +23,7 @@ def _describe(fault: Fault) -> str:
     )
 
 
-def _outlook(fault: Fault) -> str:
+def _outlook(fault: TierFault) -> str:
     if fault.full and not fault.pruning:
         return "Training goes on without that tier, and steps reach the root from memory."
     if fault.full:
@@ -34,7 +34,7 @@ def _outlook(fault: Fault) -> str:
 
 
 class Waiter:
-    def __init__(self, session: Session, options: Options) -> None:
+    def __init__(self, session: AgentSession, options: Options) -> None:
         self._session, self._options = session, options
         self.changed = session.changed
         self.hung_up = False  # No more news will come.
@@ -45,7 +45,9 @@ class Waiter:
 
     def open_handles(self) -> list[tuple[weakref.ref[object], Tracked]]:
         """Those that somebody holds, and could still wait on."""
-        return [(handle, t) for handle, t in self.handles if handle() and t.fate.pending and not t.abandoned]
+        return [
+            (handle, t) for handle, t in self.handles if handle() and t.status.pending and not t.abandoned
+        ]
 
     def check(self) -> None:
         """Raise if this process may not go on saving; warn once of each outage."""

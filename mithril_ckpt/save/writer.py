@@ -11,18 +11,18 @@ from mithril_ckpt.agent.rules.slots import slot_bytes_for
 from mithril_ckpt.errors import CheckpointError, SnapshotDropped, warn
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
-from mithril_ckpt.save.agent_session import Session, Tracked
+from mithril_ckpt.save.agent_session import AgentSession, Tracked
 from mithril_ckpt.save.handle import SaveHandle, dropped
 from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.save.optimizer_hooks import StepHooks
-from mithril_ckpt.save.pending_snapshot import Flight
+from mithril_ckpt.save.pending_snapshot import PendingSnapshot
 from mithril_ckpt.save.publisher import Publisher
 from mithril_ckpt.save.waiter import Subject, Waiter
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.shared_memory import Region
-from mithril_ckpt.wire.messages import TIERS, Fate, Job, TierName
+from mithril_ckpt.wire.messages import TIERS, JobSpec, SnapshotStatus, TierName
 
 _STALL_WORTH_SAYING_S = 0.02
 _DROPS_IN_A_ROW = 3
@@ -30,12 +30,12 @@ _OVERLAP_PATIENCE_S = 10.0
 
 
 class Writer:
-    def __init__(self, session: Session, copier: Copier, options: Options) -> None:
+    def __init__(self, session: AgentSession, copier: Copier, options: Options) -> None:
         self._session, self._copier, self._options = session, copier, options
         self.waiter = Waiter(session, options)
         self.counters: Counter[str] = Counter()
         self.seconds: dict[str, float] = {"slot_wait": 0.0, "copy_wait": 0.0}
-        self.job: Job | None = None
+        self.job: JobSpec | None = None
         self.last_step = -1
         self.stopping = False  # The job ends before its time, so what it stores off schedule is extra.
         self._sign = partial(Receipt)
@@ -43,7 +43,7 @@ class Writer:
         self._reserved = False
         self._pinned: dict[Region, memoryview] = {}
         self._pinned_for: frozenset[Any] = frozenset()
-        self._flight: Flight | None = None
+        self._pending: PendingSnapshot | None = None
         self._hooks = StepHooks(self._guard)
         self._publisher: Publisher | None = None
         self._alone = True
@@ -52,7 +52,7 @@ class Writer:
         # The newest steps that the local tier has lost, and has completed.
         self._passed_local = self._reached_local = SnapshotId(0, 0, 0)
 
-    def begin(self, job: Job, place: Place, members: tuple[int, ...]) -> None:
+    def begin(self, job: JobSpec, place: Place, members: tuple[int, ...]) -> None:
         self._session.begin(job, place.rank)
         self.job, self._reserved, self._alone = job, False, place.world == 1
         self._sign = partial(Receipt, run=job.claim.run, rank=place.rank, world=place.world, members=members)
@@ -99,36 +99,40 @@ class Writer:
         snapshot = SnapshotId(*job.term, step)
         in_ram: set[TierName] = {"memory", "peer"} if job.peers else {"memory"}
         scheduled = self._options.bound(step, durable=durable and not self.stopping)
-        fate = Fate(snapshot, self._options.bound(step, durable=durable) | in_ram, scheduled=scheduled)
+        status = SnapshotStatus(
+            snapshot, self._options.bound(step, durable=durable) | in_ram, scheduled=scheduled
+        )
         sign = partial(self._sign, snapshot=snapshot)
         slot = self._take_slot()
         with uninterrupted():
-            flight = self._flight = Flight(self._session, self._copier, capture, slot, fate, sign)
+            pending = self._pending = PendingSnapshot(
+                self._session, self._copier, capture, slot, status, sign
+            )
             self.last_step = step  # Here, so that Ctrl-C cannot leave a step open to a second snapshot.
-            flight.tracked.abandoned = self._interruption
-            if flight.overlaps:
+            pending.tracked.abandoned = self._interruption
+            if pending.overlaps:
                 self._hooks.attach(capture.optimizers)
-                if not self._hooks.cover_every_step(flight.on_device):
-                    flight.guard()
+                if not self._hooks.cover_every_step(pending.on_device):
+                    pending.guard()
                 elif not self._alone:
                     self._publisher = self._publisher or Publisher(self._session, self._options.timeout_s)
-                    self._publisher.follow(flight)
+                    self._publisher.follow(pending)
             else:
-                flight.land()
+                pending.land()
         self.counters["saves"] += 1
         self.counters["bytes_saved"] += capture.geometry.image_bytes
-        handle = SaveHandle(flight, self.waiter, self._options)
-        self.waiter.handles = [*self.waiter.open_handles(), (weakref.ref(handle), flight.tracked)]
+        handle = SaveHandle(pending, self.waiter, self._options)
+        self.waiter.handles = [*self.waiter.open_handles(), (weakref.ref(handle), pending.tracked)]
         return handle
 
     def land(self) -> None:
-        if self._flight:
-            self._flight.land()
-            self._flight = None
+        if self._pending:
+            self._pending.land()
+            self._pending = None
 
     def note_quiet(self) -> None:
-        if flight := self._flight:
-            flight.note_quiet()
+        if pending := self._pending:
+            pending.note_quiet()
 
     def land_everywhere(self) -> None:
         """`land`, and give the other ranks a moment to do so. It is no error if they do not."""
@@ -136,7 +140,7 @@ class Writer:
         if self._publisher and (latest := self.latest()):
             with self._session.changed:
                 self._session.changed.wait_for(
-                    lambda: latest.abandoned or "memory" not in latest.fate.pending,
+                    lambda: latest.abandoned or "memory" not in latest.status.pending,
                     min(_OVERLAP_PATIENCE_S, self._options.timeout_s),
                 )
 
@@ -145,12 +149,12 @@ class Writer:
         losses = []
         with self._session.changed:
             for snapshot, tracked in list(self._session.steps.items()):
-                fate = tracked.fate
-                if not tracked.counted and "memory" in fate.complete | fate.failed:
+                status = tracked.status
+                if not tracked.counted and "memory" in status.complete | status.failed:
                     tracked.counted = True
-                    self._drops = 0 if "memory" in fate.complete else self._drops + 1
-                    self.counters["dropped"] += "memory" not in fate.complete
-                lost = [tier for tier in TIERS if tier in (fate.failed & fate.bound) - fate.complete]
+                    self._drops = 0 if "memory" in status.complete else self._drops + 1
+                    self.counters["dropped"] += "memory" not in status.complete
+                lost = [tier for tier in TIERS if tier in (status.failed & status.bound) - status.complete]
                 unplanned = [tier for tier in lost if tier != "peer" and tier not in self._options.timed]
                 if unplanned and not tracked.reported and not tracked.warned:
                     tracked.warned = True
@@ -159,9 +163,9 @@ class Writer:
                         losses.append(dropped(tracked, unplanned[0]))
                     if unplanned == ["local"]:
                         self._passed_local = max(self._passed_local, snapshot)
-                if "local" in fate.complete:
+                if "local" in status.complete:
                     self._reached_local = max(self._reached_local, snapshot)
-                if (tracked.abandoned or not fate.pending) and not (tracked.held and tracked.held.slot):
+                if (tracked.abandoned or not status.pending) and not (tracked.held and tracked.held.slot):
                     del self._session.steps[snapshot]
         if self._drops >= _DROPS_IN_A_ROW and losses:
             self._drops = 0
@@ -171,14 +175,16 @@ class Writer:
 
     def latest(self) -> Tracked | None:
         with self._session.changed:
-            return max(self._session.steps.values(), key=lambda tracked: tracked.fate.snapshot, default=None)
+            return max(
+                self._session.steps.values(), key=lambda tracked: tracked.status.snapshot, default=None
+            )
 
     def drain(self, tiers: tuple[TierName, ...] = TIERS) -> None:
         """Wait until every step is in those of these tiers that it is bound for, or never will be."""
         self.land()
 
         def oldest() -> tuple[SnapshotId, TierName] | None:
-            steps = [tracked.fate for tracked in self._session.steps.values() if not tracked.abandoned]
+            steps = [tracked.status for tracked in self._session.steps.values() if not tracked.abandoned]
             return next(((f.snapshot, tier) for tier in tiers for f in steps if tier in f.pending), None)
 
         self.waiter.until(lambda: oldest() is None, oldest)
@@ -188,20 +194,20 @@ class Writer:
         self.drain(("memory",))
         with self._session.changed:
             complete = [
-                tracked for tracked in self._session.steps.values() if "memory" in tracked.fate.complete
+                tracked for tracked in self._session.steps.values() if "memory" in tracked.status.complete
             ]
-        newest = max(complete, key=lambda tracked: tracked.fate.snapshot, default=None)
+        newest = max(complete, key=lambda tracked: tracked.status.snapshot, default=None)
         if newest and not newest.abandoned:
             final = closing and not self.stopping
-            self._session.learn(Fate(newest.fate.snapshot, self._options.durable, final=final))
+            self._session.learn(SnapshotStatus(newest.status.snapshot, self._options.durable, final=final))
         self.drain()
         return newest
 
     def close(self, *, elsewhere: bool = False) -> None:
         """Let go of the state. `elsewhere` is for a thread other than the one that trains."""
         try:
-            if elsewhere and self._flight:
-                self._flight.land_from_elsewhere(self._options.timeout_s)
+            if elsewhere and self._pending:
+                self._pending.land_from_elsewhere(self._options.timeout_s)
             self.land()
             if self._publisher:
                 self._publisher.close()
@@ -217,8 +223,8 @@ class Writer:
 
     def awaited_by_handle(self) -> Subject:
         """A step that some handle could still wait for, and its tier."""
-        fates = (tracked.fate for _, tracked in self.waiter.open_handles())
-        return next(((f.snapshot, tier) for f in fates for tier in TIERS if tier in f.pending), None)
+        statuses = (tracked.status for _, tracked in self.waiter.open_handles())
+        return next(((f.snapshot, tier) for f in statuses for tier in TIERS if tier in f.pending), None)
 
     def serve_handles(self) -> None:
         with suppress(CheckpointError):
@@ -275,7 +281,7 @@ class Writer:
                 self._pinned[region] = region.view
 
     def _guard(self) -> None:
-        if flight := self._flight:
+        if pending := self._pending:
             started_s = time.perf_counter()
-            flight.guard()
+            pending.guard()
             self.seconds["copy_wait"] += time.perf_counter() - started_s

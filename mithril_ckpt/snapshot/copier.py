@@ -21,17 +21,17 @@ from mithril_ckpt.snapshot.copy_plan import (
     NO_LAYOUTS,
     POSITION,
     Batch,
+    CopyPlan,
     Located,
-    Plan,
     Table,
     make_plan,
 )
 from mithril_ckpt.snapshot.devices import Devices
 from mithril_ckpt.snapshot.lanes import Transfer
 from mithril_ckpt.snapshot.runtime import Runtime
-from mithril_ckpt.snapshot.sink import Sink
+from mithril_ckpt.snapshot.sink import TensorSink
 
-__all__ = ["Batch", "Copier", "Copy", "Sink"]
+__all__ = ["Batch", "Copier", "Copy", "TensorSink"]
 
 _MAX_DEFAULT_THREADS = 16  # About where a socket's memory bandwidth runs out.
 _MAX_THREADS = 256
@@ -167,8 +167,8 @@ class Copier:
                 raise SnapshotDropped(failure)
         return copy
 
-    def sink(self, targets: Sequence[torch.Tensor]) -> Sink:
-        return Sink(targets, self._devices)
+    def sink(self, targets: Sequence[torch.Tensor]) -> TensorSink:
+        return TensorSink(targets, self._devices)
 
     def close(self) -> None:
         """Unpin every slot and free device memory. Wait for running copies first."""
@@ -176,13 +176,13 @@ class Copier:
         self._devices.close()
 
 
-def _plan_for(batch: Batch, located: Located, indexes: Table) -> Plan:
+def _plan_for(batch: Batch, located: Located, indexes: Table) -> CopyPlan:
     tensors = [batch.tensors[index] for index in indexes.tolist()]
     return make_plan(tensors, located.select(indexes), batch.offsets[indexes])
 
 
 def _copy_from_host(
-    gather: Callable[..., _native.Gather], plan: Plan, crcs: NDArray[np.uint32] | None, workers: int
+    gather: Callable[..., _native.Gather], plan: CopyPlan, crcs: NDArray[np.uint32] | None, workers: int
 ) -> _native.Gather:
     # Without workers the copy ends before `start` returns, so nothing can swap a storage under it.
     return gather(crcs, plan.runs, plan.layouts, workers, plan.storages() if workers else plan)

@@ -38,7 +38,7 @@ class Batch:
 
 
 @dataclass
-class Plan:
+class CopyPlan:
     """What one device has to copy."""
 
     tensors: Sequence[torch.Tensor]
@@ -104,7 +104,7 @@ def locate(tensors: Sequence[torch.Tensor], table: Table | None = None) -> Locat
     return located
 
 
-def make_plan(tensors: Sequence[torch.Tensor], located: Located, offsets: Table) -> Plan:
+def make_plan(tensors: Sequence[torch.Tensor], located: Located, offsets: Table) -> CopyPlan:
     runs = np.stack((located.addresses, offsets, located.sizes), axis=1, dtype=np.int64)
     layouts = []
     tensors = list(tensors)
@@ -114,7 +114,7 @@ def make_plan(tensors: Sequence[torch.Tensor], located: Located, offsets: Table)
         else:
             packed = tensors[index].detach().contiguous()
             tensors[index], runs[index, ADDRESS] = packed, packed.data_ptr()
-    return Plan(tensors, runs, np.array(layouts, np.int64) if layouts else NO_LAYOUTS)
+    return CopyPlan(tensors, runs, np.array(layouts, np.int64) if layouts else NO_LAYOUTS)
 
 
 def _layout(tensor: torch.Tensor) -> list[int] | None:

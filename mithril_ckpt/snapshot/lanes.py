@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from mithril_ckpt import _cuda
-from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, Plan, Table
+from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, CopyPlan, Table
 from mithril_ckpt.snapshot.runtime import Runtime, Stream
 
 Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
@@ -34,7 +34,7 @@ class Transfer(Protocol):
 class Lane(Protocol):
     description: str
 
-    def download(self, plan: Plan, memory: memoryview, after: Stream) -> Transfer: ...
+    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> Transfer: ...
 
     def upload(
         self,
@@ -52,7 +52,7 @@ class NativeLane:
         self._device, self._batched = device, batched
         self.description = f"native CUDA, {'batched' if batched else 'single'} copies"
 
-    def download(self, plan: Plan, memory: memoryview, after: Stream) -> Transfer:
+    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> Transfer:
         return self._start(memory, plan.runs, plan.layouts, after, False, plan.storages())
 
     def upload(
@@ -98,7 +98,7 @@ class TorchLane:
         self._stream = runtime.new_stream(device)
         self.description = f"torch copies ({reason})"
 
-    def download(self, plan: Plan, memory: memoryview, after: Stream) -> Transfer:
+    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> Transfer:
         image = torch.frombuffer(memory, dtype=torch.uint8)
         sources = [tensor.detach() for tensor in plan.tensors]
         pairs = (

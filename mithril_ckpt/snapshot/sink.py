@@ -31,7 +31,7 @@ class _Bounce:
         self.uploads: list[tuple[torch.device, Transfer]] = []
 
 
-class Sink:
+class TensorSink:
     """Writes into contiguous tensors on any devices, behind the work on the creator's current streams."""
 
     def __init__(self, targets: Sequence[torch.Tensor], devices: Devices) -> None:

@@ -19,7 +19,7 @@ from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, block_bytes_for, geometr
 from mithril_ckpt.format.tree import Part, digest
 from mithril_ckpt.snapshot.copy_plan import Batch, Sight, look_at
 from mithril_ckpt.state.leaves import DTYPE_NAMES
-from mithril_ckpt.state.meshes import Holders, Meshes, Seat, has_empty_shards, local_patches
+from mithril_ckpt.state.meshes import Holders, Meshes, MeshPosition, has_empty_shards, local_patches
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.tensors import PLAIN, check_storable, extent_of, is_dtensor, local_tensor, order_of
 from mithril_ckpt.state.walk import Walk
@@ -213,7 +213,7 @@ class Layout:
 
     def _describe(self, flat: Flat, place: Place, meshes: Meshes) -> None:
         self.entries: list[Entry] = []
-        self._seats: dict[int, Seat] = {}
+        self._seats: dict[int, MeshPosition] = {}
         self._across_replicas: set[int] = set()
         numbers: dict[Spread, int] = {}
         for index, ((path, scope), shape, dtype, device) in enumerate(

@@ -27,7 +27,7 @@ EVERYONE = "everyone"
 NOBODY = Holders()
 
 
-class Seat(NamedTuple):
+class MeshPosition(NamedTuple):
     """A spread, and this rank's coordinate in it if it has one."""
 
     spread: Spread
@@ -95,9 +95,9 @@ class Meshes:
     def __init__(self, place: Place) -> None:
         self._place = place
         self._index = {rank: index for index, rank in enumerate(place.ranks)}
-        self._seats: dict[Any, Seat | None] = {}
+        self._seats: dict[Any, MeshPosition | None] = {}
 
-    def seat(self, spec: Any, holders: Holders, path: Path) -> Seat | None:
+    def seat(self, spec: Any, holders: Holders, path: Path) -> MeshPosition | None:
         """None for a tensor that is this rank's alone."""
         if spec is None and holders == NOBODY:
             return None
@@ -121,7 +121,7 @@ class Meshes:
             ranks = np.array(get_process_group_ranks(group))
         return np.array([self._index.get(rank, -1) for rank in ranks.ravel().tolist()]).reshape(ranks.shape)
 
-    def _seat(self, ranks: Any, cuts: tuple[Cut, ...], replicas: bool, path: Path) -> Seat | None:
+    def _seat(self, ranks: Any, cuts: tuple[Cut, ...], replicas: bool, path: Path) -> MeshPosition | None:
         place = self._place
         for axis in set(range(ranks.ndim)) - {cut.axis for cut in cuts}:
             # Copies held outside the Checkpointer's group are no concern of this snapshot.
@@ -148,4 +148,4 @@ class Meshes:
         else:
             spread = Spread(ranks.shape, ranks=tuple(ranks.ravel().tolist()), cuts=cuts)
         found = np.argwhere(ranks == place.rank)
-        return Seat(spread, tuple(found[0].tolist()) if len(found) else None)
+        return MeshPosition(spread, tuple(found[0].tolist()) if len(found) else None)

@@ -130,7 +130,7 @@ class Member:
     resizable: bool
 
 
-class Survey:
+class ModuleSurvey:
     """One walk over a module tree. It keeps no tensor alive."""
 
     def __init__(self, root: Module) -> None:
@@ -219,5 +219,5 @@ class Survey:
 
 def parameters_of(module: Module) -> dict[str, torch.nn.Parameter]:
     """By canonical name; a tied parameter has its first name only."""
-    names = Survey(module).parameter_names
+    names = ModuleSurvey(module).parameter_names
     return {names[id(parameter)]: parameter for parameter in Module.parameters(module)}

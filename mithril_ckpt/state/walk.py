@@ -18,7 +18,7 @@ from mithril_ckpt.state.leaves import encode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.master_weights import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.meshes import EVERYONE, Holders
-from mithril_ckpt.state.modules import Survey, glance, metadata_of, parameters_of, state_dict_of
+from mithril_ckpt.state.modules import ModuleSurvey, glance, metadata_of, parameters_of, state_dict_of
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
 
@@ -172,7 +172,7 @@ class Walk(TreeBuilder):
         reusable = True
         buffer = scope._replace(role="buffer") if scope.role == "plain" else scope
         for module, state in zip(modules, states, strict=True):
-            survey = Survey(module)
+            survey = ModuleSurvey(module)
             for member in survey.members.values():
                 if member.is_parameter and member.tensor_id not in parameters.names:
                     parameters.names[member.tensor_id] = survey.parameter_names[member.tensor_id]

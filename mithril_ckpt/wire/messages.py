@@ -30,7 +30,7 @@ class Node(Struct, frozen=True):
     ranks: tuple[int, ...] = ()
 
 
-class Settings(Struct, frozen=True):
+class AgentSettings(Struct, frozen=True):
     """The Checkpointer options that agents act on. An interval is set only for a timed schedule."""
 
     storage_options: dict[str, Any] = {}
@@ -45,17 +45,17 @@ class Settings(Struct, frozen=True):
     def __repr__(self) -> str:
         """Without the credentials, since crash reporters print local variables."""
         shown = {name: getattr(self, name) for name in self.__struct_fields__ if name != "storage_options"}
-        return f"Settings({shown})"
+        return f"AgentSettings({shown})"
 
 
-class Job(Struct, frozen=True):
+class JobSpec(Struct, frozen=True):
     """The ranks that write one generation of one epoch. The first node's agent coordinates."""
 
     claim: Claim
     generation: Count
     nodes: tuple[Node, ...]
     secret: str
-    settings: Settings
+    settings: AgentSettings
     # Snapshots of earlier epochs that stay in RAM until this job has a complete one.
     inherited: tuple[SnapshotId, ...] = ()
 
@@ -71,8 +71,8 @@ class Job(Struct, frozen=True):
         return (snapshot.epoch, snapshot.generation) == self.term
 
 
-class Fate(Struct, frozen=True, omit_defaults=True):
-    """What is known of a snapshot. Every set only grows, so two fates merge in any order."""
+class SnapshotStatus(Struct, frozen=True, omit_defaults=True):
+    """What is known of a snapshot. Every set only grows, so two statuses merge in any order."""
 
     snapshot: SnapshotId
     bound: Tiers = frozenset()
@@ -87,7 +87,7 @@ class Fate(Struct, frozen=True, omit_defaults=True):
         return self.bound - self.complete - self.failed
 
 
-class Fault(Struct, frozen=True):
+class TierFault(Struct, frozen=True):
     """A tier that keeps failing on a node."""
 
     tier: TierName
@@ -109,11 +109,11 @@ class Lag(Struct, frozen=True):
     count: int
 
 
-class Pulse(Struct, frozen=True, omit_defaults=True):
+class JobHealth(Struct, frozen=True, omit_defaults=True):
     """The job's health. `progress` changes whenever any agent moves bytes or hears of a piece."""
 
     progress: int = 0
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[TierFault, ...] = ()
     lags: tuple[Lag, ...] = ()
     successor: Claim | None = None
 
@@ -133,8 +133,8 @@ class Holdings(Struct, frozen=True):
     committed: list[SnapshotId] = []
 
 
-class Message(Struct, tag=True):
-    pass
+class Message(Struct, tag=True, rename={"status": "fate", "statuses": "fates"}):
+    """Tags and field names on the wire never change: an agent may outlive an upgrade of its trainers."""
 
 
 # Replies.
@@ -202,9 +202,9 @@ class Listening(Message):
 class Begin(Message):
     """Start writing as a rank of `job`. The rest, with the slots' descriptors, is for a new agent."""
 
-    job: Job
+    job: JobSpec
     rank: int
-    fates: list[Fate] = []
+    statuses: list[SnapshotStatus] = []
     held: list[Held] = []
     granted: int | None = None
     kept: list[SnapshotId] | None = None  # From `Slots`; None until this job has reserved its slots.
@@ -226,12 +226,12 @@ class Slots(Message):
 class Filled(Message):
     """The granted slot now holds `piece`, or nothing if the snapshot was dropped."""
 
-    fate: Fate
+    status: SnapshotStatus
     piece: Held | None
 
 
 class Learn(Message):
-    fate: Fate
+    status: SnapshotStatus
     last: bool = False  # The job stops here and may not have long, so the newest steps go first.
 
 
@@ -253,11 +253,11 @@ class Left(Message):
     exiting: bool
 
 
-class Status(Message, omit_defaults=True):
+class Update(Message, tag="Status", omit_defaults=True):
     """Pushed to a writer when anything changes. `blocker` is why no slot is granted."""
 
-    fates: list[Fate] = []
-    pulse: Pulse = Pulse()
+    statuses: list[SnapshotStatus] = []
+    pulse: JobHealth = JobHealth()
     granted: int | None = None
     blocker: tuple[SnapshotId, TierName] | None = None
     fenced: str = ""
@@ -318,7 +318,7 @@ class Description(Message):
     local_dirs: list[str]
 
 
-class Store(Message):
+class StoreHeld(Message, tag="Store"):
     """Answered by `Unstored`. With `rescue`, what running trainers have saved so far goes to the root."""
 
     rescue: bool
@@ -330,7 +330,7 @@ class Unstored(Message):
     done: bool
     steps: list[int]
     progress: int
-    fault: Fault | None
+    fault: TierFault | None
     lost: int | None
 
 
@@ -362,15 +362,15 @@ class Follow(Message):
 
 
 class Report(Message, omit_defaults=True):
-    fates: list[Fate] = []
+    statuses: list[SnapshotStatus] = []
     arrivals: list[tuple[Receipt, TierName]] = []
-    pulse: Pulse = Pulse()
+    pulse: JobHealth = JobHealth()
     seen: int = 0
 
 
 class Announce(Message):
-    fates: list[Fate]
-    pulse: Pulse
+    statuses: list[SnapshotStatus]
+    pulse: JobHealth
     version: int
 
 

@@ -7,55 +7,55 @@ repeats and reordering do no harm, and a restarted process gets everything back 
 from collections.abc import Iterator
 
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.wire.messages import Fate
+from mithril_ckpt.wire.messages import SnapshotStatus
 
 _SETTLED_KEPT = 256
 
 
-class FateBook:
+class StatusTable:
     def __init__(self) -> None:
         self.version = 0
-        self._fates: dict[SnapshotId, tuple[int, Fate]] = {}  # In order of last change.
+        self._statuses: dict[SnapshotId, tuple[int, SnapshotStatus]] = {}  # In order of last change.
 
-    def __getitem__(self, snapshot: SnapshotId) -> Fate:
-        entry = self._fates.get(snapshot)
-        return entry[1] if entry else Fate(snapshot)
+    def __getitem__(self, snapshot: SnapshotId) -> SnapshotStatus:
+        entry = self._statuses.get(snapshot)
+        return entry[1] if entry else SnapshotStatus(snapshot)
 
-    def __iter__(self) -> Iterator[Fate]:
-        return (fate for _, fate in self._fates.values())
+    def __iter__(self) -> Iterator[SnapshotStatus]:
+        return (status for _, status in self._statuses.values())
 
-    def merge(self, fate: Fate) -> Fate:
-        known = self[fate.snapshot]
-        merged = known if fate == known else merge(known, fate)
+    def merge(self, status: SnapshotStatus) -> SnapshotStatus:
+        known = self[status.snapshot]
+        merged = known if status == known else merge(known, status)
         if merged != known:
             self._store(merged)
         return merged
 
     def touch(self, snapshot: SnapshotId) -> None:
-        """Have a fate sent again."""
+        """Have a status sent again."""
         self._store(self[snapshot])
 
-    def since(self, version: int) -> list[Fate]:
+    def since(self, version: int) -> list[SnapshotStatus]:
         changed = []
-        for changed_at, fate in reversed(self._fates.values()):
+        for changed_at, status in reversed(self._statuses.values()):
             if changed_at <= version:
                 break
-            changed.append(fate)
+            changed.append(status)
         return changed[::-1]
 
-    def _store(self, fate: Fate) -> None:
+    def _store(self, status: SnapshotStatus) -> None:
         self.version += 1
-        self._fates.pop(fate.snapshot, None)
-        self._fates[fate.snapshot] = self.version, fate
-        if len(self._fates) > 2 * _SETTLED_KEPT:
-            newest = max(self._fates)
+        self._statuses.pop(status.snapshot, None)
+        self._statuses[status.snapshot] = self.version, status
+        if len(self._statuses) > 2 * _SETTLED_KEPT:
+            newest = max(self._statuses)
             for old in list(self)[:_SETTLED_KEPT]:
                 ended = (old.snapshot.epoch, old.snapshot.generation) < (newest.epoch, newest.generation)
                 if ended or not old.pending:
-                    del self._fates[old.snapshot]
+                    del self._statuses[old.snapshot]
 
 
-def merge(a: Fate, b: Fate) -> Fate:
+def merge(a: SnapshotStatus, b: SnapshotStatus) -> SnapshotStatus:
     reason = min(filter(None, (a.reason, b.reason)), default="")
     tiers = a.bound | b.bound, a.complete | b.complete, a.failed | b.failed
-    return Fate(a.snapshot, *tiers, reason, a.scheduled | b.scheduled, a.final or b.final)
+    return SnapshotStatus(a.snapshot, *tiers, reason, a.scheduled | b.scheduled, a.final or b.final)

@@ -39,7 +39,7 @@ def poll(ready: Callable[[], bool], timeout_s: float, progress: Callable[[], int
     return True
 
 
-class Board:
+class Agreement:
     """All ranks of the group make the same calls in the same order. One rank alone needs no store."""
 
     def __init__(self, rank: int, ranks: tuple[int, ...], timeout_s: float) -> None:
@@ -50,11 +50,11 @@ class Board:
         self._beat_at_s = 0.0
 
     @classmethod
-    def alone(cls, timeout_s: float = 0) -> "Board":
+    def alone(cls, timeout_s: float = 0) -> "Agreement":
         return cls(0, (0,), timeout_s)
 
     @classmethod
-    def of(cls, group: "dist.ProcessGroup | None", timeout_s: float) -> "Board":
+    def of(cls, group: "dist.ProcessGroup | None", timeout_s: float) -> "Agreement":
         """Meet the other ranks of `group`; by default all of them, if torch.distributed is in use."""
         if group is None and not (dist.is_available() and dist.is_initialized()):
             return cls.alone(timeout_s)

@@ -13,11 +13,11 @@ from mithril_ckpt.agent.core import background
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument, Timeout
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import count
-from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
 from mithril_ckpt.wire.messages import Done, Fence, Node
-from mithril_ckpt.world.agreement import Board, poll
+from mithril_ckpt.world.agreement import Agreement, poll
 from mithril_ckpt.world.bounded_store import BoundedStore
 from mithril_ckpt.world.roster import Roster, group_by_node, listen_host, own_node
 
@@ -28,7 +28,7 @@ class Replicas:
 
     given_store: Any
     store: BoundedStore
-    board: Board
+    board: Agreement
     node: Node
     secret: str
     replica: int | None = None
@@ -36,7 +36,7 @@ class Replicas:
     generation: int = -1
 
     @classmethod
-    def meet(cls, given_store: Any, board: Board, session: Session) -> "Replicas":
+    def meet(cls, given_store: Any, board: Agreement, session: AgentSession) -> "Replicas":
         if not isinstance(given_store, dist.Store | BoundedStore):
             raise InvalidArgument(
                 f"store must be a torch.distributed Store, not {type(given_store).__name__}"

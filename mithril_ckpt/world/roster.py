@@ -13,9 +13,9 @@ import msgspec
 import torch.distributed as dist
 
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.wire.messages import Node
-from mithril_ckpt.world.agreement import Board
+from mithril_ckpt.world.agreement import Agreement
 
 _LOOPBACK = "127.0.0.1"
 
@@ -78,7 +78,7 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def call_roll(board: Board, session: Session, shared_options: dict[str, str]) -> Roster:
+def call_roll(board: Agreement, session: AgentSession, shared_options: dict[str, str]) -> Roster:
     """Check that the ranks were given the same options, and open a port if they span nodes."""
     name = session.address.node
 

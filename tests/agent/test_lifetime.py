@@ -136,7 +136,11 @@ def test_a_sidecar_stores_what_a_dead_trainers_agent_holds_before_it_takes_over(
 
 
 def test_a_sidecar_takes_over_from_an_agent_whose_run_was_deleted(tmp_path, launch, monkeypatch):
-    in_agents(monkeypatch, tmp_path, "from mithril_ckpt.agent import lookout\nlookout._INTERVAL_S = 0.1")
+    in_agents(
+        monkeypatch,
+        tmp_path,
+        "from mithril_ckpt.agent import successor_check\nsuccessor_check._INTERVAL_S = 0.1",
+    )
     root, trainer = tmp_path / "run", launch.process()
     trainer.call(put_on_path, sys.path[0])
     trainer.call(open_run, root, remote_every=NEVER)

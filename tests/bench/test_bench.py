@@ -12,7 +12,7 @@ from PIL import Image
 from typer.testing import CliRunner
 
 from benchmarks import page
-from mithril_ckpt.bench.results import Report
+from mithril_ckpt.bench.results import BenchReport
 from mithril_ckpt.bench.settings import ROWS
 from mithril_ckpt.cli.arguments import parse_size
 from mithril_ckpt.cli.main import app
@@ -59,7 +59,7 @@ def test_every_row_is_reported_and_nothing_is_left(root, tmp_path, s3, without_t
     assert ran.returncode == 0, ran.stderr
     assert (os.listdir(root), s3.keys(), processes_in(root)) == (["mine"], ["scratch/mine"], [])
 
-    report = msgspec.json.decode(results.read_bytes(), type=Report)
+    report = msgspec.json.decode(results.read_bytes(), type=BenchReport)
     assert sorted(outcome.row for outcome in report.outcomes) == sorted(ROWS)
     assert all(outcome.comparisons for outcome in report.outcomes)
     for comparison in report.comparisons():

@@ -7,15 +7,15 @@ import torch
 
 from benchmarks import scale
 from mithril_ckpt.bench.competitors import TorchSave
-from mithril_ckpt.bench.settings import GPT2_BYTES, Order, Settings
-from mithril_ckpt.bench.timing import Lap, Track
+from mithril_ckpt.bench.settings import GPT2_BYTES, BenchSettings, Order
+from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.errors import Damaged
 
 
 @pytest.fixture
 def track(tmp_path):
-    return Track(Order(Settings(size_bytes=100_000), (), 1, str(tmp_path)), 0)
+    return Timer(Order(BenchSettings(size_bytes=100_000), (), 1, str(tmp_path)), 0)
 
 
 def test_the_default_state_is_gpt2_small_with_adamw():

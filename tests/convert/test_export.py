@@ -16,7 +16,7 @@ from safetensors.torch import load_file, load_model
 
 import mithril_ckpt as mc
 from mithril_ckpt.convert import selection
-from mithril_ckpt.convert.selection import Selection
+from mithril_ckpt.convert.selection import ExportSelection
 from tests.support.commands import (
     attempt,
     files_in,
@@ -220,13 +220,13 @@ def test_nothing_is_ever_overwritten(tmp_path, small, monkeypatch, kind):
     for name in ("file", "folder"):
         assert "never overwrites" in attempt("export", small, tmp_path / name, "--format", kind).err
     assert "Cannot write" in attempt("export", small, tmp_path / "file/below", "--format", kind).err
-    fill = Selection._fill
+    fill = ExportSelection._fill
 
     def rival_comes_first(*args):
         (tmp_path / "late").write_text("mine")
         fill(*args)
 
-    monkeypatch.setattr(Selection, "_fill", rival_comes_first)
+    monkeypatch.setattr(ExportSelection, "_fill", rival_comes_first)
     assert "never overwrites" in attempt("export", small, tmp_path / "late", "--format", kind).err
     assert files_in(tmp_path) == {**before, "late": b"mine"}
 
@@ -253,7 +253,7 @@ def test_a_failed_or_stopped_export_leaves_nothing(tmp_path, sharded, monkeypatc
     with files_limited_to(2_000_000):
         outcome = attempt(*export)
     assert outcome.status == 1 and "Cannot write" in outcome.err and not os.listdir(tmp_path)
-    monkeypatch.setattr(Selection, "_fill", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(ExportSelection, "_fill", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert attempt(*export).status == 128 + signal.SIGTERM and not os.listdir(tmp_path)
 
 
@@ -268,14 +268,14 @@ def test_damage_fails_the_export_rather_than_giving_an_older_step(tmp_path):
 def test_a_step_in_memory_lasts_through_its_export_while_training_goes_on(tmp_path, monkeypatch):
     with mc.Checkpointer(tmp_path / "run", remote_every=100) as ckpt:
         ckpt.save(1, state_at(1)).wait()
-        fill = Selection._fill
+        fill = ExportSelection._fill
 
         def after_more_training(*args):
             for step in range(2, 12):
                 ckpt.save(step, state_at(step)).wait()
             fill(*args)
 
-        monkeypatch.setattr(Selection, "_fill", after_more_training)
+        monkeypatch.setattr(ExportSelection, "_fill", after_more_training)
         mithril("export", tmp_path / "run", tmp_path / "out.safetensors")
         assert ckpt.steps()[-1].step == 11
     assert_same(load_file(tmp_path / "out.safetensors"), state_at(1)["model"])

@@ -24,8 +24,8 @@ from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.shared_memory import Region
-from mithril_ckpt.wire.messages import DURABLE, Fate, Job, Node, Settings
-from mithril_ckpt.world.agreement import Board
+from mithril_ckpt.wire.messages import DURABLE, AgentSettings, JobSpec, Node, SnapshotStatus
+from mithril_ckpt.world.agreement import Agreement
 from tests.support.saved_images import piece, place_of
 
 WORLD = 2
@@ -59,7 +59,7 @@ def movable():
         yield
 
 
-class _LookoutDouble:
+class _SuccessorCheckDouble:
     def look(self):
         """No rival ever claims the run here."""
 
@@ -70,7 +70,7 @@ def sources(top, local=True):
 
 def restore(where, step=None):
     """The offer, the step (0 for a new run) and the warnings. Checks every value."""
-    restorer = Restorer(where, Board.alone(), _copier(), step, None)
+    restorer = Restorer(where, Agreement.alone(), _copier(), step, None)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         offer, restored = restorer.run(lambda saved, _: plan_load(saved, None))
@@ -104,8 +104,8 @@ class SteppedJob:
         assert step >= self.promised.get("remote", 0)
         assert step >= self.promised.get("local", 0) or warned
         _persistently(lambda: where.root.claim(offer.claim))
-        settings = Settings(local_dir=f"{self._top}/local", keep=self._keep)
-        self._job = Job(offer.claim, 0, (Node("node", ranks=tuple(range(WORLD))),), "", settings)
+        settings = AgentSettings(local_dir=f"{self._top}/local", keep=self._keep)
+        self._job = JobSpec(offer.claim, 0, (Node("node", ranks=tuple(range(WORLD))),), "", settings)
         self.start_agent()
         return step
 
@@ -116,14 +116,16 @@ class SteppedJob:
             agent.begin(self._job)
         self._picks = []
         for tier, retention in zip(DURABLE, (LocalRetention, RemoteRetention), strict=True):
-            committer = Committer(agent, tier, _LookoutDouble())
+            committer = Committer(agent, tier, _SuccessorCheckDouble())
             self._picks += [Flusher(agent, tier).pick, committer.pick, retention(agent, committer).pick]
 
     def save(self, step, tiers=DURABLE, *, crash=False, replayed=False):
         """With `crash`, the trainers die at once and the agent rescues the step."""
         agent, snapshot = self._agent, SnapshotId(*self._job.term, step)
         with agent.change() as ledger:
-            ledger.book.merge(Fate(snapshot, frozenset({"memory", *tiers}), scheduled=frozenset(tiers)))
+            ledger.book.merge(
+                SnapshotStatus(snapshot, frozenset({"memory", *tiers}), scheduled=frozenset(tiers))
+            )
             for rank in range(WORLD):
                 receipt, manifest, region = _piece(step, rank)
                 receipt = msgspec.structs.replace(receipt, run=self._job.claim.run, snapshot=snapshot)

@@ -16,7 +16,7 @@ import mithril_ckpt as mc
 from mithril_ckpt._native import memory_file
 from mithril_ckpt.format import events, paths, records
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import VERSION
 from mithril_ckpt.wire.local_agents import Address
@@ -36,7 +36,7 @@ class Target:
     def __init__(self, folder, closed_port):
         self.folder, self.root, self.closed_port = folder, folder / "run", closed_port
         self.address = Address.of(str(self.root), "a")
-        self.keeper = Session(self.address, None, 60)
+        self.keeper = AgentSession(self.address, None, 60)
         self.process = psutil.Process(agent_of().pid)
         self.piece = piece({"x": 1}, place_of(0, 2))
         self.choices = {
@@ -54,19 +54,23 @@ class Target:
         receipt, manifest = replace(self.piece[0], run=run), self.piece[2]
         theirs = replace(receipt, rank=1)
         nodes = tuple(m.Node(name, "", LOOPBACK, self.closed_port, (rank,)) for rank, name in enumerate("ab"))
-        settings = m.Settings({}, f"{self.folder}/local", 1, 2, 1, 1e9, 5.0, 5.0)
-        fate = m.Fate(snapshot, frozenset(m.TIERS), frozenset({"memory"}), frozenset({"peer"}), "why")
-        fault, lag = m.Fault("local", "b", "text", True, 1, 1.0), m.Lag(snapshot, "peer", (1,), 1)
+        settings = m.AgentSettings({}, f"{self.folder}/local", 1, 2, 1, 1e9, 5.0, 5.0)
+        status = m.SnapshotStatus(
+            snapshot, frozenset(m.TIERS), frozenset({"memory"}), frozenset({"peer"}), "why"
+        )
+        fault, lag = m.TierFault("local", "b", "text", True, 1, 1.0), m.Lag(snapshot, "peer", (1,), 1)
         held = m.Held(receipt, manifest, 1)
         mark, lost = events.Mark(1, 1.0, 0.5), events.ReplicaFault(1, 1.0, "why")
         return claim, [
             [
                 m.Attach(settings.local_dir),
                 m.Listen(LOOPBACK, 0, "secret"),
-                m.Begin(m.Job(claim, 0, nodes, "secret", settings, (snapshot,)), 0, [fate], [held], 1, []),
+                m.Begin(
+                    m.JobSpec(claim, 0, nodes, "secret", settings, (snapshot,)), 0, [status], [held], 1, []
+                ),
                 m.Reserve(2, 2 << 20, 0),
-                m.Filled(m.Fate(snapshot, frozenset(m.TIERS)), held),
-                m.Learn(fate),
+                m.Filled(m.SnapshotStatus(snapshot, frozenset(m.TIERS)), held),
+                m.Learn(status),
                 m.Repair([(receipt, nodes[1])], "secret", 1e9),
                 m.OpenLog(claim, events.Start(1.0, 1.0, snapshot), 30.0, {}),
                 m.LogEntry(mark, lost, 2.0),
@@ -79,7 +83,7 @@ class Target:
             [m.Push(theirs, manifest, True)],
             [
                 m.Follow(run, (1, 0), "b"),
-                m.Report([fate], [(theirs, "memory")], m.Pulse(1, (fault,), (lag,), claim), 1),
+                m.Report([status], [(theirs, "memory")], m.JobHealth(1, (fault,), (lag,), claim), 1),
             ],
         ]
 

@@ -33,11 +33,13 @@ RECEIPT = Receipt("a" * 32, SNAPSHOT, 0, 1, Geometry(8192, 4096, 4096), 100, 7, 
 CLAIM = records.Claim("a" * 32, 2, "token", SNAPSHOT)
 PAGE = events.Page("a" * 32, 1, "0" * 16, "node", events.Start(1.0), 2.0, 30.0, [events.Mark(1, 1.0, 0.0)])
 RECORDS = [records.Run("a" * 32), CLAIM, records.Commit([RECEIPT]), records.Pin(SNAPSHOT, "x"), RECEIPT, PAGE]
-FATE = m.Fate(SNAPSHOT, frozenset({"memory"}), reason="why")
-JOB = m.Job(CLAIM, 0, (m.Node("a", "", "127.0.0.1", 1, (0,)),), "secret", m.Settings({"a": [{"b": 1}]}, "/x"))
+FATE = m.SnapshotStatus(SNAPSHOT, frozenset({"memory"}), reason="why")
+JOB = m.JobSpec(
+    CLAIM, 0, (m.Node("a", "", "127.0.0.1", 1, (0,)),), "secret", m.AgentSettings({"a": [{"b": 1}]}, "/x")
+)
 MESSAGES = [
     m.Begin(JOB, 0, [FATE], [m.Held(RECEIPT, b"{}", 3)], 4),
-    m.Report([FATE], [(RECEIPT, "local")], m.Pulse(1, (), (m.Lag(SNAPSHOT, "peer", (1,), 1),), CLAIM)),
+    m.Report([FATE], [(RECEIPT, "local")], m.JobHealth(1, (), (m.Lag(SNAPSHOT, "peer", (1,), 1),), CLAIM)),
     m.Surveyed(m.Holdings([RECEIPT], [SNAPSHOT])),
     m.Findings(None, (1, 0), events.Vitals(1.0), [PAGE], None),
     m.Failure("Damaged", "text"),

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.agent_session import AgentSession
 from tests.faults.relay import Relay
 from tests.support.agents import agent_of, eventually
 from tests.support.rank_calls import restore_own, save_own
@@ -17,8 +17,8 @@ from tests.support.runs import NEVER, close_run, committed, damage_slots, open_r
 
 def open_behind(me, relay_port, root, **options):
     """The other nodes are told the relay's port. Returns the agent's own."""
-    listen, ports = Session.listen, []
-    with mock.patch.object(Session, "listen", lambda *args: ports.append(listen(*args)) or relay_port):
+    listen, ports = AgentSession.listen, []
+    with mock.patch.object(AgentSession, "listen", lambda *args: ports.append(listen(*args)) or relay_port):
         open_run(me, root, keep=1, **options)
     return ports[0]
 

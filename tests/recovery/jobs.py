@@ -8,7 +8,7 @@ import threading
 import time
 from contextlib import suppress
 
-from mithril_ckpt.recovery.launcher import Launcher, Layout
+from mithril_ckpt.recovery.launcher import GroupShape, Launcher
 from mithril_ckpt.wire.local_agents import agents
 from tests.recovery import trainer
 from tests.support.processes import FORKS
@@ -84,7 +84,7 @@ class Job(Record):
         super().__init__(script)
         self.processes = []
         self.code = None
-        self.launcher = Launcher(self._spawn, Layout(replicas, spares, ranks), **options)
+        self.launcher = Launcher(self._spawn, GroupShape(replicas, spares, ranks), **options)
         self._thread = threading.Thread(target=lambda: setattr(self, "code", self.launcher.run()))
 
     def __enter__(self):

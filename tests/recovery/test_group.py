@@ -13,9 +13,9 @@ from torch import nn
 
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import incarnation, settings, store
-from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import Policy
+from mithril_ckpt.recovery.rules.membership import GroupPolicy
 from tests.recovery.jobs import MITHRIL
 from tests.support.commands import mithril
 from tests.support.runs import committed
@@ -65,7 +65,7 @@ def test_a_wrong_option_is_refused_before_anything_starts(server, monkeypatch, o
         monkeypatch.setenv(name, value)
     with pytest.raises(mc.InvalidArgument, match=complaint):
         mc.ReplicaGroup(None, {}, **options)
-    assert Board(server).peek() is None
+    assert GroupKeys(server).peek() is None
 
 
 def test_nccl_settings_that_would_end_a_survivor_are_named(monkeypatch):
@@ -107,21 +107,21 @@ def test_a_step_without_a_commit_is_an_error_and_not_an_endless_loop(server, ckp
 
 
 def test_a_process_with_other_options_cannot_join(server, ckpt, model):
-    Board(server).begin(Policy(replicas=1, minimum=1, ranks=1, save_every=7))
+    GroupKeys(server).begin(GroupPolicy(replicas=1, minimum=1, ranks=1, save_every=7))
     with pytest.raises(mc.InvalidArgument, match="save_every=7"):
         mc.ReplicaGroup(ckpt, {"model": model})
 
 
 def test_a_process_that_is_joining_while_the_group_starts_again_follows_it(server, ckpt, model, monkeypatch):
     def late(line):
-        board = Board(server)
+        board = GroupKeys(server)
         board.begin(board.update(lambda view: membership.expire(view, 0)).policy)
         return line
 
     monkeypatch.setattr(incarnation, "_broadcast_after_all", late)
     with mc.ReplicaGroup(ckpt, {"model": model}) as job:
         assert [step for step in job.steps(2) if job.commit(model)] == [1, 2]
-    assert Board(server).read().attempt == 1
+    assert GroupKeys(server).read().attempt == 1
 
 
 def test_a_late_replica_does_not_move_the_group_off_its_pin(server, tmp_path, model, monkeypatch):
@@ -142,7 +142,7 @@ def test_a_late_replica_does_not_move_the_group_off_its_pin(server, tmp_path, mo
 def test_replicas_that_find_one_step_in_two_epochs_do_not_train_together(server, tmp_path, model):
     with mc.Checkpointer(tmp_path) as ckpt:
         ckpt.save(1, {"model": model})
-    Board(server).scope("ckpt").set("resumed/1/1", "7")  # What another replica would have left.
+    GroupKeys(server).scope("ckpt").set("resumed/1/1", "7")  # What another replica would have left.
     with (
         pytest.raises(mc.GroupStopped, match="step 1 in epoch 1, and another in epoch 7"),
         mc.Checkpointer(tmp_path) as ckpt,
@@ -167,8 +167,8 @@ def test_a_save_by_the_loop_says_that_it_lacks_an_absent_replica(server, tmp_pat
 
 
 def test_a_group_of_a_newer_release_is_refused(server, ckpt, model):
-    board = Board(server)
-    board.begin(Policy(replicas=1, minimum=1, ranks=1, save_every=100))
+    board = GroupKeys(server)
+    board.begin(GroupPolicy(replicas=1, minimum=1, ranks=1, save_every=100))
     with pytest.raises(mc.UnsupportedFormat, match="one release"):
         board.update(lambda view: replace(view, format=2))
     with pytest.raises(mc.UnsupportedFormat, match="one release"):
@@ -251,7 +251,7 @@ def test_private_state_over_the_stores_limit_travels_in_parts_with_a_warning(ser
         for _ in job.steps(2):
             state["queue"] += 1
             job.commit(model)
-    board, data = Board(server), bytes(range(256)) * 50_000
+    board, data = GroupKeys(server), bytes(range(256)) * 50_000
     board.deposit(("name", 0), "vote", 4, data)
     assert board.withdraw(("name", 0), "vote", 4) == data and board.withdraw(("name", 0), "vote", 6) is None
 

@@ -23,7 +23,7 @@ from torch.distributed.tensor import DTensor
 
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import averaging, store
-from mithril_ckpt.recovery.group_keys import Board
+from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Stage
@@ -208,12 +208,12 @@ class Trainer:
         self.tap(averaging.Exchange, "average", after=lambda *_: self.reach("reduced"))
         # Where a rank would wait for its GPU: in `commit`, and between steps before a save.
         self.tap(Incarnation, "_catch_up", lambda _: self.job and self.reach(waits.get(self.job._phase)))
-        self.tap(Board, "vote", before=in_step("vote"), after=in_step("voted"))
+        self.tap(GroupKeys, "vote", before=in_step("vote"), after=in_step("voted"))
         self.tap(
             membership, "advance", after=lambda view, *_: view.stage is Stage.RUN and self.reach("tally")
         )
         self.tap(
-            Board, "ring", before=lambda board, _: board._last[1].step == self.step and self.reach("ring")
+            GroupKeys, "ring", before=lambda board, _: board._last[1].step == self.step and self.reach("ring")
         )
         self.tap(ckpt, "save", lambda step, *_, **__: self.reach("save", step))
         self.tap(

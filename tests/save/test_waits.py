@@ -8,7 +8,7 @@ from datetime import timedelta
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.wire.messages import Fate
+from mithril_ckpt.wire.messages import SnapshotStatus
 from tests.support.agents import eventually
 from tests.support.proxy import FaultyProxy
 from tests.support.rank_calls import save_own
@@ -55,8 +55,8 @@ def is_done(me):
 
 def hear_that_the_copy_was_overtaken(me):
     """What an agent says when it finds a newer step on the peers, as it may after a restart."""
-    snapshot = me.handle._tracked.fate.snapshot
-    me.ckpt._session.learn(Fate(snapshot, failed=frozenset({"peer"}), reason="overtaken"))
+    snapshot = me.handle._tracked.status.snapshot
+    me.ckpt._session.learn(SnapshotStatus(snapshot, failed=frozenset({"peer"}), reason="overtaken"))
 
 
 def wait(me, tier=None):

@@ -12,7 +12,7 @@ from mithril_ckpt.agent.rules.placement import repairs
 from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageError
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.pieces import Pieces
-from mithril_ckpt.wire.messages import Job, Node, Settings
+from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node
 from tests.simulation import doubles
 from tests.simulation.clock import Clock, ConditionDouble, Violation
 from tests.simulation.doubles import (
@@ -75,7 +75,7 @@ class Cluster:
         self.slots = rng.choice((2, 3))
         timed = {t: rng.choice((30, 300)) for t in self.durable if self.slots > 2 and rng.random() < 0.5}
         self.every = {tier: rng.choice((1, 1, 2, 3)) for tier in self.durable if tier not in timed}
-        self.settings = Settings(
+        self.settings = AgentSettings(
             local_dir="/nvme" if "local" in self.durable else None,
             keep=rng.choice((1, 1, 2)),
             keep_every=2 * self.every["remote"] if "remote" in self.every and rng.random() < 0.2 else None,
@@ -174,7 +174,7 @@ class Cluster:
             if self.rng.random() < 0.3:
                 self.rng.shuffle(machines)
             machines = [machine for machine in machines for _ in range(self.ranks_per_node)]
-        job = Job(self.claim, 0, (), "", self.settings, inherited)
+        job = JobSpec(self.claim, 0, (), "", self.settings, inherited)
         self._launch(
             job, machines, choice.snapshot.step + 1 if choice else 1, old.trainers if in_place else ()
         )

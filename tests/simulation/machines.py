@@ -11,7 +11,7 @@ from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
 from mithril_ckpt.agent.rules.placement import peers_of
 from mithril_ckpt.agent.rules.slots import SlotPool
-from mithril_ckpt.agent.successor_check import Lookout
+from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError, Timeout
 from mithril_ckpt.wire.messages import Follow, Push
 from tests.simulation.clock import ConditionDouble, Violation
@@ -89,7 +89,7 @@ class AgentProcess:
     def look(self):
         """The lookout's check, on the caller's thread."""
         try:
-            Lookout._check(SimpleNamespace(_agent=self.agent, _missing_since_s=None))
+            SuccessorCheck._check(SimpleNamespace(_agent=self.agent, _missing_since_s=None))
         except StorageError:
             self.cluster.referee.looked_in_vain = True
 

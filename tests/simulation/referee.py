@@ -98,22 +98,22 @@ class Referee:
             return
         if process.alive and (version := self._versions.get(book, 0)) != book.version:
             self._versions[book] = book.version
-            for fate in sorted(book.since(version), key=lambda fate: fate.snapshot, reverse=True):
-                if fate.complete and not fate.complete <= self._stories[fate.snapshot].complete:
-                    self._completed(fate)
+            for status in sorted(book.since(version), key=lambda status: status.snapshot, reverse=True):
+                if status.complete and not status.complete <= self._stories[status.snapshot].complete:
+                    self._completed(status)
             self._check_size(process)
 
-    def heard(self, trainer, fates):
-        for fate in fates:
-            if fate.complete and not fate.complete <= self._stories[fate.snapshot].complete:
-                self._completed(fate)
-            if fate.failed:
-                self._check_failure(fate)
+    def heard(self, trainer, statuses):
+        for status in statuses:
+            if status.complete and not status.complete <= self._stories[status.snapshot].complete:
+                self._completed(status)
+            if status.failed:
+                self._check_failure(status)
             # An agent that hears of a step that it has no part in passes the news on as it is.
-            if "local" in fate.complete and fate.snapshot in trainer.session.steps:
+            if "local" in status.complete and status.snapshot in trainer.session.steps:
                 steps = trainer.session.steps
-                if steps[fate.snapshot].held and not steps[fate.snapshot].abandoned:
-                    self._check_sealed(trainer, fate.snapshot)
+                if steps[status.snapshot].held and not steps[status.snapshot].abandoned:
+                    self._check_sealed(trainer, status.snapshot)
 
     def overwriting(self, machine, region):
         if (receipt := region.content) and machine.process:
@@ -227,10 +227,10 @@ class Referee:
 
     # Rules.
 
-    def _completed(self, fate):
-        snapshot, cluster = fate.snapshot, self._cluster
+    def _completed(self, status):
+        snapshot, cluster = status.snapshot, self._cluster
         story = self._stories[snapshot]
-        for tier in sorted(fate.complete - story.complete):
+        for tier in sorted(status.complete - story.complete):
             story.complete.add(tier)
             cluster.seen[f"complete in {tier}"] += 1
             cluster.log(snapshot, snapshot.generation, "is complete in", tier)
@@ -259,13 +259,13 @@ class Referee:
                     )
                 self.newest[tier] = self.promised[tier] = snapshot
 
-    def _check_failure(self, fate):
-        excused = {"peer"} if self.newest.get("peer", fate.snapshot) > fate.snapshot else set()
+    def _check_failure(self, status):
+        excused = {"peer"} if self.newest.get("peer", status.snapshot) > status.snapshot else set()
         if "local" not in self._cluster.every:
             excused.add("local")  # A timed schedule may give its turn to a newer step.
         if self._cluster.seen["write to a full disk"]:
             excused.add("local")
-        story = self._stories.get(fate.snapshot)
+        story = self._stories.get(status.snapshot)
         if story and self._losses[story.losses_before :]:
             if story.job.term < self._cluster.launch.job.term:
                 return  # Nobody waits for the steps of an earlier generation.
@@ -273,10 +273,12 @@ class Referee:
                 return  # Once a state has outgrown its slots, only the agent holds them.
             # A new agent cannot tell a piece that was lost from one that retention has deleted since.
             excused |= story.removed & story.complete
-        if fate.snapshot in self.dropped or story.job.claim != self._cluster.claim:
+        if status.snapshot in self.dropped or story.job.claim != self._cluster.claim:
             return
-        if fate.failed - fate.complete - excused:
-            raise Violation(f"{fate.snapshot} failed in {sorted(fate.failed)} for no cause: {fate.reason}")
+        if status.failed - status.complete - excused:
+            raise Violation(
+                f"{status.snapshot} failed in {sorted(status.failed)} for no cause: {status.reason}"
+            )
 
     def _check_sealed(self, trainer, snapshot):
         if snapshot not in self._ever_committed[trainer.machine.disk]:

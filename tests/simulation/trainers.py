@@ -1,4 +1,4 @@
-"""A training process. It makes a `Checkpointer`'s calls on the engine's `Session`, without tensors."""
+"""A training process. It makes a `Checkpointer`'s calls on the engine's `AgentSession`, without tensors."""
 
 from dataclasses import dataclass, field
 
@@ -6,7 +6,7 @@ from mithril_ckpt.agent.rules.slots import slot_bytes_for
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError
 from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
-from mithril_ckpt.save.agent_session import Session
+from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import ProtocolError
 from tests.simulation.clock import Violation
@@ -22,7 +22,7 @@ _SMALL, _LARGE = Geometry(4096, 4096, 4096), Geometry(4 << 20, 4096, 4096)
 class Launch:
     """One generation of one epoch, as its trainers see it."""
 
-    job: m.Job
+    job: m.JobSpec
     first_step: int
     trainers: list = field(default_factory=list)
     highest_step: int = -1
@@ -110,11 +110,11 @@ class _Connection:
         message, self._descriptors = news
         self._trainer.session._hear(message)
         self._descriptors = []
-        if isinstance(message, m.Status):
-            self._trainer.cluster.referee.heard(self._trainer, message.fates)
+        if isinstance(message, m.Update):
+            self._trainer.cluster.referee.heard(self._trainer, message.statuses)
 
 
-class _SimulatedSession(Session):
+class _SimulatedSession(AgentSession):
     def __init__(self, trainer):
         self._trainer = trainer
         super().__init__(Sink(), None, 0)
@@ -215,19 +215,23 @@ class Trainer:
             session.hurry(step - 1)
         yield from self._drain(("memory",))
         if complete := [
-            s for s, t in session.steps.items() if "memory" in t.fate.complete and not t.abandoned
+            s for s, t in session.steps.items() if "memory" in t.status.complete and not t.abandoned
         ]:
-            session.learn(m.Fate(max(complete), frozenset(cluster.durable), final=not cluster.hurries))
+            session.learn(
+                m.SnapshotStatus(max(complete), frozenset(cluster.durable), final=not cluster.hurries)
+            )
             cluster.referee.closed_at(max(complete), cluster.hurries)
         yield from self._drain(m.TIERS)
 
     def _save(self, job, snapshot, geometry):
         cluster, session = self.cluster, self.session
         for old, tracked in list(session.steps.items()):
-            if (tracked.abandoned or not tracked.fate.pending) and not (tracked.held and tracked.held.slot):
+            if (tracked.abandoned or not tracked.status.pending) and not (tracked.held and tracked.held.slot):
                 del session.steps[old]
         due = frozenset(tier for tier, every in cluster.every.items() if snapshot.step % every == 0)
-        tracked = session.track(m.Fate(snapshot, due.union(m.TIERS[: 1 + bool(job.peers)]), scheduled=due))
+        tracked = session.track(
+            m.SnapshotStatus(snapshot, due.union(m.TIERS[: 1 + bool(job.peers)]), scheduled=due)
+        )
         slot, world = session.granted, len(self.launch.trainers)
         region = self._region = session.regions[slot]
         if region.writer:
@@ -246,7 +250,7 @@ class Trainer:
 
     def _drain(self, tiers):
         steps = self.session.steps.values()
-        return self._until(lambda: all(t.abandoned or t.fate.pending.isdisjoint(tiers) for t in steps))
+        return self._until(lambda: all(t.abandoned or t.status.pending.isdisjoint(tiers) for t in steps))
 
     def _until(self, ready):
         while True:

@@ -2,7 +2,7 @@
 
 from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim
-from mithril_ckpt.wire.messages import Fate, Job, Node, Settings
+from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node, SnapshotStatus
 
 RUN = "a" * 32
 _GEOMETRY = Geometry(4096, 4096, 4096)
@@ -12,8 +12,10 @@ def snap(step, epoch=1, generation=0):
     return SnapshotId(epoch, generation, step)
 
 
-def fate(step, bound="", complete="", failed="", epoch=1):
-    return Fate(snap(step, epoch), *(frozenset(tiers.split()) for tiers in (bound, complete, failed)))
+def status(step, bound="", complete="", failed="", epoch=1):
+    return SnapshotStatus(
+        snap(step, epoch), *(frozenset(tiers.split()) for tiers in (bound, complete, failed))
+    )
 
 
 def receipt(step, rank=0, world=1, epoch=1, balance=0):
@@ -23,4 +25,6 @@ def receipt(step, rank=0, world=1, epoch=1, balance=0):
 def job(nodes=1, ranks_per_node=1, epoch=1, generation=0, inherited=(), run=RUN, **settings):
     ranks = (tuple(range(n * ranks_per_node, (n + 1) * ranks_per_node)) for n in range(nodes))
     members = tuple(Node(f"n{n}", ranks=own) for n, own in enumerate(ranks))
-    return Job(Claim(run, epoch, "token", None), generation, members, "", Settings(**settings), inherited)
+    return JobSpec(
+        Claim(run, epoch, "token", None), generation, members, "", AgentSettings(**settings), inherited
+    )

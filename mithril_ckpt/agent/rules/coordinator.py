@@ -7,8 +7,8 @@ from collections.abc import Collection
 from itertools import islice
 
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, balanced
-from mithril_ckpt.wire.messages import DURABLE, TIERS, Fate, Job, Lag, TierName
-from mithril_ckpt.wire.snapshot_status import FateBook
+from mithril_ckpt.wire.messages import DURABLE, TIERS, JobSpec, Lag, SnapshotStatus, TierName
+from mithril_ckpt.wire.snapshot_status import StatusTable
 
 _RANKS_NAMED = 16
 
@@ -23,7 +23,7 @@ def name_ranks(ranks: Collection[int], count: int | None = None) -> str:
 
 
 class Coordinator:
-    def __init__(self, job: Job, book: FateBook, now_s: float) -> None:
+    def __init__(self, job: JobSpec, book: StatusTable, now_s: float) -> None:
         self.job, self.book = job, book
         self.world = sum(len(node.ranks) for node in job.nodes)
         self.progress = 0
@@ -65,16 +65,16 @@ class Coordinator:
         elif tier == "memory":
             # Named together with completion: no agent frees a slot before it hears of a newer one.
             due = self._due(now_s, failing)
-            self.book.merge(Fate(snapshot, due, frozenset({tier}), scheduled=due))
+            self.book.merge(SnapshotStatus(snapshot, due, frozenset({tier}), scheduled=due))
         elif tier == "peer":
-            self.book.merge(Fate(snapshot, complete=frozenset({"memory", tier})))
+            self.book.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
         else:
             self.ready[key] = receipts
 
     def acknowledge(self, snapshot: SnapshotId, tier: TierName) -> None:
         self.ready.pop((snapshot, tier), None)
         self.progress += 1
-        self.book.merge(Fate(snapshot, complete=frozenset({"memory", tier})))
+        self.book.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
 
     def lags(self) -> tuple[Lag, ...]:
         """For each tier, who the oldest unfinished snapshot waits for. Drops tallies that have ended."""
@@ -92,8 +92,8 @@ class Coordinator:
         return tuple(found)
 
     def _has_ended(self, snapshot: SnapshotId, tier: TierName) -> bool:
-        fate = self.book[snapshot]
-        return tier in fate.complete or tier in fate.failed
+        status = self.book[snapshot]
+        return tier in status.complete or tier in status.failed
 
     def _check_order(self, receipt: Receipt) -> None:
         """A rank that has saved a later step will never save an earlier one."""
@@ -116,7 +116,7 @@ class Coordinator:
 
     def _fail(self, snapshot: SnapshotId, reason: str) -> None:
         if not self._has_ended(snapshot, "memory"):
-            self.book.merge(Fate(snapshot, failed=frozenset(TIERS), reason=reason))
+            self.book.merge(SnapshotStatus(snapshot, failed=frozenset(TIERS), reason=reason))
 
     def _due(self, now_s: float, failing: Collection[str]) -> frozenset[TierName]:
         """The timed tiers that take this step. At most one slot is ever held for them."""
@@ -129,20 +129,20 @@ class Coordinator:
         }
         if not due:
             return frozenset()
-        pending = [fate for fate in self.book if self.job.wrote(fate.snapshot) and fate.pending]
-        if any("remote" in fate.pending for fate in pending):
+        pending = [status for status in self.book if self.job.wrote(status.snapshot) and status.pending]
+        if any("remote" in status.pending for status in pending):
             due.discard("remote")
         if settings.local_interval_s is not None:
             if "remote" in due:
                 due.add("local")  # The upload goes by way of the disk in any case.
-            for fate in pending:
-                if "local" not in fate.pending:
+            for status in pending:
+                if "local" not in status.pending:
                     continue
                 # One that is ready will complete, and nodes delete what they have of a step that failed.
-                if "remote" not in due or "local" not in failing or (fate.snapshot, "local") in self.ready:
+                if "remote" not in due or "local" not in failing or (status.snapshot, "local") in self.ready:
                     return frozenset()
                 # A broken disk must not keep steps from the remote tier.
                 reason = "the local tier was failing, and a newer step took its turn"
-                self.book.merge(Fate(fate.snapshot, failed=frozenset({"local"}), reason=reason))
+                self.book.merge(SnapshotStatus(status.snapshot, failed=frozenset({"local"}), reason=reason))
         self._named_at.update(dict.fromkeys(due, now_s))
         return frozenset(due)

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot, SlotPool
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
-from mithril_ckpt.wire.messages import DURABLE, TIERS, Begin, Fate, Job, Learn, TierName, Tiers
-from mithril_ckpt.wire.snapshot_status import FateBook
+from mithril_ckpt.wire.messages import DURABLE, TIERS, Begin, JobSpec, Learn, SnapshotStatus, TierName, Tiers
+from mithril_ckpt.wire.snapshot_status import StatusTable
 
 MIN_BACKLOG_STEPS = 4
 MAX_BACKLOG_STEPS = 64
@@ -18,8 +18,8 @@ Arrival = tuple[SnapshotId, int, TierName]
 class Ledger:
     def __init__(self) -> None:
         self.run: str | None = None
-        self.job: Job | None = None
-        self.book = FateBook()
+        self.job: JobSpec | None = None
+        self.book = StatusTable()
         self.pool = SlotPool(self)
         self.pieces: dict[tuple[SnapshotId, int], Piece] = {}
         # The job's newest snapshot that is complete in its safest RAM tier.
@@ -43,14 +43,14 @@ class Ledger:
     def serve(self, run: str) -> None:
         """A different id means that the root was deleted: what we hold is not this run's state."""
         if run != self.run:
-            self.run, self.job, self.floor, self.book = run, None, None, FateBook()
+            self.run, self.job, self.floor, self.book = run, None, None, StatusTable()
             self._term, self._durable, self._last = None, frozenset(), None
             self.pieces.clear()
             self.staged.clear()
             for snapshots in self.uncommitted.values():
                 snapshots.clear()
 
-    def begin(self, job: Job) -> None:
+    def begin(self, job: JobSpec) -> None:
         self.serve(job.claim.run)
         kept = set(job.inherited)
         if self.job and self.job.claim.epoch == job.claim.epoch:
@@ -80,10 +80,10 @@ class Ledger:
 
     def replay(self, begin: Begin, slots: Mapping[int, Slot]) -> None:
         """Take over what a trainer had handed to an agent that died."""
-        for fate in begin.fates:
-            self.book.merge(fate)
+        for status in begin.statuses:
+            self.book.merge(status)
         self.kept.update(begin.kept or ())
-        sealed = {fate.snapshot for fate in begin.fates if "local" in fate.complete}
+        sealed = {status.snapshot for status in begin.statuses if "local" in status.complete}
         for held in begin.held:
             piece = self.hold(held.receipt, held.manifest, slots.get(held.slot or -1), own=True)
             # Sealed again, a snapshot that retention has deleted since would get a record.
@@ -99,12 +99,12 @@ class Ledger:
         pending = self.book[piece.snapshot].pending
         if failed := frozenset(TIERS) if "memory" in pending else pending & {"peer"}:
             reason = f"the slot of rank {piece.receipt.rank} was lost with its agent"
-            self.book.merge(Fate(piece.snapshot, failed=failed, reason=reason))
+            self.book.merge(SnapshotStatus(piece.snapshot, failed=failed, reason=reason))
 
     def learn(self, news: Learn) -> None:
-        self.book.merge(news.fate)
+        self.book.merge(news.status)
         if news.last:
-            self._last = news.fate.snapshot
+            self._last = news.status.snapshot
 
     def keep(self, snapshot: SnapshotId) -> None:
         """A restore chose this snapshot: it stays until a job completes a newer one."""
@@ -136,16 +136,20 @@ class Ledger:
     def _tell_losses(self, piece: Piece) -> None:
         """Again after every event: `close` or a timed schedule may bind the step only after the loss."""
         for tier in piece.losses.keys() & self.book[piece.snapshot].pending:
-            self.book.merge(Fate(piece.snapshot, failed=frozenset({tier}), reason=piece.losses[tier]))
+            self.book.merge(
+                SnapshotStatus(piece.snapshot, failed=frozenset({tier}), reason=piece.losses[tier])
+            )
 
     def rescue(self, *, everything: bool, only: Iterable[Piece] | None = None) -> None:
         """Stop counting on the coordinator for what is owed, or for everything in RAM."""
         for piece in self.pieces.values() if only is None else only:
-            fate = self.book[piece.snapshot]
-            if "memory" in fate.failed - fate.complete:  # If it was once whole, copies may make it so again.
+            status = self.book[piece.snapshot]
+            if (
+                "memory" in status.failed - status.complete
+            ):  # If it was once whole, copies may make it so again.
                 continue
             tiers = self._durable if everything and piece.slot else self._bound(piece)
-            for tier in tiers - fate.complete - piece.rescue:
+            for tier in tiers - status.complete - piece.rescue:
                 piece.rescue.add(tier)
                 if tier in piece.done:
                     self.stored(piece, tier)
@@ -172,17 +176,17 @@ class Ledger:
                 if (piece.own or "local" in piece.done) and self.is_left_over(piece.snapshot):
                     self.staged.add(piece.snapshot)
 
-    def _raise_floor(self, job: Job) -> None:
-        for fate in self.book.since(self._floor_version):
-            if fate.complete and job.wrote(fate.snapshot):
-                self._newest = max(fate.snapshot, self._newest or fate.snapshot)
-                if self._safest in fate.complete:
-                    self.floor = max(fate.snapshot, self.floor or fate.snapshot)
+    def _raise_floor(self, job: JobSpec) -> None:
+        for status in self.book.since(self._floor_version):
+            if status.complete and job.wrote(status.snapshot):
+                self._newest = max(status.snapshot, self._newest or status.snapshot)
+                if self._safest in status.complete:
+                    self.floor = max(status.snapshot, self.floor or status.snapshot)
         for piece in self.pieces.values() if self.floor and job.peers else ():
             overtaken = self.floor and piece.snapshot < self.floor and self._current(piece)
             if overtaken and "peer" in self.book[piece.snapshot].pending:
                 reason = "a newer step reached the peers first"
-                self.book.merge(Fate(piece.snapshot, failed=frozenset({"peer"}), reason=reason))
+                self.book.merge(SnapshotStatus(piece.snapshot, failed=frozenset({"peer"}), reason=reason))
         self._floor_version = self.book.version
 
     # Questions.
@@ -211,26 +215,30 @@ class Ledger:
             piece.snapshot for piece in self.pieces.values() if self.owed(piece) or self.is_awaited(piece)
         }
 
-    def uploading(self, job: Job) -> set[SnapshotId]:
+    def uploading(self, job: JobSpec) -> set[SnapshotId]:
         """The job's snapshots that are on their way to the root, from any node."""
-        return {fate.snapshot for fate in self.book if "remote" in fate.pending and job.wrote(fate.snapshot)}
+        return {
+            status.snapshot
+            for status in self.book
+            if "remote" in status.pending and job.wrote(status.snapshot)
+        }
 
     def is_extra(self, snapshot: SnapshotId, tier: TierName) -> bool:
         """Whether the snapshot goes to this tier though no schedule asked for it."""
         return tier not in self.book[snapshot].scheduled
 
     def finals(self) -> set[SnapshotId]:
-        return {fate.snapshot for fate in self.book if fate.final}
+        return {status.snapshot for status in self.book if status.final}
 
     def is_left_over(self, snapshot: SnapshotId) -> bool:
         """Whether what the local tier has of a snapshot serves nobody: it was passing through, or failed."""
-        fate = self.book[snapshot]
-        if "local" not in self._durable or "local" in fate.complete or "memory" in fate.failed:
+        status = self.book[snapshot]
+        if "local" not in self._durable or "local" in status.complete or "memory" in status.failed:
             return False
-        if "local" in fate.failed:
-            return "remote" in fate.complete or "remote" not in fate.bound
+        if "local" in status.failed:
+            return "remote" in status.complete or "remote" not in status.bound
         # `close` may yet bind the newest for the local tier.
-        return "local" not in fate.bound and "remote" in fate.complete and snapshot != self._newest
+        return "local" not in status.bound and "remote" in status.complete and snapshot != self._newest
 
     def next_write(self, tier: TierName, *, local_failing: bool = False) -> Piece | None:
         """Oldest first; but a rescue or a preempted job may be cut short, so there the newest goes first."""
@@ -308,14 +316,14 @@ class Ledger:
         sent.update(due)
         return [(due[key], key[2]) for key in fresh]
 
-    def for_trainer(self, fate: Fate, rank: int) -> Fate:
+    def for_trainer(self, status: SnapshotStatus, rank: int) -> SnapshotStatus:
         """A trainer hears that the local tier is complete only once the record is on its disk."""
-        piece = self.pieces.get((fate.snapshot, rank))
+        piece = self.pieces.get((status.snapshot, rank))
         # An earlier job's piece, or one given up on, may have been forgotten before there was a record.
-        forgotten = "local" in fate.failed or not (self.job and self.job.wrote(fate.snapshot))
+        forgotten = "local" in status.failed or not (self.job and self.job.wrote(status.snapshot))
         if self._unsealed(piece) if piece else forgotten:
-            return replace(fate, complete=fate.complete - {"local"})
-        return fate
+            return replace(status, complete=status.complete - {"local"})
+        return status
 
     def blocker(self, slots: Iterable[Slot]) -> tuple[SnapshotId, TierName] | None:
         """The snapshot and tier whose progress would free one of these slots."""
@@ -365,8 +373,8 @@ class Ledger:
             return False
         if not self._current(piece):
             return self.is_inherited(piece)
-        fate = self.book[piece.snapshot]
-        if self._safest in fate.failed - fate.complete:
+        status = self.book[piece.snapshot]
+        if self._safest in status.failed - status.complete:
             return False
         return self.floor is None or piece.snapshot >= self.floor
 

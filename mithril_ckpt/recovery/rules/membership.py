@@ -39,7 +39,7 @@ class Stage(StrEnum):
     ENDED = "ended"
 
 
-class Ending(StrEnum):
+class GroupEnding(StrEnum):
     """Why a replica ends the job. If they differ, the one that is further down here counts."""
 
     BREAK = "break"
@@ -47,7 +47,7 @@ class Ending(StrEnum):
     TOTAL = "total"
 
 
-class Policy(Struct, frozen=True):
+class GroupPolicy(Struct, frozen=True):
     """What all incarnations must have in common. Replacing is shrinking with `minimum == replicas`."""
 
     replicas: int
@@ -67,7 +67,7 @@ class Spare(Struct, frozen=True, array_like=True):
     wants: int | None
 
 
-class Fault(Struct, frozen=True):
+class GroupFault(Struct, frozen=True):
     name: str
     rank: int
     cause: str
@@ -76,7 +76,7 @@ class Fault(Struct, frozen=True):
 
 
 class View(Struct, frozen=True):
-    policy: Policy
+    policy: GroupPolicy
     format: int = FORMAT
     version: int = 0
     # Counts the restarts of the whole job that this store has seen.
@@ -97,12 +97,12 @@ class View(Struct, frozen=True):
     # The round whose commit also let replicas in.
     paused_at: int = -1
     retries: int = 0
-    faults: tuple[Fault, ...] = ()
+    faults: tuple[GroupFault, ...] = ()
     closing: bool = False
     failure: str | None = None
     # The group ended with its committed step durable.
     saved: bool = False
-    ending: Ending | None = None
+    ending: GroupEnding | None = None
     # Whether a job that was cut short may come back to this store.
     requeues: bool = True
     # The loop was left on purpose, so a replica that is merely late must not go on by itself.
@@ -160,16 +160,16 @@ def must_meet(view: View, generation: int, round: int) -> bool:
 
 def is_unfinished(view: View) -> bool:
     """Whether this attempt is over, and another may follow it."""
-    cut_short = view.requeues and view.ending in (Ending.BREAK, Ending.SIGNAL)
+    cut_short = view.requeues and view.ending in (GroupEnding.BREAK, GroupEnding.SIGNAL)
     return view.stage is Stage.ENDED and (cut_short or view.failure is not None)
 
 
-def begin(view: View | None, policy: Policy, *, requeues: bool = True) -> View:
+def begin(view: View | None, policy: GroupPolicy, *, requeues: bool = True) -> View:
     """The view that a starting incarnation joins. After an unfinished attempt, that is a new one."""
     first = View(policy, due=tuple(range(policy.replicas)), requeues=requeues)
     if view is None or not is_unfinished(view):
         return view or first
-    needs_all = view.needs_all if view.step is None else view.ending is Ending.BREAK and not view.failure
+    needs_all = view.needs_all if view.step is None else view.ending is GroupEnding.BREAK and not view.failure
     only_spares = view.only_spares if view.step is None else not view.failure
     return replace(first, attempt=view.attempt + 1, needs_all=needs_all, only_spares=only_spares)
 
@@ -191,7 +191,7 @@ def arrive(view: View, name: str, wants: int | None) -> View:
     return _regroup(view) if view.stage is Stage.GATHER else view
 
 
-def fence(view: View, accuser: str, fault: Fault) -> View:
+def fence(view: View, accuser: str, fault: GroupFault) -> View:
     """Remove an incarnation. The word of one that has itself been removed counts for nothing."""
     names = view.names
     if view.stage is Stage.ENDED or accuser not in names or fault.name not in names:
@@ -234,12 +234,12 @@ def expire(view: View, round: int) -> View:
     return _give_up(view, f"no spare came in time for replicas {missing}")
 
 
-def finish(view: View, name: str, ending: Ending = Ending.TOTAL) -> View:
+def finish(view: View, name: str, ending: GroupEnding = GroupEnding.TOTAL) -> View:
     """End the job at the committed step, at the wish of a replica that holds it."""
     seat = view.seat_of(name)
     if seat is None or not seat.synced or view.stage is Stage.ENDED:
         return view
-    view = replace(view, ending=max(ending, view.ending or ending, key=list(Ending).index))
+    view = replace(view, ending=max(ending, view.ending or ending, key=list(GroupEnding).index))
     return view if view.closing else _regroup(replace(view, closing=True))
 
 

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 from msgspec import Struct
 
-from mithril_ckpt.recovery.rules.membership import Fault
+from mithril_ckpt.recovery.rules.membership import GroupFault
 
 # Compiling, tuning kernels and reading a checkpoint all come before an incarnation's first commit.
 FIRST_STEP_FACTOR = 10
@@ -54,11 +54,11 @@ class Judge:
                     record.idle_s = last.idle_s + elapsed_s
         self._records = records
 
-    def culprit(self) -> Fault | None:
+    def culprit(self) -> GroupFault | None:
         replicas: dict[str, dict[int, _Record]] = {}
         for (name, rank), record in self._records.items():
             if record.silent_s >= self._allowance_s(record):
-                return Fault(name, rank, f"gave no sign of life for {record.silent_s:.1f} s")
+                return GroupFault(name, rank, f"gave no sign of life for {record.silent_s:.1f} s")
             replicas.setdefault(name, {})[rank] = record
         for name, ranks in replicas.items():
             # A rank may be waiting for another of its replica, so progress by any of them excuses all.
@@ -74,7 +74,7 @@ class Judge:
             ]
             if working:
                 rank = min(working)[-1]  # The others have entered a collective that this one has not.
-                return Fault(name, rank, f"made no progress for {ranks[rank].idle_s:.1f} s")
+                return GroupFault(name, rank, f"made no progress for {ranks[rank].idle_s:.1f} s")
         return None
 
     def deadlocked(self) -> bool:

@@ -22,7 +22,7 @@ from mithril_ckpt.restore.planning.targets import difference
 from mithril_ckpt.restore.planning.values import Values
 from mithril_ckpt.state.leaves import DTYPE_NAMES, decode_whole
 from mithril_ckpt.state.master_weights import unheld
-from mithril_ckpt.state.modules import Survey, metadata_of, state_dict_of
+from mithril_ckpt.state.modules import ModuleSurvey, metadata_of, state_dict_of
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
 from mithril_ckpt.state.tensors import is_dtensor
 
@@ -82,7 +82,7 @@ def excused_keys(values: Values, modules: list[Module], hint: Mapping[Any, Any],
     if saved.keys() == hint.keys() and all(fits(values, hint[key], one) for key, one in saved.items()):
         return set()
     module = _source_of(hint, modules, item.path)
-    if module is None or not (survey := Survey(module)).hooked:
+    if module is None or not (survey := ModuleSurvey(module)).hooked:
         return set()
     loader = _ModuleLoader(values, module, item.path, hint)
     judged = loader.judge(item, {survey.canonical(key): one for key, one in saved.items()}, False)
@@ -119,7 +119,7 @@ class _ModuleLoader:
     def __init__(
         self, values: Values, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
     ) -> None:
-        self._values, self._module, self._path, self._survey = values, module, path, Survey(module)
+        self._values, self._module, self._path, self._survey = values, module, path, ModuleSurvey(module)
         state, canonical = hint or state_dict_of(module, path), self._survey.canonical
         self._keys = {part_for(canonical(raw), path): raw for raw in state}
         self.state = {part: state[raw] for part, raw in self._keys.items()}
@@ -221,7 +221,7 @@ class _ModuleLoader:
             except Exception:
                 return False
             values.rehearsals.push(undo.pop_all())
-        self.names = Survey(module).parameter_names
+        self.names = ModuleSurvey(module).parameter_names
         values.renamed |= (doubts - saved.keys()) - set(missing)
         refused = dict.fromkeys(missing, _MISSING) | dict.fromkeys(unexpected, _UNEXPECTED)
         for part in [p for p in saved if p in doubts and p in after]:  # torch casts, and we do not.

@@ -15,17 +15,17 @@ from mithril_ckpt.format.tree import Path
 from mithril_ckpt.state.tensors import extent_of
 
 
-class Filled(Struct, gc=False):
+class FilledMemory(Struct, gc=False):
     address: int
     tensor: torch.Tensor
     path: Path | None  # None for a module's, which never gives way.
 
 
-def _stops(filled: Sequence[Filled]) -> list[int]:
+def _stops(filled: Sequence[FilledMemory]) -> list[int]:
     return [one.address + extent_of(one.tensor) for one in filled]
 
 
-def overlapping(filled: Sequence[Filled]) -> set[Path]:
+def overlapping(filled: Sequence[FilledMemory]) -> set[Path]:
     """The paths that share memory with a module's tensor, or with one that was planned before them."""
     if len(filled) < 2:
         return set()
@@ -42,7 +42,7 @@ def overlapping(filled: Sequence[Filled]) -> set[Path]:
     return found
 
 
-def neighbours(tensor: torch.Tensor, filled: Sequence[Filled]) -> list[torch.Tensor]:
+def neighbours(tensor: torch.Tensor, filled: Sequence[FilledMemory]) -> list[torch.Tensor]:
     start = tensor.data_ptr()
     stop = start + extent_of(tensor)
     pairs = zip(filled, _stops(filled), strict=True)

@@ -33,7 +33,7 @@ _SHOWN = 8
 _RNG_KEYS = {"python", "numpy", "torch"}  # By way of DCP or a file, an RNG is a dict.
 
 
-class Plan:
+class RestorePlan:
     """Nothing is written until the bytes of `reads` land in `targets`; a plan may simply be dropped."""
 
     def __init__(self, values: Values, complete: Callable[[], Any]) -> None:
@@ -216,7 +216,7 @@ def plan_restore(
     strict: bool = True,
     stand_in: bool = False,
     namesake: int | None = None,
-) -> Plan:
+) -> RestorePlan:
     """Plan an in-place restore of the keys in `state`.
 
     `source_rank` is the saved rank whose private values this rank takes, or None after a resize. A
@@ -250,7 +250,7 @@ def plan_restore(
     if strict and planner.mismatches:
         raise notices.refusal(planner)
     planner.warnings += notices.of_restore(planner, place)
-    return Plan(planner, complete)
+    return RestorePlan(planner, complete)
 
 
 def _plan_state(planner: _Planner, state: MutableMapping[Any, Any]) -> Callable[[], None]:
@@ -286,7 +286,7 @@ def _some(items: Items) -> str:
 
 
 @_planning()
-def plan_load(saved: SavedState, keys: Sequence[Any] | None) -> Plan:
+def plan_load(saved: SavedState, keys: Sequence[Any] | None) -> RestorePlan:
     """Plan `mc.load`: `finish()` returns plain data and whole CPU tensors."""
     if isinstance(keys, str | bytes):
         raise InvalidArgument(f"keys is a list of top-level keys; write keys=[{keys!r}]")
@@ -299,4 +299,4 @@ def plan_load(saved: SavedState, keys: Sequence[Any] | None) -> Plan:
             raise StateMismatch(f"{show((part,))} is not in the checkpoint, which has {_some(items)}")
         planned[values.key_for(part, (), None)] = values.plan(None, item, mode)
     values.warnings += notices.of_load(values)
-    return Plan(values, lambda: {key: resolve(value) for key, value in planned.items()})
+    return RestorePlan(values, lambda: {key: resolve(value) for key, value in planned.items()})

@@ -12,7 +12,7 @@ from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
 from mithril_ckpt.format.tree import Path, malformed, show
 from mithril_ckpt.restore.byte_runs import Reads
 from mithril_ckpt.restore.planning.deferred import Later
-from mithril_ckpt.restore.planning.overlaps import Filled, neighbours, overlapping
+from mithril_ckpt.restore.planning.overlaps import FilledMemory, neighbours, overlapping
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.leaves import DTYPE_NAMES, TORCH_DTYPES
@@ -84,7 +84,7 @@ class Targets:
         # Values that the last plan found to share part of their memory with another.
         self.shared: set[Path] = set()
         self.stepped: list[torch.Tensor] = []  # What the state's optimizers step.
-        self._filled: list[Filled] = []
+        self._filled: list[FilledMemory] = []
         self._trials: list[Callable[[], None]] = []
         self._homes: dict[int, Any] = {}  # By id of a saved entry, the tensor outside modules that takes it.
         self._saved = saved
@@ -168,7 +168,7 @@ class Targets:
             else:
                 self._copies.append((local, target))
         if not twin:
-            self._filled.append(Filled(address, local, None if tied or local is not live else path))
+            self._filled.append(FilledMemory(address, local, None if tied or local is not live else path))
         if not tied:
             self._homes.setdefault(id(entry), live)
         self._written.append(live)
@@ -193,7 +193,7 @@ class Targets:
             before = [one.detach().to("cpu", copy=True) for one in others]
             _copy(live, saved)
             if all(_same_bytes(one.cpu(), old) for one, old in zip(others, before, strict=True)):
-                self._filled.append(Filled(live.data_ptr(), live, None))
+                self._filled.append(FilledMemory(live.data_ptr(), live, None))
                 self._written.append(live)
                 return
             for one, old in zip(others, before, strict=True):

@@ -2,12 +2,12 @@ from mithril_ckpt.agent.coordinator_link import Downlink
 from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.rules.coordinator import Coordinator, name_ranks
 from mithril_ckpt.wire.messages import TIERS, Follow, Lag, Report
-from mithril_ckpt.wire.snapshot_status import FateBook
-from tests.support.rules import RUN, fate, job, receipt, snap
+from mithril_ckpt.wire.snapshot_status import StatusTable
+from tests.support.rules import RUN, job, receipt, snap, status
 
 
 def coordinator_of(world, **settings):
-    return Coordinator(job(world, **settings), FateBook(), 0.0)
+    return Coordinator(job(world, **settings), StatusTable(), 0.0)
 
 
 def arrive(coordinator, step, ranks, tier="memory", now_s=0.0, failing=()):
@@ -89,7 +89,7 @@ def test_receipts_of_a_step_that_has_ended_do_not_search_the_other_ranks():
 
     coordinator = coordinator_of(100)
     coordinator._newest = newest = Counted()
-    coordinator.book.merge(fate(1, failed="memory"))
+    coordinator.book.merge(status(1, failed="memory"))
     arrive(coordinator, 1, range(100))
     arrive(coordinator, 2, range(100))
     assert newest.searches == 1
@@ -104,11 +104,11 @@ def test_the_links_of_16384_ranks_are_woken_once_for_each_tier(tmp_path):
     for tier in TIERS:
         for link, node in zip(links, big.nodes, strict=True):
             arrivals = [(receipt(1, rank, 16384), tier) for rank in node.ranks]
-            link.hear(Report([fate(1, bound=" ".join(TIERS))], arrivals))
+            link.hear(Report([status(1, bound=" ".join(TIERS))], arrivals))
         if tier in ("local", "remote"):
             with agent.change():
                 agent.coordinator.acknowledge(snap(1), tier)
-    assert links[-1].news().fates[0].complete == set(TIERS)
+    assert links[-1].news().statuses[0].complete == set(TIERS)
     assert len(wakes) == 1 + len(TIERS)
 
 

@@ -1,6 +1,6 @@
 from mithril_ckpt.agent.rules.ledger import MIN_BACKLOG_STEPS, Ledger
 from mithril_ckpt.wire.messages import TIERS, Begin, Held, Learn
-from tests.support.rules import fate, job, receipt, snap
+from tests.support.rules import job, receipt, snap, status
 
 
 def ledger_of(**settings):
@@ -12,12 +12,12 @@ def ledger_of(**settings):
 def save(ledger, step, bound="memory"):
     slot = ledger.pool.add(len(ledger.pool.slots) + 1, 100, "trainer")
     epoch = ledger.job.claim.epoch
-    ledger.book.merge(fate(step, bound=bound, epoch=epoch))
+    ledger.book.merge(status(step, bound=bound, epoch=epoch))
     return ledger.hold(receipt(step, epoch=epoch), b"manifest", slot, own=True)
 
 
 def hear(ledger, step, **news):
-    ledger.book.merge(fate(step, **news))
+    ledger.book.merge(status(step, **news))
     ledger.settle()
 
 
@@ -120,7 +120,7 @@ def test_a_write_that_outlives_its_run_says_nothing_about_the_next():
 
 def test_a_replayed_step_whose_slot_is_gone_is_not_reported_as_in_memory():
     ledger = ledger_of()
-    ledger.replay(Begin(ledger.job, 0, [fate(1, bound="memory")], [Held(receipt(1), b"", None)]), {})
+    ledger.replay(Begin(ledger.job, 0, [status(1, bound="memory")], [Held(receipt(1), b"", None)]), {})
     assert ledger.arrivals(set()) == []
     assert ledger.book[snap(1)].failed == set(TIERS)
 
@@ -164,7 +164,7 @@ def test_a_preempted_jobs_last_step_goes_ahead_of_the_backlog():
     for piece in backlog:
         ledger.stored(piece, "local")
     assert (ledger.next_write("local"), ledger.next_write("remote")) == (None, backlog[0])
-    ledger.learn(Learn(fate(last.snapshot.step), last=True))
+    ledger.learn(Learn(status(last.snapshot.step), last=True))
     assert (ledger.next_write("local"), ledger.next_write("remote")) == (last, last)
     ledger.stored(last, "remote")
     assert ledger.next_write("remote") is backlog[-1]

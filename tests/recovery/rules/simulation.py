@@ -11,7 +11,7 @@ from functools import partial
 from types import SimpleNamespace
 
 from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import Fault, Policy, Stage
+from mithril_ckpt.recovery.rules.membership import GroupFault, GroupPolicy, Stage
 
 TOTAL = 4
 
@@ -26,7 +26,7 @@ class World:
         self.random = random.Random(seed)
         replicas = self.random.randint(1, 4)
         minimum = self.random.choice([replicas, self.random.randint(1, replicas)])
-        self.policy = Policy(replicas, minimum, ranks=self.random.choice([1, 1, 2]), save_every=1)
+        self.policy = GroupPolicy(replicas, minimum, ranks=self.random.choice([1, 1, 2]), save_every=1)
         self.view = self.rules.begin(None, self.policy)
         self.saved_step = self.random.choice([None, None, 2])
         self.votes = Counter()
@@ -66,7 +66,7 @@ class World:
 
     def accuse(self, accuser, name):
         before = self.view
-        self.apply(self.rules.fence, accuser, Fault(name, 0, "simulated"))
+        self.apply(self.rules.fence, accuser, GroupFault(name, 0, "simulated"))
         assert accuser not in self.fenced - {name} or self.view == before, "a zombie fenced someone"
 
     def disturb(self):

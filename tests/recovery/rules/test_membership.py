@@ -5,7 +5,7 @@ import pytest
 from msgspec.structs import replace
 
 from mithril_ckpt.recovery.rules import membership as rules
-from mithril_ckpt.recovery.rules.membership import Ending, Fault, Policy, Stage
+from mithril_ckpt.recovery.rules.membership import GroupEnding, GroupFault, GroupPolicy, Stage
 from tests.recovery.rules.simulation import World
 
 SCHEDULES = 100_000 if os.environ.get("MITHRIL_LONG") == "1" else 1_500
@@ -74,7 +74,7 @@ def settled(view):
 
 
 def running(minimum=3, spares=()):
-    view = rules.begin(None, Policy(replicas=3, minimum=minimum, ranks=1, save_every=1))
+    view = rules.begin(None, GroupPolicy(replicas=3, minimum=minimum, ranks=1, save_every=1))
     for name, wants in [*((spare, None) for spare in spares), ("a", 0), ("b", 1), ("c", 2)]:
         view = rules.arrive(view, name, wants)
     return commit(settled(view))
@@ -85,7 +85,7 @@ def commit(view):
 
 
 def lose(view, name):
-    return rules.fence(view, name, Fault(name, 0, "exited"))
+    return rules.fence(view, name, GroupFault(name, 0, "exited"))
 
 
 def test_an_early_spare_leaves_the_seats_to_the_replicas_that_are_starting():
@@ -139,13 +139,13 @@ def alone_after(*endings):
 
 
 def test_only_a_preempted_job_goes_on_without_all_its_replicas():
-    assert alone_after(Ending.BREAK, Ending.SIGNAL, Ending.BREAK) == (1, Stage.RUN)
-    assert alone_after(Ending.BREAK) == (2, Stage.ENDED)
-    assert alone_after(Ending.TOTAL, Ending.SIGNAL) == (0, Stage.ENDED)
+    assert alone_after(GroupEnding.BREAK, GroupEnding.SIGNAL, GroupEnding.BREAK) == (1, Stage.RUN)
+    assert alone_after(GroupEnding.BREAK) == (2, Stage.ENDED)
+    assert alone_after(GroupEnding.TOTAL, GroupEnding.SIGNAL) == (0, Stage.ENDED)
 
 
 def test_a_store_that_serves_one_job_is_not_reopened_by_a_late_spare():
-    view = settled(rules.finish(replace(running(), requeues=False), "a", Ending.SIGNAL))
+    view = settled(rules.finish(replace(running(), requeues=False), "a", GroupEnding.SIGNAL))
     assert rules.begin(view, view.policy) is view and not rules.belongs_to_next_attempt(view, "late")
 
 
@@ -156,12 +156,12 @@ def test_only_those_who_never_saw_the_group_alive_start_it_again():
 
 
 def test_a_replica_that_comes_while_a_preempted_job_closes_belongs_to_the_next():
-    view = settled(rules.arrive(rules.finish(running(spares=["s"]), "a", Ending.SIGNAL), "new", 0))
+    view = settled(rules.arrive(rules.finish(running(spares=["s"]), "a", GroupEnding.SIGNAL), "new", 0))
     assert [name for name in view.names if rules.belongs_to_next_attempt(view, name)] == ["new"]
 
 
 def test_a_spare_alone_does_not_start_a_preempted_job_again():
-    view = settled(rules.arrive(rules.finish(running(minimum=1), "a", Ending.SIGNAL), "early", None))
+    view = settled(rules.arrive(rules.finish(running(minimum=1), "a", GroupEnding.SIGNAL), "early", None))
     assert not rules.belongs_to_next_attempt(view, "early")
     view = rules.arrive(rules.begin(view, view.policy), "late", None)
     assert settled(rules.expire(view, view.round)).stage is Stage.ENDED
@@ -178,6 +178,6 @@ def test_retries_are_bounded():
 
 
 def test_replicas_that_disagree_whether_the_run_is_new_do_not_train():
-    view = rules.begin(None, Policy(replicas=2, minimum=2, ranks=1, save_every=1))
+    view = rules.begin(None, GroupPolicy(replicas=2, minimum=2, ranks=1, save_every=1))
     view = commit(rules.arrive(rules.arrive(view, "a", 0), "b", 1))
     assert "root" in rules.advance(view, view.generation, view.round, [None, 7]).failure
