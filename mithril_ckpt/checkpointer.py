@@ -14,7 +14,6 @@ from typing import Any, Self
 import torch.distributed as dist
 
 from mithril_ckpt.agent.rules.placement import repairs
-from mithril_ckpt.agent.watch import Watch
 from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound, warn
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.pieces import SnapshotId
@@ -41,6 +40,7 @@ from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
 from mithril_ckpt.world.roster import call_roll
+from mithril_ckpt.world.watch import Watch
 
 _PEER_SILENCE_S = 30.0
 _opened: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()

@@ -1,6 +1,9 @@
 """Every error that the engine raises. Each message says what happened, where, and what to do."""
 
 import warnings
+from collections.abc import Collection
+
+RANKS_NAMED = 16
 
 
 class CheckpointError(Exception):
@@ -65,3 +68,12 @@ class CheckpointWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, CheckpointWarning, stacklevel=2)
+
+
+def name_ranks(ranks: Collection[int], count: int | None = None) -> str:
+    """`rank 3` or `ranks 1, 2 and 40 more`."""
+    shown = sorted(ranks)[:RANKS_NAMED]
+    more = (count or len(ranks)) - len(shown)
+    return f"rank{'s' * (len(shown) > 1)} {', '.join(map(str, shown))}" + (
+        f" and {more} more" if more else ""
+    )

@@ -14,9 +14,9 @@ import typer
 
 import mithril_ckpt as mc
 from mithril_ckpt._native import crc32c
-from mithril_ckpt.agent.watch import Watch
 from mithril_ckpt.cli.main import app
 from mithril_ckpt.restore.catalog import Step
+from mithril_ckpt.world.watch import Watch
 from tests.fixtures import make
 from tests.support.runs import open_run
 from tests.support.sameness import assert_same

@@ -24,7 +24,7 @@ ROWS = [
     "tiers",
     "storage wire",
     "format",
-    "errors _native _cuda",
+    "errors threads _native _cuda",
 ]
 ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names.split()}
 
@@ -32,7 +32,7 @@ ROW_OF = {name: row for row, names in enumerate(ROWS) for name in names.split()}
 def imported_by(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("mithril_ckpt."):
-            yield node.module.split(".")[1]
+            yield node.module.removeprefix("mithril_ckpt.")
 
 
 def test_no_module_imports_from_above():
@@ -40,6 +40,17 @@ def test_no_module_imports_from_above():
         f"{path.relative_to(PACKAGE)} imports {name}"
         for path in PACKAGE.rglob("*.py")
         for name in imported_by(path)
-        if ROW_OF[name] < ROW_OF[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
+        if ROW_OF[name.split(".")[0]] < ROW_OF[path.relative_to(PACKAGE).parts[0].removesuffix(".py")]
     ]
     assert upward == []
+
+
+def test_only_the_commands_import_more_of_the_agent_than_its_rules():
+    inside = [
+        f"{path.relative_to(PACKAGE)} imports {name}"
+        for path in PACKAGE.rglob("*.py")
+        if path.relative_to(PACKAGE).parts[0] not in ("agent", "cli")
+        for name in imported_by(path)
+        if name.startswith("agent") and not name.startswith("agent.rules")
+    ]
+    assert inside == []

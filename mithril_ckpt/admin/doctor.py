@@ -11,13 +11,18 @@ from typing import Any, Literal
 
 from rich.filesize import decimal
 
-from mithril_ckpt.agent.metrics import metrics_address
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.options import log_interval_s
 from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.tiers import shared_memory
-from mithril_ckpt.wire.local_agents import agents, linger_s, socket_folder, trainers_start_agents
+from mithril_ckpt.wire.local_agents import (
+    agents,
+    linger_s,
+    metrics_address,
+    socket_folder,
+    trainers_start_agents,
+)
 
 Verdict = Literal["ok", "warning", "problem"]
 _SMALLEST_SLOT_BYTES = 2 << 20

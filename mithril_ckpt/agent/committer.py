@@ -4,11 +4,11 @@ from functools import partial
 
 from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.disk_space import with_room
-from mithril_ckpt.agent.rules.coordinator import Coordinator, name_ranks
+from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.worker import Task
-from mithril_ckpt.errors import StorageError
+from mithril_ckpt.errors import StorageError, name_ranks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root

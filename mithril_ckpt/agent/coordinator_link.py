@@ -4,12 +4,12 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from mithril_ckpt.agent.core import Agent, background
-from mithril_ckpt.agent.rules.coordinator import name_ranks
+from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.rules.ledger import Arrival
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.agent.worker import back_off
-from mithril_ckpt.errors import CheckpointError, Fenced, Timeout
+from mithril_ckpt.errors import CheckpointError, Fenced, Timeout, name_ranks
+from mithril_ckpt.threads import background
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
 from mithril_ckpt.wire.messages import Announce, Done, Follow, JobHealth, JobSpec, Message, Report
 

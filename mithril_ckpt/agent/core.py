@@ -62,12 +62,6 @@ def slot_id(region: Region) -> int:
     return os.fstat(region.fd).st_ino
 
 
-def background(name: str, target: Callable[..., object], *args: object) -> threading.Thread:
-    thread = threading.Thread(target=target, args=args, name=name, daemon=True)
-    thread.start()
-    return thread
-
-
 class Agent:
     def __init__(self, url: str, node: str) -> None:
         self.url, self.node = url, node

@@ -15,20 +15,21 @@ from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
 from mithril_ckpt.agent import coordinator_link, reads, replication
-from mithril_ckpt.agent.core import Agent, background, log
+from mithril_ckpt.agent.core import Agent, log
 from mithril_ckpt.agent.durable_workers import DurableWorkers
 from mithril_ckpt.agent.event_log import EventLog
-from mithril_ckpt.agent.metrics import metrics_address, serve_metrics
+from mithril_ckpt.agent.heartbeats import HeartbeatServer
+from mithril_ckpt.agent.metrics import serve_metrics
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, needing_threads
 from mithril_ckpt.agent.trainer_session import TrainerSession
-from mithril_ckpt.agent.watch import Sentry
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, StorageError
+from mithril_ckpt.threads import background
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.agent_listener import Listener
 from mithril_ckpt.wire.channel import Channel, ProtocolError
 from mithril_ckpt.wire.descriptor_limit import raise_descriptor_limit
-from mithril_ckpt.wire.local_agents import linger_s, peer_process
+from mithril_ckpt.wire.local_agents import linger_s, metrics_address, peer_process
 
 _TICK_S = 0.1
 _FIRST_TRAINER_S = 30.0
@@ -74,7 +75,7 @@ class _Daemon:
         self._listener, self._resident = listener, resident
         self._agent = agent = Agent(listener.address.root, listener.address.node)
         self._successor_check = SuccessorCheck(agent)
-        self._sentry = Sentry()
+        self._sentry = HeartbeatServer()
         self.events = EventLog(agent)
         if metrics := metrics_address():
             background("metrics", serve_metrics, agent, self.events, metrics)

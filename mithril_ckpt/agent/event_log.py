@@ -15,12 +15,13 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from mithril_ckpt.agent.core import Agent, Trainer, background, log
+from mithril_ckpt.agent.core import Agent, Trainer, log
 from mithril_ckpt.agent.gauges import Gauges
 from mithril_ckpt.agent.threads import OutOfThreads, needing_threads
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.events import Ending, Page, Recovery, ReplicaFault, Trail
 from mithril_ckpt.storage.credentials import redact
+from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel

@@ -1,40 +1,20 @@
 """The agent's Prometheus metrics. Nothing listens, and nothing is imported, unless MITHRIL_METRICS is set."""
 
-import ipaddress
 import os
-import re
 import socket
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.core import Agent, log
 from mithril_ckpt.agent.event_log import EventLog
-from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.events import Trouble
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
 
-_ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^]]+)\]|(?P<v4>[^:]+)):)?(?P<port>[0-9]{1,5})")
 _RETRY_S = 1.0
 _CLIENT_PATIENCE_S = 10.0
-
-
-def metrics_address() -> tuple[str, int] | None:
-    """Where MITHRIL_METRICS says to listen. A name is refused: it could resolve to more than was meant."""
-    text = os.environ.get("MITHRIL_METRICS")
-    if not text:
-        return None
-    if (match := _ADDRESS.fullmatch(text)) and 0 < int(match["port"]) < 65536:
-        host = match["v6"] or match["v4"] or "localhost"
-        with suppress(ValueError):
-            return str(ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)), int(match["port"])
-    raise InvalidArgument(
-        f"MITHRIL_METRICS must be PORT (on loopback), IP:PORT or [IPV6]:PORT, not {text!r}. Unset it for no "
-        "metrics."
-    )
 
 
 def serve_metrics(agent: Agent, events: EventLog, address: tuple[str, int]) -> None:

@@ -5,13 +5,13 @@ from contextlib import closing
 
 from mithril_ckpt.agent.core import Agent, log
 from mithril_ckpt.agent.rules.placement import peers_of
-from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot, slot_bytes_for
+from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot
 from mithril_ckpt.agent.threads import background_when_possible
 from mithril_ckpt.agent.worker import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.peer import WINDOW_BYTES, Pacer, push, talking_to
-from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.tiers.shared_memory import Region, slot_bytes_for
 from mithril_ckpt.tiers.tier import check_window, checked_crcs
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Ready, Repair

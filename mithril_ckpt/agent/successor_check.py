@@ -3,11 +3,12 @@
 import threading
 import time
 
-from mithril_ckpt.agent.core import Agent, background
+from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Claim
+from mithril_ckpt.threads import background
 
 _INTERVAL_S = 5.0
 _PATIENCE_S = 2.0

@@ -4,8 +4,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from mithril_ckpt.agent.core import background, log
+from mithril_ckpt.agent.core import log
 from mithril_ckpt.errors import CheckpointError
+from mithril_ckpt.threads import background
 
 _PAUSE_S = 0.1
 

@@ -7,10 +7,11 @@ from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from mithril_ckpt.agent import coordinator_link, replication
-from mithril_ckpt.agent.core import Agent, Trainer, background
+from mithril_ckpt.agent.core import Agent, Trainer
 from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, needing_threads
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument
+from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel, ProtocolError

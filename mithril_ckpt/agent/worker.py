@@ -4,9 +4,10 @@ import random
 import time
 from collections.abc import Callable
 
-from mithril_ckpt.agent.core import Agent, background, log
+from mithril_ckpt.agent.core import Agent, log
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError
+from mithril_ckpt.threads import background
 from mithril_ckpt.wire.messages import TierName
 
 Task = Callable[[], None]

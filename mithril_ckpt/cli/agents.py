@@ -44,7 +44,7 @@ def agent(root: Annotated[str, typer.Argument(help="The run's root, as the train
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     from mithril_ckpt.agent.daemon import serve
-    from mithril_ckpt.agent.starting import take_over
+    from mithril_ckpt.wire.agent_start import take_over
     from mithril_ckpt.wire.local_agents import Address, node_name
 
     address = Address.of(_named(root), node_name())

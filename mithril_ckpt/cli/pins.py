@@ -6,12 +6,11 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.agent.rules.coordinator import name_ranks
 from mithril_ckpt.cli import output
 from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
 from mithril_ckpt.cli.steps import EpochOption, StepOption, identity, node_tiers, parse_step
 from mithril_ckpt.convert.open_step import with_snapshot
-from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound
+from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, name_ranks
 from mithril_ckpt.format import history, paths
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.restore import pinning

@@ -22,7 +22,6 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from mithril_ckpt._native import crc32c
-from mithril_ckpt.agent.core import background
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, Timeout
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.integrations.framework_checks import Framework, own
@@ -37,6 +36,7 @@ from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.peer import PeerTier, talking_to
 from mithril_ckpt.tiers.shared_memory import require_memory
 from mithril_ckpt.tiers.tier import Tier, private_memory

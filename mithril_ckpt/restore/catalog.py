@@ -9,8 +9,7 @@ from functools import cache, partial
 
 from msgspec import Struct
 
-from mithril_ckpt.agent.rules.coordinator import name_ranks
-from mithril_ckpt.errors import Damaged, StepNotFound, StorageError, warn
+from mithril_ckpt.errors import Damaged, StepNotFound, StorageError, name_ranks, warn
 from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim

@@ -6,16 +6,21 @@ import time
 from contextlib import ExitStack, closing, suppress
 from typing import TypeVar
 
-from mithril_ckpt.agent.core import background
-from mithril_ckpt.agent.metrics import metrics_address
-from mithril_ckpt.agent.starting import await_sidecar, connect_or_start
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.save.interrupts import interruptible_condition, uninterrupted
+from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.agent_start import await_sidecar, connect_or_start
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.local_agents import Address, await_exit, linger_s, trainers_start_agents
+from mithril_ckpt.wire.local_agents import (
+    Address,
+    await_exit,
+    linger_s,
+    metrics_address,
+    trainers_start_agents,
+)
 from mithril_ckpt.wire.snapshot_status import StatusTable, merge
 
 M = TypeVar("M", bound=m.Message)

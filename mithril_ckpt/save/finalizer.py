@@ -9,8 +9,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-from mithril_ckpt.agent.core import background
 from mithril_ckpt.save.writer import Writer
+from mithril_ckpt.threads import background
 
 _under_way: set[threading.Event] = set()
 os.register_at_fork(after_in_child=_under_way.clear)

@@ -7,13 +7,13 @@ from contextlib import suppress
 import numpy as np
 
 from mithril_ckpt._native import crc32c
-from mithril_ckpt.agent.core import background
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.save import version_counters
 from mithril_ckpt.save.agent_session import AgentSession, Tracked
 from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.snapshot.copier import Copier, Copy
 from mithril_ckpt.state.capture import Capture
+from mithril_ckpt.threads import background
 from mithril_ckpt.wire.messages import Held, SnapshotStatus
 
 

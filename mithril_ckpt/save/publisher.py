@@ -6,9 +6,9 @@ that is itself waiting for the snapshot.
 
 import weakref
 
-from mithril_ckpt.agent.core import background
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.save.pending_snapshot import PendingSnapshot
+from mithril_ckpt.threads import background
 
 
 class Publisher:

@@ -4,8 +4,7 @@ import time
 import weakref
 from collections.abc import Callable
 
-from mithril_ckpt.agent.rules.coordinator import name_ranks
-from mithril_ckpt.errors import CheckpointError, StorageError, Timeout, warn
+from mithril_ckpt.errors import CheckpointError, StorageError, Timeout, name_ranks, warn
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession, Tracked

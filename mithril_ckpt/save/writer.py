@@ -7,7 +7,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from mithril_ckpt.agent.rules.slots import slot_bytes_for
 from mithril_ckpt.errors import CheckpointError, SnapshotDropped, warn
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
@@ -21,7 +20,7 @@ from mithril_ckpt.save.waiter import Subject, Waiter
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.tiers.shared_memory import Region, slot_bytes_for
 from mithril_ckpt.wire.messages import TIERS, JobSpec, SnapshotStatus, TierName
 
 _STALL_WORTH_SAYING_S = 0.02

@@ -15,6 +15,7 @@ from pathlib import Path, PurePosixPath
 from mithril_ckpt import _native
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory
 
+_GRAIN_BYTES = 2 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 _PART_BYTES = 64 << 20
 _ALLOCATING_THREADS = 4
@@ -207,3 +208,8 @@ def _read_counters(path: Path) -> dict[str, int]:
 
 def _size(nbytes: int) -> str:
     return f"{nbytes / 2**30:.2f} GiB" if nbytes >= 2**30 else f"{nbytes / 2**20:.0f} MiB"
+
+
+def slot_bytes_for(image_bytes: int) -> int:
+    """With a little room, so that a state that grows slowly does not need new slots at each step."""
+    return -(-(image_bytes + image_bytes // 64 + 1) // _GRAIN_BYTES) * _GRAIN_BYTES

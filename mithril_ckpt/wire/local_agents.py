@@ -1,7 +1,9 @@
 """Finding and listing this machine's agents. There is one per user, node name and root."""
 
 import hashlib
+import ipaddress
 import os
+import re
 import select
 import socket
 import stat
@@ -17,6 +19,7 @@ from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Describe, Description
 
+_ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^]]+)\]|(?P<v4>[^:]+)):)?(?P<port>[0-9]{1,5})")
 _LOG_KEPT_BYTES = 1 << 20
 _LOG_TAIL_BYTES = 2000
 
@@ -159,3 +162,18 @@ def agents(folder: Path | None = None) -> list[Description]:
             finally:
                 channel.close()
     return found
+
+
+def metrics_address() -> tuple[str, int] | None:
+    """Where MITHRIL_METRICS says to listen. A name is refused: it could resolve to more than was meant."""
+    text = os.environ.get("MITHRIL_METRICS")
+    if not text:
+        return None
+    if (match := _ADDRESS.fullmatch(text)) and 0 < int(match["port"]) < 65536:
+        host = match["v6"] or match["v4"] or "localhost"
+        with suppress(ValueError):
+            return str(ipaddress.ip_address("127.0.0.1" if host == "localhost" else host)), int(match["port"])
+    raise InvalidArgument(
+        f"MITHRIL_METRICS must be PORT (on loopback), IP:PORT or [IPV6]:PORT, not {text!r}. Unset it for no "
+        "metrics."
+    )

@@ -14,8 +14,7 @@ from typing import Any, TypeVar
 import msgspec
 import torch.distributed as dist
 
-from mithril_ckpt.agent.rules.coordinator import name_ranks
-from mithril_ckpt.errors import CheckpointError, InvalidArgument, Timeout
+from mithril_ckpt.errors import CheckpointError, InvalidArgument, Timeout, name_ranks
 from mithril_ckpt.wire.messages import Failure
 from mithril_ckpt.world.bounded_store import BoundedStore
 

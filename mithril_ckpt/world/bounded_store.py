@@ -15,8 +15,8 @@ from typing import Any, Self, TypeVar
 
 import torch.distributed as dist
 
-from mithril_ckpt.agent.core import background
 from mithril_ckpt.errors import CheckpointError, Timeout
+from mithril_ckpt.threads import background
 from mithril_ckpt.world import sigterm
 
 T = TypeVar("T")

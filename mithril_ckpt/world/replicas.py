@@ -9,17 +9,16 @@ from typing import Any
 import msgspec
 import torch.distributed as dist
 
-from mithril_ckpt.agent.core import background
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument, Timeout
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import count
-from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.threads import background
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
 from mithril_ckpt.wire.messages import Done, Fence, Node
 from mithril_ckpt.world.agreement import Agreement, poll
 from mithril_ckpt.world.bounded_store import BoundedStore
-from mithril_ckpt.world.roster import Roster, group_by_node, listen_host, own_node
+from mithril_ckpt.world.roster import OwnAgent, Roster, group_by_node, listen_host, own_node
 
 
 @dataclass(frozen=True)
@@ -36,7 +35,7 @@ class Replicas:
     generation: int = -1
 
     @classmethod
-    def meet(cls, given_store: Any, board: Agreement, session: AgentSession) -> "Replicas":
+    def meet(cls, given_store: Any, board: Agreement, session: OwnAgent) -> "Replicas":
         if not isinstance(given_store, dist.Store | BoundedStore):
             raise InvalidArgument(
                 f"store must be a torch.distributed Store, not {type(given_store).__name__}"

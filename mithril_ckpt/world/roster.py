@@ -7,13 +7,13 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import torch.distributed as dist
 
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.save.agent_session import AgentSession
+from mithril_ckpt.wire.local_agents import Address
 from mithril_ckpt.wire.messages import Node
 from mithril_ckpt.world.agreement import Agreement
 
@@ -31,6 +31,14 @@ class _Answer(NamedTuple):
     machine: str
     sockets: str
     options: dict[str, str]
+
+
+class OwnAgent(Protocol):
+    """What a roll call needs of this rank's connection to its agent."""
+
+    address: Address
+
+    def listen(self, host: str, secret: str) -> int: ...
 
 
 def own_node(name: str, host: str = "", port: int = 0) -> Node:
@@ -78,7 +86,7 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def call_roll(board: Agreement, session: AgentSession, shared_options: dict[str, str]) -> Roster:
+def call_roll(board: Agreement, session: OwnAgent, shared_options: dict[str, str]) -> Roster:
     """Check that the ranks were given the same options, and open a port if they span nodes."""
     name = session.address.node
 

@@ -9,7 +9,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 import mithril_ckpt as mc
-from mithril_ckpt.agent.metrics import metrics_address
+from mithril_ckpt.wire.local_agents import metrics_address
 from tests.support.agents import agent_of, eventually
 from tests.support.commands import mithril_json
 from tests.support.runs import save_steps

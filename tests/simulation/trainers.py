@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
-from mithril_ckpt.agent.rules.slots import slot_bytes_for
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError
 from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
 from mithril_ckpt.save.agent_session import AgentSession
+from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import ProtocolError
 from tests.simulation.clock import Violation

@@ -6,20 +6,10 @@ It holds only tallies of receipts that the agents send again on every reconnecti
 from collections.abc import Collection
 from itertools import islice
 
+from mithril_ckpt.errors import RANKS_NAMED, name_ranks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, balanced
 from mithril_ckpt.wire.messages import DURABLE, TIERS, JobSpec, Lag, SnapshotStatus, TierName
 from mithril_ckpt.wire.snapshot_status import StatusTable
-
-_RANKS_NAMED = 16
-
-
-def name_ranks(ranks: Collection[int], count: int | None = None) -> str:
-    """`rank 3` or `ranks 1, 2 and 40 more`."""
-    shown = sorted(ranks)[:_RANKS_NAMED]
-    more = (count or len(ranks)) - len(shown)
-    return f"rank{'s' * (len(shown) > 1)} {', '.join(map(str, shown))}" + (
-        f" and {more} more" if more else ""
-    )
 
 
 class Coordinator:
@@ -87,7 +77,7 @@ class Coordinator:
             if waiting := [snapshot for snapshot, at in self._tallies if at == tier]:
                 tally = self._tallies[min(waiting), tier]
                 missing = (rank for rank in range(self.world) if rank not in tally)
-                ranks = tuple(islice(missing, _RANKS_NAMED))
+                ranks = tuple(islice(missing, RANKS_NAMED))
                 found.append(Lag(min(waiting), tier, ranks, self.world - len(tally)))
         return tuple(found)
 

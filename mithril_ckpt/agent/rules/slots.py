@@ -8,12 +8,6 @@ from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.wire.messages import TierName
 
 COPIES_PER_RANK = 2  # The newest peer-complete step, and the one on its way.
-_GRAIN_BYTES = 2 << 20
-
-
-def slot_bytes_for(image_bytes: int) -> int:
-    """With a little room, so that a state that grows slowly does not need new slots at each step."""
-    return -(-(image_bytes + image_bytes // 64 + 1) // _GRAIN_BYTES) * _GRAIN_BYTES
 
 
 @dataclass(eq=False)

@@ -1,6 +1,7 @@
 from mithril_ckpt.agent.coordinator_link import Downlink
 from mithril_ckpt.agent.core import Agent
-from mithril_ckpt.agent.rules.coordinator import Coordinator, name_ranks
+from mithril_ckpt.agent.rules.coordinator import Coordinator
+from mithril_ckpt.errors import name_ranks
 from mithril_ckpt.wire.messages import TIERS, Follow, Lag, Report
 from mithril_ckpt.wire.snapshot_status import StatusTable
 from tests.support.rules import RUN, job, receipt, snap, status

@@ -1,4 +1,5 @@
-from mithril_ckpt.agent.rules.slots import Piece, SlotPool, slot_bytes_for
+from mithril_ckpt.agent.rules.slots import Piece, SlotPool
+from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from tests.support.rules import receipt
 
 

@@ -1,99 +1,26 @@
 """Noticing that a trainer on another node has died, frozen or been cut off.
 
-A trainer holds a robust mutex in memory that it shares with its agent, and the agent blocks on it. The
-kernel releases such a mutex as soon as a dying process's thread exits. A socket or a pidfd reports the
-death only after the process's memory has been unmapped, which takes longer the larger the model is.
-
-Other trainers keep a TCP connection to that agent. It tells them of the death at once, and otherwise
-sends heartbeats: these renew the node's lease, and say whether the trainer has been stopped by a signal.
+Each trainer holds a `Lifeline` that its agent blocks on. Other trainers keep a TCP connection to that agent.
+It tells them of the death at once, and otherwise sends heartbeats.
+These renew the node's lease, and say whether the trainer has been stopped by a signal.
 """
 
-import ctypes
 import mmap
 import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import closing, suppress
-from pathlib import Path
+from contextlib import closing
 
 import msgspec
 
 from mithril_ckpt._native import memory_file
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.local_agents import peer_process
+from mithril_ckpt.wire.lifeline import Lifeline
 from mithril_ckpt.wire.messages import Done, Heartbeat, Node, Vigil, Watching
 
 _BEATS_PER_LEASE = 8
-_PTHREAD_PROCESS_SHARED = _PTHREAD_MUTEX_ROBUST = 1
-_libc = ctypes.CDLL(None)
-
-
-class _Lifeline:
-    """A robust mutex in a page of shared memory. The thread that takes it must be the one to drop it."""
-
-    def __init__(self, descriptor: int) -> None:
-        self._page = mmap.mmap(descriptor, mmap.PAGESIZE)
-        self._mutex = ctypes.c_void_p(ctypes.addressof(ctypes.c_char.from_buffer(self._page)))
-
-    def initialize(self) -> None:
-        attributes = (ctypes.c_long * 8)()
-        _libc.pthread_mutexattr_init(attributes)
-        _libc.pthread_mutexattr_setpshared(attributes, _PTHREAD_PROCESS_SHARED)
-        _libc.pthread_mutexattr_setrobust(attributes, _PTHREAD_MUTEX_ROBUST)
-        if error := _libc.pthread_mutex_init(self._mutex, attributes):
-            raise CheckpointError(f"This kernel offers no robust mutex ({os.strerror(error)}); use Linux's.")
-
-    def take(self) -> None:
-        """Returns once the holder has dropped it or died."""
-        _libc.pthread_mutex_lock(self._mutex)
-
-    def drop(self) -> None:
-        _libc.pthread_mutex_unlock(self._mutex)
-        self._page.close()
-
-
-class Sentry:
-    """The agent's side. Each method serves one connection, on that connection's thread."""
-
-    def __init__(self) -> None:
-        self._trainers: dict[str, tuple[int, threading.Event]] = {}
-
-    def is_watching(self) -> bool:
-        return bool(self._trainers)
-
-    def keep_vigil(self, channel: Channel, request: Vigil) -> None:
-        if (descriptor := next(channel.take_descriptors(), None)) is None:
-            raise CheckpointError("A descriptor was lost on the way to the agent. Raise `ulimit -n`.")
-        try:
-            lifeline = _Lifeline(descriptor)
-        except (OSError, ValueError) as error:
-            raise CheckpointError(f"The agent cannot map the trainer's mutex: {error}") from None
-        finally:
-            os.close(descriptor)
-        exited = threading.Event()
-        self._trainers[request.token] = (peer_process(channel.socket), exited)
-        with suppress(OSError):
-            channel.send(Done())
-        lifeline.take()
-        exited.set()
-        del self._trainers[request.token]
-        lifeline.drop()
-
-    def report(self, channel: Channel, request: Watching) -> None:
-        if trainer := self._trainers.get(request.token):
-            pid, exited = trainer
-            while not exited.wait(request.interval_s):
-                channel.send(Heartbeat("stopped" if _stopped(pid) else "running"))
-        channel.send(Heartbeat("exited"))
-
-
-def _stopped(pid: int) -> bool:
-    try:
-        return Path(f"/proc/{pid}/stat").read_bytes().rpartition(b") ")[2].startswith(b"T")
-    except OSError:  # It has exited, or runs in a container that this agent cannot see into.
-        return False
 
 
 class _WatchAddress(msgspec.Struct, frozen=True):
@@ -114,7 +41,7 @@ class Watch:
         self._closed = threading.Event()
         descriptor, taken = memory_file("mithril-lifeline", mmap.PAGESIZE), threading.Event()
         try:
-            lifeline = _Lifeline(descriptor)
+            lifeline = Lifeline(descriptor)
             lifeline.initialize()
             threading.Thread(
                 target=self._hold, args=(lifeline, taken), name="mithril-life", daemon=True
@@ -149,7 +76,7 @@ class Watch:
         self._followed = {}
         self._closed.set()
 
-    def _hold(self, lifeline: _Lifeline, taken: threading.Event) -> None:
+    def _hold(self, lifeline: Lifeline, taken: threading.Event) -> None:
         lifeline.take()
         taken.set()
         self._closed.wait()
