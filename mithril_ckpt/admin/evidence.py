@@ -11,7 +11,7 @@ from mithril_ckpt.format import paths
 from mithril_ckpt.format.events import Page
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.local_agents import Address, agents
-from mithril_ckpt.wire.messages import Findings, Inquire
+from mithril_ckpt.wire.messages import AgentEvents, GetEvents
 
 _AGENT_PATIENCE_S = 5.0
 
@@ -20,13 +20,13 @@ _AGENT_PATIENCE_S = 5.0
 class Evidence:
     now_s: float
     pages: list[Page]
-    agents: dict[str, Findings]
+    agents: dict[str, AgentEvents]
     """By node."""
     gaps: list[str]
     """What could not be seen, in words."""
 
 
-def ask_agents(url: str) -> dict[str, Findings]:
+def ask_agents(url: str) -> dict[str, AgentEvents]:
     found = {}
     for agent in agents():
         if agent.root == url:
@@ -34,7 +34,7 @@ def ask_agents(url: str) -> dict[str, Findings]:
                 suppress(OSError, CheckpointError),  # It has just left.
                 closing(Address.of(url, agent.node).connect(_AGENT_PATIENCE_S)) as channel,
             ):
-                found[agent.node] = channel.call(Inquire(), Findings)
+                found[agent.node] = channel.call(GetEvents(), AgentEvents)
     return found
 
 

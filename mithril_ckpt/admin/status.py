@@ -15,7 +15,7 @@ from mithril_ckpt.format import history
 from mithril_ckpt.format.events import Mark, Page, Saved, Trouble, Vitals
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.root import Root, local_tier
-from mithril_ckpt.wire.messages import TIERS, Findings
+from mithril_ckpt.wire.messages import TIERS, AgentEvents
 
 Source = Literal["agent", "storage", "log"]
 # A node takes its own disk with it.
@@ -167,7 +167,7 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
 def _freshest(evidence: Evidence) -> tuple[Vitals | None, bool]:
     """The best account of the tiers, and whether an agent gave it just now."""
     epoch = max((page.epoch for page in evidence.pages), default=0)
-    current: list[Findings] = [f for f in evidence.agents.values() if f.term and f.term[0] >= epoch]
+    current: list[AgentEvents] = [f for f in evidence.agents.values() if f.term and f.term[0] >= epoch]
     if current:
         best = max(current, key=lambda found: (found.term, found.vitals.writers > 0, _reach(found.vitals)))
         return best.vitals, True

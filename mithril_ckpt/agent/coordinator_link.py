@@ -88,9 +88,9 @@ class Uplink:
                 for status in news.statuses:
                     ledger.book.merge(status)
             if agent.job is self._job:
-                agent.heard[self] = news.pulse
-                if news.pulse.successor:
-                    agent.displace(news.pulse.successor)
+                agent.heard[self] = news.health
+                if news.health.successor:
+                    agent.displace(news.health.successor)
 
     def news(self) -> Report | bool:
         agent = self._agent
@@ -140,12 +140,12 @@ class Downlink:
             for status in report.statuses:
                 book.merge(status)
             agent.tally(report.arrivals)
-            agent.heard[self] = report.pulse
+            agent.heard[self] = report.health
             # Most reports only add to a tally, which concerns no other thread.
-            if before != (book.version, len(coordinator.ready)) or report.pulse.successor != agent.successor:
+            if before != (book.version, len(coordinator.ready)) or report.health.successor != agent.successor:
                 with agent.change():
-                    if report.pulse.successor:
-                        agent.displace(report.pulse.successor)
+                    if report.health.successor:
+                        agent.displace(report.health.successor)
 
     def news(self) -> Announce | bool:
         agent, book, job = self._agent, self._book, self._agent.job

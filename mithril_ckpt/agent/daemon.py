@@ -239,7 +239,7 @@ class _Daemon:
                     break
             if agent.progress != progress:
                 progress = agent.progress
-                reply(m.Update(pulse=m.JobHealth(-progress)))
+                reply(m.Update(health=m.JobHealth(-progress)))
         with agent.changed:
             agent.confirmed.wait_for(told, _FOLLOWER_GRACE_S)
             self._released = not agent.trainers
@@ -329,15 +329,15 @@ class _Daemon:
                 channel.send(unstored)
             case m.TakeOver() if channel.is_local:
                 self._keep_heir(channel)
-            case m.Inquire():
+            case m.GetEvents():
                 channel.send(self.events.answer(message))
             case m.Push():
                 replication.receive(agent, channel, message)
             case m.Follow():
                 coordinator_link.lead(agent, channel, message)
-            case m.Vigil() if channel.is_local:
+            case m.ShareLifeline() if channel.is_local:
                 self._sentry.keep_vigil(channel, message)
-            case m.Watching():
+            case m.WatchTrainer():
                 self._sentry.report(channel, message)
             case m.Fence():
                 with agent.change():

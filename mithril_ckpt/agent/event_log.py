@@ -61,7 +61,7 @@ class EventLog:
         self._changed = threading.Condition()
         self._open: dict[Trainer, _Draft] = {}
         self._drafts: deque[_Draft] = deque(maxlen=_PAGES_KEPT)
-        self._farewells: dict[Trainer, m.Farewell] = {}
+        self._farewells: dict[Trainer, m.LogExit] = {}
         self._first_gone: tuple[tuple[int, int], Ending] | None = None  # With its job's term.
         self._terminated_s: float | None = None
         self._writing = False
@@ -69,10 +69,10 @@ class EventLog:
         self._root: tuple[object, Root] | None = None
         background("event log", self._run)
 
-    def hear(self, trainer: Trainer, message: m.OpenLog | m.LogEntry | m.Farewell) -> None:
+    def hear(self, trainer: Trainer, message: m.OpenLog | m.LogEntry | m.LogExit) -> None:
         with self._changed:
             draft = self._open.get(trainer)
-            if isinstance(message, m.Farewell):
+            if isinstance(message, m.LogExit):
                 self._farewells[trainer] = message
             elif isinstance(message, m.OpenLog):
                 if draft and draft.opening.claim != message.claim:
@@ -90,7 +90,7 @@ class EventLog:
         with self._agent.changed:
             self.gauges.sample()
         with self._changed:
-            farewell = self._farewells.pop(trainer, None) or m.Farewell("closed" if closing else "kill")
+            farewell = self._farewells.pop(trainer, None) or m.LogExit("closed" if closing else "kill")
             where = f"rank {trainer.rank} on node {self._agent.node}"
             detail = f"{farewell.detail}, {where}" if farewell.detail else where
             ending = Ending(farewell.cause, time.time(), detail[:_DETAIL_CHARS], farewell.stalled_s)
@@ -123,14 +123,14 @@ class EventLog:
             if not self._changed.wait_for(settled, _SETTLE_S):
                 self._overdue = True
 
-    def answer(self, request: m.Inquire) -> m.Findings:
+    def answer(self, request: m.GetEvents) -> m.AgentEvents:
         with self._agent.changed:
             vitals, job, run = self.gauges.sample(), self._agent.job, self._agent.ledger.run
         with self._changed:
             first = self._first_gone
             gone = first[1] if first and first[0] == request.term else None
             pages = [self._page(draft) for draft in self._drafts] if request.term is None else []
-        return m.Findings(run, job.term if job else None, vitals, pages, gone)
+        return m.AgentEvents(run, job.term if job else None, vitals, pages, gone)
 
     # With the lock.
 
@@ -223,7 +223,7 @@ class EventLog:
         def ask(node: m.Node) -> Ending | None:
             try:
                 with closing(Channel.dial(node, job.secret, _INQUIRY_PATIENCE_S)) as channel:
-                    found = channel.call(m.Inquire(job.term), m.Findings)
+                    found = channel.call(m.GetEvents(job.term), m.AgentEvents)
             except (OSError, CheckpointError):
                 return Ending("node loss", 0.0, f"node {node.name} did not answer")
             # On our clock, since the nodes' may differ by more than the order is worth.

@@ -9,7 +9,7 @@ from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.lifeline import Lifeline
 from mithril_ckpt.wire.local_agents import peer_process
-from mithril_ckpt.wire.messages import Done, Heartbeat, Vigil, Watching
+from mithril_ckpt.wire.messages import Done, Heartbeat, ShareLifeline, WatchTrainer
 
 
 class HeartbeatServer:
@@ -21,7 +21,7 @@ class HeartbeatServer:
     def is_watching(self) -> bool:
         return bool(self._trainers)
 
-    def keep_vigil(self, channel: Channel, request: Vigil) -> None:
+    def keep_vigil(self, channel: Channel, request: ShareLifeline) -> None:
         if (descriptor := next(channel.take_descriptors(), None)) is None:
             raise CheckpointError("A descriptor was lost on the way to the agent. Raise `ulimit -n`.")
         try:
@@ -39,7 +39,7 @@ class HeartbeatServer:
         del self._trainers[request.token]
         lifeline.drop()
 
-    def report(self, channel: Channel, request: Watching) -> None:
+    def report(self, channel: Channel, request: WatchTrainer) -> None:
         if trainer := self._trainers.get(request.token):
             pid, exited = trainer
             while not exited.wait(request.interval_s):

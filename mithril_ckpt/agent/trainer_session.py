@@ -81,7 +81,7 @@ class TrainerSession:
         match message:
             case m.Filled():
                 self._filled(message)
-            case m.Learn():
+            case m.StatusChanged():
                 with self._agent.change() as ledger:
                     if self._is_current():
                         ledger.learn(message)
@@ -93,7 +93,7 @@ class TrainerSession:
                 self._begin(message, list(map(Region, self._channel.take_descriptors())))
             case m.Reserve():
                 self._reserve(message)
-            case m.OpenLog() | m.LogEntry() | m.Farewell():
+            case m.OpenLog() | m.LogEntry() | m.LogExit():
                 self._host.events.hear(self._trainer, message)
             case m.Ping():
                 self._host.stay_reachable()  # The trainer is about to open another connection.

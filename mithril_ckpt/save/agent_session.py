@@ -36,7 +36,7 @@ class Tracked:
 
     def __init__(self, status: m.SnapshotStatus) -> None:
         self.status = status
-        self.held: m.Held | None = None
+        self.held: m.HeldPiece | None = None
         self.abandoned = ""  # Why this process no longer expects to hear of it.
         self.counted = False  # As complete or as dropped.
         self.warned = False
@@ -61,7 +61,7 @@ class AgentSession:
         self._book = StatusTable()
         self._listens: list[m.Listen] = []
         self._begin: tuple[m.JobSpec, int] | None = None
-        self._last: m.Learn | None = None  # The step at which the job stops.
+        self._last: m.StatusChanged | None = None  # The step at which the job stops.
         self._kept: list[SnapshotId] | None = None  # None while the slots are not this job's.
         self._reply: m.Message | None = None
         self._asked: tuple[m.Message, int] | None = None  # The last request, and `restarts` at the time.
@@ -114,7 +114,7 @@ class AgentSession:
             tracked = self.steps[status.snapshot] = Tracked(merge(status, self._book[status.snapshot]))
         return tracked
 
-    def fill(self, tracked: Tracked, held: m.Held | None, dropped: str = "") -> None:
+    def fill(self, tracked: Tracked, held: m.HeldPiece | None, dropped: str = "") -> None:
         """Hand the granted slot back, with the step in it or with the reason why not."""
         with self._sending:
             with self.changed:
@@ -128,13 +128,15 @@ class AgentSession:
         with uninterrupted(), self._sending:
             with self.changed:
                 self._learn(status)
-            self._send(m.Learn(status))
+            self._send(m.StatusChanged(status))
 
     def hurry(self, step: int) -> None:
         """The job stops at this step, and may not have long: store the newest steps first."""
         with uninterrupted(), self._sending:
             if self._begin and not self._last:
-                self._last = m.Learn(m.SnapshotStatus(SnapshotId(*self._begin[0].term, step)), last=True)
+                self._last = m.StatusChanged(
+                    m.SnapshotStatus(SnapshotId(*self._begin[0].term, step)), last=True
+                )
                 self._send(self._last)
 
     def tell(self, message: m.Message) -> None:
@@ -250,7 +252,7 @@ class AgentSession:
             self._forget_slots(self.regions.keys() - {update.granted})
         if update.fenced:
             self._forget_slots(set())  # Another trainer may have them by now.
-        self.pulse, self.blocker = update.pulse, update.blocker
+        self.pulse, self.blocker = update.health, update.blocker
         self.error = Fenced(update.fenced) if update.fenced else None
 
     def _learn(self, status: m.SnapshotStatus) -> None:
@@ -261,7 +263,7 @@ class AgentSession:
     def _forget_slots(self, intact: set[int]) -> None:
         for tracked in self.steps.values():
             if tracked.held and tracked.held.slot not in intact:
-                tracked.held = m.Held(tracked.held.receipt, b"", None)
+                tracked.held = m.HeldPiece(tracked.held.receipt, b"", None)
 
     def _attach(self, *, restart: bool = False) -> None:
         """Connect to an agent, and bring it up to date."""

@@ -13,7 +13,7 @@ from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.save.writer import Writer
-from mithril_ckpt.wire.messages import Farewell, LogEntry, OpenLog
+from mithril_ckpt.wire.messages import LogEntry, LogExit, OpenLog
 from mithril_ckpt.world.replicas import Replicas
 
 
@@ -63,7 +63,7 @@ class EventReporter:
         closing_s = time.perf_counter() - closing_since_s if closing_since_s else 0.0
         with self._telling:
             self._open()
-            self._session.tell(Farewell(cause, detail, self._fresh_waits_s() + closing_s))
+            self._session.tell(LogExit(cause, detail, self._fresh_waits_s() + closing_s))
 
     def _fresh_waits_s(self) -> float:
         """Training has stood still this long outside `save` since the last call."""

@@ -14,7 +14,7 @@ from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.snapshot.copier import Copier, Copy
 from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.threads import background
-from mithril_ckpt.wire.messages import Held, SnapshotStatus
+from mithril_ckpt.wire.messages import HeldPiece, SnapshotStatus
 
 
 class PendingSnapshot:
@@ -119,7 +119,7 @@ class PendingSnapshot:
                         outline=outline,
                         balance=balance,
                     )
-                    held = Held(receipt, manifest, self._slot)
+                    held = HeldPiece(receipt, manifest, self._slot)
             except Exception as error:
                 failure = f"its copy failed: {error}"
             with self._checking:

@@ -118,7 +118,7 @@ class JobHealth(Struct, frozen=True, omit_defaults=True):
     successor: Claim | None = None
 
 
-class Held(Struct, frozen=True):
+class HeldPiece(Struct, frozen=True):
     """A piece that a trainer saved, and its slot if that has not been reused."""
 
     receipt: Receipt
@@ -133,7 +133,7 @@ class Holdings(Struct, frozen=True):
     committed: list[SnapshotId] = []
 
 
-class Message(Struct, tag=True, rename={"status": "fate", "statuses": "fates"}):
+class Message(Struct, tag=True, rename={"status": "fate", "statuses": "fates", "health": "pulse"}):
     """Tags and field names on the wire never change: an agent may outlive an upgrade of its trainers."""
 
 
@@ -205,7 +205,7 @@ class Begin(Message):
     job: JobSpec
     rank: int
     statuses: list[SnapshotStatus] = []
-    held: list[Held] = []
+    held: list[HeldPiece] = []
     granted: int | None = None
     kept: list[SnapshotId] | None = None  # From `Slots`; None until this job has reserved its slots.
 
@@ -227,10 +227,10 @@ class Filled(Message):
     """The granted slot now holds `piece`, or nothing if the snapshot was dropped."""
 
     status: SnapshotStatus
-    piece: Held | None
+    piece: HeldPiece | None
 
 
-class Learn(Message):
+class StatusChanged(Message, tag="Learn"):
     status: SnapshotStatus
     last: bool = False  # The job stops here and may not have long, so the newest steps go first.
 
@@ -257,7 +257,7 @@ class Update(Message, tag="Status", omit_defaults=True):
     """Pushed to a writer when anything changes. `blocker` is why no slot is granted."""
 
     statuses: list[SnapshotStatus] = []
-    pulse: JobHealth = JobHealth()
+    health: JobHealth = JobHealth()
     granted: int | None = None
     blocker: tuple[SnapshotId, TierName] | None = None
     fenced: str = ""
@@ -364,23 +364,23 @@ class Follow(Message):
 class Report(Message, omit_defaults=True):
     statuses: list[SnapshotStatus] = []
     arrivals: list[tuple[Receipt, TierName]] = []
-    pulse: JobHealth = JobHealth()
+    health: JobHealth = JobHealth()
     seen: int = 0
 
 
 class Announce(Message):
     statuses: list[SnapshotStatus]
-    pulse: JobHealth
+    health: JobHealth
     version: int
 
 
-class Vigil(Message):
+class ShareLifeline(Message, tag="Vigil"):
     """On the Unix socket, with the memory of a mutex that the trainer holds for as long as it lives."""
 
     token: str
 
 
-class Watching(Message):
+class WatchTrainer(Message, tag="Watching"):
     """Answered by a `Heartbeat` at each interval, until the trainer that gave `token` has exited."""
 
     token: str
@@ -417,19 +417,19 @@ class LogEntry(Message, omit_defaults=True):
     recovery: events.Recovery | None = None
 
 
-class Farewell(Message):
+class LogExit(Message, tag="Farewell"):
     cause: events.Cause
     detail: str = ""
     stalled_s: events.Seconds = 0.0
 
 
-class Inquire(Message):
+class GetEvents(Message, tag="Inquire"):
     """With a term, asks which of that job's ranks went first. Without, asks for the pages."""
 
     term: tuple[int, int] | None = None
 
 
-class Findings(Message):
+class AgentEvents(Message, tag="Findings"):
     run: str | None
     term: tuple[int, int] | None
     vitals: events.Vitals

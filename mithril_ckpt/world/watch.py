@@ -18,7 +18,7 @@ from mithril_ckpt._native import memory_file
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.lifeline import Lifeline
-from mithril_ckpt.wire.messages import Done, Heartbeat, Node, Vigil, Watching
+from mithril_ckpt.wire.messages import Done, Heartbeat, Node, ShareLifeline, WatchTrainer
 
 _BEATS_PER_LEASE = 8
 
@@ -47,7 +47,7 @@ class Watch:
                 target=self._hold, args=(lifeline, taken), name="mithril-life", daemon=True
             ).start()
             taken.wait()
-            agent.send(Vigil(token), [descriptor])
+            agent.send(ShareLifeline(token), [descriptor])
             agent.expect(Done)
         except BaseException:
             self._closed.set()
@@ -89,7 +89,7 @@ class Watch:
             try:
                 with closing(Channel.dial(node, self._secret, self._lease_s)) as channel:
                     followed.missed = 0
-                    channel.send(Watching(followed.address.token, self._lease_s / _BEATS_PER_LEASE))
+                    channel.send(WatchTrainer(followed.address.token, self._lease_s / _BEATS_PER_LEASE))
                     cause = self._hear(name, followed, channel)
             except (OSError, CheckpointError) as error:
                 followed.breaks += 1

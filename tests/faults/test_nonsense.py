@@ -59,7 +59,7 @@ class Target:
             snapshot, frozenset(m.TIERS), frozenset({"memory"}), frozenset({"peer"}), "why"
         )
         fault, lag = m.TierFault("local", "b", "text", True, 1, 1.0), m.Lag(snapshot, "peer", (1,), 1)
-        held = m.Held(receipt, manifest, 1)
+        held = m.HeldPiece(receipt, manifest, 1)
         mark, lost = events.Mark(1, 1.0, 0.5), events.ReplicaFault(1, 1.0, "why")
         return claim, [
             [
@@ -70,15 +70,15 @@ class Target:
                 ),
                 m.Reserve(2, 2 << 20, 0),
                 m.Filled(m.SnapshotStatus(snapshot, frozenset(m.TIERS)), held),
-                m.Learn(status),
+                m.StatusChanged(status),
                 m.Repair([(receipt, nodes[1])], "secret", 1e9),
                 m.OpenLog(claim, events.Start(1.0, 1.0, snapshot), 30.0, {}),
                 m.LogEntry(mark, lost, 2.0),
-                m.Farewell("closed", "detail", 1.0),
+                m.LogExit("closed", "detail", 1.0),
                 m.Ping(),
             ],
             [m.Survey(run, "local"), m.Open(receipt, "memory"), m.ReadManifest(), m.Read(0, 4096)],
-            [m.Describe(), m.Inquire((1, 0)), m.Watching("token", 0.5), m.Fence(0, (0,), "why")],
+            [m.Describe(), m.GetEvents((1, 0)), m.WatchTrainer("token", 0.5), m.Fence(0, (0,), "why")],
             [m.Push(theirs, manifest)],
             [m.Push(theirs, manifest, True)],
             [
@@ -192,7 +192,7 @@ def test_messages_out_of_turn_and_wrong_descriptors(target):
     read_end, write_end = os.pipe()
     empty = memory_file("empty", 0)
     for descriptors in ([], [read_end], [empty], [empty] * 100):
-        assert target.say([m.Vigil("token")], descriptors)
+        assert target.say([m.ShareLifeline("token")], descriptors)
         target.say([attach, begin], descriptors)
         target.assert_well()
     for descriptor in (read_end, write_end, empty):

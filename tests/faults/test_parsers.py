@@ -38,10 +38,10 @@ JOB = m.JobSpec(
     CLAIM, 0, (m.Node("a", "", "127.0.0.1", 1, (0,)),), "secret", m.AgentSettings({"a": [{"b": 1}]}, "/x")
 )
 MESSAGES = [
-    m.Begin(JOB, 0, [FATE], [m.Held(RECEIPT, b"{}", 3)], 4),
+    m.Begin(JOB, 0, [FATE], [m.HeldPiece(RECEIPT, b"{}", 3)], 4),
     m.Report([FATE], [(RECEIPT, "local")], m.JobHealth(1, (), (m.Lag(SNAPSHOT, "peer", (1,), 1),), CLAIM)),
     m.Surveyed(m.Holdings([RECEIPT], [SNAPSHOT])),
-    m.Findings(None, (1, 0), events.Vitals(1.0), [PAGE], None),
+    m.AgentEvents(None, (1, 0), events.Vitals(1.0), [PAGE], None),
     m.Failure("Damaged", "text"),
     m.Proof(b"n" * 16, b"m" * 32),
     m.Read(0, 4096),
@@ -149,7 +149,7 @@ def test_frames_past_the_limits(launch):
         m.Attach("relative"),
         m.Attach("s3://bucket/folder"),
         m.Repair([(RECEIPT, m.Node("a", port=65536))], "secret", None),
-        m.Watching("token", math.inf),
+        m.WatchTrainer("token", math.inf),
         m.Survey("../" * 10 + "aa", "local"),
     ],
     ids=repr,

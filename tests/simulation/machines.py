@@ -149,7 +149,7 @@ class AgentProcess:
 
         def report(message):
             downlink.hear(message)
-            if message.pulse.faults or leader.agent.pulse.faults:
+            if message.health.faults or leader.agent.pulse.faults:
                 leader.agent.take_pulse()
             self.cluster.referee.observe(leader)
 

@@ -246,7 +246,7 @@ class Trainer:
             return session.fill(tracked, None, "its copy failed")
         region.content = Receipt(job.claim.run, snapshot, self.rank, world, geometry, 1, 0, 0, 0)
         cluster.referee.saved(self.machine, region.content, job)
-        session.fill(tracked, m.Held(region.content, b"", slot))
+        session.fill(tracked, m.HeldPiece(region.content, b"", slot))
 
     def _drain(self, tiers):
         steps = self.session.steps.values()

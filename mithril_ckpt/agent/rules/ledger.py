@@ -6,7 +6,16 @@ from msgspec.structs import replace
 
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot, SlotPool
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
-from mithril_ckpt.wire.messages import DURABLE, TIERS, Begin, JobSpec, Learn, SnapshotStatus, TierName, Tiers
+from mithril_ckpt.wire.messages import (
+    DURABLE,
+    TIERS,
+    Begin,
+    JobSpec,
+    SnapshotStatus,
+    StatusChanged,
+    TierName,
+    Tiers,
+)
 from mithril_ckpt.wire.snapshot_status import StatusTable
 
 MIN_BACKLOG_STEPS = 4
@@ -101,7 +110,7 @@ class Ledger:
             reason = f"the slot of rank {piece.receipt.rank} was lost with its agent"
             self.book.merge(SnapshotStatus(piece.snapshot, failed=failed, reason=reason))
 
-    def learn(self, news: Learn) -> None:
+    def learn(self, news: StatusChanged) -> None:
         self.book.merge(news.status)
         if news.last:
             self._last = news.status.snapshot

@@ -1,5 +1,5 @@
 from mithril_ckpt.agent.rules.ledger import MIN_BACKLOG_STEPS, Ledger
-from mithril_ckpt.wire.messages import TIERS, Begin, Held, Learn
+from mithril_ckpt.wire.messages import TIERS, Begin, HeldPiece, StatusChanged
 from tests.support.rules import job, receipt, snap, status
 
 
@@ -120,7 +120,7 @@ def test_a_write_that_outlives_its_run_says_nothing_about_the_next():
 
 def test_a_replayed_step_whose_slot_is_gone_is_not_reported_as_in_memory():
     ledger = ledger_of()
-    ledger.replay(Begin(ledger.job, 0, [status(1, bound="memory")], [Held(receipt(1), b"", None)]), {})
+    ledger.replay(Begin(ledger.job, 0, [status(1, bound="memory")], [HeldPiece(receipt(1), b"", None)]), {})
     assert ledger.arrivals(set()) == []
     assert ledger.book[snap(1)].failed == set(TIERS)
 
@@ -135,7 +135,9 @@ def test_a_trainer_hears_of_the_disk_after_the_record_and_a_replay_writes_no_sec
     told = ledger.for_trainer(ledger.book[snap(1)], 0)
     assert told.complete == {"memory", "local"}
     fresh = ledger_of(local_dir="/nvme")
-    fresh.replay(Begin(fresh.job, 0, [told], [Held(receipt(1), b"", 1)]), {1: fresh.pool.add(1, 100, None)})
+    fresh.replay(
+        Begin(fresh.job, 0, [told], [HeldPiece(receipt(1), b"", 1)]), {1: fresh.pool.add(1, 100, None)}
+    )
     assert fresh.pieces and fresh.next_seal() == []
 
 
@@ -164,7 +166,7 @@ def test_a_preempted_jobs_last_step_goes_ahead_of_the_backlog():
     for piece in backlog:
         ledger.stored(piece, "local")
     assert (ledger.next_write("local"), ledger.next_write("remote")) == (None, backlog[0])
-    ledger.learn(Learn(status(last.snapshot.step), last=True))
+    ledger.learn(StatusChanged(status(last.snapshot.step), last=True))
     assert (ledger.next_write("local"), ledger.next_write("remote")) == (last, last)
     ledger.stored(last, "remote")
     assert ledger.next_write("remote") is backlog[-1]
