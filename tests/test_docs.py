@@ -11,7 +11,7 @@ import mithril_ckpt as mc
 from tests.support.runs import Training, committed
 
 PROJECT = Path(__file__).parents[1]
-PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/*.md"))]
+PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 pytestmark = pytest.mark.filterwarnings("ignore:save.. waited")
 
 
@@ -34,14 +34,14 @@ def test_the_readme_saves_and_resumes(tmp_path, monkeypatch):
 
 def test_the_quickstart_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    assert run_code_of("docs/quickstart.md")["weights"].keys() == {"weight", "bias"}
+    assert run_code_of("docs/guides/first-run.md")["weights"].keys() == {"weight", "bias"}
     assert committed("runs/first") == [100, 150, 200]
     assert mc.load("runs/first")["tokens"] == 1600
 
 
 def test_the_move_from_torch_save_carries_a_job_over(tmp_path):
     before, after, carry = re.findall(
-        r"```python\n(.*?)```", (PROJECT / "docs/migrating.md").read_text(), re.S
+        r"```python\n(.*?)```", (PROJECT / "docs/guides/from-torch-save.md").read_text(), re.S
     )[:3]
     shared = {"os": os, "torch": torch, "mc": mc, "path": tmp_path / "last.pt", "root": tmp_path / "run"}
 
@@ -57,7 +57,7 @@ def test_the_move_from_torch_save_carries_a_job_over(tmp_path):
     assert committed(shared["root"]) == [2]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))
 def test_links_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):

@@ -1,4 +1,4 @@
-"""Imports point one way, as docs/architecture.md says."""
+"""Imports point one way, as docs/internals/architecture.md says."""
 
 import ast
 from pathlib import Path

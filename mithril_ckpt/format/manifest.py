@@ -1,4 +1,4 @@
-"""The manifest: what one rank's image holds, and where. docs/manifest.md is its specification."""
+"""The manifest: what one rank's image holds, and where. docs/reference/manifest.md is its specification."""
 
 import sys
 from functools import cached_property

@@ -1,6 +1,6 @@
 """The JSON tree that holds a state's structure and plain values, and the paths into it.
 
-A node is a JSON scalar or an array that starts with a tag; docs/manifest.md lists them.
+A node is a JSON scalar or an array that starts with a tag; docs/reference/manifest.md lists them.
 """
 
 import hashlib

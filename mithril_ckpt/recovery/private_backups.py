@@ -18,7 +18,8 @@ from mithril_ckpt.recovery.private_state import State, Units
 from mithril_ckpt.recovery.rules.membership import Seat
 from mithril_ckpt.recovery.rules.progress import RankId
 
-# Stored in checkpoints, with what `to_save` puts under it: every later release must read it (docs/format.md).
+# Stored in checkpoints, with what `to_save` puts under it: every later release must read it
+# (docs/reference/format.md).
 ABSENT_KEY = "mithril.absent"
 _HEAVY_BYTES = 8 << 20
 

@@ -38,7 +38,7 @@ _SMALL_BYTES = 64 << 10
 
 
 # `_Tensor`, `_Unit` and the names that `_units` gives are stored in checkpoints, for absent replicas. Every
-# later release must read them (docs/format.md), so keep the names and the order of the fields.
+# later release must read them (docs/reference/format.md), so keep the names and the order of the fields.
 class _Tensor(Struct, array_like=True):
     path: Path
     dtype: str

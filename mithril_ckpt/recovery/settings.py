@@ -11,7 +11,7 @@ from mithril_ckpt.options import seconds
 from mithril_ckpt.recovery.rules.membership import GroupPolicy
 from mithril_ckpt.recovery.store import parse_address
 
-_HOW = "Start the script with `mithril run`, or see docs/replicas.md for a cluster."
+_HOW = "Start the script with `mithril run`, or see docs/guides/replicas.md for a cluster."
 # After an all-reduce has failed, the first keeps NCCL's watchdog from ending a survivor at once. The second
 # keeps the default group's monitor from doing so eight minutes later, once it has dumped its trace.
 NCCL_ENVIRONMENT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}

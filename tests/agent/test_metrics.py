@@ -46,7 +46,7 @@ def test_metrics_wait_for_their_port_and_listen_on_loopback_alone(tmp_path, monk
     assert values["mithril_backlog_steps", "remote"] == values["mithril_failures_total", "remote"] == 0
     assert values["mithril_held_bytes", None] == stats["slot_bytes"]
     assert values["mithril_stall_seconds_total", None] >= stats["save_seconds"]
-    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text()
     assert [name for name, _ in values if f"`{name}`" not in manual] == []
 
 

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 from mithril_ckpt.cli.plan import plan
 from mithril_ckpt.fleet.planning import Fleet, Job, policies
 
-PAGE = Path(__file__).parents[2] / "docs/fleet-model.md"
+PAGE = Path(__file__).parents[2] / "docs/reference/fleet-model.md"
 NAMES = {"storage": "Rollback from storage", "memory": "Restart from memory", "fencing": "Replica fencing"}
 
 

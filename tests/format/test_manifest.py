@@ -86,7 +86,7 @@ def test_the_checksums_are_those_of_the_blocks():
 
 
 def test_the_documented_example_is_what_is_written():
-    page = (Path(__file__).parents[2] / "docs" / "manifest.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/manifest.md").read_text()
     example = page.split("```json")[1].split("```")[0]
     assert json.loads(piece({"w": torch.zeros(2, 3), "lr": 0.1})[2]) == json.loads(example)
 

@@ -6,6 +6,6 @@ from tests.recipes.jobs import PROJECT, RECIPES
 
 
 def test_the_pages_blocks_are_the_files():
-    page = (PROJECT / "docs/schedulers.md").read_text()
+    page = (PROJECT / "docs/guides/schedulers.md").read_text()
     blocks = re.findall(r"```(?:sh|yaml)\n(.*?)```", page, re.DOTALL)
     assert sorted(blocks) == sorted(path.read_text() for path in RECIPES.iterdir())
