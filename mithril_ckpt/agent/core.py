@@ -63,14 +63,14 @@ def slot_id(region: Region) -> int:
 
 
 class Agent:
-    def __init__(self, url: str, node: str) -> None:
+    def __init__(self, url: str, node: str, ledger: Ledger | None = None) -> None:
         self.url, self.node = url, node
         self.lock = threading.RLock()
         self.changed = threading.Condition(self.lock)
         # A coordinator has a link per node. Woken at every change, they would cost it nodes squared.
         self.announcers: set[threading.Condition] = set()  # Woken when there is something to announce.
         self.confirmed = threading.Condition(self.lock)  # Notified when `followers` changes.
-        self.ledger = Ledger()
+        self.ledger = ledger or Ledger()
         self.regions: dict[int, Region] = {}
         self.trainers: set[Trainer] = set()
         self.local_dirs: list[str] = []

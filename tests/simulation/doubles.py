@@ -9,7 +9,6 @@ from unittest.mock import patch
 
 from mithril_ckpt.admin import rollback
 from mithril_ckpt.agent import coordinator_link, core, flusher, reads, replication, trainer_session
-from mithril_ckpt.agent.rules import ledger
 from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Pin
@@ -303,7 +302,6 @@ def installed():
             "shutil": SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=0)),
             "MIN_BACKLOG_STEPS": BACKLOG_STEPS,
         },
-        ledger: {"MIN_BACKLOG_STEPS": BACKLOG_STEPS},
         coordinator_link: {"threading": threading},
         pinning: {"time": time, "_RETENTION_WAIT_S": 100},
         rollback: {"secrets": SimpleNamespace(token_hex=lambda _: f"command at {now()}")},

@@ -9,13 +9,14 @@ from mithril_ckpt.agent.coordinator_link import Downlink, Uplink
 from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
+from mithril_ckpt.agent.rules.ledger import Ledger
 from mithril_ckpt.agent.rules.placement import peers_of
 from mithril_ckpt.agent.rules.slots import SlotPool
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError, Timeout
 from mithril_ckpt.wire.messages import Follow, Push
 from tests.simulation.clock import ConditionDouble, Violation
-from tests.simulation.doubles import TierDouble, check_content
+from tests.simulation.doubles import BACKLOG_STEPS, TierDouble, check_content
 
 BACK_OFF_TICKS = 60
 
@@ -74,7 +75,7 @@ class Wire:
 class AgentProcess:
     def __init__(self, machine):
         self.machine, self.cluster, self.alive = machine, machine.cluster, True
-        self.agent = agent = Agent("the root", machine.name)
+        self.agent = agent = Agent("the root", machine.name, Ledger(BACKLOG_STEPS))
         self.wires, self.links = [], []
         self._clock, self._changed = self.cluster.clock, (agent.changed,)
         self._job = None

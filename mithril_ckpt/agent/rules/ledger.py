@@ -25,7 +25,7 @@ Arrival = tuple[SnapshotId, int, TierName]
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, min_backlog_steps: int = MIN_BACKLOG_STEPS) -> None:
         self.run: str | None = None
         self.job: JobSpec | None = None
         self.book = StatusTable()
@@ -33,7 +33,7 @@ class Ledger:
         self.pieces: dict[tuple[SnapshotId, int], Piece] = {}
         # The job's newest snapshot that is complete in its safest RAM tier.
         self.floor: SnapshotId | None = None
-        self.backlog_limit = MIN_BACKLOG_STEPS
+        self.backlog_limit = self._min_backlog_steps = min_backlog_steps
         # Rescued snapshots to commit if they turn out whole, with their world size.
         self.uncommitted: dict[TierName, dict[SnapshotId, int]] = {tier: {} for tier in DURABLE}
         # Snapshots that were on the local tier only to be uploaded from there, or that it has given up on.
@@ -118,6 +118,10 @@ class Ledger:
     def keep(self, snapshot: SnapshotId) -> None:
         """A restore chose this snapshot: it stays until a job completes a newer one."""
         self.kept.add(snapshot)
+
+    def limit_backlog(self, steps: int) -> None:
+        """The disk has room for this many snapshots that wait for their upload."""
+        self.backlog_limit = max(self._min_backlog_steps, min(MAX_BACKLOG_STEPS, steps))
 
     def stored(self, piece: Piece, tier: TierName) -> None:
         piece.done.add(tier)
