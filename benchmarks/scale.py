@@ -33,7 +33,7 @@ from mithril_ckpt.format.manifest import decode_manifest
 from mithril_ckpt.format.pieces import MAX_STEP, Receipt, SnapshotId, geometry_for
 from mithril_ckpt.format.records import Claim, Commit
 from mithril_ckpt.restore.catalog import Choice
-from mithril_ckpt.restore.restorer import Offer, in_place
+from mithril_ckpt.restore.restorer import Decision, in_place
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
@@ -124,11 +124,11 @@ def planning(saved_world, world):
 
     receipts = [replace(piece(0)[1], rank=other) for other in range(saved_world)]
     holders = [[("memory", f"node-{other // NODE_RANKS}")] for other in range(saved_world)]
-    offer = msgspec.msgpack.encode(Offer(Choice(receipts, holders), CLAIM))
+    offer = msgspec.msgpack.encode(Decision(Choice(receipts, holders), CLAIM))
     state, place = sharded_state(rank, world, rows), Place(tuple(range(world)), rank)
 
     def plan():
-        choice = msgspec.msgpack.decode(offer, type=Offer).choice
+        choice = msgspec.msgpack.decode(offer, type=Decision).choice
         saved = SavedState(choice.receipts, lambda rank: decode_manifest(piece(rank)[0]))
         reads = in_place(state, place)(saved, choice).reads
         assert len(reads) == saved_world // world

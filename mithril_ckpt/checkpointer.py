@@ -245,7 +245,7 @@ class Checkpointer:
     def steps(self) -> list[Step]:
         """The steps that `restore` can reach without `epoch`, oldest first. Any one rank may ask."""
         catalog = self._catalog()
-        return catalog.steps(catalog.line())
+        return catalog.steps(catalog.restorable())
 
     def stats(self) -> dict[str, float]:
         """This rank's counters since construction. Times are totals, except `last_save_seconds`."""

@@ -20,7 +20,7 @@ def roll_back(
     job's retention off it until the claim does. One that a kill leaves behind goes when this is repeated.
     """
     root, run, token = catalog.root, catalog.run or "", secrets.token_hex(16)
-    before = catalog.line()
+    before = catalog.restorable()
     after = history.line([s for s in catalog.snapshots() if s <= snapshot], catalog.claim_of)
     guard = f"rollback to {snapshot.epoch}.{snapshot.generation}.{snapshot.step}"
     try:

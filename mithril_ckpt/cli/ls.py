@@ -25,7 +25,7 @@ def ls(
 ) -> None:
     """List a run's steps, oldest first, with their tiers and pins."""
     catalog = Catalog.survey(open_sources(root, storage_option, local_dir))
-    pins, line = _pins(catalog.root), set(catalog.line())
+    pins, line = _pins(catalog.root), set(catalog.restorable())
     snapshots = {*catalog.snapshots(), *pins}
     if show_all and catalog.run:
         snapshots.update(catalog.root.started())

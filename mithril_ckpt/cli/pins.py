@@ -87,7 +87,7 @@ def flush(
         if matching and max(matching) in partial:
             snapshot, copied = max(matching), True
             _flush_share(survey, held[snapshot], advance)
-        elif partial and wanted is None and not survey.steps(survey.line()):
+        elif partial and wanted is None and not survey.steps(survey.restorable()):
             raise StepNotFound(f"no step is whole within reach. {_hint(partial[-1].step)}")
         else:
             snapshot, copied = with_snapshot(sources, wanted, epoch, flush_it)

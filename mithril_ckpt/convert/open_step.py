@@ -12,11 +12,11 @@ from numpy.typing import NDArray
 from mithril_ckpt import _native
 from mithril_ckpt.errors import Damaged, StepNotFound
 from mithril_ckpt.format.boxes import Shape
+from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.tree import Part, Path
 from mithril_ckpt.options import count
-from mithril_ckpt.restore.byte_runs import Runs
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.saved_state import SavedState, SavedTensor

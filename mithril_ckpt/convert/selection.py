@@ -14,19 +14,19 @@ from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn
 from mithril_ckpt.convert.open_step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
+from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.format.tree import TENSOR, WRAPPERS, Path, show, tag_of
-from mithril_ckpt.restore.byte_runs import Runs
-from mithril_ckpt.restore.planning.deferred import Mode, resolve
 from mithril_ckpt.restore.planning.live_values import key_for
 from mithril_ckpt.restore.planning.plan import RestorePlan
+from mithril_ckpt.restore.planning.planned import Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item, Items
-from mithril_ckpt.restore.planning.values import Values
+from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.classes import Classes, has_fields, is_torchao, name_of
-from mithril_ckpt.state.leaves import TORCH_DTYPES
+from mithril_ckpt.state.tensors import TORCH_DTYPES
 
 _CASTABLE = frozenset({"float16", "bfloat16", "float32", "float64"})
 _SLAB_BYTES = 64 << 20
@@ -183,7 +183,7 @@ class _Portable(Classes):
         return _NAMESPACES.get(name)
 
 
-class _Outline(Values):
+class _Outline(ValuePlanner):
     """Plans `mc.load`, but leaves the tensors unread."""
 
     def __init__(

@@ -23,11 +23,10 @@ from mithril_ckpt.restore.planning.plan import plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import fields_of
-from mithril_ckpt.state.leaves import DTYPE_NAMES
 from mithril_ckpt.state.markers import Gradients, Merged, Replicated
 from mithril_ckpt.state.modules import named_modules
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.tensors import DTYPE_NAMES, check_storable, is_dtensor, local_tensor, order_of
 from mithril_ckpt.state.walk import Hidden, Walk, is_instance
 
 Units = dict[str, bytes]
@@ -189,7 +188,7 @@ def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
 def _encode(name: str, value: Any) -> bytes | None:
     walk = Walk({name: value}, False, {})
     sharded = next(
-        (path for (path, _), one in zip(walk.leaves, walk.tensors, strict=True) if is_dtensor(one)), None
+        (path for (path, _), one in zip(walk.origins, walk.tensors, strict=True) if is_dtensor(one)), None
     )
     if isinstance(value, Replicated) and (sharded or sum(one.nbytes for one in walk.tensors) > _SMALL_BYTES):
         return None
@@ -199,7 +198,7 @@ def _encode(name: str, value: Any) -> bytes | None:
             "under a key of its own, or wrap the value in mc.Replicated if it is equal on all replicas."
         )
     tensors = []
-    for tensor, (path, scope) in zip(walk.tensors, walk.leaves, strict=True):
+    for tensor, (path, scope) in zip(walk.tensors, walk.origins, strict=True):
         check_storable(tensor := local_tensor(tensor, path), path)
         dtype = "bytes" if scope.payload else DTYPE_NAMES[tensor.dtype]
         data = _bytes_of(tensor).cpu().numpy().tobytes() if tensor.numel() else b""

@@ -9,8 +9,8 @@ from msgspec import msgpack
 
 from mithril_ckpt.recovery.private_state import State
 from mithril_ckpt.recovery.trained import trained_in
-from mithril_ckpt.state.leaves import DTYPE_NAMES, TORCH_DTYPES
 from mithril_ckpt.state.optimizers import parameters_in
+from mithril_ckpt.state.tensors import DTYPE_NAMES, TORCH_DTYPES
 
 Allocated = list[tuple[torch.optim.Optimizer, torch.Tensor, str]]
 

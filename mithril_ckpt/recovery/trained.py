@@ -20,7 +20,7 @@ def trained_in(state: Mapping[Any, Any]) -> Trained:
     walk = Walk(state, True, {})
     found = [
         (tensor, scope)
-        for tensor, (_, scope) in zip(walk.tensors, walk.leaves, strict=True)
+        for tensor, (_, scope) in zip(walk.tensors, walk.origins, strict=True)
         if isinstance(tensor, torch.nn.Parameter) or id(tensor) in walk.owned
     ]
     shared = [tensor for tensor, scope in found if scope.role != "per_rank"]

@@ -93,7 +93,7 @@ class Catalog:
         """Those that are whole, or that some tier says once were. Oldest first."""
         return sorted(s for s in self._known() if s in self._vouched or self._is_whole(s))
 
-    def line(self) -> list[SnapshotId]:
+    def restorable(self) -> list[SnapshotId]:
         """The snapshots that are not superseded, newest first."""
         return history.line(self.snapshots(), self.claim_of, self.epochs)
 
@@ -131,7 +131,7 @@ class Catalog:
             return [pinned]
         snapshots = self.snapshots()
         within = [snapshot for snapshot in snapshots if snapshot.epoch == epoch]
-        line = self.line() if epoch is None else history.line(within, self.claim_of)
+        line = self.restorable() if epoch is None else history.line(within, self.claim_of)
         found = [snapshot for snapshot in line if step in (None, snapshot.step)]
         if not found and (step, epoch) != (None, None):
             asked = " of ".join(
@@ -146,7 +146,7 @@ class Catalog:
                     f" An earlier start already went back to step {step}: to go on from the newest, remove "
                     "`resume_from` or `step=` from the script."
                 )
-            steps = [snapshot.step for snapshot in reversed(self.line()[:10])]
+            steps = [snapshot.step for snapshot in reversed(self.restorable()[:10])]
             raise StepNotFound(f"{where} does not have {asked}; its newest steps are {steps}.{hint}")
         if snapshots and not found:
             raise StepNotFound(
@@ -184,7 +184,7 @@ class Catalog:
             ranks = range(len(self._receipts[snapshot]))
             return min(sum(tier == "memory" for tier, _ in holders.get(rank, ())) for rank in ranks)
 
-        in_ram = [s for s in self.line() if self._holders[s] and self._is_whole(s) and copies(s)]
+        in_ram = [s for s in self.restorable() if self._holders[s] and self._is_whole(s) and copies(s)]
         return tuple({chosen, *in_ram[:1], max(in_ram, key=copies, default=chosen)})
 
     def tiers(self, snapshot: SnapshotId) -> tuple[TierName, ...]:
@@ -212,7 +212,7 @@ class Catalog:
     def _progress_since(self, step: int) -> SnapshotId | None:
         """The tip, if it comes from an earlier start that asked for this step."""
         return next(
-            (tip for tip in self.line()[:1] if history.has_gone_back_to(step, tip, self.claim_of)), None
+            (tip for tip in self.restorable()[:1] if history.has_gone_back_to(step, tip, self.claim_of)), None
         )
 
     def _known(self) -> set[SnapshotId]:

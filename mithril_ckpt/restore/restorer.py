@@ -69,7 +69,7 @@ def in_place(
     return planner
 
 
-class Offer(Struct, frozen=True):
+class Decision(Struct, frozen=True):
     """Rank 0's word on what to try next. No `choice` means a new run."""
 
     choice: Choice | None
@@ -82,9 +82,9 @@ class Offer(Struct, frozen=True):
 
 class Restorer:
     def __init__(
-        self, sources: Sources, board: Agreement, copier: Copier, step: object, epoch: object
+        self, sources: Sources, agreement: Agreement, copier: Copier, step: object, epoch: object
     ) -> None:
-        self._sources, self._board, self._copier = sources, board, copier
+        self._sources, self._agreement, self._copier = sources, agreement, copier
         self._step = step if step is None or isinstance(step, str) else count(step, "step", 0)
         self._epoch = None if epoch is None else count(epoch, "epoch", 1)
         self._faults: list[str] = []
@@ -94,42 +94,42 @@ class Restorer:
 
     def run(
         self, planner: Planner, running: Claim | None = None, begun: SnapshotId | None = None
-    ) -> tuple[Offer, Restored | None]:
+    ) -> tuple[Decision, Restored | None]:
         """`running` is the claim of a replica group that is training already.
 
         `begun` is the snapshot that other keys of the state came from, so that no other will do.
         """
-        started_s, board = time.perf_counter(), self._board
-        offers = self._offers(running, begun)
+        started_s, agreement = time.perf_counter(), self._agreement
+        decisions = self._decisions(running, begun)
 
-        def decide(requests: list[tuple[int | str | None, int | None]]) -> Offer:
+        def decide(requests: list[tuple[int | str | None, int | None]]) -> Decision:
             if len(set(requests)) > 1:
                 raise InvalidArgument(
                     f"the ranks asked for different (step, epoch): {sorted(set(requests), key=str)}"
                 )
-            return next(offers)
+            return next(decisions)
 
         while True:
-            kinds = tuple[int | str | None, int | None], Offer
+            kinds = tuple[int | str | None, int | None], Decision
             # A rank that waits for a throttling root is not stuck, and will say why if it gives up.
-            with while_backing_off(board.beat):
-                offer = board.agree((self._step, self._epoch), decide, kinds, "call restore")
-            if offer.choice is None:
-                return offer, None
+            with while_backing_off(agreement.beat):
+                decision = agreement.agree((self._step, self._epoch), decide, kinds, "call restore")
+            if decision.choice is None:
+                return decision, None
             try:
-                with while_backing_off(board.beat):
-                    bytes_by_tier, skipped = self._attempt(offer.choice, planner)
+                with while_backing_off(agreement.beat):
+                    bytes_by_tier, skipped = self._attempt(decision.choice, planner)
             except Damaged as error:
                 self._faults.append(str(error))
                 continue
-            snapshot = offer.choice.snapshot
-            if offer.passed_over:
-                warn(f"restored the older {snapshot}, because {'; and '.join(offer.passed_over)}")
-            return offer, Restored(
+            snapshot = decision.choice.snapshot
+            if decision.passed_over:
+                warn(f"restored the older {snapshot}, because {'; and '.join(decision.passed_over)}")
+            return decision, Restored(
                 snapshot.step, snapshot.epoch, bytes_by_tier, time.perf_counter() - started_s, skipped
             )
 
-    def _offers(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Offer]:
+    def _decisions(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Decision]:
         """Runs on rank 0. Asked for the next offer only after the last one turned out damaged."""
         token, where = secrets.token_hex(16), self._sources.root.where
         step = self._step if running and self._epoch in (None, running.epoch) else None
@@ -138,17 +138,17 @@ class Restorer:
             and isinstance(step, int)
             and (choice := Catalog.of_running_job(self._sources, running, step))
         ):
-            yield Offer(choice, running)
+            yield Decision(choice, running)
             self._faults.clear()
         tried: set[SnapshotId] = set()
         while True:
             # Surveyed again after each failed read: a newer step may have taken that one's place.
             catalog = Catalog.survey(self._sources)
-            self._board.beat()
+            self._agreement.beat()
             claim = partial(catalog.next_claim, token, asked=(self._step, self._epoch) != (None, None))
             candidates = [s for s in catalog.candidates(self._step, self._epoch) if s not in tried]
             if not candidates and not tried:
-                yield Offer(None, claim(None))
+                yield Decision(None, claim(None))
             if begun and tried:
                 raise Damaged(
                     f"the last restore read other keys from {begun}, but these cannot be read from it: "
@@ -166,15 +166,15 @@ class Restorer:
                     continue
                 passed_over = tuple(self._faults[:3]) if snapshot < max(tried) else ()
                 repeated = catalog.repeated_rollback(running or claim(snapshot))
-                yield Offer(choice, claim(snapshot), catalog.inherited(snapshot), passed_over, repeated)
+                yield Decision(choice, claim(snapshot), catalog.inherited(snapshot), passed_over, repeated)
                 break
 
     def _attempt(self, choice: Choice, planner: Planner) -> tuple[_BytesByTier, list[str]]:
-        board = self._board
+        agreement = self._agreement
         with closing(Pieces(self._sources, choice, self._shared_manifest)) as pieces:
 
             def manifest(rank: int) -> Any:
-                board.beat()
+                agreement.beat()
                 return pieces.manifest(rank)
 
             def make_plan() -> RestorePlan:
@@ -190,33 +190,37 @@ class Restorer:
             def read_into(targets: Any, reads: Any) -> None:
                 sink = self._copier.sink(targets)
                 try:
-                    transfer(pieces, reads, sink, board.beat, board.rank)
+                    transfer(pieces, reads, sink, agreement.beat, agreement.rank)
                 finally:
                     sink.finish()
 
             try:
-                if len(choice.receipts) == board.size > 1:
-                    board.all_or_none(partial(self._share_manifest, pieces), "read its manifest", Damaged)
+                if len(choice.receipts) == agreement.size > 1:
+                    agreement.all_or_none(partial(self._share_manifest, pieces), "read its manifest", Damaged)
                 saved = SavedState(choice.receipts, manifest, read_into)
-                plan = board.all_or_none(make_plan, "plan its restore", Damaged)
+                plan = agreement.all_or_none(make_plan, "plan its restore", Damaged)
             finally:
-                if board.size > 1:
-                    board.delete(f"manifest/{board.rank}")
-            board.all_or_none(read, "read its state", Damaged)
-        self.value = board.all_or_none(partial(_finish, plan), "load its state", Damaged)
+                if agreement.size > 1:
+                    agreement.delete(f"manifest/{agreement.rank}")
+            agreement.all_or_none(read, "read its state", Damaged)
+        self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
         for detour in pieces.detours.values():
             warn(f"read from another copy instead of {detour}")
         return _BytesByTier(+pieces.bytes_by_tier), plan.skipped
 
     def _share_manifest(self, pieces: Pieces) -> None:
         """Holders of replicated data need each other's manifests; this way each is read from storage once."""
-        board = self._board
-        if any(spread.holders > 1 for spread in pieces.manifest(board.rank).spreads):
-            board.put(f"manifest/{board.rank}", pieces.manifest_bytes(board.rank))
+        agreement = self._agreement
+        if any(spread.holders > 1 for spread in pieces.manifest(agreement.rank).spreads):
+            agreement.put(f"manifest/{agreement.rank}", pieces.manifest_bytes(agreement.rank))
 
     def _shared_manifest(self, rank: int) -> bytes | None:
-        board, key = self._board, f"manifest/{rank}"
-        return board.get(key) if board.size > 1 and rank != board.rank and board.has(key) else None
+        agreement, key = self._agreement, f"manifest/{rank}"
+        return (
+            agreement.get(key)
+            if agreement.size > 1 and rank != agreement.rank and agreement.has(key)
+            else None
+        )
 
 
 def _finish(plan: RestorePlan) -> Any:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch
 from mithril_ckpt.format.boxes import Patch, Shape, Spread, stored_patches, writers_of
+from mithril_ckpt.format.byte_runs import Reads, Runs, common_elements
 from mithril_ckpt.format.manifest import ITEM_BYTES, Box, Entry, Manifest
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.tree import Path, malformed, show
-from mithril_ckpt.restore.byte_runs import Reads, Runs, common_elements
 
 
 class SavedTensor(NamedTuple):

@@ -8,8 +8,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.pieces import Geometry
-from mithril_ckpt.restore.byte_runs import Runs
 from mithril_ckpt.restore.pieces import Pieces, Span
 from mithril_ckpt.storage.parallel import in_parallel
 

@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import InvalidArgument, SnapshotDropped
+from mithril_ckpt.snapshot.backends import Transfer
 from mithril_ckpt.snapshot.copy_plan import (
     NBYTES,
     NO_LAYOUTS,
@@ -27,7 +28,6 @@ from mithril_ckpt.snapshot.copy_plan import (
     make_plan,
 )
 from mithril_ckpt.snapshot.devices import Devices
-from mithril_ckpt.snapshot.lanes import Transfer
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.snapshot.sink import TensorSink
 

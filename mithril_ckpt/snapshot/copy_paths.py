@@ -24,7 +24,7 @@ def describe_copy_paths(runtime: Runtime | None = None) -> dict[str, str]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CheckpointWarning)  # The description carries the reason.
-                line = devices.lane(device).description
+                line = devices.backend(device).description
             node = devices.numa_node(device)
             report[str(device)] = line if node is None else f"{line}, NUMA node {node}"
         except RuntimeError as error:

@@ -34,7 +34,7 @@ class Batch:
     sizes: Table  # In bytes, all positive.
     start: int
     stop: int
-    rows: Table | None = None  # Of a `Sight` of the tensors in this same save, if there was one.
+    rows: Table | None = None  # Of a `TensorScan` of the tensors in this same save, if there was one.
 
 
 @dataclass
@@ -62,17 +62,17 @@ class Located(NamedTuple):
         return Located(*(column[indexes] for column in self))
 
 
-class Sight(NamedTuple):
+class TensorScan(NamedTuple):
     """All that one native pass tells: a row of `Located` per tensor, and their dtypes, shapes and strides."""
 
     rows: Table
     forms: bytes
 
-    def equals(self, other: "Sight | None") -> bool:
+    def equals(self, other: "TensorScan | None") -> bool:
         return other is not None and self.forms == other.forms and self.rows.tobytes() == other.rows.tobytes()
 
 
-def look_at(tensors: Sequence[torch.Tensor]) -> Sight | None:
+def scan_tensors(tensors: Sequence[torch.Tensor]) -> TensorScan | None:
     """None if this torch, or one of the tensors, has to be asked through Python."""
     table = np.empty((len(tensors), 4), np.int64)
     forms = _native.describe(tuple(tensors), torch.Tensor, table)
@@ -80,13 +80,13 @@ def look_at(tensors: Sequence[torch.Tensor]) -> Sight | None:
         return None
     places = table[:, 3]
     places[places >> 32 == HOST >> 32] = HOST
-    return Sight(table, forms)
+    return TensorScan(table, forms)
 
 
 def locate(tensors: Sequence[torch.Tensor], table: Table | None = None) -> Located:
     """Asked afresh at every save, since addresses and strides can change under the same shape."""
-    if table is None and (sight := look_at(tensors)):
-        table = sight.rows
+    if table is None and (scan := scan_tensors(tensors)):
+        table = scan.rows
     if table is None:
         table = np.empty((len(tensors), 4), np.int64)
         seen = {torch.device("cpu"): HOST}

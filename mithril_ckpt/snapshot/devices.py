@@ -1,4 +1,4 @@
-"""Chooses the lane for each accelerator, falls back when the native one fails, and pins memory."""
+"""Chooses the backend for each accelerator, falls back when the native one fails, and pins memory."""
 
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -9,8 +9,8 @@ import torch
 
 from mithril_ckpt import _cuda
 from mithril_ckpt.errors import CheckpointError, warn
+from mithril_ckpt.snapshot.backends import CopyBackend, NativeBackend, TorchBackend, Transfer
 from mithril_ckpt.snapshot.copy_plan import HOST, Located, Table
-from mithril_ckpt.snapshot.lanes import Lane, NativeLane, TorchLane, Transfer
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.snapshot.self_check import self_check
 
@@ -26,7 +26,7 @@ class Devices:
         self.runtime = runtime
         self._lock = threading.RLock()
         self._drivers: dict[torch.device, _cuda.Device] = {}
-        self._lanes: dict[torch.device, Lane] = {}
+        self._backends: dict[torch.device, CopyBackend] = {}
         self._warned_of_pinning = False
 
     def split(self, tensors: Sequence[torch.Tensor], located: Located) -> dict[torch.device, Table]:
@@ -35,20 +35,20 @@ class Devices:
         groups = (np.flatnonzero(places == place) for place in set(places[places != HOST].tolist()))
         return {self.runtime.device_of(tensors[int(group[0])]): group for group in groups}
 
-    def lane(self, device: torch.device) -> Lane:
+    def backend(self, device: torch.device) -> CopyBackend:
         with self._lock:
-            if device not in self._lanes:
-                self._lanes[device] = self._choose_lane(device)
-            return self._lanes[device]
+            if device not in self._backends:
+                self._backends[device] = self._choose_backend(device)
+            return self._backends[device]
 
-    def start(self, device: torch.device, enqueue: Callable[[Lane], Transfer]) -> Transfer:
-        """Enqueue on the device's lane; if the driver refuses, enqueue it all again through torch."""
+    def start(self, device: torch.device, enqueue: Callable[[CopyBackend], Transfer]) -> Transfer:
+        """Enqueue on the device's backend; if the driver refuses, enqueue it all again through torch."""
         try:
             try:
-                return enqueue(self.lane(device))
+                return enqueue(self.backend(device))
             except _cuda.DriverError as error:
                 self.distrust(device, error)
-                return enqueue(self.lane(device))
+                return enqueue(self.backend(device))
         except RuntimeError as error:
             raise CheckpointError(
                 f"Cannot copy between {device} and host memory: {error}. Earlier checkpoints are untouched. "
@@ -56,10 +56,10 @@ class Devices:
             ) from error
 
     def distrust(self, device: torch.device, error: Exception) -> None:
-        """Stop using the native lane on this device."""
+        """Stop using the native backend on this device."""
         with self._lock:
-            if isinstance(self._lanes.get(device), NativeLane):
-                self._lanes[device] = self._fall_back(device, error)
+            if isinstance(self._backends.get(device), NativeBackend):
+                self._backends[device] = self._fall_back(device, error)
 
     def pin(self, memory: memoryview, devices: Iterable[torch.device]) -> _cuda.Pin | None:
         """One registration serves all GPUs. It lasts until the result is dropped."""
@@ -89,7 +89,7 @@ class Devices:
     def close(self) -> None:
         """A device's stream and staging buffer go once its last transfer and pin have."""
         with self._lock:
-            self._lanes.clear()
+            self._backends.clear()
             self._drivers.clear()
 
     def _driver(self, device: torch.device) -> _cuda.Device:
@@ -98,38 +98,38 @@ class Devices:
                 self._drivers[device] = _cuda.Device(self.runtime.driver_library, device.index or 0)
             return self._drivers[device]
 
-    def _choose_lane(self, device: torch.device) -> Lane:
+    def _choose_backend(self, device: torch.device) -> CopyBackend:
         if not self.runtime.is_cuda(device):
-            return TorchLane(self.runtime, device, "not an NVIDIA GPU")
+            return TorchBackend(self.runtime, device, "not an NVIDIA GPU")
         if not (image := self.runtime.kernel_image()):
             warn(
                 f"This build has no CUDA kernel, so {device} is copied through torch, which is slower for "
                 "small tensors. Reinstall with nvcc on PATH."
             )
-            return TorchLane(self.runtime, device, "the package was built without nvcc")
+            return TorchBackend(self.runtime, device, "the package was built without nvcc")
         try:
             driver = self._driver(device)
             driver.prepare(image, STAGING_BYTES)
             if driver.can_batch():
                 try:
-                    return self._checked_lane(driver, device, batched=True)
+                    return self._checked_backend(driver, device, batched=True)
                 except RuntimeError as error:
-                    lane = self._checked_lane(driver, device, batched=False)
+                    backend = self._checked_backend(driver, device, batched=False)
                     warn(f"Batched copies failed on {device}: {error}. Using single copies instead.")
-                    return lane
-            return self._checked_lane(driver, device, batched=False)
+                    return backend
+            return self._checked_backend(driver, device, batched=False)
         except RuntimeError as error:
             return self._fall_back(device, error)
 
-    def _checked_lane(self, driver: _cuda.Device, device: torch.device, *, batched: bool) -> Lane:
-        lane = NativeLane(driver, batched=batched)
-        self_check(lane, driver, self.runtime, device)
-        return lane
+    def _checked_backend(self, driver: _cuda.Device, device: torch.device, *, batched: bool) -> CopyBackend:
+        backend = NativeBackend(driver, batched=batched)
+        self_check(backend, driver, self.runtime, device)
+        return backend
 
-    def _fall_back(self, device: torch.device, error: Exception) -> Lane:
+    def _fall_back(self, device: torch.device, error: Exception) -> CopyBackend:
         self._drivers.pop(device, None)
         warn(
             f"The native CUDA path failed on {device}: {error}. Using torch's copies instead, which are "
             "slower for small tensors. Please report this with the output of `mithril doctor`."
         )
-        return TorchLane(self.runtime, device, str(error))
+        return TorchBackend(self.runtime, device, str(error))

@@ -1,11 +1,11 @@
-"""Proves a lane against torch before it is trusted with a checkpoint."""
+"""Proves a backend against torch before it is trusted with a checkpoint."""
 
 import numpy as np
 import torch
 
 from mithril_ckpt import _cuda
+from mithril_ckpt.snapshot.backends import CopyBackend
 from mithril_ckpt.snapshot.copy_plan import locate, make_plan
-from mithril_ckpt.snapshot.lanes import Lane
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.tiers.shared_memory import Region
 
@@ -14,7 +14,7 @@ _PATTERN_BYTES = 1 << 20
 _SPANS = [(0, 4096), (4104, 1000), (5124, 100), (5302, 70), (5401, 33), (8192, 200_001), (262_144, 262_144)]
 
 
-def self_check(lane: Lane, driver: _cuda.Device, runtime: Runtime, device: torch.device) -> None:
+def self_check(backend: CopyBackend, driver: _cuda.Device, runtime: Runtime, device: torch.device) -> None:
     """Send a pattern both ways, through every kind of copy. Raises RuntimeError if anything differs."""
     # A generator of our own: a checkpoint must not move the trainer's.
     pattern = torch.from_numpy(np.random.default_rng(0).integers(0, 256, _PATTERN_BYTES, np.uint8))
@@ -30,7 +30,7 @@ def self_check(lane: Lane, driver: _cuda.Device, runtime: Runtime, device: torch
         pin = None  # Slots will fail to pin too, and say so. The copies must be right regardless.
     try:
         sources = _views(runtime.to_device(pattern, device))
-        lane.download(make_plan(sources, locate(sources), offsets), region.view, stream).wait()
+        backend.download(make_plan(sources, locate(sources), offsets), region.view, stream).wait()
         image = torch.frombuffer(region.view, dtype=torch.uint8)
         for part, offset in zip(expected, offsets, strict=True):
             if not torch.equal(image[offset : offset + len(part)], part):
@@ -39,7 +39,7 @@ def self_check(lane: Lane, driver: _cuda.Device, runtime: Runtime, device: torch
         wanted = ~pattern
         targets = [runtime.to_device(wanted, device)]
         runs = np.array([(0, start, offsets[i], n) for i, (start, n) in enumerate(_SPANS)], np.int64)
-        lane.upload(targets, locate(targets).addresses, runs, region.view, stream).wait()
+        backend.upload(targets, locate(targets).addresses, runs, region.view, stream).wait()
         for start, nbytes in _SPANS:
             wanted[start : start + nbytes] = pattern[start : start + nbytes]
         if not torch.equal(runtime.to_host(targets[0]), wanted):

@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.snapshot.backends import Transfer
 from mithril_ckpt.snapshot.copy_plan import Table
 from mithril_ckpt.snapshot.devices import Devices
-from mithril_ckpt.snapshot.lanes import Transfer
 from mithril_ckpt.tiers.shared_memory import Region
 
 # Bytes for an accelerator are checked on their way into one of these pinned buffers, and go up from there
@@ -46,7 +46,7 @@ class TensorSink:
         self._places = np.full(len(targets), _ON_HOST)
         for place, (device, indexes) in enumerate(groups.items()):
             self._places[indexes] = place
-            devices.lane(device)  # Run the self-check here rather than on a reader thread.
+            devices.backend(device)  # Run the self-check here rather than on a reader thread.
         self._failure: str | None = None
         self._bounces: queue.SimpleQueue[_Bounce] = queue.SimpleQueue()
         for _ in range(BOUNCE_BUFFERS):

@@ -14,7 +14,7 @@ from mithril_ckpt.format.manifest import encode_manifest
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES
 from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of, to_agree_on
 from mithril_ckpt.state import classes
-from mithril_ckpt.state.layout import Flat, Layout
+from mithril_ckpt.state.layout import FoundTensors, Layout
 from mithril_ckpt.state.meshes import Meshes
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.walk import Hidden, Walk
@@ -53,14 +53,14 @@ class Capture:
     `eager` must be copied before training goes on, `deferred` before an optimizer steps.
     """
 
-    def __init__(self, walk: Walk, flat: Flat, layout: Layout, place: Place) -> None:
+    def __init__(self, walk: Walk, found: FoundTensors, layout: Layout, place: Place) -> None:
         self._tree, self._replicated, self._layout, self._place = walk.tree, walk.replicated, layout, place
         self.geometry, self.devices, self.shared_bytes = layout.geometry, layout.devices, layout.shared_bytes
         self.optimizers, self.classes = walk.optimizers, walk.classes
-        self.eager, self.deferred = layout.batches(flat)
-        self._guarded = list(map(flat.local.__getitem__, layout.deferred.indices))
-        if flat.live is not flat.local:  # A DTensor and its local tensor count their writes apart.
-            self._guarded += map(flat.live.__getitem__, layout.deferred.indices)
+        self.eager, self.deferred = layout.batches(found)
+        self._guarded = list(map(found.local.__getitem__, layout.deferred.indices))
+        if found.live is not found.local:  # A DTensor and its local tensor count their writes apart.
+            self._guarded += map(found.live.__getitem__, layout.deferred.indices)
         self._versions = list(map(_version, self._guarded))
 
     def changed(self) -> str | None:
@@ -134,9 +134,9 @@ class Capturer:
 
     def _capture(self, state: Mapping[Any, Any]) -> Capture:
         walk = Walk(state, self.place.joined, self._memos)
-        flat = Flat(walk, find_owned=self.overlap or self.place.joined)
-        if self._layout is None or not self._layout.fits(flat):
-            self._layout = Layout(flat, self.place, self.overlap, self._meshes)
+        found = FoundTensors(walk, find_owned=self.overlap or self.place.joined)
+        if self._layout is None or not self._layout.fits(found):
+            self._layout = Layout(found, self.place, self.overlap, self._meshes)
         self._memos = walk.memos
         if self._expected is not None:
             for kind in walk.classes.keys() - self._expected:
@@ -147,4 +147,4 @@ class Capturer:
                         "to at restore. For a restart to find that class, "
                         f"{classes.cure_for(kind.__name__)}."
                     )
-        return Capture(walk, flat, self._layout, self.place)
+        return Capture(walk, found, self._layout, self.place)

@@ -17,11 +17,18 @@ from mithril_ckpt.format.boxes import Patch, Spread, stored_patches
 from mithril_ckpt.format.manifest import MAX_ENTRIES, Box, Entry
 from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, block_bytes_for, geometry_for
 from mithril_ckpt.format.tree import Part, digest
-from mithril_ckpt.snapshot.copy_plan import Batch, Sight, look_at
-from mithril_ckpt.state.leaves import DTYPE_NAMES
+from mithril_ckpt.snapshot.copy_plan import Batch, TensorScan, scan_tensors
 from mithril_ckpt.state.meshes import Holders, Meshes, MeshPosition, has_empty_shards, local_patches
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import PLAIN, check_storable, extent_of, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.tensors import (
+    DTYPE_NAMES,
+    PLAIN,
+    check_storable,
+    extent_of,
+    is_dtensor,
+    local_tensor,
+    order_of,
+)
 from mithril_ckpt.state.walk import Walk
 
 ALIGN_BYTES = 64
@@ -30,11 +37,11 @@ _EAGER_BYTES = 64
 _FORM = tuple(map(attrgetter, ("shape", "dtype", "device")))
 
 
-class Flat:
+class FoundTensors:
     """The tensors of one walk, with what decides their layout."""
 
     def __init__(self, walk: Walk, find_owned: bool) -> None:
-        self.leaves, self.live = walk.leaves, walk.tensors
+        self.origins, self.live = walk.origins, walk.tensors
         self.kinds = list(map(type, self.live))
         self.local: list[torch.Tensor] = self.live
         self.specs: dict[int, Any] = {}
@@ -42,7 +49,7 @@ class Flat:
             self._unwrap()
         self.ids = list(map(id, self.live))
         self.owned = list(map(walk.owned.__contains__, self.ids)) if find_owned and walk.owned else []
-        self.sight = look_at(self.local)
+        self.scan = scan_tensors(self.local)
 
     @cached_property
     def addresses(self) -> list[int]:
@@ -64,12 +71,12 @@ class Flat:
             if kind in sharded:
                 tensor = self.live[index]
                 self.specs[index] = tensor._spec
-                self.local[index] = local_tensor(tensor._local_tensor, self.leaves[index][0])
+                self.local[index] = local_tensor(tensor._local_tensor, self.origins[index][0])
             elif kind not in PLAIN:
-                self.local[index] = local_tensor(self.live[index], self.leaves[index][0])
+                self.local[index] = local_tensor(self.live[index], self.origins[index][0])
 
     def check(self) -> None:
-        for tensor, (path, _) in zip(self.local, self.leaves, strict=True):
+        for tensor, (path, _) in zip(self.local, self.origins, strict=True):
             check_storable(tensor, path)
 
     def suspects(self) -> list[int]:
@@ -83,7 +90,7 @@ class Flat:
         firsts: dict[Any, int] = {}
         aliases = {}
         for index in suspects:
-            tensor, scope, spec = self.local[index], self.leaves[index][1], self.specs.get(index)
+            tensor, scope, spec = self.local[index], self.origins[index][1], self.specs.get(index)
             view: tuple[Any, ...] = (tensor.shape, tensor.stride(), tensor.is_conj(), tensor.is_neg())
             # A rank with an empty shard cannot compare addresses, and all ranks must come to one answer.
             memory = self.ids[index] if spec is not None and has_empty_shards(spec) else self.addresses[index]
@@ -101,7 +108,7 @@ class _Stored(NamedTuple):
     nbytes: int
 
 
-class _Part:
+class _BatchLayout:
     """The boxes of one batch."""
 
     def __init__(self, stored: list[_Stored], start: int) -> None:
@@ -115,11 +122,11 @@ class _Part:
         self._offsets = np.array([one.box.position for one in stored], np.int64)
         self._sizes = np.array([one.nbytes for one in stored], np.int64)
 
-    def batch(self, local: Sequence[torch.Tensor], sight: Sight | None) -> Batch:
+    def batch(self, local: Sequence[torch.Tensor], scan: TensorScan | None) -> Batch:
         tensors = list(map(local.__getitem__, self.indices))
         for at, patch in self._patches:
             tensors[at] = tensors[at].detach()[_slices(patch)]
-        rows = sight.rows.take(self._rows, 0) if sight and not self._patches else None
+        rows = scan.rows.take(self._rows, 0) if scan and not self._patches else None
         return Batch(tensors, self._offsets, self._sizes, self.start, self.stop, rows)
 
 
@@ -130,96 +137,96 @@ def _slices(patch: Patch) -> tuple[slice, ...]:
 class Layout:
     """It holds no tensor, so a parameter that the user drops is freed."""
 
-    def __init__(self, flat: Flat, place: Place, overlap: bool, meshes: Meshes) -> None:
-        if len(flat.local) > MAX_ENTRIES:
+    def __init__(self, found: FoundTensors, place: Place, overlap: bool, meshes: Meshes) -> None:
+        if len(found.local) > MAX_ENTRIES:
             raise UnsupportedState(f"the state has more than {MAX_ENTRIES} tensors; stack the small ones")
-        flat.check()
-        for index, spec in flat.specs.items():
-            local_patches(spec, tuple(flat.local[index].shape), flat.leaves[index][0])
-        self._signature = (flat.leaves, flat.kinds, flat.owned, flat.specs)
-        self._forms = [list(map(get, flat.local)) for get in _FORM]
-        self._strides = list(map(torch.Tensor.stride, flat.local))
+        found.check()
+        for index, spec in found.specs.items():
+            local_patches(spec, tuple(found.local[index].shape), found.origins[index][0])
+        self._signature = (found.origins, found.kinds, found.owned, found.specs)
+        self._forms = [list(map(get, found.local)) for get in _FORM]
+        self._strides = list(map(torch.Tensor.stride, found.local))
         # DLPack does not tell uint8 from uint4, nor int8 from int4.
         self._of_bytes = [index for index, dtype in enumerate(self._forms[1]) if dtype.itemsize == 1]
         self._has_complex = any(dtype.is_complex for dtype in set(self._forms[1]))
-        self._extents = np.array(list(map(extent_of, flat.local)), np.int64)
-        self._overlaps = self._find_overlaps(flat)
-        self._look_at_memory(flat)
-        self._aliases, self._sight = flat.aliases(self._suspects), flat.sight
+        self._extents = np.array(list(map(extent_of, found.local)), np.int64)
+        self._overlaps = self._find_overlaps(found)
+        self._look_at_memory(found)
+        self._aliases, self._scan = found.aliases(self._suspects), found.scan
         self.spreads: list[Spread] = []
         self.balance = self.shared_bytes = 0
-        self._describe(flat, place, meshes)
-        self._place(flat, overlap)
+        self._describe(found, place, meshes)
+        self._place(found, overlap)
         self.entries_json = msgspec.json.encode(self.entries)
         self.outlines = self._outline() if place.world > 1 else {}
 
-    def _look_at_memory(self, flat: Flat) -> None:
-        self._memory, self._suspects = (flat.ids, flat.addresses), flat.suspects()
-        self._has_negative = any(map(torch.Tensor.is_neg, flat.local))
+    def _look_at_memory(self, found: FoundTensors) -> None:
+        self._memory, self._suspects = (found.ids, found.addresses), found.suspects()
+        self._has_negative = any(map(torch.Tensor.is_neg, found.local))
 
-    def _find_overlaps(self, flat: Flat) -> set[int]:
-        starts = np.array(flat.addresses, np.int64)
+    def _find_overlaps(self, found: FoundTensors) -> set[int]:
+        starts = np.array(found.addresses, np.int64)
         order = np.argsort(starts)
         starts, stops = starts[order], (starts + self._extents)[order]
         inside = starts[1:] < np.maximum.accumulate(stops)[:-1]
         around = stops[:-1] > starts[1:]
         return {*order[1:][inside].tolist(), *order[:-1][around].tolist()}
 
-    def fits(self, flat: Flat) -> bool:
-        if (flat.leaves, flat.kinds, flat.owned, flat.specs) != self._signature:
+    def fits(self, found: FoundTensors) -> bool:
+        if (found.origins, found.kinds, found.owned, found.specs) != self._signature:
             return False
-        if self._is_unmoved(flat):
-            flat.addresses = self._memory[1]
-        elif not self._has_same_forms(flat):
+        if self._is_unmoved(found):
+            found.addresses = self._memory[1]
+        elif not self._has_same_forms(found):
             return False
-        return flat.aliases(self._suspects) == self._aliases
+        return found.aliases(self._suspects) == self._aliases
 
-    def _is_unmoved(self, flat: Flat) -> bool:
+    def _is_unmoved(self, found: FoundTensors) -> bool:
         """The usual case, settled without a question to each tensor."""
-        if not flat.sight or not flat.sight.equals(self._sight) or flat.ids != self._memory[0]:
+        if not found.scan or not found.scan.equals(self._scan) or found.ids != self._memory[0]:
             return False
-        return all(flat.local[index].dtype == self._forms[1][index] for index in self._of_bytes)
+        return all(found.local[index].dtype == self._forms[1][index] for index in self._of_bytes)
 
-    def _has_same_forms(self, flat: Flat) -> bool:
+    def _has_same_forms(self, found: FoundTensors) -> bool:
         # Each question to a tensor costs as much as the rest of its capture; its address settles its device.
-        moved = (flat.ids, flat.addresses) != self._memory
+        moved = (found.ids, found.addresses) != self._memory
         try:
             for get, known in zip(_FORM if moved else _FORM[:2], self._forms, strict=False):
-                if not all(map(eq, map(get, flat.local), known)):
+                if not all(map(eq, map(get, found.local), known)):
                     return False
-            known_strides = flat.sight and self._sight and flat.sight.forms == self._sight.forms
-            if not known_strides and not all(map(eq, map(torch.Tensor.stride, flat.local), self._strides)):
+            known_strides = found.scan and self._scan and found.scan.forms == self._scan.forms
+            if not known_strides and not all(map(eq, map(torch.Tensor.stride, found.local), self._strides)):
                 return False
         except RuntimeError:  # A nested tensor has no shape; a new layout will say so.
             return False
         if moved:
-            if min(flat.addresses, default=0) < 0 and any(
+            if min(found.addresses, default=0) < 0 and any(
                 address < 0 and shape.numel()
-                for address, shape in zip(flat.addresses, self._forms[0], strict=True)
+                for address, shape in zip(found.addresses, self._forms[0], strict=True)
             ):
                 return False  # A storage was freed.
-            if flat.addresses != self._memory[1] and self._find_overlaps(flat) != self._overlaps:
+            if found.addresses != self._memory[1] and self._find_overlaps(found) != self._overlaps:
                 return False
-            self._look_at_memory(flat)
-        self._sight = flat.sight
+            self._look_at_memory(found)
+        self._scan = found.scan
         return True
 
-    def batches(self, flat: Flat) -> tuple[Batch, Batch]:
-        local, sight = flat.local, flat.sight
+    def batches(self, found: FoundTensors) -> tuple[Batch, Batch]:
+        local, scan = found.local, found.scan
         # These views keep their values' sign in a flag that a copy of memory would lose.
         if self._has_negative or (self._has_complex and any(map(torch.Tensor.is_conj, local))):
-            local, sight = [tensor.detach().resolve_conj().resolve_neg() for tensor in local], None
-        return self.eager.batch(local, sight), self.deferred.batch(local, sight)
+            local, scan = [tensor.detach().resolve_conj().resolve_neg() for tensor in local], None
+        return self.eager.batch(local, scan), self.deferred.batch(local, scan)
 
-    def _describe(self, flat: Flat, place: Place, meshes: Meshes) -> None:
+    def _describe(self, found: FoundTensors, place: Place, meshes: Meshes) -> None:
         self.entries: list[Entry] = []
-        self._seats: dict[int, MeshPosition] = {}
+        self._positions: dict[int, MeshPosition] = {}
         self._across_replicas: set[int] = set()
         numbers: dict[Spread, int] = {}
         for index, ((path, scope), shape, dtype, device) in enumerate(
-            zip(flat.leaves, *self._forms, strict=True)
+            zip(found.origins, *self._forms, strict=True)
         ):
-            spec, holders = flat.specs.get(index), scope.holders
+            spec, holders = found.specs.get(index), scope.holders
             name = "bytes" if scope.payload else DTYPE_NAMES[dtype]
             # Interned, because msgspec leaves a default out only if it is the same object.
             entry = Entry(
@@ -232,22 +239,22 @@ class Layout:
             )
             entry.dtensor, entry.alias = spec is not None, self._aliases.get(index)
             entry.local = scope.of_dtensor and spec is None
-            if order := order_of(flat.local[index]):
+            if order := order_of(found.local[index]):
                 entry.order = order
             entry.own_order = scope.optimizer_state and order != scope.parameter_order
             entry.overlaps = index in self._overlaps
             self.entries.append(entry)
-            if place.joined and scope.role == "plain" and self._is_parameter(flat, index):
+            if place.joined and scope.role == "plain" and self._is_parameter(found, index):
                 holders = Holders(holders.group, True)
             if holders.replicas:
                 self._across_replicas.add(index)
-            if seat := meshes.seat(spec, holders, path):
-                self._seats[index] = seat
-                entry.spread = numbers.setdefault(seat.spread, len(numbers))
+            if position := meshes.position(spec, holders, path):
+                self._positions[index] = position
+                entry.spread = numbers.setdefault(position.spread, len(numbers))
         self.spreads = list(numbers)
         self._spread_digests = {spread: digest(msgspec.json.encode(spread)) for spread in numbers}
         lines: dict[Any, list[Entry]] = defaultdict(list)
-        for index, (spread, _) in self._seats.items():
+        for index, (spread, _) in self._positions.items():
             if index not in self._aliases:
                 key = (spread.mesh, spread.first, spread.strides, spread.ranks, *spread.holder_axes)
                 lines[key].append(self.entries[index])
@@ -258,17 +265,17 @@ class Layout:
                 entry.line = (start, total)
                 start += entry.nbytes
 
-    def _is_parameter(self, flat: Flat, index: int) -> bool:
-        return isinstance(flat.live[index], torch.nn.Parameter) or bool(flat.owned and flat.owned[index])
+    def _is_parameter(self, found: FoundTensors, index: int) -> bool:
+        return isinstance(found.live[index], torch.nn.Parameter) or bool(found.owned and found.owned[index])
 
-    def _boxes(self, flat: Flat, index: int) -> list[_Stored]:
-        entry, tensor, seat = self.entries[index], flat.local[index], self._seats.get(index)
+    def _boxes(self, found: FoundTensors, index: int) -> list[_Stored]:
+        entry, tensor, position = self.entries[index], found.local[index], self._positions.get(index)
         nbytes = entry.nbytes
-        if seat is None:
+        if position is None:
             if not nbytes or entry.alias is not None:
                 return []
             return [_Stored(index, None, Box((0,) * len(entry.shape), entry.shape, 0), nbytes)]
-        spread, coordinate = seat
+        spread, coordinate = position
         if coordinate is None:
             return []
         patches = (
@@ -296,19 +303,19 @@ class Layout:
             for patch in patches
         ]
 
-    def _may_wait(self, flat: Flat, index: int) -> bool:
-        tensor = flat.local[index]
-        owned = flat.leaves[index][1].optimizer_state or (bool(flat.owned) and flat.owned[index])
+    def _may_wait(self, found: FoundTensors, index: int) -> bool:
+        tensor = found.local[index]
+        owned = found.origins[index][1].optimizer_state or (bool(found.owned) and found.owned[index])
         # An inference tensor has no version counter to tell of later writes.
         return owned and not tensor.is_inference() and not (tensor.is_cpu and tensor.nbytes <= _EAGER_BYTES)
 
-    def _place(self, flat: Flat, overlap: bool) -> None:
+    def _place(self, found: FoundTensors, overlap: bool) -> None:
         eager: list[_Stored] = []
         deferred: list[_Stored] = []
         for index, entry in enumerate(self.entries):
-            if stored := self._boxes(flat, index):
+            if stored := self._boxes(found, index):
                 entry.boxes = tuple(one.box for one in stored)
-                (deferred if overlap and self._may_wait(flat, index) else eager).extend(stored)
+                (deferred if overlap and self._may_wait(found, index) else eager).extend(stored)
                 if index in self._across_replicas:
                     self.shared_bytes += sum(one.nbytes for one in stored)
         payload_bytes = sum(one.nbytes for one in eager + deferred)
@@ -317,8 +324,8 @@ class Layout:
                 f"this rank's state is {payload_bytes} bytes, too much for one image; shard it"
             )
         block_bytes = block_bytes_for(payload_bytes)
-        self.eager = _Part(eager, 0)
-        self.deferred = _Part(deferred, self.eager.stop + -self.eager.stop % block_bytes)
+        self.eager = _BatchLayout(eager, 0)
+        self.deferred = _BatchLayout(deferred, self.eager.stop + -self.eager.stop % block_bytes)
         self.geometry = geometry_for(self.deferred.stop, block_bytes)
         self.deferred.stop = self.geometry.image_bytes
         self.eager.stop = self.deferred.start = self.deferred.start if deferred else self.deferred.stop

@@ -95,17 +95,17 @@ class Meshes:
     def __init__(self, place: Place) -> None:
         self._place = place
         self._index = {rank: index for index, rank in enumerate(place.ranks)}
-        self._seats: dict[Any, MeshPosition | None] = {}
+        self._positions: dict[Any, MeshPosition | None] = {}
 
-    def seat(self, spec: Any, holders: Holders, path: Path) -> MeshPosition | None:
+    def position(self, spec: Any, holders: Holders, path: Path) -> MeshPosition | None:
         """None for a tensor that is this rank's alone."""
         if spec is None and holders == NOBODY:
             return None
         group, cuts = (holders.group, ()) if spec is None else (spec.mesh, cuts_of(spec, path))
         key = (group, cuts, holders.replicas)
-        if key not in self._seats:
-            self._seats[key] = self._seat(self._ranks(group), cuts, holders.replicas, path)
-        return self._seats[key]
+        if key not in self._positions:
+            self._positions[key] = self._position(self._ranks(group), cuts, holders.replicas, path)
+        return self._positions[key]
 
     def _ranks(self, group: Any) -> Any:
         place = self._place
@@ -121,7 +121,7 @@ class Meshes:
             ranks = np.array(get_process_group_ranks(group))
         return np.array([self._index.get(rank, -1) for rank in ranks.ravel().tolist()]).reshape(ranks.shape)
 
-    def _seat(self, ranks: Any, cuts: tuple[Cut, ...], replicas: bool, path: Path) -> MeshPosition | None:
+    def _position(self, ranks: Any, cuts: tuple[Cut, ...], replicas: bool, path: Path) -> MeshPosition | None:
         place = self._place
         for axis in set(range(ranks.ndim)) - {cut.axis for cut in cuts}:
             # Copies held outside the Checkpointer's group are no concern of this snapshot.

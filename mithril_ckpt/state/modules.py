@@ -58,7 +58,7 @@ _fields_of = itemgetter(
 )
 
 
-def glance(roots: list[Module]) -> tuple[list[Any], list[Any]] | None:
+def scan_modules(roots: list[Module]) -> tuple[list[Any], list[Any]] | None:
     """All that the stock `state_dict` depends on, read a level at a time in a fraction of its time.
 
     Gives the form of the tree and its tensors, or None if any hook or override has a say.

@@ -7,9 +7,8 @@ import torch
 
 from mithril_ckpt.format.tree import Node, Path
 from mithril_ckpt.state.classes import is_wrapper_class
-from mithril_ckpt.state.leaves import DTYPE_NAMES
 from mithril_ckpt.state.meshes import cuts_of, local_patches
-from mithril_ckpt.state.tensors import PLAIN, is_dtensor
+from mithril_ckpt.state.tensors import DTYPE_NAMES, PLAIN, is_dtensor
 
 
 def is_wrapper(tensor: Any, keep_class: bool = False) -> bool:

@@ -14,8 +14,9 @@ from mithril_ckpt.format.boxes import MAX_DIMS, Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.format.tree import Path, show
-from mithril_ckpt.state.leaves import DTYPE_NAMES
 
+TORCH_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
+DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 PLAIN = frozenset({torch.Tensor, torch.nn.Parameter})
 # Arrays of these are entries like any tensor; other arrays are stored as bytes.
 NUMPY_DTYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f2 f4 f8 c8 c16".split()))  # noqa: SIM905

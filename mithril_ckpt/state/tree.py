@@ -23,8 +23,8 @@ from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import Role
 from mithril_ckpt.format.tree import MAX_DEPTH, PAYLOADS, TENSOR, Node, Path, part_of, show
 from mithril_ckpt.state import classes, codecs, tensor_subclasses
-from mithril_ckpt.state.leaves import PACK_FROM, NotALeaf, encode_leaf, encode_whole, pack
 from mithril_ckpt.state.meshes import NOBODY, Holders
+from mithril_ckpt.state.plain_values import PACK_FROM, NoEncoding, encode_value, encode_whole, pack
 from mithril_ckpt.state.sparse_and_quantized import fault_in, is_composite, take_apart
 from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, own_numbers
 
@@ -56,14 +56,14 @@ class Scope(NamedTuple):
     context: bool = False
 
 
-Leaf = tuple[Path, Scope]
+Origin = tuple[Path, Scope]
 
 
 class Memo(NamedTuple):
     """A run of tensors from the last pass. It holds none of them, so it keeps none alive."""
 
     signature: Any
-    leaves: list[Leaf]
+    origins: list[Origin]
     node: Node
     notes: Any = None
 
@@ -94,7 +94,7 @@ def _view_of(payload: bytes) -> torch.Tensor:
 class TreeBuilder(ABC):
     def __init__(self, memos: dict[Path, Memo]) -> None:
         self.tensors: list[Any] = []
-        self.leaves: list[Leaf] = []
+        self.origins: list[Origin] = []
         self.memos: dict[Path, Memo] = {}
         # The classes that a restore will have to find, each with the first path that needs it.
         self.classes: dict[type, Path] = {}
@@ -112,7 +112,7 @@ class TreeBuilder(ABC):
         if value is None or kind is bool:
             return value
         if kind is int or kind is float or kind is str:
-            return encode_leaf(value)
+            return encode_value(value)
         if len(path) >= MAX_DEPTH:
             raise _too_deep(path)
         try:
@@ -154,7 +154,7 @@ class TreeBuilder(ABC):
             return ["instance", self._mapping(classes.fields_of(value), path, scope), classes.name_of(kind)]
         if scope.context and callable(value):
             return ["code"]
-        return self._payload(self._encode(encode_leaf, value, path), path, scope)
+        return self._payload(self._encode(encode_value, value, path), path, scope)
 
     def _composite(self, tensor: torch.Tensor, path: Path, scope: Scope) -> Node:
         parts = take_apart(tensor)
@@ -193,10 +193,10 @@ class TreeBuilder(ABC):
             return encode(value)
         except UnsupportedState as error:
             raise UnsupportedState(f"{show(path)}: {error}") from None
-        except NotALeaf as error:
+        except NoEncoding as error:
             kind = type(error.args[0])
             of = f" of {error.args[0].dtype}" if kind is np.ndarray else ""
-            curable = error.args[0] is value and encode is encode_leaf and kind is not np.ndarray
+            curable = error.args[0] is value and encode is encode_value and kind is not np.ndarray
             cure = "give its class state_dict and load_state_dict, or call mc.register_codec"
             if not curable or kind.__module__ == "builtins":
                 cure = "or keep it in a class of your own that you give to mc.register_codec"
@@ -207,7 +207,7 @@ class TreeBuilder(ABC):
 
     def _tensor(self, tensor: Any, path: Path, scope: Scope) -> Node:
         self.tensors.append(tensor)
-        self.leaves.append((path, scope))
+        self.origins.append((path, scope))
         return TENSOR
 
     def _payload(self, node: Node, path: Path, scope: Scope) -> Node:
@@ -226,7 +226,7 @@ class TreeBuilder(ABC):
     def _reuse(self, path: Path, memo: Memo, tensors: Sequence[Any]) -> None:
         self.memos[path] = memo
         self.tensors += tensors
-        self.leaves += memo.leaves
+        self.origins += memo.origins
 
     def _listed_only(self, tensors: Sequence[Any], mark: int) -> bool:
         """Whether the visits since `mark` listed these tensors as they are, so that a memo can stand in."""
@@ -234,19 +234,19 @@ class TreeBuilder(ABC):
 
     def _items(self, values: Sequence[Any], path: Path, scope: Scope) -> list[Node]:
         run = len(values) >= _RUN_FROM and only_tensors(values)
-        signature, mark = ("items", len(values), scope), len(self.leaves)
+        signature, mark = ("items", len(values), scope), len(self.origins)
         if run and (memo := self._recall(path, signature, values)):
             return memo.node  # type: ignore[no-any-return]
         nodes = [self._visit(value, (*path, index), scope) for index, value in enumerate(values)]
         if run and self._listed_only(values, mark):
-            self.memos[path] = Memo(signature, self.leaves[mark:], nodes)
+            self.memos[path] = Memo(signature, self.origins[mark:], nodes)
         return nodes
 
     def _key(self, key: Any, path: Path) -> Node:
         if type(key) is str and key.isascii():
             return key
         if type(key) is int:
-            return encode_leaf(key)
+            return encode_value(key)
         return self._encode(encode_whole, key, path, "has as a key")
 
     def _members(self, mapping: Mapping[Any, Any], path: Path, scope: Scope) -> list[Node]:
@@ -255,7 +255,7 @@ class TreeBuilder(ABC):
         keys, values = list(mapping), list(mapping.values())
         # 1 == 1.0 == True, so a list of other keys could compare equal after a change.
         run = len(keys) >= _RUN_FROM and only_tensors(values) and set(map(type, keys)) <= {str, int}
-        signature, mark = ("members", keys, scope), len(self.leaves)
+        signature, mark = ("members", keys, scope), len(self.origins)
         if run and (memo := self._recall(path, signature, values)):
             return memo.node  # type: ignore[no-any-return]
         nodes = parts = keys
@@ -268,7 +268,7 @@ class TreeBuilder(ABC):
                 )
         pair = [nodes, [self._visit(v, (*path, part), scope) for part, v in zip(parts, values, strict=True)]]
         if run and self._listed_only(values, mark):
-            self.memos[path] = Memo(signature, self.leaves[mark:], pair)
+            self.memos[path] = Memo(signature, self.origins[mark:], pair)
         return pair
 
     def _mapping(self, mapping: Any, path: Path, scope: Scope) -> Node:

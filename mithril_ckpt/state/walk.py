@@ -14,11 +14,11 @@ from mithril_ckpt.errors import InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Node, Path, part_of, show, tag_of
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import has_fields, is_torchao
-from mithril_ckpt.state.leaves import encode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.master_weights import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.meshes import EVERYONE, Holders
-from mithril_ckpt.state.modules import ModuleSurvey, glance, metadata_of, parameters_of, state_dict_of
+from mithril_ckpt.state.modules import ModuleSurvey, metadata_of, parameters_of, scan_modules, state_dict_of
+from mithril_ckpt.state.plain_values import encode_whole
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
 
@@ -39,7 +39,7 @@ class _Parameters(NamedTuple):
 
     names: dict[int, str]
     scopes: dict[int, Scope]
-    # Where each value of the state_dict is among the tensors that `glance` lists.
+    # Where each value of the state_dict is among the tensors that `scan_modules` lists.
     order: list[int]
     # Those that the state_dict leaves out.
     unsaved: set[int]
@@ -133,7 +133,7 @@ class Walk(TreeBuilder):
 
     def _modules(self, modules: list[Module], path: Path, scope: Scope) -> Node:
         refs, last = list(map(weakref.ref, modules)), self._last.get(path)
-        if seen := glance(modules):
+        if seen := scan_modules(modules):
             form, held = seen
             signature: Any = (refs, form, list(map(id, held)), scope)
             if last is not None and last.signature == signature:
@@ -164,7 +164,7 @@ class Walk(TreeBuilder):
     def _survey(
         self, modules: list[Module], states: list[Mapping[Any, Any]], path: Path, scope: Scope
     ) -> tuple[Memo, bool]:
-        mark, parameters = len(self.leaves), _Parameters({}, {}, [], set())
+        mark, parameters = len(self.origins), _Parameters({}, {}, [], set())
         values: dict[Any, Any] = {}
         metadata: dict[Any, Any] = {}
         keys, nodes = [], []
@@ -199,7 +199,7 @@ class Walk(TreeBuilder):
         if not all(isinstance(one, dict) for one in metadata.values()):
             raise UnsupportedState(f"the _metadata of {show(path)}'s state_dict must hold only dicts")
         node = ["ordered", keys, nodes, self._encode(encode_whole, metadata, path)]
-        return Memo(None, self.leaves[mark:], node, parameters), reusable
+        return Memo(None, self.origins[mark:], node, parameters), reusable
 
     def _shared(self, scope: Scope, group: Any) -> Scope:
         if scope.role != "plain":
@@ -347,7 +347,7 @@ class Walk(TreeBuilder):
         scope: Scope,
     ) -> Node:
         ids = list(map(id, parameters))
-        signature, mark = None, len(self.leaves)
+        signature, mark = None, len(self.origins)
         present = [state for state in states if state is not None]
         if set(map(type, present)) <= {dict}:
             values = list(chain.from_iterable(map(dict.values, present)))
@@ -361,7 +361,7 @@ class Walk(TreeBuilder):
                 continue
             own = scope if scope.role != "plain" else owner or self._shared(scope, None)
             keys.append(self._key(name, path))
-            first = len(self.leaves)
+            first = len(self.origins)
             own = own._replace(
                 optimizer_state=True,
                 of_dtensor=is_dtensor(parameter),
@@ -372,8 +372,10 @@ class Walk(TreeBuilder):
             if own.of_dtensor and own.holders == Holders(None, True):
                 # Stored once per shard, the step count would tie the checkpoint to this mesh.
                 counter = own._replace(holders=Holders(parameter.device_mesh, True))
-                self.leaves[first:] = [(p, counter if p[-1] == "step" else s) for p, s in self.leaves[first:]]
+                self.origins[first:] = [
+                    (p, counter if p[-1] == "step" else s) for p, s in self.origins[first:]
+                ]
         node = ["dict", keys, nodes]
         if signature is not None and self._listed_only(values, mark):
-            self.memos[path] = Memo(signature, self.leaves[mark:], node)
+            self.memos[path] = Memo(signature, self.origins[mark:], node)
         return node

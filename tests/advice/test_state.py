@@ -10,7 +10,7 @@ from torch import nn, optim
 from torch.distributed.tensor import Shard
 
 import mithril_ckpt as mc
-from mithril_ckpt.state import capture, codecs, layout, leaves
+from mithril_ckpt.state import capture, codecs, layout, plain_values
 from tests.advice.following import refused
 from tests.support.meshes import mesh_seen_by, shard_of
 from tests.support.sameness import assert_same
@@ -236,7 +236,7 @@ def test_a_state_too_big_for_one_image_is_sharded(monkeypatch):
 def test_a_cuda_generator_is_left_out(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     as_if_on_cuda = lambda generator: ["generator", "cuda", generator.get_state().numpy().tobytes()]  # noqa: E731
-    monkeypatch.setitem(leaves._ENCODERS, torch.Generator, as_if_on_cuda)
+    monkeypatch.setitem(plain_values._ENCODERS, torch.Generator, as_if_on_cuda)
     images = save({"noise": torch.Generator(), "step": 3})
     with refused("leave its key out"):
         images.load()

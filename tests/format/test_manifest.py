@@ -17,8 +17,8 @@ from torch.distributed.tensor import Replicate, Shard
 from mithril_ckpt.errors import CheckpointError, Damaged, UnsupportedFormat
 from mithril_ckpt.format.manifest import block_crcs, decode_manifest
 from mithril_ckpt.restore.planning.plan import plan_load
-from mithril_ckpt.state.leaves import decode_whole
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
+from mithril_ckpt.state.plain_values import decode_whole
 from tests.support.meshes import mesh_seen_by, shard_of
 from tests.support.saved_images import Images, piece, place_of, save_ranks
 

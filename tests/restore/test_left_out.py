@@ -11,7 +11,7 @@ from torch import nn, optim
 
 import mithril_ckpt as mc
 from mithril_ckpt.state.classes import reachable
-from mithril_ckpt.state.leaves import decode_whole, encode_whole
+from mithril_ckpt.state.plain_values import decode_whole, encode_whole
 from tests.support.commands import save_once
 from tests.support.sameness import assert_same
 from tests.support.saved_images import place_of, save, save_ranks

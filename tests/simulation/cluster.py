@@ -254,7 +254,7 @@ class Cluster:
 
     def _has_newer(self, catalog):
         with suppress(StorageError):
-            return self._survey().line()[:1] > catalog.line()[:1]
+            return self._survey().restorable()[:1] > catalog.restorable()[:1]
         return True
 
     def _read(self, catalog, snapshot):
@@ -354,7 +354,7 @@ class Cluster:
             yield 150 * self.rng.random()
             with suppress(CheckpointError):
                 catalog = self._survey()
-                if line := catalog.line():
+                if line := catalog.restorable():
                     snapshot = self.rng.choice((*line, line[-1]))  # The oldest is the next to expire.
                     self.log("pinning", snapshot)
                     yield 100 * self.rng.random() ** 2
@@ -438,7 +438,7 @@ class Cluster:
         self.pinning += 1
         with suppress(CheckpointError):
             catalog = self._survey()
-            if line := catalog.line():
+            if line := catalog.restorable():
                 snapshot = self.rng.choice((*line, line[-1]))
                 self.log("rolling back to", snapshot)
                 yield 100 * self.rng.random() ** 2

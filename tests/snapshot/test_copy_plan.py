@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from mithril_ckpt import _native
-from mithril_ckpt.snapshot.copy_plan import HOST, locate, look_at
+from mithril_ckpt.snapshot.copy_plan import HOST, locate, scan_tensors
 from tests.support.images import awkward_tensors, noise
 
 DTYPES = sorted({d for d in vars(torch).values() if isinstance(d, torch.dtype)}, key=str)
@@ -19,7 +19,7 @@ def test_locate_agrees_with_torch(through_dlpack, monkeypatch):
     tensors += [noise(9, 9)[4:], torch.ones(3, requires_grad=True)]
     if not through_dlpack:
         monkeypatch.setattr(_native, "describe", lambda *_: None)
-    assert (look_at(tensors) is not None) == through_dlpack
+    assert (scan_tensors(tensors) is not None) == through_dlpack
     assert list(zip(*locate(tensors), strict=True)) == as_torch_tells_it(tensors)
     assert not len(locate([]).sizes)
 

@@ -16,10 +16,10 @@ import mithril_ckpt as mc
 from mithril_ckpt import _cuda
 from mithril_ckpt.errors import CheckpointError, CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.snapshot import devices, sink
+from mithril_ckpt.snapshot.backends import TorchBackend
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
 from mithril_ckpt.snapshot.copy_plan import locate, make_plan
-from mithril_ckpt.snapshot.lanes import TorchLane
 from mithril_ckpt.snapshot.runtime import Runtime
 from tests.support.compilers import require_tool
 from tests.support.cuda_double import GPU, OTHER_GPU, RuntimeDouble, build_driver_double
@@ -490,14 +490,14 @@ def test_slots_go_on_the_numa_node_of_the_gpu(gpu, tmp_path, monkeypatch):
 
 def test_the_real_runtime_drives_torchs_own_stream_classes():
     cpu, runtime = torch.device("cpu"), Runtime()
-    lane, image = TorchLane(runtime, cpu, "test"), Image(awkward_tensors())
+    backend, image = TorchBackend(runtime, cpu, "test"), Image(awkward_tensors())
     plan = make_plan(image.batch.tensors, locate(image.batch.tensors), image.batch.offsets)
-    download = lane.download(plan, image.memory, runtime.current_stream(cpu))
+    download = backend.download(plan, image.memory, runtime.current_stream(cpu))
     download.guard(runtime.current_stream(cpu))
     download.wait()
     with torch.inference_mode():
         targets = [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in plan.tensors]
-    lane.upload(
+    backend.upload(
         targets, locate(targets).addresses, image.runs(), image.memory, runtime.current_stream(cpu)
     ).wait()
     assert list(map(bytes_of, targets)) == list(map(bytes_of, plan.tensors))

@@ -22,7 +22,7 @@ GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture(params=["native", "torch"], autouse=True)
-def lane(request, monkeypatch):
+def backend(request, monkeypatch):
     if request.param == "torch":
         monkeypatch.setattr(Runtime, "kernel_image", lambda _: b"")
     elif not _cuda.kernel_image():
@@ -48,8 +48,8 @@ def pinned_copier(image, **options):
     return copier
 
 
-def test_the_self_check_passes(lane):
-    assert describe_copy_paths()[str(GPU)].startswith(lane)
+def test_the_self_check_passes(backend):
+    assert describe_copy_paths()[str(GPU)].startswith(backend)
 
 
 @pytest.mark.parametrize("everywhere", [False, True], ids=["one GPU", "every GPU and the host"])

@@ -16,8 +16,8 @@ from mithril_ckpt.errors import InvalidArgument, StateMismatch, UnsupportedState
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.state import codecs
 from mithril_ckpt.state.codecs import register_codec
-from mithril_ckpt.state.leaves import TORCH_DTYPES
 from mithril_ckpt.state.markers import Gradients, Merged
+from mithril_ckpt.state.tensors import TORCH_DTYPES
 from tests.support.sameness import assert_same
 from tests.support.saved_images import save
 

@@ -77,5 +77,5 @@ def tiers_of(me, step):
 
 def fewest_copies_in_ram(me):
     catalog = me.ckpt._catalog()
-    holders = catalog.choose(catalog.line()[0]).holders
+    holders = catalog.choose(catalog.restorable()[0]).holders
     return min(sum(tier == "memory" for tier, _ in held) for held in holders)

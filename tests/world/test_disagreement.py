@@ -169,7 +169,7 @@ def survey(me):
 
 
 def pin_surveyed(me):
-    pinning.pin(me.catalog, me.catalog.line()[0], "best")
+    pinning.pin(me.catalog, me.catalog.restorable()[0], "best")
 
 
 def test_a_pin_stands_if_an_agent_falls_silent_during_its_copy(tmp_path, launch):

@@ -6,17 +6,17 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from mithril_ckpt.format.tree import TENSOR, tag_of
-from mithril_ckpt.restore.planning.deferred import HINT, Later, resolve
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.planning.modules import unwrapped
+from mithril_ckpt.restore.planning.planned import HINT, AfterRead, resolve
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.targets import difference
-from mithril_ckpt.restore.planning.values import Values
-from mithril_ckpt.state.leaves import TORCH_DTYPES
+from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.state.modules import parameters_of
+from mithril_ckpt.state.tensors import TORCH_DTYPES
 
 
-def plan_gradients(values: Values, live: Any, item: Item) -> Any:
+def plan_gradients(values: ValuePlanner, live: Any, item: Item) -> Any:
     mapping = unwrapped(values, item, live)
     if mapping is None:
         return live
@@ -54,4 +54,4 @@ def plan_gradients(values: Values, live: Any, item: Item) -> Any:
             parameter.grad = resolve(gradient)
         return live
 
-    return Later(assign)
+    return AfterRead(assign)

@@ -7,16 +7,16 @@ from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any
 
 from mithril_ckpt.format.tree import MAPPINGS, label, malformed, show, tag_of
-from mithril_ckpt.restore.planning.deferred import ABSENT, Later, Mode, resolve
 from mithril_ckpt.restore.planning.live_values import holds, is_data
+from mithril_ckpt.restore.planning.planned import ABSENT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.state.classes import fields_of, has_fields
 
 if TYPE_CHECKING:
-    from mithril_ckpt.restore.planning.values import Values
+    from mithril_ckpt.restore.planning.values import ValuePlanner
 
 
-def plan_instance(values: "Values", live: Any, item: Item, mode: Mode) -> Any:
+def plan_instance(values: "ValuePlanner", live: Any, item: Item, mode: Mode) -> Any:
     """`item` is an instance, or the dict that an export made of one if `live` is an instance."""
     kind: Any = type(live)
     if tag_of(item.node) == "instance":
@@ -65,7 +65,7 @@ def plan_instance(values: "Values", live: Any, item: Item, mode: Mode) -> Any:
                 vars(instance)[name] = value
         return instance
 
-    return Later(build)
+    return AfterRead(build)
 
 
 def _default(field: "dataclasses.Field[Any]") -> Any:

@@ -14,9 +14,9 @@ from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, malformed, part_of, show
 from mithril_ckpt.state import omega_conf
 from mithril_ckpt.state.classes import fields_of
-from mithril_ckpt.state.leaves import UNSAVED_SEED, EnumFinder, NotALeaf, decode_whole, encode_whole
 from mithril_ckpt.state.markers import Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.modules import without_wrappers
+from mithril_ckpt.state.plain_values import UNSAVED_SEED, EnumFinder, NoEncoding, decode_whole, encode_whole
 from mithril_ckpt.state.tensors import PLAIN
 from mithril_ckpt.state.walk import is_instance, is_stateful
 
@@ -51,7 +51,7 @@ def filler_of(live: Any) -> Callable[[Any, Any], object] | None:
 def part_for(key: Any, path: Path) -> Part:
     try:
         return key if type(key) is str and key.isascii() else part_of(encode_whole(key))
-    except NotALeaf:
+    except NoEncoding:
         raise UnsupportedState(f"{show(path)} has a {type(key).__name__} as a key; use plain data") from None
 
 

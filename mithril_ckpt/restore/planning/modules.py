@@ -13,24 +13,24 @@ from torch.nn.parameter import is_lazy
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, label, malformed, show, tag_of
 from mithril_ckpt.restore.planning.bitsandbytes import SETTINGS, load_scales
-from mithril_ckpt.restore.planning.deferred import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.planning.live_values import as_named_in, part_for
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.load_hooks import keep_module
+from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.targets import difference
-from mithril_ckpt.restore.planning.values import Values
-from mithril_ckpt.state.leaves import DTYPE_NAMES, decode_whole
+from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.state.master_weights import unheld
 from mithril_ckpt.state.modules import ModuleSurvey, metadata_of, state_dict_of
+from mithril_ckpt.state.plain_values import decode_whole
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
-from mithril_ckpt.state.tensors import is_dtensor
+from mithril_ckpt.state.tensors import DTYPE_NAMES, is_dtensor
 
 _RESIZABLE = Mode(hint=True, module=True)
 _MISSING, _UNEXPECTED = "is not in the checkpoint", "is in the checkpoint, but not in the module"
 
 
-def unwrapped(values: Values, item: Item, live: Any) -> Item | None:
+def unwrapped(values: ValuePlanner, item: Item, live: Any) -> Item | None:
     """The mapping inside an item's wrappers; None, with the mismatch noted, if there is none to use."""
     while not values.contested(item):
         tag = tag_of(item.node)
@@ -54,7 +54,9 @@ def _metadata(item: Item) -> dict[Any, Any]:
     return found
 
 
-def plan_modules(values: Values, live: Any, modules: list[Module], item: Item) -> tuple[Any, dict[int, str]]:
+def plan_modules(
+    values: ValuePlanner, live: Any, modules: list[Module], item: Item
+) -> tuple[Any, dict[int, str]]:
     """Also gives the canonical name of each parameter. `Merged` stages take only their own keys."""
     loaders = [_ModuleLoader(values, module, item.path) for module in modules]
     if mapping := unwrapped(values, item, live):
@@ -72,10 +74,12 @@ def plan_modules(values: Values, live: Any, modules: list[Module], item: Item) -
         return live
 
     names = {one: name for each in reversed(loaders) for one, name in each.names.items()}
-    return Later(load), names
+    return AfterRead(load), names
 
 
-def excused_keys(values: Values, modules: list[Module], hint: Mapping[Any, Any], item: Item) -> set[Any]:
+def excused_keys(
+    values: ValuePlanner, modules: list[Module], hint: Mapping[Any, Any], item: Item
+) -> set[Any]:
     """The keys of `hint` and `item` that may differ, because the module whose state this is sees to them."""
     members = values.items.members(item)
     saved = dict(zip(as_named_in(hint, members), members.values(), strict=True))
@@ -107,7 +111,7 @@ def _layer_of(part: Part) -> str:
     return str(part).rpartition(".")[0]
 
 
-def fits(values: Values, live: Any, item: Item) -> bool:
+def fits(values: ValuePlanner, live: Any, item: Item) -> bool:
     if item.node != TENSOR or not torch.is_tensor(live) or is_lazy(live):
         return True
     return not difference(live, values.targets.entry(item))
@@ -117,7 +121,7 @@ class _ModuleLoader:
     """One module's restore. Its tables are keyed by canonical name."""
 
     def __init__(
-        self, values: Values, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
+        self, values: ValuePlanner, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
     ) -> None:
         self._values, self._module, self._path, self._survey = values, module, path, ModuleSurvey(module)
         state, canonical = hint or state_dict_of(module, path), self._survey.canonical

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from mithril_ckpt.errors import StateMismatch
 from mithril_ckpt.format.tree import Path, show
-from mithril_ckpt.restore.planning.values import Values
+from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.state.classes import cure_for, short_name
 from mithril_ckpt.state.place import Place
 
@@ -20,18 +20,18 @@ def _paths(paths: Collection[Path]) -> str:
     return _some(dict.fromkeys(map(show, paths)))
 
 
-def _mismatches(values: Values) -> str:
+def _mismatches(values: ValuePlanner) -> str:
     return _some([f"{show(path)} {why}" for path, why in values.mismatches.items()], "; ")
 
 
-def refusal(values: Values) -> StateMismatch:
+def refusal(values: ValuePlanner) -> StateMismatch:
     return StateMismatch(
         f"the state does not match the checkpoint, and nothing was written: {_mismatches(values)}. Build the "
         "state as it was saved, or give restore or load_into strict=False to leave those values as they are"
     )
 
 
-def of_restore(values: Values, place: Place) -> list[str]:
+def of_restore(values: ValuePlanner, place: Place) -> list[str]:
     notices, saved = [], values.items.saved.world
     if values.mismatches:
         none = "" if values.targets.tensors else ", and loaded no tensor"
@@ -51,7 +51,7 @@ def of_restore(values: Values, place: Place) -> list[str]:
     return notices
 
 
-def of_load(values: Values) -> list[str]:
+def of_load(values: ValuePlanner) -> list[str]:
     notices = []
     if values.clashes:
         notices.append(

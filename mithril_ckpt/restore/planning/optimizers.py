@@ -13,13 +13,13 @@ from torch.optim import Optimizer
 
 from mithril_ckpt.format.manifest import Entry
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, children, part_of, show, tag_of
-from mithril_ckpt.restore.planning.deferred import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.planning.live_values import key_for, part_for
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.load_hooks import keep_attributes
 from mithril_ckpt.restore.planning.modules import unwrapped
+from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item
-from mithril_ckpt.restore.planning.values import Values
+from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.master_weights import OTHER_PARAMS, frozen
 from mithril_ckpt.state.optimizers import NAME_KEYS
@@ -58,7 +58,7 @@ class _Saved:
     groups_of: dict[Part, list[Item]] = field(default_factory=lambda: defaultdict(list))
 
 
-def _read(values: Values, item: Item, live: Any) -> _Saved | None:
+def _read(values: ValuePlanner, item: Item, live: Any) -> _Saved | None:
     mapping = unwrapped(values, item, live)
     if mapping is None:
         return None
@@ -87,7 +87,7 @@ def _read(values: Values, item: Item, live: Any) -> _Saved | None:
     return values.mismatch(item.path, "is an optimizer, but no optimizer's state was saved", None)
 
 
-def _names(values: Values, listed: Item, first: int) -> list[Part]:
+def _names(values: ValuePlanner, listed: Item, first: int) -> list[Part]:
     if listed.node[0] == "list":
         return list(map(part_of, children(listed.node, listed.path).values()))
     # A `state_dict()` that the user saved as plain data numbers its parameters in order.
@@ -97,7 +97,7 @@ def _names(values: Values, listed: Item, first: int) -> list[Part]:
 
 
 def _make(
-    values: Values, parameter: Any, group: Item, is_plain: bool, item: Item, entry: Entry
+    values: ValuePlanner, parameter: Any, group: Item, is_plain: bool, item: Item, entry: Entry
 ) -> torch.Tensor:
     """New state lives where its parameter does, and is sharded and ordered as it is unless it was not."""
     settings = children(group.node, group.path)
@@ -117,7 +117,7 @@ def _make(
     return values.targets.make(item, entry, parameter.device if on_device else torch.device("cpu"))
 
 
-def _misfit(values: Values, real: Optimizer, parameter: Any, state: Item) -> str | None:
+def _misfit(values: ValuePlanner, real: Optimizer, parameter: Any, state: Item) -> str | None:
     if not type(real).__module__.startswith("torch.optim."):
         return None
     if is_lazy(parameter) or tag_of(state.node) not in MAPPINGS:
@@ -134,7 +134,7 @@ def _misfit(values: Values, real: Optimizer, parameter: Any, state: Item) -> str
 
 
 def _settings(
-    values: Values, real: Optimizer, live: dict[Any, Any], groups: list[Item], path: Path
+    values: ValuePlanner, real: Optimizer, live: dict[Any, Any], groups: list[Item], path: Path
 ) -> dict[Any, Any]:
     if not groups:
         return {}
@@ -168,7 +168,7 @@ def _settle(group: dict[Any, Any], settings: dict[Any, Any]) -> dict[Any, Any]:
 
 
 def plan_optimizers(
-    values: Values, live: Any, parts: list[Any], item: Item, modules: list[tuple[Path, dict[int, str]]]
+    values: ValuePlanner, live: Any, parts: list[Any], item: Item, modules: list[tuple[Path, dict[int, str]]]
 ) -> Any:
     """`parts` is `[live]`, or the optimizers that it merges."""
     path, merged = item.path, optimizers.share_of(parts[0]) is not live
@@ -222,7 +222,7 @@ def plan_optimizers(
             one.get()
         return live
 
-    return Later(load)
+    return AfterRead(load)
 
 
 def _has_moved_groups(reals: list[Optimizer], name_of: dict[int, Part], saved: _Saved) -> bool:
@@ -237,7 +237,7 @@ def _has_moved_groups(reals: list[Optimizer], name_of: dict[int, Part], saved: _
     )
 
 
-def _rehearse(values: Values, live: Any, reals: list[Optimizer], saved: _Saved) -> None:
+def _rehearse(values: ValuePlanner, live: Any, reals: list[Optimizer], saved: _Saved) -> None:
     """If the groups differ, shows the saved ones to the optimizer's own load, which may add or drop some."""
     groups = [group for real in reals for group in real.param_groups]
     if len(groups) == len(saved.names) and sum(len(g["params"]) for g in groups) == len(saved.groups_of):
@@ -254,7 +254,7 @@ def _rehearse(values: Values, live: Any, reals: list[Optimizer], saved: _Saved) 
         live.load_state_dict(state)
 
 
-def plan_other_params(values: Values, parameters: dict[Part, Any], item: Item) -> Later:
+def plan_other_params(values: ValuePlanner, parameters: dict[Part, Any], item: Item) -> AfterRead:
     """Fills the tensors that were saved with an optimizer, since nothing else held them."""
     saved = {} if values.contested(item) else values.items.members(item)
     planned = [(p, values.plan(p, saved[name], FIXED)) for name, p in parameters.items() if name in saved]
@@ -267,10 +267,10 @@ def plan_other_params(values: Values, parameters: dict[Part, Any], item: Item) -
                 with torch.no_grad():
                     parameter.copy_(value)
 
-    return Later(load)
+    return AfterRead(load)
 
 
-def _widen(values: Values, own: _Saved, item: Item, live: Any) -> _Saved:
+def _widen(values: ValuePlanner, own: _Saved, item: Item, live: Any) -> _Saved:
     wide = _read(values, values.items.widened(item), live)
     if wide is None:
         return own
@@ -281,7 +281,9 @@ def _widen(values: Values, own: _Saved, item: Item, live: Any) -> _Saved:
     return wide
 
 
-def _plan_part(values: Values, part: Any, saved: _Saved, name_of: dict[int, Part], path: Path) -> Later:
+def _plan_part(
+    values: ValuePlanner, part: Any, saved: _Saved, name_of: dict[int, Part], path: Path
+) -> AfterRead:
     share = optimizers.share_of(part)
     if share is part:
         return _plan_one(values, part, saved, name_of, path)
@@ -298,14 +300,16 @@ def _plan_part(values: Values, part: Any, saved: _Saved, name_of: dict[int, Part
         for group, own in zip(part.param_groups, settings, strict=True):
             _settle(group, own)
 
-    return Later(load)
+    return AfterRead(load)
 
 
-def _plan_one(values: Values, part: Any, saved: _Saved, name_of: dict[int, Part], path: Path) -> Later:
+def _plan_one(
+    values: ValuePlanner, part: Any, saved: _Saved, name_of: dict[int, Part], path: Path
+) -> AfterRead:
     reals, old = optimizers.unwrap(part), part.state_dict()
     if not reals or not optimizers.is_standard(old, len(optimizers.parameters_in(reals))):
         values.mismatch(path, f"is a {type(part).__name__}, whose state_dict is not in torch's form", None)
-        return Later(lambda: None)
+        return AfterRead(lambda: None)
     states, groups, owners = {}, [], {}
     live_groups = [(real, group) for real in reals for group in real.param_groups]
     for index, ((real, group), packed) in enumerate(zip(live_groups, old["param_groups"], strict=True)):
@@ -363,7 +367,7 @@ def _plan_one(values: Values, part: Any, saved: _Saved, name_of: dict[int, Part]
                 ):
                     real.state[parameter][key] = value  # Undoes the cast to the parameter's dtype.
 
-    return Later(load)
+    return AfterRead(load)
 
 
 def _resolved(planned: dict[Any, Any]) -> dict[Any, Any]:

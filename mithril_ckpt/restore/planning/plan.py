@@ -9,19 +9,19 @@ import torch
 from torch.nn import Module
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, warn
+from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.tree import MAPPINGS, Path, label, show, tag_of
-from mithril_ckpt.restore.byte_runs import Runs
 from mithril_ckpt.restore.planning import notices
 from mithril_ckpt.restore.planning.data_loaders import resuming
-from mithril_ckpt.restore.planning.deferred import ABSENT, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.planning.gradients import plan_gradients
 from mithril_ckpt.restore.planning.live_values import holds, module_states, modules_of, part_for, tiled_memory
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.modules import excused_keys, fits, plan_modules
 from mithril_ckpt.restore.planning.optimizers import plan_optimizers, plan_other_params
+from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item, Items
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, Selection, plan_selection
-from mithril_ckpt.restore.planning.values import Values
+from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import Classes
@@ -36,7 +36,7 @@ _RNG_KEYS = {"python", "numpy", "torch"}  # By way of DCP or a file, an RNG is a
 class RestorePlan:
     """Nothing is written until the bytes of `reads` land in `targets`; a plan may simply be dropped."""
 
-    def __init__(self, values: Values, complete: Callable[[], Any]) -> None:
+    def __init__(self, values: ValuePlanner, complete: Callable[[], Any]) -> None:
         self.targets: list[torch.Tensor] = values.targets.tensors
         self.reads: dict[int, Runs] = values.targets.reads.tables()
         self.skipped: list[str] = values.skipped + list(map(label, values.mismatches))
@@ -53,12 +53,12 @@ class RestorePlan:
         return result
 
 
-class _Loader(Values):
+class _Loader(ValuePlanner):
     """Gives an object's state as its `state_dict` did, for a `load_state_dict` that takes no other key."""
 
     def plan(self, live: Any, item: Item, mode: Mode) -> Any:
         planned = super().plan(live, item, mode)
-        if type(planned) is not Later or tag_of(item.node) != "object" or item.node[2:] != [OTHER_PARAMS]:
+        if type(planned) is not AfterRead or tag_of(item.node) != "object" or item.node[2:] != [OTHER_PARAMS]:
             return planned
         self.warnings.append(
             f"{show(item.path)} steps tensors that are not in its state_dict, so mc.load leaves them out. "
@@ -71,10 +71,10 @@ class _Loader(Values):
                 state.pop(OTHER_PARAMS, None)
             return state
 
-        return Later(without)
+        return AfterRead(without)
 
 
-class _Planner(Values):
+class _Planner(ValuePlanner):
     """Adds the objects that restore themselves."""
 
     def __init__(self, items: Items, place: Place, stand_in: bool, namesake: int) -> None:
@@ -98,9 +98,9 @@ class _Planner(Values):
     def excused(self, owner: Any, hint: Mapping[Any, Any], item: Item) -> Collection[Any]:
         return excused_keys(self, modules_of(owner), hint, item)
 
-    def _optimizers(self, live: Any, parts: list[Any], item: Item) -> Later:
+    def _optimizers(self, live: Any, parts: list[Any], item: Item) -> AfterRead:
         """Planned last, when all the modules that name their parameters are known."""
-        later = Later(lambda: live)
+        later = AfterRead(lambda: live)
 
         def plan() -> None:
             planned = plan_optimizers(self, live, parts, item, self._modules)
@@ -158,7 +158,7 @@ class _Planner(Values):
                 )
             return live
 
-        return Later(load)
+        return AfterRead(load)
 
     def _misfits(self, parameters: dict[Any, Any], saved: Item) -> set[Any]:
         members = self.items.members(saved)
@@ -242,7 +242,9 @@ def plan_restore(
             complete = _plan_state(planner, state)
         overlapping = planner.targets.overlapping()
         # A DTensor that would have served as an example may come later in the state.
-        late = not examples_known and bool(examples) and Values.NO_EXAMPLE in planner.mismatches.values()
+        late = (
+            not examples_known and bool(examples) and ValuePlanner.NO_EXAMPLE in planner.mismatches.values()
+        )
         if planner.targets.usurpers <= yielding and overlapping <= shared and not late:
             break
         yielding |= planner.targets.usurpers

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, label, show, tag_of
-from mithril_ckpt.restore.planning.deferred import HINT, Later, Mode, resolve
 from mithril_ckpt.restore.planning.live_values import holds, is_data, is_owner, key_for, part_for
+from mithril_ckpt.restore.planning.planned import HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item
-from mithril_ckpt.restore.planning.values import Values
+from mithril_ckpt.restore.planning.values import ValuePlanner
 
 # At a top-level key, takes whatever was saved, as None does; but after a resize rank 0 speaks for all.
 OWN_OR_FIRST: Any = object()
@@ -30,7 +30,7 @@ class Selection(dict[Any, Any]):
         self.partial = partial
 
 
-def plan_selection(values: Values, state: Selection) -> Later:
+def plan_selection(values: ValuePlanner, state: Selection) -> AfterRead:
     selector, tops = _Selector(values, state.partial), {}
     for key in state:
         if item := values.items.top(part_for(key, ())) or values.items.top(str(key)):
@@ -45,12 +45,12 @@ def plan_selection(values: Values, state: Selection) -> Later:
             if (value := resolve(planned)) is not container[key]:
                 container[key] = value
 
-    return Later(assign)
+    return AfterRead(assign)
 
 
-def _whole(values: Values, live: Any, item: Item) -> Later:
+def _whole(values: ValuePlanner, live: Any, item: Item) -> AfterRead:
     planned = values.plan(live, item, HINT)
-    return Later(lambda: _unflattened(resolve(planned), live))
+    return AfterRead(lambda: _unflattened(resolve(planned), live))
 
 
 def _unflattened(value: Any, live: Any) -> Any:
@@ -95,7 +95,7 @@ def _is_hollow(value: Any) -> bool:
 
 
 class _Selector:
-    def __init__(self, values: Values, partial: bool) -> None:
+    def __init__(self, values: ValuePlanner, partial: bool) -> None:
         self._values, self._items, self._partial = values, values.items, partial
         self.planned: list[tuple[Any, Any, Any]] = []
         self.wholes: list[tuple[Any, Any, Item]] = []

@@ -12,15 +12,14 @@ import torch
 from mithril_ckpt.format.boxes import StoredShape
 from mithril_ckpt.format.pieces import Count
 from mithril_ckpt.format.tree import TENSOR, malformed, tag_of
-from mithril_ckpt.restore.planning.deferred import ABSENT, Later, Mode, resolve
+from mithril_ckpt.restore.planning.planned import ABSENT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.tensor_subclasses import refill
-from mithril_ckpt.state.leaves import TORCH_DTYPES
 from mithril_ckpt.state.tensor_subclasses import is_wrapper, patches_of, unwrap, wrap
-from mithril_ckpt.state.tensors import PLAIN, is_dtensor
+from mithril_ckpt.state.tensors import PLAIN, TORCH_DTYPES, is_dtensor
 
 if TYPE_CHECKING:
-    from mithril_ckpt.restore.planning.values import Values
+    from mithril_ckpt.restore.planning.values import ValuePlanner
 
 _Patch = tuple[StoredShape, StoredShape]  # Offset and shape.
 
@@ -37,7 +36,7 @@ class _Uncuttable(Exception):
     pass
 
 
-def plan_shard(values: "Values", live: Any, item: Item, mode: Mode) -> Any:
+def plan_shard(values: "ValuePlanner", live: Any, item: Item, mode: Mode) -> Any:
     own, path = _parse(item), item.path
     fixed = isinstance(live, torch.Tensor) and not mode.hint
     if fixed and live.shape != own.shape:
@@ -68,7 +67,7 @@ def plan_shard(values: "Values", live: Any, item: Item, mode: Mode) -> Any:
             return values.mismatch(path, why, live)
         values.unjoined.append(path)
         pieces = [(shard.patches, values.plan(None, shard.item, mode)) for shard in shards]
-        return Later(lambda: [{"patches": patches, "local": resolve(one)} for patches, one in pieces])
+        return AfterRead(lambda: [{"patches": patches, "local": resolve(one)} for patches, one in pieces])
     if len(values.mismatches) > known:
         return live
 
@@ -78,7 +77,7 @@ def plan_shard(values: "Values", live: Any, item: Item, mode: Mode) -> Any:
             return live
         return _as_dtensor(value, like, TORCH_DTYPES[own.dtype]) if is_dtensor(like) else value
 
-    return Later(build)
+    return AfterRead(build)
 
 
 def _parse(item: Item) -> _Shard:
@@ -92,7 +91,7 @@ def _parse(item: Item) -> _Shard:
     return _Shard(Item(item.rank, item.node[1], item.path), *details)
 
 
-def _all(values: "Values", item: Item) -> list[_Shard]:
+def _all(values: "ValuePlanner", item: Item) -> list[_Shard]:
     """One of each."""
     found = (values.items.located(rank, item.path, "shard") for rank in values.items.saved.representatives)
     shards = [_parse(item), *map(_parse, filter(None, found))]
@@ -111,7 +110,7 @@ def _as_dtensor(local: Any, like: Any, dtype: torch.dtype) -> Any:
 
 
 def _recut(
-    values: "Values", live: Any, shards: list[_Shard], wanted: list[_Patch], like: Any, fixed: bool
+    values: "ValuePlanner", live: Any, shards: list[_Shard], wanted: list[_Patch], like: Any, fixed: bool
 ) -> Any:
     """Reads now, because only the shards' values can tell whether they join."""
     whole, shards = shards[0].shape, [shard for shard in shards if shard.patches]
@@ -154,7 +153,7 @@ def _recut(
                 template["tensors"][name].copy_(tensor)
         return refill(live, parts | {"tensors": template["tensors"]}, in_place=True)
 
-    return Later(fill)
+    return AfterRead(fill)
 
 
 def _forms(parts: dict[str, Any]) -> dict[str, Any]:

@@ -8,17 +8,24 @@ import torch
 
 from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, UnsupportedState, warn
 from mithril_ckpt.format.boxes import Patch, Shape, span_length
+from mithril_ckpt.format.byte_runs import Reads
 from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
 from mithril_ckpt.format.tree import Path, malformed, show
-from mithril_ckpt.restore.byte_runs import Reads
-from mithril_ckpt.restore.planning.deferred import Later
 from mithril_ckpt.restore.planning.overlaps import FilledMemory, neighbours, overlapping
+from mithril_ckpt.restore.planning.planned import AfterRead
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.saved_state import SavedState
-from mithril_ckpt.state.leaves import DTYPE_NAMES, TORCH_DTYPES
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
-from mithril_ckpt.state.tensors import PLAIN, check_storable, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.tensors import (
+    DTYPE_NAMES,
+    PLAIN,
+    TORCH_DTYPES,
+    check_storable,
+    is_dtensor,
+    local_tensor,
+    order_of,
+)
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -184,7 +191,7 @@ class Targets:
     def overlapping(self) -> set[Path]:
         return overlapping(self._filled)
 
-    def fill_if_harmless(self, live: torch.Tensor, item: Item, entry: Entry) -> Later:
+    def fill_if_harmless(self, live: torch.Tensor, item: Item, entry: Entry) -> AfterRead:
         """`live`, if the saved values agree with those of the tensors that it shares memory with."""
         saved, result = self.make(item, entry, torch.device("cpu")), [live]
 
@@ -201,7 +208,7 @@ class Targets:
             result[0] = saved.to(live.device)
 
         self._trials.append(trial)
-        return Later(lambda: result[0])
+        return AfterRead(lambda: result[0])
 
     @cached_property
     def guarded(self) -> set[int]:

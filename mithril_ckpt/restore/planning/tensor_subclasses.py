@@ -6,20 +6,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from mithril_ckpt.format.tree import TENSOR, malformed, tag_of
-from mithril_ckpt.restore.planning.deferred import ABSENT, HINT, Later, Mode, resolve
+from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.targets import difference
 from mithril_ckpt.state.classes import is_wrapper_class, short_name
-from mithril_ckpt.state.leaves import decode_whole
+from mithril_ckpt.state.plain_values import decode_whole
 from mithril_ckpt.state.tensor_subclasses import unwrap, wrap
 
 if TYPE_CHECKING:
-    from mithril_ckpt.restore.planning.values import Values
+    from mithril_ckpt.restore.planning.values import ValuePlanner
 
 _PARTS = {"shape", "dtype", "stride", "tensors", "context"}
 
 
-def plan_wrapper(values: "Values", live: Any, item: Item, mode: Mode) -> Any:
+def plan_wrapper(values: "ValuePlanner", live: Any, item: Item, mode: Mode) -> Any:
     inside = values.items.inner(item)
     members = values.items.members(inside)
     if members.keys() != _PARTS or tag_of(members["tensors"].node) != "dict" or len(item.node) < 3:
@@ -50,7 +50,7 @@ def plan_wrapper(values: "Values", live: Any, item: Item, mode: Mode) -> Any:
             return wrap(kind, parts)
         return refill(live, parts, in_place=not mode.hint)
 
-    return Later(build)
+    return AfterRead(build)
 
 
 def refill(live: Any, parts: dict[str, Any], *, in_place: bool) -> Any:
@@ -67,7 +67,7 @@ def refill(live: Any, parts: dict[str, Any], *, in_place: bool) -> Any:
     return live
 
 
-def _misfit(values: "Values", live: Any, name: str, members: dict[Any, Item]) -> str | None:
+def _misfit(values: "ValuePlanner", live: Any, name: str, members: dict[Any, Item]) -> str | None:
     """Checked as a whole, since codes are wrong without their own scales."""
     if type(live).__name__ != short_name(name) or not is_wrapper_class(type(live)):
         return f"is a {type(live).__name__}, but a {short_name(name)} was saved"

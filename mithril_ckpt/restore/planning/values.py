@@ -27,7 +27,6 @@ from mithril_ckpt.format.tree import (
     show,
     tag_of,
 )
-from mithril_ckpt.restore.planning.deferred import ABSENT, FIXED, HINT, Later, Mode, resolve
 from mithril_ckpt.restore.planning.instances import plan_instance
 from mithril_ckpt.restore.planning.live_values import (
     GENERATOR_SETTERS,
@@ -42,16 +41,17 @@ from mithril_ckpt.restore.planning.live_values import (
     may_become,
     part_for,
 )
+from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item, Items
 from mithril_ckpt.restore.planning.shards import plan_shard
 from mithril_ckpt.restore.planning.targets import Targets, difference
 from mithril_ckpt.restore.planning.tensor_subclasses import plan_wrapper
 from mithril_ckpt.state import codecs
 from mithril_ckpt.state.classes import Classes, cure_for, has_fields, short_name
-from mithril_ckpt.state.leaves import decode_whole
 from mithril_ckpt.state.markers import RNG, PerRank, Replicated
 from mithril_ckpt.state.modules import metadata_of, without_wrappers
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.state.plain_values import decode_whole
 from mithril_ckpt.state.sparse_and_quantized import put_together
 from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor
 from mithril_ckpt.state.tree import FACTORIES
@@ -62,7 +62,7 @@ _NUMPY_NAMES = {dtype.name for dtype in NUMPY_DTYPES}
 _DICTS = {"dict": dict, "ordered": OrderedDict, "defaultdict": defaultdict, "counter": Counter}
 
 
-class Values:
+class ValuePlanner:
     """`place` is None for `mc.load`: whole CPU tensors, no markers, and rank 0 speaks for all."""
 
     NO_EXAMPLE = "was a DTensor, and no live one tells how to shard it (put its owner in the state)"
@@ -130,7 +130,7 @@ class Values:
 
     def read_now(self, *items: Item, hint: Any = ABSENT) -> list[Any]:
         """Saved values in memory of their own, for a plan that depends on them. `hint` holds no tensor."""
-        read, apart = self.items.saved.read, Values(self.items, self.place)
+        read, apart = self.items.saved.read, ValuePlanner(self.items, self.place)
         assert read is not None
         apart.classes = self.classes
         apart.targets.examples = {shape: list(some) for shape, some in self.targets.examples.items()}
@@ -156,7 +156,7 @@ class Values:
         return rank is not None
 
     def plan(self, live: Any, item: Item, mode: Mode) -> Any:
-        """What `live` will be: a value, a `Later`, or `live` itself when it is skipped."""
+        """What `live` will be: a value, a `AfterRead`, or `live` itself when it is skipped."""
         if item.rivals and self.contested(item):
             return live
         if type(live) in PLAIN and item.node == TENSOR:
@@ -193,7 +193,7 @@ class Values:
                 return live if callable(live) else None
             return self.mismatch(item.path, "was a function, which only the live tensor can supply", live)
         if tag == "optimizer" and self.place is None:
-            return Later(partial(_in_torch_form, self.plan(live, self.items.inner(item), mode)))
+            return AfterRead(partial(_in_torch_form, self.plan(live, self.items.inner(item), mode)))
         if tag in WRAPPERS:
             return self.plan(live, self.items.inner(item), mode)
         if tag in ARRAYS:
@@ -226,13 +226,13 @@ class Values:
             self.others_left.append(item.path)
         return own
 
-    def _assign(self, marker: Any, planned: Any) -> Later:
+    def _assign(self, marker: Any, planned: Any) -> AfterRead:
         def assign() -> Any:
             if (value := resolve(planned)) is not ABSENT:
                 marker.value = value
             return marker
 
-        return Later(assign)
+        return AfterRead(assign)
 
     def _codec(self, live: Any, item: Item) -> Any:
         if len(item.node) != 3 or type(item.node[2]) is not str:
@@ -248,7 +248,7 @@ class Values:
         planned = self.plan(hint if holds(hint, is_dtensor) else ABSENT, inside, HINT)
         if len(self.mismatches) > known:
             return live
-        return planned if codec is None else Later(lambda: codec.decode(resolve(planned)))
+        return planned if codec is None else AfterRead(lambda: codec.decode(resolve(planned)))
 
     def _composite(self, live: Any, item: Item, mode: Mode) -> Any:
         inside, known = self.items.inner(item), len(self.mismatches)
@@ -277,7 +277,7 @@ class Values:
                     live.resize_as_sparse_(tensor.to(live.device))
                 return live.copy_(tensor)
 
-        return Later(build)
+        return AfterRead(build)
 
     def needs_hint(self, item: Item) -> bool:
         """Whether the live object's `state_dict` can tell anything. A data loader's starts its workers."""
@@ -355,7 +355,7 @@ class Values:
             np.copyto(live, scratch.numpy())
             return live
 
-        return Later(copy)
+        return AfterRead(copy)
 
     def _new_tensor(self, live: Any, item: Item, entry: Entry, mode: Mode) -> Any:
         if self.place is None:
@@ -374,7 +374,7 @@ class Values:
         node, path = item.node, item.path
         if tag_of(node) in PAYLOADS and node[-1] is None:
             payload = self.targets.make(item, self.targets.entry(item, payload=True), _CPU)
-            later = Later(lambda: decode_whole([*node[:-1], payload.numpy()], path))
+            later = AfterRead(lambda: decode_whole([*node[:-1], payload.numpy()], path))
             return (
                 self._fill(live, later, mode) if node[0] == "bytes_io" and type(live) is io.BytesIO else later
             )
@@ -405,7 +405,7 @@ class Values:
             filler(live, resolve(planned))
             return live
 
-        return Later(fill)
+        return AfterRead(fill)
 
     def may_change(self, container: Any, mode: Mode) -> bool:
         """In place, so that other references see it; but a template like `[[]] * 3` gives one list thrice."""
@@ -414,7 +414,7 @@ class Values:
         self._containers.add(id(container))
         return True
 
-    def _mapping(self, live: Any, item: Item, mode: Mode) -> Later:
+    def _mapping(self, live: Any, item: Item, mode: Mode) -> AfterRead:
         node, path, plan = item.node, item.path, self.plan
         members = self.items.members(item)
         old = live if isinstance(live, Mapping) else {}
@@ -429,7 +429,7 @@ class Values:
             else [self.key_for(part, path, next(iter(old), None)) for part in members]
         )
         if path in self.mismatches:
-            return Later(lambda: live)
+            return AfterRead(lambda: live)
         keys = as_named_in(old, keys) if of_module else keys
         planned = {}
         for key, member in zip(keys, members.values(), strict=True):
@@ -468,9 +468,9 @@ class Values:
                 result._metadata = metadata
             return result
 
-        return Later(build)
+        return AfterRead(build)
 
-    def _sequence(self, live: Any, item: Item, mode: Mode) -> Later:
+    def _sequence(self, live: Any, item: Item, mode: Mode) -> AfterRead:
         node, path = item.node, item.path
         members = self.items.members(item)
         old = list(live) if isinstance(live, list | tuple | deque) else []
@@ -494,7 +494,7 @@ class Values:
             live.extend(values)
             return live
 
-        return Later(build)
+        return AfterRead(build)
 
 
 def _maker(live: Any, item: Item, length: int) -> Callable[[list[Any]], Any]:

@@ -23,9 +23,8 @@ from numpy.lib import format as npy
 from mithril_ckpt.errors import UnsupportedFormat, UnsupportedState
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Path, malformed, show, tag_of
 from mithril_ckpt.state import classes, omega_conf
+from mithril_ckpt.state.tensors import DTYPE_NAMES, TORCH_DTYPES
 
-TORCH_DTYPES = {str(d).removeprefix("torch."): d for d in vars(torch).values() if isinstance(d, torch.dtype)}
-DTYPE_NAMES = {dtype: name for name, dtype in TORCH_DTYPES.items()}
 PACK_FROM = 64
 UNSAVED_SEED = 0x6D69746872696C  # Marks a NumPy generator that was saved without its seeds.
 _BIT_GENERATORS = ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")
@@ -34,7 +33,7 @@ EnumFinder = Callable[[str], Any]
 _find_enum: ContextVar[EnumFinder | None] = ContextVar("find_enum", default=None)
 
 
-class NotALeaf(Exception):
+class NoEncoding(Exception):
     """Carries the value that has no encoding here."""
 
 
@@ -63,10 +62,10 @@ def pack(values: Sequence[Any], kind: str) -> Node | None:
 
 def _numpy_dtype(value: Any) -> Node:
     if value.dtype.hasobject or value.dtype.kind == "T":
-        raise NotALeaf(value)
+        raise NoEncoding(value)
     descr = npy.dtype_to_descr(value.dtype)
     if npy.descr_to_dtype(descr) != value.dtype:  # Another library's dtype would come back as raw bytes.
-        raise NotALeaf(value)
+        raise NoEncoding(value)
     return encode_whole(descr)
 
 
@@ -77,7 +76,7 @@ def _clock(value: datetime.datetime | datetime.time) -> Node:
     elif type(zone) is datetime.timezone:
         zone = zone.__getinitargs__()  # type: ignore[attr-defined]
     elif zone is not None:
-        raise NotALeaf(zone)
+        raise NoEncoding(zone)
     return [type(value).__name__, value.replace(tzinfo=None).isoformat(), value.fold, encode_whole(zone)]
 
 
@@ -90,7 +89,7 @@ def _enum(member: enum.Enum) -> Node:
 
 def _buffer(value: io.BytesIO) -> Node:
     if value.closed:
-        raise NotALeaf(value)
+        raise NoEncoding(value)
     return ["bytes_io", value.tell(), value.getvalue()]
 
 
@@ -148,11 +147,11 @@ def _seeds(seeds: Any) -> list[Node]:
 
 def _bit_generator(value: Any, state: dict[str, Any]) -> Node:
     if state["bit_generator"] not in _BIT_GENERATORS:
-        raise NotALeaf(value)
+        raise NoEncoding(value)
     return encode_whole(state)
 
 
-def encode_leaf(value: Any, depth: int = 0) -> Node:
+def encode_value(value: Any, depth: int = 0) -> Node:
     kind = type(value)
     if encoder := _ENCODERS.get(kind):
         return encoder(value)
@@ -167,13 +166,13 @@ def encode_leaf(value: Any, depth: int = 0) -> Node:
         return _enum(value)
     if omega_conf.is_config(value):
         return _config(value)
-    raise NotALeaf(value)
+    raise NoEncoding(value)
 
 
 def encode_whole(value: Any, depth: int = 0) -> Node:
     """For what is never restored in place: keys, set members, a generator's state, module metadata."""
     if depth > MAX_DEPTH:
-        raise NotALeaf(value)
+        raise NoEncoding(value)
     if isinstance(value, enum.Enum):  # It may be a tuple as well.
         return _enum(value)
     if type(value) is list or (isinstance(value, tuple) and type(value) is not torch.Size):
@@ -182,7 +181,7 @@ def encode_whole(value: Any, depth: int = 0) -> Node:
         return packed or [kind, [encode_whole(member, depth + 1) for member in value]]
     if isinstance(value, dict) and type(value).__hash__ is None:  # As a key, it would come back unhashable.
         return ["dict", *([encode_whole(x, depth + 1) for x in side] for side in (value, value.values()))]
-    return encode_leaf(value, depth)
+    return encode_value(value, depth)
 
 
 def _bytes(payload: Any) -> Any:
@@ -319,7 +318,7 @@ def _decode(node: Node) -> Any:
 
 
 def decode_whole(node: Node, path: Path, find_enum: EnumFinder | None = None) -> Any:
-    """The reverse of `encode_leaf` and `encode_whole`."""
+    """The reverse of `encode_value` and `encode_whole`."""
     token = _find_enum.set(find_enum)
     try:
         return _decode(node)

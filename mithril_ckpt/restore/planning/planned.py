@@ -11,7 +11,7 @@ from mithril_ckpt.restore.planning.saved_items import Item
 ABSENT: Any = object()
 
 
-class Later:
+class AfterRead:
     """A value that can only be made, or a change that may only be made, once the bytes have landed."""
 
     __slots__ = ("get",)
@@ -21,7 +21,7 @@ class Later:
 
 
 def resolve(planned: Any) -> Any:
-    return planned.get() if type(planned) is Later else planned
+    return planned.get() if type(planned) is AfterRead else planned
 
 
 class Mode(NamedTuple):

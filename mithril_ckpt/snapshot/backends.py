@@ -31,7 +31,7 @@ class Transfer(Protocol):
         """Raises RuntimeError if the device failed."""
 
 
-class Lane(Protocol):
+class CopyBackend(Protocol):
     description: str
 
     def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> Transfer: ...
@@ -47,7 +47,7 @@ class Lane(Protocol):
         """`runs` has rows (target, offset in it, position in `memory`, nbytes), already checked."""
 
 
-class NativeLane:
+class NativeBackend:
     def __init__(self, device: _cuda.Device, *, batched: bool) -> None:
         self._device, self._batched = device, batched
         self.description = f"native CUDA, {'batched' if batched else 'single'} copies"
@@ -92,7 +92,7 @@ class _NativeTransfer:
         self._transfer.wait()
 
 
-class TorchLane:
+class TorchBackend:
     def __init__(self, runtime: Runtime, device: torch.device, reason: str) -> None:
         self._runtime, self._device = runtime, device
         self._stream = runtime.new_stream(device)
