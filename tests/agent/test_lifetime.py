@@ -6,13 +6,12 @@ import signal
 import stat
 import subprocess
 import sys
-from contextlib import contextmanager
 
 import pytest
 
 import mithril_ckpt as mc
 from mithril_ckpt.wire import local_agents
-from tests.support.agents import agent_of, eventually, in_agents, is_running, kill
+from tests.support.agents import agent_of, eventually, in_agents, is_running, kill, sidecar
 from tests.support.runs import (
     NEVER,
     assert_holds,
@@ -27,16 +26,6 @@ from tests.support.runs import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:save.. waited")
-
-
-@contextmanager
-def sidecar(root):
-    command = [sys.executable, "-m", "mithril_ckpt", "agent", str(root)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def serves(process):

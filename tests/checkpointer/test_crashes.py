@@ -14,7 +14,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import local_agents
-from tests.support.agents import agent_of, eventually, is_running, kill
+from tests.support.agents import agent_of, eventually, is_running, kill, sidecar
 from tests.support.runs import (
     NEVER,
     assert_holds,
@@ -163,18 +163,17 @@ def test_of_two_jobs_that_restored_the_first_to_save_wins(tmp_path):
 
 def test_a_resident_agent_serves_job_after_job(tmp_path):
     command = [sys.executable, "-m", "mithril_ckpt"]
-    with subprocess.Popen([*command, "agent", str(tmp_path)], stdout=subprocess.PIPE) as agent:
-        try:
-            agent.stdout.readline()
-            for step in (1, 2):
-                with mc.Checkpointer(tmp_path) as ckpt:
-                    ckpt.restore(state_at(0))
-                    save_steps(ckpt, [step])
-                    assert agent_of().held_bytes > 0
-            (listed,) = json.loads(subprocess.check_output([*command, "agents", "--json"]))
-            assert (listed["pid"], listed["root"], listed["held_bytes"]) == (agent.pid, str(tmp_path), 0)
-            second = subprocess.run([*command, "agent", str(tmp_path)], capture_output=True, text=True)
-            assert second.returncode == 1 and "already" in second.stderr
-        finally:
-            agent.terminate()
+    with sidecar(tmp_path) as agent:
+        agent.stdout.readline()
+        for step in (1, 2):
+            with mc.Checkpointer(tmp_path) as ckpt:
+                ckpt.restore(state_at(0))
+                save_steps(ckpt, [step])
+                assert agent_of().held_bytes > 0
+        (listed,) = json.loads(subprocess.check_output([*command, "agents", "--json"]))
+        assert (listed["pid"], listed["root"], listed["held_bytes"]) == (agent.pid, str(tmp_path), 0)
+        with sidecar(tmp_path) as second:
+            assert second.wait() == 1 and "already" in second.stderr.read()
+        agent.terminate()
+        agent.wait()
     assert agent.returncode == 0 and committed(tmp_path) == [1, 2]

@@ -1,13 +1,12 @@
 """The FSDP2 example, and a preemption, under a real torchrun."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
 import mithril_ckpt as mc
 from mithril_ckpt.wire import local_agents
 from tests.support.netns import loopback_only
+from tests.support.processes import started
 from tests.support.runs import committed
 from tests.support.sameness import assert_same
 
@@ -16,19 +15,14 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp2.py"
 
 def start(*arguments):
     options = ["--nproc-per-node=2", "--max-restarts=1", "--master-addr=127.0.0.1"]
-    return subprocess.Popen(
-        loopback_only([sys.executable, "-m", "torch.distributed.run", *options, *arguments]),
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""},
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-    )
+    command = loopback_only([sys.executable, "-m", "torch.distributed.run", *options, *arguments])
+    return started(command, GLOO_SOCKET_IFNAME="lo", CUDA_VISIBLE_DEVICES="")
 
 
 def torchrun(root, *arguments):
     with start(EXAMPLE, root, "--steps=8", *arguments) as run:
         output = run.stdout.read()
-    assert run.returncode == 0, output
+        assert run.wait() == 0, output
     return output
 
 
@@ -60,10 +54,8 @@ os.write(1, b"stopped at %d\\n" % step)
 def test_sigterm_to_torchrun_stops_all_ranks_at_one_durable_step_despite_loader_workers(tmp_path):
     (tmp_path / "script.py").write_text(PREEMPTED)
     with start(tmp_path / "script.py", tmp_path / "run") as run:
-        try:
-            assert "training\n" in run.stdout
-        finally:
-            run.terminate()
+        assert "training\n" in run.stdout
+        run.terminate()
         output = run.stdout.read()
     (step,) = committed(tmp_path / "run")
     assert output.count(f"stopped at {step}\n") == 2, output

@@ -1,5 +1,6 @@
 """The entry point, as PID 1 of its own namespace."""
 
+import os
 import signal
 import subprocess
 
@@ -87,8 +88,13 @@ print(signal.sigwait([signal.SIGTERM]).name)
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT", "SIGUSR1"])
 def test_a_command_that_stops_with_0_is_not_taken_for_finished(mithril_double, name):
-    with subprocess.Popen([ENTRYPOINT, "python", "-c", COMPLIANT], stdout=subprocess.PIPE) as job:
-        assert job.stdout.readline() == b"ready\n"
-        job.send_signal(signal.Signals[name])
-        assert job.stdout.read() == b"SIGTERM\nmithril wait\n"
-    assert job.returncode == 143
+    command = [ENTRYPOINT, "python", "-c", COMPLIANT]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0) as job:
+        try:
+            assert job.stdout.readline() == b"ready\n"
+            job.send_signal(signal.Signals[name])
+            assert job.stdout.read() == b"SIGTERM\nmithril wait\n"
+            assert job.wait() == 143
+        finally:
+            if job.returncode is None:
+                os.killpg(job.pid, signal.SIGKILL)  # The command too, which would wait for ever.

@@ -3,9 +3,8 @@
 import os
 import re
 import signal
-import subprocess
 import sys
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 
 import psutil
@@ -17,21 +16,11 @@ from mithril_ckpt.demo import replicas
 from mithril_ckpt.recovery import store
 from tests.recovery.jobs import MITHRIL
 from tests.support.agents import eventually
+from tests.support.processes import started
 from tests.support.runs import committed
 
 pytestmark = pytest.mark.usefixtures("sockets")
 EXAMPLE = str(Path(__file__).parents[2] / "examples" / "replicas.py")
-
-
-@contextmanager
-def started(command, **variables):
-    environment = {**os.environ, **variables}
-    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    with subprocess.Popen(command, env=environment, **options) as process:
-        try:
-            yield process
-        finally:
-            process.terminate()
 
 
 def read_until(process, pattern):

@@ -27,14 +27,15 @@ def reference(tmp_path_factory, sockets):
     return job
 
 
-def check_exact(job, reference, fenced):
+def check_exact(job, reference, fenced, *, overlapping=False):
+    """With `overlapping` faults, the rank that fences a replica may be killed before it logs that."""
     assert job.code == 0
     job.check_every_fault_fired()
     job.check_no_step_repeated()
     assert job.results() == reference.results()
-    # By the group's record, since the rank that fences one replica may be killed before it logs that.
     assert sorted((fault.replica for fault in job.launcher.view.faults), key=str) == fenced
-    assert len(job.notes("fenced")) >= len(fenced) - 1
+    unlogged = len(fenced) - len(job.notes("fenced"))
+    assert unlogged == 0 or (overlapping and unlogged == 1)
 
 
 def train_in_one_process(total):
@@ -95,7 +96,7 @@ def test_replicas_train_like_one_process_that_averages_their_gradients(reference
 )
 def test_a_fault_changes_nothing(tmp_path, reference, faults, fenced):
     job = Job(Script(tmp_path, TOTAL, tuple(faults))).run()
-    check_exact(job, reference, fenced)
+    check_exact(job, reference, fenced, overlapping=len(faults) > 1 and faults[1].step <= faults[0].step)
     assert len(job.processes) <= 4 + len(fenced), "a survivor was restarted"
 
 
@@ -212,7 +213,7 @@ def test_replicas_of_two_ranks_with_fsdp2(tmp_path):
         Fault(0, 10, "start", "hang", rank=1),
     )
     job = Job(Script(tmp_path / "faulty", TOTAL, faults, {"stuck_after": 3}, fsdp=True), **layout).run()
-    check_exact(job, reference, [0, 0, 1, 1])
+    check_exact(job, reference, [0, 0, 1, 1], overlapping=True)  # A rank is killed when its partner dies.
     assert job.notes("detected")[-1]["rank"] == 1
 
 

@@ -12,7 +12,7 @@ import pytest
 import mithril_ckpt as mc
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.storage.locations import open_store, portable_options
-from tests.support.agents import agent_of
+from tests.support.agents import agent_of, sidecar
 from tests.support.proxy import FaultyProxy
 from tests.support.runs import assert_holds, save_steps
 from tests.support.s3 import https_moto_server, new_bucket
@@ -139,16 +139,13 @@ def test_the_files_of_other_plugins_are_handed_over_with_full_paths(trainers_fol
 def test_a_sidecar_in_another_folder_uses_the_trainers_files(s3, trainers_folder, monkeypatch):
     (trainers_folder / "creds.ini").write_text(f"[default]\n{KEYS}")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", "creds.ini")
-    with subprocess.Popen([sys.executable, "-m", "mithril_ckpt", "agent", s3.url]) as sidecar:
-        try:
-            assert agent_of().pid == sidecar.pid
-            with chdir(trainers_folder):
-                ckpt = mc.Checkpointer(s3.url, storage_options={"endpoint_url": s3.endpoint})
-            with ckpt:  # The trainer has moved as well, as it does under Hydra.
-                save_steps(ckpt, [1]).wait("remote")
-                assert agent_of().pid == sidecar.pid
-        finally:
-            sidecar.kill()
+    with sidecar(s3.url) as process:
+        assert agent_of().pid == process.pid
+        with chdir(trainers_folder):
+            ckpt = mc.Checkpointer(s3.url, storage_options={"endpoint_url": s3.endpoint})
+        with ckpt:  # The trainer has moved as well, as it does under Hydra.
+            save_steps(ckpt, [1]).wait("remote")
+            assert agent_of().pid == process.pid
     assert_holds(mc.load(s3.url, storage_options=s3.options), 1)
 
 

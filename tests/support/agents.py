@@ -1,9 +1,11 @@
-"""Finding, waiting for and ending the agents that a test has started."""
+"""Starting, finding, waiting for and ending the agents of a test."""
 
 import os
 import signal
+import subprocess
+import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -38,6 +40,17 @@ def agent_of(node=None):
     """The one agent in this test's socket folder, or that of the named node."""
     (agent,) = eventually(lambda: [a for a in local_agents.agents() if node in (None, a.node)])
     return agent
+
+
+@contextmanager
+def sidecar(root):
+    """`mithril agent ROOT`, killed at the end of the block."""
+    command = [sys.executable, "-m", "mithril_ckpt", "agent", str(root)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def kill_agents(folder):

@@ -3,8 +3,10 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import traceback
 import warnings
+from contextlib import contextmanager
 from datetime import timedelta
 from types import SimpleNamespace
 
@@ -25,6 +27,18 @@ FORKS.set_forkserver_preload(
     ]
 )
 _REPLY_TIMEOUT_S = 120
+
+
+@contextmanager
+def started(command, **variables):
+    """A command with all its output in `stdout`. It gets SIGTERM at the end of the block."""
+    environment = {**os.environ, **variables}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen(command, env=environment, **options) as process:
+        try:
+            yield process
+        finally:
+            process.terminate()
 
 
 def _serve(pipe, environment):
