@@ -90,7 +90,7 @@ def coordination(world):
                 agent.take_pulse()
             for link in links:
                 msgspec.msgpack.encode(link.news())
-        assert agent.ledger.book[snapshot].complete == frozenset(TIERS)
+        assert agent.ledger.statuses[snapshot].complete == frozenset(TIERS)
 
     yield prepare
 

@@ -21,7 +21,7 @@ def roll_back(
     """
     root, run, token = catalog.root, catalog.run or "", secrets.token_hex(16)
     before = catalog.restorable()
-    after = history.line([s for s in catalog.snapshots() if s <= snapshot], catalog.claim_of)
+    after = history.lineage([s for s in catalog.snapshots() if s <= snapshot], catalog.claim_of)
     guard = f"rollback to {snapshot.epoch}.{snapshot.generation}.{snapshot.step}"
     try:
         pinning.pin(catalog, snapshot, guard, progress=progress)

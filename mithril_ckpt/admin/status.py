@@ -65,7 +65,7 @@ def survey(root: Root, local_dirs: Sequence[str] = ()) -> RunStatus:
     try:
         evidence = gather(root, last_epochs=_EPOCHS_READ)
         claim_of, epochs = cache(root.claim_of), root.epochs()
-        stored = {"remote": max(history.line(root.committed(), claim_of, epochs), default=None)}
+        stored = {"remote": max(history.lineage(root.committed(), claim_of, epochs), default=None)}
     except StorageError as error:
         live = {node: found for node, found in ask_agents(root.where).items() if found.term}
         if not live:
@@ -85,7 +85,7 @@ def survey(root: Root, local_dirs: Sequence[str] = ()) -> RunStatus:
         for folder in folders:
             if run and os.path.isdir((local := local_tier(folder, root.where, run)).where):
                 with suppress(StorageError):
-                    found = [*history.line(local.committed(), claim_of, epochs), stored.get("local")]
+                    found = [*history.lineage(local.committed(), claim_of, epochs), stored.get("local")]
                     stored["local"] = max(filter(None, found), default=None)
     return assess(root.where, evidence, stored)
 

@@ -51,7 +51,7 @@ class Committer:
         with self._agent.change() as ledger:
             for piece in pieces:
                 piece.sealed = True
-            ledger.book.touch(pieces[0].snapshot)
+            ledger.statuses.touch(pieces[0].snapshot)
             self.commits += 1
 
     def _commit_remote(self, coordinator: Coordinator, root: Root, receipts: list[Receipt]) -> None:

@@ -86,7 +86,7 @@ class Uplink:
             self._seen = news.version
             if ledger.run == self._job.claim.run:
                 for status in news.statuses:
-                    ledger.book.merge(status)
+                    ledger.statuses.merge(status)
             if agent.job is self._job:
                 agent.heard[self] = news.health
                 if news.health.successor:
@@ -96,11 +96,11 @@ class Uplink:
         agent = self._agent
         if agent.job is not self._job:
             return True
-        book = agent.ledger.book
-        statuses, arrivals = book.since(self._version), agent.ledger.arrivals(self._arrivals)
+        table = agent.ledger.statuses
+        statuses, arrivals = table.since(self._version), agent.ledger.arrivals(self._arrivals)
         if not statuses and not arrivals and self._last == (agent.health, self._seen):
             return False
-        self._version, self._last = book.version, (agent.health, self._seen)
+        self._version, self._last = table.version, (agent.health, self._seen)
         return Report(statuses, arrivals, agent.health, self._seen)
 
     def close(self) -> None:
@@ -122,42 +122,45 @@ class Downlink:
                 raise Timeout("its ranks have not saved a step")
             if not ledger.job or ledger.job.term > request.term or not agent.coordinator:
                 raise Fenced("it serves a newer epoch or generation")
-            self._agent, self._job, self._book = agent, ledger.job, ledger.book
+            self._agent, self._job, self._table = agent, ledger.job, ledger.statuses
             self._version, self.woken = 0, threading.Condition(agent.lock)
             self._pulse: JobHealth | None = None
             agent.followers[self] = 0
             agent.announcers.add(self.woken)
 
     def hear(self, report: Report) -> None:
-        agent, book = self._agent, self._book
+        agent, table = self._agent, self._table
         with agent.lock:
             if agent.followers[self] != report.seen:
                 agent.followers[self] = report.seen
                 agent.confirmed.notify_all()
             if agent.job is not self._job or not (coordinator := agent.coordinator):
                 return
-            before = book.version, len(coordinator.ready)
+            before = table.version, len(coordinator.ready)
             for status in report.statuses:
-                book.merge(status)
+                table.merge(status)
             agent.tally(report.arrivals)
             agent.heard[self] = report.health
             # Most reports only add to a tally, which concerns no other thread.
-            if before != (book.version, len(coordinator.ready)) or report.health.successor != agent.successor:
+            if (
+                before != (table.version, len(coordinator.ready))
+                or report.health.successor != agent.successor
+            ):
                 with agent.change():
                     if report.health.successor:
                         agent.displace(report.health.successor)
 
     def news(self) -> Announce | bool:
-        agent, book, job = self._agent, self._book, self._agent.job
-        if agent.ledger.book is not book:
+        agent, table, job = self._agent, self._table, self._agent.job
+        if agent.ledger.statuses is not table:
             return True
         pulse = agent.pulse
         if job is not self._job:
             pulse = JobHealth(successor=job.claim if job and job.claim != self._job.claim else None)
-        if book.version == self._version and pulse == self._pulse:
+        if table.version == self._version and pulse == self._pulse:
             return False
-        statuses, self._version, self._pulse = book.since(self._version), book.version, pulse
-        return Announce(statuses, pulse, book.version)
+        statuses, self._version, self._pulse = table.since(self._version), table.version, pulse
+        return Announce(statuses, pulse, table.version)
 
     def close(self) -> None:
         agent = self._agent

@@ -88,7 +88,7 @@ class Agent:
         self.failures: Counter[str] = Counter()  # Attempts, by tier.
         self.last_error: Trouble | None = None
         self.heard: dict[Hashable, JobHealth] = {}  # From the followers, or from the coordinator.
-        self.followers: dict[Hashable, int] = {}  # The version of the book that each has confirmed.
+        self.followers: dict[Hashable, int] = {}  # The version of the status table that each has confirmed.
         self.health = JobHealth()  # Of this agent alone.
         self.pulse = JobHealth()  # Of the job.
         self._tallied: set[Arrival] = set()
@@ -119,7 +119,7 @@ class Agent:
     def _wake(self) -> None:
         self.changed.notify_all()
         ledger = self.ledger
-        if (news := (ledger.book, ledger.book.version, self.pulse)) != self._announced:
+        if (news := (ledger.statuses, ledger.statuses.version, self.pulse)) != self._announced:
             self._announced = news
             for announcer in self.announcers:
                 announcer.notify()
@@ -166,7 +166,7 @@ class Agent:
         self.ledger.begin(job)
         self.root, self.local = root, local_tier(local_dir, self.url, job.claim.run) if local_dir else None
         leads = job.nodes[0].name == self.node
-        self.coordinator = Coordinator(job, self.ledger.book, time.monotonic()) if leads else None
+        self.coordinator = Coordinator(job, self.ledger.statuses, time.monotonic()) if leads else None
         self.successor, self.crashed, self.orphaned = None, False, False
         self._tallied, self._announced = set(), ()
         self.heard.clear()

@@ -230,7 +230,7 @@ class _Daemon:
             ]
 
         def told() -> bool:
-            return all(seen >= agent.ledger.book.version for seen in agent.followers.values())
+            return all(seen >= agent.ledger.statuses.version for seen in agent.followers.values())
 
         progress = -1
         while True:

@@ -44,7 +44,8 @@ def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[Snaps
         return set(), set()
     committed, started, expired = list_steps(local, job, keep=1, is_final=lambda _: True)
     epoch = job.claim.epoch
-    expired |= committed.difference(history.line(committed, {epoch: job.claim}.get, [epoch]))  # Superseded.
+    # Superseded steps too.
+    expired |= committed.difference(history.lineage(committed, {epoch: job.claim}.get, [epoch]))
     with agent.changed:
         ledger = agent.ledger
         spare = expired.union(filter(ledger.is_left_over, started - committed))

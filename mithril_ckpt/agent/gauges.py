@@ -19,7 +19,7 @@ class Gauges:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self._forget(agent.ledger.book)
+        self._forget(agent.ledger.statuses)
         self.vitals = Vitals(time.time())  # The last sample. Needs no lock.
 
     def replayed(self, statuses: Iterable[SnapshotStatus]) -> None:
@@ -38,7 +38,7 @@ class Gauges:
             backlog = {tier: set() for tier in ("memory", "peer", *DURABLE) if used[tier]}
             for piece in agent.ledger.pieces.values():
                 awaited = writers and job.wrote(piece.snapshot)
-                pending = agent.ledger.book[piece.snapshot].pending if awaited else frozenset()
+                pending = agent.ledger.statuses[piece.snapshot].pending if awaited else frozenset()
                 for tier in (agent.ledger.owed(piece) | pending) & backlog.keys():
                     backlog[tier].add(piece.snapshot)
         self.vitals = Vitals(
@@ -52,18 +52,18 @@ class Gauges:
         )
         return self.vitals
 
-    def _forget(self, book: StatusTable) -> None:
-        self._book, self._version = book, 0
+    def _forget(self, table: StatusTable) -> None:
+        self._table, self._version = table, 0
         self._saved_s: dict[SnapshotId, float | None] = {}
         self._latest: Saved | None = None
         self._newest: dict[str, Saved] = {}
         self._dropped: Trouble | None = None
 
     def _follow(self) -> None:
-        book, now_s = self._agent.ledger.book, time.time()
-        if book is not self._book:
-            self._forget(book)
-        for status in book.since(self._version):
+        table, now_s = self._agent.ledger.statuses, time.time()
+        if table is not self._table:
+            self._forget(table)
+        for status in table.since(self._version):
             saved = Saved(status.snapshot, self._saved_s.setdefault(status.snapshot, now_s))
             if self._latest is None or status.snapshot > self._latest.snapshot:
                 self._latest = saved
@@ -73,9 +73,9 @@ class Gauges:
             if "memory" in status.failed - status.complete:
                 message = f"{status.snapshot} was dropped: {status.reason}"
                 self._dropped = Trouble(now_s, self._agent.node, "memory", message)
-        self._version = book.version
+        self._version = table.version
         if len(self._saved_s) > _TIMES_KEPT:
-            self._saved_s = {f.snapshot: self._saved_s.get(f.snapshot) for f in book}
+            self._saved_s = {f.snapshot: self._saved_s.get(f.snapshot) for f in table}
 
     def _last_error(self) -> Trouble | None:
         agent = self._agent

@@ -158,7 +158,7 @@ class TrainerSession:
                 raise ProtocolError("no slot was granted")
             slot.filling = False
             if self._is_current():
-                ledger.book.merge(filled.status)
+                ledger.statuses.merge(filled.status)
                 if filled.piece:
                     ledger.hold(filled.piece.receipt, filled.piece.manifest, slot, own=True)
 
@@ -193,13 +193,13 @@ class TrainerSession:
             return None
         ledger = agent.ledger
         same_run = ledger.run == trainer.job.claim.run
-        statuses = ledger.book.since(trainer.statuses_sent) if same_run else []
+        statuses = ledger.statuses.since(trainer.statuses_sent) if same_run else []
         granted = trainer.granted.id if trainer.granted and not trainer.grant_sent else None
         blocker = None if trainer.granted else ledger.blocker(ledger.pool.owned(trainer))
         latest = agent.pulse, blocker, trainer.fenced
         if not statuses and granted is None and latest == self._last:
             return None
-        trainer.statuses_sent, trainer.grant_sent, self._last = ledger.book.version, True, latest
+        trainer.statuses_sent, trainer.grant_sent, self._last = ledger.statuses.version, True, latest
         shown = [ledger.for_trainer(status, trainer.rank) for status in statuses]
         return m.Update(shown, agent.pulse, granted, blocker, trainer.fenced), []
 

@@ -76,7 +76,7 @@ def flush(
     held = _held(survey)
     partial = [s for s in sorted(held) if epoch in (None, s.epoch) and not survey.tiers(s)]
     if epoch is None:  # Leave out those that a rollback has superseded.
-        partial = [s for s in partial if history.line([s], survey.claim_of, survey.epochs)]
+        partial = [s for s in partial if history.lineage([s], survey.claim_of, survey.epochs)]
     matching = [s for s in (*held, *survey.snapshots()) if s.step == wanted and epoch in (None, s.epoch)]
 
     def flush_it(catalog: Catalog, snapshot: SnapshotId) -> tuple[SnapshotId, bool]:

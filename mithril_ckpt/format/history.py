@@ -40,7 +40,9 @@ def rollback_target(
     return None
 
 
-def line(snapshots: Iterable[SnapshotId], claim_of: ClaimOf, epochs: Iterable[int] = ()) -> list[SnapshotId]:
+def lineage(
+    snapshots: Iterable[SnapshotId], claim_of: ClaimOf, epochs: Iterable[int] = ()
+) -> list[SnapshotId]:
     """The tip and its ancestors, newest first. `epochs` are the claimed ones, where a rollback may be."""
     ordered = sorted(snapshots, reverse=True)
     found: list[SnapshotId] = []
@@ -91,7 +93,7 @@ def expired(
     is_final: Callable[[SnapshotId], bool] = lambda _: False,
 ) -> list[SnapshotId]:
     """What a tier may delete, oldest first. `is_extra` may read a record, so it is asked only as needed."""
-    present = line(committed, claim_of, epochs)
+    present = lineage(committed, claim_of, epochs)
     if keep is None or len(present) < keep:
         return []
     tip = present[0]
@@ -107,6 +109,6 @@ def expired(
     )
     if keep_every:
         # An unfinished snapshot must not push a committed one of the same step off the line.
-        lasting = {*present, *line({*present, *older}, claim_of)}
+        lasting = {*present, *lineage({*present, *older}, claim_of)}
         older -= {snapshot for snapshot in lasting if snapshot.step % keep_every == 0}
     return sorted(older.difference(exempt))

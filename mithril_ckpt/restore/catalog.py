@@ -95,7 +95,7 @@ class Catalog:
 
     def restorable(self) -> list[SnapshotId]:
         """The snapshots that are not superseded, newest first."""
-        return history.line(self.snapshots(), self.claim_of, self.epochs)
+        return history.lineage(self.snapshots(), self.claim_of, self.epochs)
 
     def next_claim(self, token: str, snapshot: SnapshotId | None, *, asked: bool) -> Claim:
         """It repeats the mark of a rollback that it resumes from, since local tiers read no other claim."""
@@ -131,7 +131,7 @@ class Catalog:
             return [pinned]
         snapshots = self.snapshots()
         within = [snapshot for snapshot in snapshots if snapshot.epoch == epoch]
-        line = self.restorable() if epoch is None else history.line(within, self.claim_of)
+        line = self.restorable() if epoch is None else history.lineage(within, self.claim_of)
         found = [snapshot for snapshot in line if step in (None, snapshot.step)]
         if not found and (step, epoch) != (None, None):
             asked = " of ".join(

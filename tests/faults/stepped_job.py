@@ -123,7 +123,7 @@ class SteppedJob:
         """With `crash`, the trainers die at once and the agent rescues the step."""
         agent, snapshot = self._agent, SnapshotId(*self._job.term, step)
         with agent.change() as ledger:
-            ledger.book.merge(
+            ledger.statuses.merge(
                 SnapshotStatus(snapshot, frozenset({"memory", *tiers}), scheduled=frozenset(tiers))
             )
             for rank in range(WORLD):
@@ -161,7 +161,7 @@ class SteppedJob:
 
         worked = _persistently(attempt)
         with self._agent.change() as ledger:
-            complete = ledger.for_trainer(ledger.book[snapshot], 0).complete
+            complete = ledger.for_trainer(ledger.statuses[snapshot], 0).complete
         for tier in complete.intersection(DURABLE):
             self._promise(tier, snapshot.step)
         return worked

@@ -1,6 +1,6 @@
 from msgspec.structs import replace
 
-from mithril_ckpt.format.history import expired, has_gone_back_to, line
+from mithril_ckpt.format.history import expired, has_gone_back_to, lineage
 from mithril_ckpt.format.records import Claim
 from tests.support.rules import RUN, snap
 
@@ -21,16 +21,16 @@ def steps(*numbers, epoch=1, generation=0):
 
 def test_a_plain_resume_supersedes_later_steps_only_once_it_has_a_step():
     old, claim_of = steps(1, 2, 3, 4), claims(e2=snap(2))
-    assert line(old, claim_of) == steps(4, 3, 2, 1)
-    assert line([*old, snap(5, 2)], claim_of) == [snap(5, 2), *steps(2, 1)]
+    assert lineage(old, claim_of) == steps(4, 3, 2, 1)
+    assert lineage([*old, snap(5, 2)], claim_of) == [snap(5, 2), *steps(2, 1)]
 
 
 def test_a_rollback_supersedes_later_steps_at_once_and_the_last_one_counts():
     old, claim_of = steps(1, 2, 3, 4), claims(e2=snap(2), e3=snap(5, 2), e4=snap(3))
-    assert line(old, asking(claim_of, 2), [1, 2, 3]) == steps(2, 1)
-    assert line(old, asking(claim_of, 3), [1, 2, 3]) == steps(2, 1)
-    assert line(old, asking(claim_of, 2, 4), [1, 2, 3, 4]) == steps(3, 2, 1)
-    assert line(steps(3, 4), asking(claim_of, 2), [1, 2]) == []
+    assert lineage(old, asking(claim_of, 2), [1, 2, 3]) == steps(2, 1)
+    assert lineage(old, asking(claim_of, 3), [1, 2, 3]) == steps(2, 1)
+    assert lineage(old, asking(claim_of, 2, 4), [1, 2, 3, 4]) == steps(3, 2, 1)
+    assert lineage(steps(3, 4), asking(claim_of, 2), [1, 2]) == []
     assert expired(old, [], asking(claim_of, 2), keep=1, epochs=[1, 2]) == steps(1)
 
 
@@ -65,23 +65,23 @@ def test_what_crash_after_crash_leaves_unfinished_does_not_pile_up():
 
 def test_the_line_passes_through_epochs_that_stored_nothing_and_skips_side_branches():
     claim_of = claims(e2=snap(3), e3=snap(1), e4=snap(2, 3))
-    found = line([*steps(1, 2, 3), snap(4, 2), snap(9, 4)], claim_of)
+    found = lineage([*steps(1, 2, 3), snap(4, 2), snap(9, 4)], claim_of)
     assert found == [snap(9, 4), snap(1)]
 
 
 def test_an_epoch_that_began_afresh_has_no_ancestors():
-    assert line([snap(1), snap(7, 2)], claims(e2=None)) == [snap(7, 2)]
+    assert lineage([snap(1), snap(7, 2)], claims(e2=None)) == [snap(7, 2)]
 
 
 def test_without_a_sound_claim_step_numbers_decide():
     snapshots = [*steps(1, 2, 3), snap(3, 2)]
     for claim_of in (claims(), claims(e2=snap(1, 2))):
-        assert line(snapshots, claim_of) == [snap(3, 2), *steps(2, 1)]
+        assert lineage(snapshots, claim_of) == [snap(3, 2), *steps(2, 1)]
 
 
 def test_a_later_generation_replaces_the_steps_that_it_saves_again():
     again = steps(2, generation=1)
-    assert line([*steps(1, 2, 3), *again], claims()) == [*again, snap(1)]
+    assert lineage([*steps(1, 2, 3), *again], claims()) == [*again, snap(1)]
 
 
 def test_keep_counts_only_committed_steps():

@@ -93,12 +93,12 @@ class Referee:
     def observe(self, process):
         """After an event in an agent: judge whatever it newly holds to be complete, and its size."""
         ledger = process.agent.ledger
-        book = ledger.book
+        table = ledger.statuses
         if ledger.run in self.gone_runs:
             return
-        if process.alive and (version := self._versions.get(book, 0)) != book.version:
-            self._versions[book] = book.version
-            for status in sorted(book.since(version), key=lambda status: status.snapshot, reverse=True):
+        if process.alive and (version := self._versions.get(table, 0)) != table.version:
+            self._versions[table] = table.version
+            for status in sorted(table.since(version), key=lambda status: status.snapshot, reverse=True):
                 if status.complete and not status.complete <= self._stories[status.snapshot].complete:
                     self._completed(status)
             self._check_size(process)
@@ -131,7 +131,7 @@ class Referee:
         self._cluster.log(machine.name, "lets go of", receipt, snapshot.generation)
         if machine not in self._cluster.machines.values():
             return
-        if "peer" in machine.process.agent.ledger.book[snapshot].failed:
+        if "peer" in machine.process.agent.ledger.statuses[snapshot].failed:
             return  # With two slots, one of the two has to go, and the step that the peers have is the safer.
         for tier, needed in (
             ("memory", 1),

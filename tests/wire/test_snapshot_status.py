@@ -14,31 +14,31 @@ def test_news_merges_to_the_same_status_in_any_order():
     ]
     results = set()
     for order in permutations(news):
-        book = StatusTable()
+        table = StatusTable()
         for item in order * 2:
-            book.merge(item)
-        results.add(book[snap(1)])
+            table.merge(item)
+        results.add(table[snap(1)])
     (merged,) = results
     assert (merged.complete, merged.failed, merged.pending) == ({"memory"}, {"remote"}, set())
 
 
 def test_only_changes_are_passed_on():
-    book = StatusTable()
-    book.merge(status(1, bound="memory"))
-    book.merge(status(2, bound="memory"))
-    version = book.version
-    book.merge(status(2, bound="memory"))
-    assert book.since(version) == []
-    book.merge(status(1, complete="memory"))
-    book.touch(snap(2))
-    assert [changed.snapshot for changed in book.since(version)] == [snap(1), snap(2)]
+    table = StatusTable()
+    table.merge(status(1, bound="memory"))
+    table.merge(status(2, bound="memory"))
+    version = table.version
+    table.merge(status(2, bound="memory"))
+    assert table.since(version) == []
+    table.merge(status(1, complete="memory"))
+    table.touch(snap(2))
+    assert [changed.snapshot for changed in table.since(version)] == [snap(1), snap(2)]
 
 
 def test_a_book_forgets_old_steps_but_none_that_is_pending():
-    book = StatusTable()
-    book.merge(status(1, bound="remote", epoch=1))
-    book.merge(status(1, bound="remote", epoch=2))
+    table = StatusTable()
+    table.merge(status(1, bound="remote", epoch=1))
+    table.merge(status(1, bound="remote", epoch=2))
     for step in range(2, 5000):
-        book.merge(status(step, bound="memory", complete="memory", epoch=2))
-    assert len(list(book)) <= 512
-    assert [known.snapshot for known in book if known.pending] == [snap(1, epoch=2)]
+        table.merge(status(step, bound="memory", complete="memory", epoch=2))
+    assert len(list(table)) <= 512
+    assert [known.snapshot for known in table if known.pending] == [snap(1, epoch=2)]

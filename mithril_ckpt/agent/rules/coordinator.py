@@ -13,8 +13,8 @@ from mithril_ckpt.wire.snapshot_status import StatusTable
 
 
 class Coordinator:
-    def __init__(self, job: JobSpec, book: StatusTable, now_s: float) -> None:
-        self.job, self.book = job, book
+    def __init__(self, job: JobSpec, statuses: StatusTable, now_s: float) -> None:
+        self.job, self.statuses = job, statuses
         self.world = sum(len(node.ranks) for node in job.nodes)
         self.progress = 0
         # Whole in a durable tier; complete once the caller has looked for a successor and committed.
@@ -55,16 +55,16 @@ class Coordinator:
         elif tier == "memory":
             # Named together with completion: no agent frees a slot before it hears of a newer one.
             due = self._due(now_s, failing)
-            self.book.merge(SnapshotStatus(snapshot, due, frozenset({tier}), scheduled=due))
+            self.statuses.merge(SnapshotStatus(snapshot, due, frozenset({tier}), scheduled=due))
         elif tier == "peer":
-            self.book.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
+            self.statuses.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
         else:
             self.ready[key] = receipts
 
     def acknowledge(self, snapshot: SnapshotId, tier: TierName) -> None:
         self.ready.pop((snapshot, tier), None)
         self.progress += 1
-        self.book.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
+        self.statuses.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
 
     def lags(self) -> tuple[Lag, ...]:
         """For each tier, who the oldest unfinished snapshot waits for. Drops tallies that have ended."""
@@ -82,7 +82,7 @@ class Coordinator:
         return tuple(found)
 
     def _has_ended(self, snapshot: SnapshotId, tier: TierName) -> bool:
-        status = self.book[snapshot]
+        status = self.statuses[snapshot]
         return tier in status.complete or tier in status.failed
 
     def _check_order(self, receipt: Receipt) -> None:
@@ -106,7 +106,7 @@ class Coordinator:
 
     def _fail(self, snapshot: SnapshotId, reason: str) -> None:
         if not self._has_ended(snapshot, "memory"):
-            self.book.merge(SnapshotStatus(snapshot, failed=frozenset(TIERS), reason=reason))
+            self.statuses.merge(SnapshotStatus(snapshot, failed=frozenset(TIERS), reason=reason))
 
     def _due(self, now_s: float, failing: Collection[str]) -> frozenset[TierName]:
         """The timed tiers that take this step. At most one slot is ever held for them."""
@@ -119,7 +119,7 @@ class Coordinator:
         }
         if not due:
             return frozenset()
-        pending = [status for status in self.book if self.job.wrote(status.snapshot) and status.pending]
+        pending = [status for status in self.statuses if self.job.wrote(status.snapshot) and status.pending]
         if any("remote" in status.pending for status in pending):
             due.discard("remote")
         if settings.local_interval_s is not None:
@@ -133,6 +133,8 @@ class Coordinator:
                     return frozenset()
                 # A broken disk must not keep steps from the remote tier.
                 reason = "the local tier was failing, and a newer step took its turn"
-                self.book.merge(SnapshotStatus(status.snapshot, failed=frozenset({"local"}), reason=reason))
+                self.statuses.merge(
+                    SnapshotStatus(status.snapshot, failed=frozenset({"local"}), reason=reason)
+                )
         self._named_at.update(dict.fromkeys(due, now_s))
         return frozenset(due)

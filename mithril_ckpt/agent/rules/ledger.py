@@ -28,7 +28,7 @@ class Ledger:
     def __init__(self, min_backlog_steps: int = MIN_BACKLOG_STEPS) -> None:
         self.run: str | None = None
         self.job: JobSpec | None = None
-        self.book = StatusTable()
+        self.statuses = StatusTable()
         self.pool = SlotPool(self)
         self.pieces: dict[tuple[SnapshotId, int], Piece] = {}
         # The job's newest snapshot that is complete in its safest RAM tier.
@@ -52,7 +52,7 @@ class Ledger:
     def serve(self, run: str) -> None:
         """A different id means that the root was deleted: what we hold is not this run's state."""
         if run != self.run:
-            self.run, self.job, self.floor, self.book = run, None, None, StatusTable()
+            self.run, self.job, self.floor, self.statuses = run, None, None, StatusTable()
             self._term, self._durable, self._last = None, frozenset(), None
             self.pieces.clear()
             self.staged.clear()
@@ -66,8 +66,8 @@ class Ledger:
             # Other agents may know a snapshot to be complete that we do not, so keep the newest too,
             # and the two oldest: peers take copies in order, and have room for no more.
             held = sorted({piece.snapshot for piece in self.pieces.values() if self.is_protected(piece)})
-            complete = [snapshot for snapshot in held if "memory" in self.book[snapshot].complete]
-            safest = [snapshot for snapshot in complete if self._safest in self.book[snapshot].complete]
+            complete = [snapshot for snapshot in held if "memory" in self.statuses[snapshot].complete]
+            safest = [snapshot for snapshot in complete if self._safest in self.statuses[snapshot].complete]
             kept = {*held[-2:], *complete[-1:], *safest[-1:], *held[:COPIES_PER_RANK]}
         self.rescue(everything=False)
         for slot in self.pool.slots.values():
@@ -90,7 +90,7 @@ class Ledger:
     def replay(self, begin: Begin, slots: Mapping[int, Slot]) -> None:
         """Take over what a trainer had handed to an agent that died."""
         for status in begin.statuses:
-            self.book.merge(status)
+            self.statuses.merge(status)
         self.kept.update(begin.kept or ())
         sealed = {status.snapshot for status in begin.statuses if "local" in status.complete}
         for held in begin.held:
@@ -105,13 +105,13 @@ class Ledger:
                 self._lose_from_ram(piece)
 
     def _lose_from_ram(self, piece: Piece) -> None:
-        pending = self.book[piece.snapshot].pending
+        pending = self.statuses[piece.snapshot].pending
         if failed := frozenset(TIERS) if "memory" in pending else pending & {"peer"}:
             reason = f"the slot of rank {piece.receipt.rank} was lost with its agent"
-            self.book.merge(SnapshotStatus(piece.snapshot, failed=failed, reason=reason))
+            self.statuses.merge(SnapshotStatus(piece.snapshot, failed=failed, reason=reason))
 
     def learn(self, news: StatusChanged) -> None:
-        self.book.merge(news.status)
+        self.statuses.merge(news.status)
         if news.last:
             self._last = news.status.snapshot
 
@@ -148,15 +148,15 @@ class Ledger:
 
     def _tell_losses(self, piece: Piece) -> None:
         """Again after every event: `close` or a timed schedule may bind the step only after the loss."""
-        for tier in piece.losses.keys() & self.book[piece.snapshot].pending:
-            self.book.merge(
+        for tier in piece.losses.keys() & self.statuses[piece.snapshot].pending:
+            self.statuses.merge(
                 SnapshotStatus(piece.snapshot, failed=frozenset({tier}), reason=piece.losses[tier])
             )
 
     def rescue(self, *, everything: bool, only: Iterable[Piece] | None = None) -> None:
         """Stop counting on the coordinator for what is owed, or for everything in RAM."""
         for piece in self.pieces.values() if only is None else only:
-            status = self.book[piece.snapshot]
+            status = self.statuses[piece.snapshot]
             if (
                 "memory" in status.failed - status.complete
             ):  # If it was once whole, copies may make it so again.
@@ -181,7 +181,7 @@ class Ledger:
         for piece in self.pieces.values():
             if piece.losses:
                 self._tell_losses(piece)
-        if self.job and self._floor_version != self.book.version:
+        if self.job and self._floor_version != self.statuses.version:
             self._raise_floor(self.job)
         for piece in [piece for piece in self.pieces.values() if not piece.slot]:
             if not (self.is_awaited(piece) or self.owed(piece) or self._may_be_bound(piece)):
@@ -190,17 +190,17 @@ class Ledger:
                     self.staged.add(piece.snapshot)
 
     def _raise_floor(self, job: JobSpec) -> None:
-        for status in self.book.since(self._floor_version):
+        for status in self.statuses.since(self._floor_version):
             if status.complete and job.wrote(status.snapshot):
                 self._newest = max(status.snapshot, self._newest or status.snapshot)
                 if self._safest in status.complete:
                     self.floor = max(status.snapshot, self.floor or status.snapshot)
         for piece in self.pieces.values() if self.floor and job.peers else ():
             overtaken = self.floor and piece.snapshot < self.floor and self._current(piece)
-            if overtaken and "peer" in self.book[piece.snapshot].pending:
+            if overtaken and "peer" in self.statuses[piece.snapshot].pending:
                 reason = "a newer step reached the peers first"
-                self.book.merge(SnapshotStatus(piece.snapshot, failed=frozenset({"peer"}), reason=reason))
-        self._floor_version = self.book.version
+                self.statuses.merge(SnapshotStatus(piece.snapshot, failed=frozenset({"peer"}), reason=reason))
+        self._floor_version = self.statuses.version
 
     # Questions.
 
@@ -215,7 +215,7 @@ class Ledger:
 
     def is_awaited(self, piece: Piece) -> bool:
         """Whether the job has yet to hear that the piece is everywhere it is bound."""
-        unfinished = self.book[piece.snapshot].pending or self._unsealed(piece)
+        unfinished = self.statuses[piece.snapshot].pending or self._unsealed(piece)
         return piece.own and self._current(piece) and bool(unfinished)
 
     def has_stored_own(self, snapshot: SnapshotId, tier: TierName, ranks: int) -> bool:
@@ -232,20 +232,20 @@ class Ledger:
         """The job's snapshots that are on their way to the root, from any node."""
         return {
             status.snapshot
-            for status in self.book
+            for status in self.statuses
             if "remote" in status.pending and job.wrote(status.snapshot)
         }
 
     def is_extra(self, snapshot: SnapshotId, tier: TierName) -> bool:
         """Whether the snapshot goes to this tier though no schedule asked for it."""
-        return tier not in self.book[snapshot].scheduled
+        return tier not in self.statuses[snapshot].scheduled
 
     def finals(self) -> set[SnapshotId]:
-        return {status.snapshot for status in self.book if status.final}
+        return {status.snapshot for status in self.statuses if status.final}
 
     def is_left_over(self, snapshot: SnapshotId) -> bool:
         """Whether what the local tier has of a snapshot serves nobody: it was passing through, or failed."""
-        status = self.book[snapshot]
+        status = self.statuses[snapshot]
         if "local" not in self._durable or "local" in status.complete or "memory" in status.failed:
             return False
         if "local" in status.failed:
@@ -320,7 +320,7 @@ class Ledger:
         due: dict[Arrival, Receipt] = {}
         for piece in self.pieces.values():
             if piece.own and piece.term == self._term:
-                for tier in piece.done & self.book[piece.snapshot].pending:
+                for tier in piece.done & self.statuses[piece.snapshot].pending:
                     due[piece.snapshot, piece.receipt.rank, tier] = piece.receipt
         if due.keys() == sent:
             return []
@@ -349,7 +349,7 @@ class Ledger:
                 return piece.snapshot, "local" if "local" in owed and not (full or passing) else "remote"
         for piece in pieces:
             for tier in ("memory", "peer"):
-                if self._current(piece) and tier in self.book[piece.snapshot].pending:
+                if self._current(piece) and tier in self.statuses[piece.snapshot].pending:
                     return piece.snapshot, tier
         return None
 
@@ -365,14 +365,14 @@ class Ledger:
         )
 
     def _bound(self, piece: Piece) -> Tiers:
-        return self._durable & self.book[piece.snapshot].pending if piece.own else _NONE
+        return self._durable & self.statuses[piece.snapshot].pending if piece.own else _NONE
 
     def _may_be_bound(self, piece: Piece) -> bool:
         """`close` sends the newest step to every tier, and has to hear if a piece of it is gone."""
         return piece.own and piece.snapshot == self._newest
 
     def _unsealed(self, piece: Piece) -> bool:
-        return piece.own and not piece.sealed and "local" in self.book[piece.snapshot].complete
+        return piece.own and not piece.sealed and "local" in self.statuses[piece.snapshot].complete
 
     def is_inherited(self, piece: Piece) -> bool:
         if self.job is None:
@@ -386,7 +386,7 @@ class Ledger:
             return False
         if not self._current(piece):
             return self.is_inherited(piece)
-        status = self.book[piece.snapshot]
+        status = self.statuses[piece.snapshot]
         if self._safest in status.failed - status.complete:
             return False
         return self.floor is None or piece.snapshot >= self.floor

@@ -14,7 +14,7 @@ def coordinator_of(world, **settings):
 def arrive(coordinator, step, ranks, tier="memory", now_s=0.0, failing=()):
     for rank in ranks:
         coordinator.arrive(receipt(step, rank, coordinator.world), tier, now_s, failing)
-    return coordinator.book[snap(step)]
+    return coordinator.statuses[snap(step)]
 
 
 def test_a_step_is_complete_with_its_last_rank_and_repeats_do_not_count():
@@ -29,7 +29,7 @@ def test_receipts_of_another_job_do_not_count():
     coordinator = coordinator_of(1)
     for stray in (receipt(1, epoch=2), receipt(1, world=2), receipt(1, rank=1)):
         coordinator.arrive(stray, "memory", 0.0)
-    assert list(coordinator.book) == []
+    assert list(coordinator.statuses) == []
 
 
 def test_a_durable_tier_is_complete_only_once_acknowledged():
@@ -37,7 +37,7 @@ def test_a_durable_tier_is_complete_only_once_acknowledged():
     assert "remote" not in arrive(coordinator, 1, [0, 1], "remote").complete
     assert list(coordinator.ready) == [(snap(1), "remote")]
     coordinator.acknowledge(snap(1), "remote")
-    assert "remote" in coordinator.book[snap(1)].complete
+    assert "remote" in coordinator.statuses[snap(1)].complete
     assert not coordinator.ready
 
 
@@ -46,7 +46,7 @@ def test_a_step_that_a_rank_skips_fails_in_either_order():
         coordinator = coordinator_of(2)
         for step, rank in order:
             arrive(coordinator, step, [rank])
-        lost = coordinator.book[snap(1)]
+        lost = coordinator.statuses[snap(1)]
         assert lost.failed == set(TIERS) and lost.reason.startswith("rank 1 did not save it")
         assert arrive(coordinator, 2, [0]).complete == {"memory"}
 
@@ -54,8 +54,8 @@ def test_a_step_that_a_rank_skips_fails_in_either_order():
 def test_shared_state_that_the_ranks_do_not_cover_fails_the_step():
     coordinator = coordinator_of(1)
     coordinator.arrive(receipt(1, balance=5), "memory", 0.0)
-    assert "do not cover" in coordinator.book[snap(1)].reason
-    assert not coordinator.book[snap(1)].complete
+    assert "do not cover" in coordinator.statuses[snap(1)].reason
+    assert not coordinator.statuses[snap(1)].complete
 
 
 def test_a_timed_tier_takes_one_step_at_a_time():
@@ -71,7 +71,7 @@ def test_a_broken_disk_does_not_keep_steps_from_a_timed_root():
     assert arrive(coordinator, 1, [0], now_s=1).bound == {"local"}
     assert not arrive(coordinator, 2, [0], now_s=10).bound
     assert "remote" in arrive(coordinator, 3, [0], now_s=11, failing={"local"}).bound
-    assert coordinator.book[snap(1)].failed == {"local"}
+    assert coordinator.statuses[snap(1)].failed == {"local"}
 
 
 def test_a_timed_root_binds_no_step_to_a_disk_that_goes_by_steps():
@@ -90,7 +90,7 @@ def test_receipts_of_a_step_that_has_ended_do_not_search_the_other_ranks():
 
     coordinator = coordinator_of(100)
     coordinator._newest = newest = Counted()
-    coordinator.book.merge(status(1, failed="memory"))
+    coordinator.statuses.merge(status(1, failed="memory"))
     arrive(coordinator, 1, range(100))
     arrive(coordinator, 2, range(100))
     assert newest.searches == 1

@@ -12,12 +12,12 @@ def ledger_of(**settings):
 def save(ledger, step, bound="memory"):
     slot = ledger.pool.add(len(ledger.pool.slots) + 1, 100, "trainer")
     epoch = ledger.job.claim.epoch
-    ledger.book.merge(status(step, bound=bound, epoch=epoch))
+    ledger.statuses.merge(status(step, bound=bound, epoch=epoch))
     return ledger.hold(receipt(step, epoch=epoch), b"manifest", slot, own=True)
 
 
 def hear(ledger, step, **news):
-    ledger.book.merge(status(step, **news))
+    ledger.statuses.merge(status(step, **news))
     ledger.settle()
 
 
@@ -34,7 +34,7 @@ def test_with_peers_a_step_stays_until_a_newer_one_is_with_the_peers():
     assert needed(ledger) == [1, 2, 3]
     hear(ledger, 3, complete="peer")
     assert needed(ledger) == [3]
-    assert ledger.book[snap(2)].failed == {"peer"}
+    assert ledger.statuses[snap(2)].failed == {"peer"}
 
 
 def test_a_peer_is_sent_no_more_than_it_has_room_for():
@@ -114,7 +114,7 @@ def test_a_write_that_outlives_its_run_says_nothing_about_the_next():
     hear(ledger, 1, bound="memory remote")
     ledger.lose(old, "remote", "the root holds another run")
     ledger.stored(old, "remote")
-    assert not ledger.book[snap(1)].failed
+    assert not ledger.statuses[snap(1)].failed
     assert not ledger.rescuing()
 
 
@@ -122,7 +122,7 @@ def test_a_replayed_step_whose_slot_is_gone_is_not_reported_as_in_memory():
     ledger = ledger_of()
     ledger.replay(Begin(ledger.job, 0, [status(1, bound="memory")], [HeldPiece(receipt(1), b"", None)]), {})
     assert ledger.arrivals(set()) == []
-    assert ledger.book[snap(1)].failed == set(TIERS)
+    assert ledger.statuses[snap(1)].failed == set(TIERS)
 
 
 def test_a_trainer_hears_of_the_disk_after_the_record_and_a_replay_writes_no_second_one():
@@ -130,9 +130,9 @@ def test_a_trainer_hears_of_the_disk_after_the_record_and_a_replay_writes_no_sec
     piece = save(ledger, 1, "memory local")
     hear(ledger, 1, complete="memory local")
     assert ledger.next_seal() == [piece]
-    assert ledger.for_trainer(ledger.book[snap(1)], 0).complete == {"memory"}
+    assert ledger.for_trainer(ledger.statuses[snap(1)], 0).complete == {"memory"}
     piece.sealed = True
-    told = ledger.for_trainer(ledger.book[snap(1)], 0)
+    told = ledger.for_trainer(ledger.statuses[snap(1)], 0)
     assert told.complete == {"memory", "local"}
     fresh = ledger_of(local_dir="/nvme")
     fresh.replay(
