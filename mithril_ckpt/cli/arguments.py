@@ -16,7 +16,7 @@ from mithril_ckpt.restore.sources import Holder, Sources
 from mithril_ckpt.storage.locations import local_folder
 from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.tier import Tier
+from mithril_ckpt.tiers.tier import ReadableTier
 from mithril_ckpt.wire.local_agents import Address, agents, node_name
 from mithril_ckpt.wire.messages import TierName
 
@@ -50,7 +50,7 @@ class _MachineSources(Sources):
     def holders(self) -> list[Holder]:
         return [*(("memory", node) for node in self.agents), ("local", self.node)]
 
-    def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, Tier]]:
+    def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, ReadableTier]]:
         if holder[0] == "local":
             return super().tiers(holder, run)
         tier = MemoryTier(self.agents[holder[1]].connect)

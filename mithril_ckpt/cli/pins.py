@@ -15,11 +15,11 @@ from mithril_ckpt.format import history, paths
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
-from mithril_ckpt.tiers.tier import Tier
+from mithril_ckpt.tiers.tier import ReadableTier
 
 NameArgument = Annotated[str, typer.Argument(metavar="NAME", help="The pin's name: any text but a number.")]
 Advance = Callable[[int, int], None]
-Held = dict[SnapshotId, dict[Receipt, list[Tier]]]
+Held = dict[SnapshotId, dict[Receipt, list[ReadableTier]]]
 
 
 def pin(
@@ -119,7 +119,7 @@ def _held(catalog: Catalog) -> Held:
     return held
 
 
-def _flush_share(catalog: Catalog, pieces: dict[Receipt, list[Tier]], advance: Advance) -> None:
+def _flush_share(catalog: Catalog, pieces: dict[Receipt, list[ReadableTier]], advance: Advance) -> None:
     """Upload this machine's pieces. Whichever machine is last finds the step whole, and commits it."""
     root, first = catalog.root, next(iter(pieces))
     total_bytes = sum(receipt.geometry.image_bytes for receipt in pieces)

@@ -7,7 +7,7 @@ import typer
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP, SnapshotId
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.tiers.tier import Tier
+from mithril_ckpt.tiers.tier import ReadableTier
 from mithril_ckpt.wire.messages import TierName
 
 StepOption = Annotated[
@@ -29,6 +29,6 @@ def identity(snapshot: SnapshotId) -> dict[str, int]:
     return {"step": snapshot.step, "epoch": snapshot.epoch, "generation": snapshot.generation}
 
 
-def node_tiers(sources: Sources, run: str) -> list[tuple[TierName, Tier]]:
+def node_tiers(sources: Sources, run: str) -> list[tuple[TierName, ReadableTier]]:
     """Every memory and local tier within reach, cheapest first."""
     return [pair for holder in sources.holders() for pair in sources.tiers(holder, run)]

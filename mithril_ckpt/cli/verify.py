@@ -21,7 +21,7 @@ from mithril_ckpt.format.records import Claim, Commit, Run
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.tier import Tier, check_window, checked_manifest
+from mithril_ckpt.tiers.tier import ReadableTier, check_window, checked_manifest
 
 _FAULTS_SHOWN = 5
 
@@ -31,7 +31,7 @@ class _Copy:
     """What one tier holds of one snapshot."""
 
     name: str
-    tier: Tier
+    tier: ReadableTier
     snapshot: SnapshotId
     committed: bool = False
     receipts: list[Receipt] = field(default_factory=list)
@@ -133,7 +133,7 @@ def _check_node(tier: DurableTier, key: str, expected: bytes, *, required: bool 
         raise Damaged(f"{tier.where}/{key} is damaged: it is not the Zarr metadata that was written")
 
 
-def _copies(name: str, tier: Tier, run: str, wanted: set[SnapshotId] | None) -> list[_Copy]:
+def _copies(name: str, tier: ReadableTier, run: str, wanted: set[SnapshotId] | None) -> list[_Copy]:
     if isinstance(tier, DurableTier):
         committed = set(tier.committed())
         snapshots = sorted(s for s in {*committed, *tier.started()} if wanted is None or s in wanted)
@@ -188,7 +188,7 @@ def _check_pieces(copy: _Copy, advance: Callable[[int], None]) -> None:
             copy.faults += _piece_faults(copy.tier, receipt, advance)
 
 
-def _piece_faults(tier: Tier, receipt: Receipt, advance: Callable[[int], None]) -> list[str]:
+def _piece_faults(tier: ReadableTier, receipt: Receipt, advance: Callable[[int], None]) -> list[str]:
     chunk_bytes = receipt.geometry.chunk_bytes
     with closing(tier.open(receipt)) as reader, ThreadPoolExecutor(tier.lanes) as pool:
         crcs = decode_manifest(checked_manifest(reader.manifest(), receipt, tier.where)).crcs

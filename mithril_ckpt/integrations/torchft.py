@@ -37,9 +37,9 @@ from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.threads import background
-from mithril_ckpt.tiers.peer import PeerTier, talking_to
+from mithril_ckpt.tiers.peer import AgentTier, talking_to
 from mithril_ckpt.tiers.shared_memory import require_memory
-from mithril_ckpt.tiers.tier import Tier, private_memory
+from mithril_ckpt.tiers.tier import ReadableTier, private_memory
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel, ProtocolError
 from mithril_ckpt.world.roster import listen_host
@@ -137,7 +137,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
             raise InvalidArgument(f"Replica {src_rank} uses another transport. Give all the same.") from None
         timeout_s = wait_seconds(timeout, "timeout")
         connect = partial(Channel.dial, address.node, address.secret, timeout_s)
-        tier, deadline = PeerTier(address.node.name, connect, "memory"), time.monotonic() + timeout_s
+        tier, deadline = AgentTier(address.node.name, connect, "memory"), time.monotonic() + timeout_s
         with talking_to(tier.where), closing(connect()) as channel:
             while True:
                 offered = channel.call(m.Survey(_RUN, "memory"), m.Surveyed).holdings.receipts
@@ -164,7 +164,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         self._copier.close()
 
     @own
-    def _read(self, tier: Tier, receipt: Receipt) -> Any:
+    def _read(self, tier: ReadableTier, receipt: Receipt) -> Any:
         with closing(Pieces(cast(Sources, _OneSource(tier)), Choice([receipt], [[]]))) as pieces:
             saved = SavedState([receipt], pieces.manifest)
             plan = plan_load(saved, None)
@@ -229,13 +229,15 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
 class _OneSource:
     """All that `Pieces` asks of its sources."""
 
-    tier: Tier
+    tier: ReadableTier
     others_may_be_dead = False
 
     def insist(self, attempt: Callable[[], T]) -> T:
         return attempt()  # torchft forms a new quorum and asks again.
 
-    def cheapest_first(self, holders: Sequence[object], run: str) -> Iterator[tuple[m.TierName, Tier]]:
+    def cheapest_first(
+        self, holders: Sequence[object], run: str
+    ) -> Iterator[tuple[m.TierName, ReadableTier]]:
         yield "peer", self.tier
 
 

@@ -10,7 +10,7 @@ from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.manifest import Manifest, decode_manifest
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.tiers.tier import Reader, Tier, Unreachable, checked_manifest
+from mithril_ckpt.tiers.tier import ReadableTier, Reader, Unreachable, checked_manifest
 from mithril_ckpt.wire.messages import TierName
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ Consume = Callable[[memoryview, int], list[int]]
 
 
 class _Source:
-    def __init__(self, name: TierName, tier: Tier) -> None:
+    def __init__(self, name: TierName, tier: ReadableTier) -> None:
         self.name, self.tier = name, tier
         self.reader: Reader | None = None
         self.unusable: Exception | None = None

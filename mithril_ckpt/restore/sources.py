@@ -7,10 +7,10 @@ from typing import Literal, TypeVar
 
 from mithril_ckpt.storage.retry import retrying
 from mithril_ckpt.tiers.memory import MemoryTier
-from mithril_ckpt.tiers.peer import IdleConnections, PeerTier
+from mithril_ckpt.tiers.peer import AgentTier, IdleConnections
 from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.shared_memory import Region
-from mithril_ckpt.tiers.tier import Tier, Unreachable
+from mithril_ckpt.tiers.tier import ReadableTier, Unreachable
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.local_agents import Address
 from mithril_ckpt.wire.messages import Node, TierName
@@ -42,7 +42,7 @@ class Sources:
     def holders(self) -> list[Holder]:
         return [(tier, node) for tier in ("memory", "local") for node in (self.node, *self.others)]
 
-    def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, Tier]]:
+    def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, ReadableTier]]:
         tier, name = holder
         if name == self.node and tier == "local":
             return [("local", local_tier(local_dir, self.root.where, run)) for local_dir in self.local_dirs]
@@ -51,9 +51,9 @@ class Sources:
         if name not in self.others:
             return []
         connect = partial(Channel.dial, self.others[name], self.secret, self.timeout_s)
-        return [("peer" if tier == "memory" else "local", PeerTier(name, connect, tier, self.idle))]
+        return [("peer" if tier == "memory" else "local", AgentTier(name, connect, tier, self.idle))]
 
-    def cheapest_first(self, holders: Sequence[Holder], run: str) -> Iterator[tuple[TierName, Tier]]:
+    def cheapest_first(self, holders: Sequence[Holder], run: str) -> Iterator[tuple[TierName, ReadableTier]]:
         """The root comes last even if it was not seen to hold the piece: an upload may have ended since."""
         for holder in sorted(holders, key=lambda holder: (holder[0] != "memory", holder[1] != self.node)):
             yield from self.tiers(holder, run)

@@ -74,7 +74,7 @@ class IdleConnections:
                 oldest.close()
 
 
-class PeerTier:
+class AgentTier:
     lanes = min(4, max(2, len(os.sched_getaffinity(0))))  # More than the cores only contend for the GIL.
 
     def __init__(

@@ -43,7 +43,7 @@ class Reader(Protocol):
     def close(self) -> None: ...
 
 
-class Tier(Protocol):
+class ReadableTier(Protocol):
     where: str
     """The place, for messages."""
 

@@ -10,7 +10,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.format.manifest import block_crcs
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.memory import MemoryTier
-from mithril_ckpt.tiers.peer import PeerTier
+from mithril_ckpt.tiers.peer import AgentTier
 from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.tier import check_window, checked_manifest
 from mithril_ckpt.wire.channel import Channel
@@ -20,8 +20,8 @@ from tests.support.runs import state_at
 SIZE = 5_000_000  # Two chunks.
 BACK_ENDS = {
     "memory": "MemoryTier",
-    "peer": "PeerTier",
-    "peer's disk": "PeerTier",
+    "peer": "AgentTier",
+    "peer's disk": "AgentTier",
     "local": "DiskStore",
     "folder": "DiskStore",
     "s3": "BucketStore",
@@ -42,8 +42,8 @@ def held(request, tmp_path):
         dial = partial(Channel.dial, Node("n", "", "127.0.0.1", session.listen("127.0.0.1", "s")), "s", 30)
         tier = {
             "memory": MemoryTier(session.address.connect),
-            "peer": PeerTier("n", dial, "memory"),
-            "peer's disk": PeerTier("n", dial, "local"),
+            "peer": AgentTier("n", dial, "memory"),
+            "peer's disk": AgentTier("n", dial, "local"),
             "local": local_tier(str(tmp_path / "local"), remote.where, run),
         }.get(request.param, remote)
         assert type(getattr(tier, "store", tier)).__name__ == BACK_ENDS[request.param]
