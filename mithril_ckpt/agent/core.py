@@ -1,7 +1,6 @@
 """The state that an agent's threads share, under one lock. Nothing blocks while holding it."""
 
 import logging
-import os
 import threading
 import time
 from collections import Counter
@@ -55,11 +54,6 @@ class _Outage:
     error: BaseException
     tried_s: float = 0.0
     attempts: int = 0
-
-
-def slot_id(region: Region) -> int:
-    """The same in every process that holds the slot, so it outlives the agent."""
-    return os.fstat(region.fd).st_ino
 
 
 class Agent:
@@ -273,7 +267,7 @@ class Agent:
                     self.advance()
 
     def adopt(self, region: Region, owner: Hashable | None) -> Slot:
-        slot = self.ledger.pool.add(slot_id(region), region.nbytes, owner)
+        slot = self.ledger.pool.add(region.id, region.nbytes, owner)
         self.regions.setdefault(slot.id, region)
         return slot
 

@@ -1,6 +1,6 @@
 """Serves an agent's slots and local tier to restoring processes."""
 
-from mithril_ckpt.agent.core import Agent, slot_id
+from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.errors import Damaged, InvalidArgument
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.memory import SlotReader
@@ -44,7 +44,7 @@ class OpenPiece:
         if slot is None:
             raise Damaged(f"{receipt} is no longer in the memory of node {agent.node}")
         self._open = receipt, slot
-        self._channel.send(Opened(slot_id(slot.region)), [slot.region.fd] if self._channel.is_local else [])
+        self._channel.send(Opened(slot.region.id), [slot.region.fd] if self._channel.is_local else [])
 
     def send_manifest(self) -> None:
         self._channel.send(ManifestBytes(self._current()[1].manifest()))

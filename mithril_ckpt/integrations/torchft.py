@@ -168,7 +168,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         with closing(Pieces(cast(Sources, _OneSource(tier)), Choice([receipt], [[]]))) as pieces:
             saved = SavedState([receipt], pieces.manifest)
             plan = plan_load(saved, None)
-            check_received(saved, plan._values.classless)
+            check_received(saved, plan.classless)
             for target in plan.targets:
                 _prefer_huge_pages(target)
             sink = self._copier.sink(plan.targets)

@@ -84,6 +84,11 @@ class Region:
         return region
 
     @property
+    def id(self) -> int:
+        """The same in every process that holds the slot, so it outlives the agent."""
+        return os.fstat(self.fd).st_ino
+
+    @property
     def view(self) -> memoryview:
         if self._view is None:
             raise InvalidArgument("This slot is closed, or belongs to the process that this one forked from.")

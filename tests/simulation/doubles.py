@@ -284,7 +284,6 @@ def installed():
             "time": time,
             "log": nothing,
             "Region": regions,
-            "slot_id": lambda region: region.id,
             "require_memory": nothing,
             "Root": SimpleNamespace(at_canonical=lambda *_: current.cluster.root),
             "local_tier": lambda *_: current.cluster.clock.running.process.machine.disk,

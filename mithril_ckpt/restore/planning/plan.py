@@ -40,6 +40,7 @@ class RestorePlan:
         self.targets: list[torch.Tensor] = values.targets.tensors
         self.reads: dict[int, Runs] = values.targets.reads.tables()
         self.skipped: list[str] = values.skipped + list(map(label, values.mismatches))
+        self.classless = values.classless
         self._values, self._complete = values, complete
 
     def finish(self) -> Any:
