@@ -7,7 +7,6 @@ from mithril_ckpt.errors import (
     Damaged,
     GroupStopped,
     SnapshotDropped,
-    StateMismatch,
     StepNotFound,
     StorageError,
     Timeout,
@@ -22,6 +21,7 @@ from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Seat, Stage, View
 from mithril_ckpt.recovery.rules.progress import Activity
 from mithril_ckpt.recovery.settings import GroupSettings
+from mithril_ckpt.restore.planning.selection import WithOptionalKey
 from mithril_ckpt.restore.restorer import Restored
 
 # What the Checkpointer raises when another replica, or its agent, fails in the middle of a transfer.
@@ -222,14 +222,9 @@ class Regroup:
         self._join(seat.replica, opening.members, 2 * opening.generation + 1)
 
     def _restore(self, step: int | str | None, replica: int, *, resuming: bool = False) -> Restored | None:
-        wanted: dict[Any, Any] = {**self._state, ABSENT_KEY: None}
-        whose = None if step is None else replica
-        try:
-            restored = self._ckpt.restore(wanted, step, replica=whose)
-        except StateMismatch:  # No replica was absent, or else the mismatch is real and will be raised again.
-            del wanted[ABSENT_KEY]
-            restored = self._ckpt.restore(wanted, step, replica=whose)
-        absent = wanted.pop(ABSENT_KEY, None)
+        wanted = WithOptionalKey(self._state, ABSENT_KEY)
+        restored = self._ckpt.restore(wanted, step, replica=None if step is None else replica)
+        absent = wanted.pop(ABSENT_KEY)
         self._state.update(wanted)
         if resuming and restored and restored.step and restored.skipped and replica not in (absent or {}):
             warn(

@@ -20,7 +20,7 @@ from mithril_ckpt.restore.planning.modules import excused_keys, fits, plan_modul
 from mithril_ckpt.restore.planning.optimizers import plan_optimizers, plan_other_params
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.saved_items import Item, Items
-from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, Selection, plan_selection
+from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, Selection, WithOptionalKey, plan_selection
 from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import optimizers
@@ -268,6 +268,10 @@ def _plan_state(planner: _Planner, state: MutableMapping[Any, Any]) -> Callable[
             planned[key] = planner.plan(live, item, mode)
         else:
             planner.mismatch((part,), f"is not in the checkpoint, which has {_some(items)}", None)
+    if isinstance(state, WithOptionalKey):
+        for path in [path for path in planner.mismatches if path[0] == state.key]:
+            del planner.mismatches[path]
+            planned.pop(state.key, None)
     for plan in planner.waiting:
         plan()
 

@@ -1,4 +1,4 @@
-"""Templates for the adapters, whose frameworks have their own rules for what a restore reads."""
+"""States with their own rules for what a restore reads, for the adapters and for replica groups."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +13,14 @@ from mithril_ckpt.restore.planning.values import ValuePlanner
 OWN_OR_FIRST: Any = object()
 # Wrappers that say nothing about whose value is inside.
 _TRANSPARENT = ("object", "optimizer", "merged", "replicated")
+
+
+class WithOptionalKey(dict[Any, Any]):
+    """A state and one more key, which takes what was saved under it and otherwise stays None."""
+
+    def __init__(self, state: Mapping[Any, Any], key: str) -> None:
+        super().__init__({**state, key: None})
+        self.key = key
 
 
 class Selection(dict[Any, Any]):
