@@ -5,24 +5,26 @@ from typing import Annotated
 
 import typer
 
+from mithril_ckpt.admin.listing import identity
+from mithril_ckpt.admin.sources import vacant_root
 from mithril_ckpt.cli import output
 from mithril_ckpt.cli.arguments import (
+    EpochOption,
     JsonOption,
     LocalDirs,
     RootArgument,
+    StepOption,
     StorageOptions,
     open_sources,
     parse_size,
+    parse_step,
     parse_storage_options,
 )
 from mithril_ckpt.cli.signals import stopping_cleanly
-from mithril_ckpt.cli.steps import EpochOption, StepOption, identity, parse_step
 from mithril_ckpt.convert.atomic_output import local_path
 from mithril_ckpt.convert.open_step import open_step
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
-from mithril_ckpt.options import DEFAULT_TIMEOUT_S
-from mithril_ckpt.tiers.root import Root
 
 
 class Format(StrEnum):
@@ -117,19 +119,12 @@ def import_(
 ) -> None:
     """Start a new run from a safetensors, torch.save or DCP checkpoint."""
     origin, options = local_path(source, "SOURCE"), parse_storage_options(storage_option)
-    target = Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S)
-    # A claim is enough: its job may be training on other machines, and saving here would fence it.
-    if target.epochs() or target.committed() or target.started():
-        raise InvalidArgument(f"{target.where} already holds a run. Import into a new root.")
-    from mithril_ckpt.checkpointer import Checkpointer
-    from mithril_ckpt.convert.importing import read_foreign
+    target = vacant_root(root, options)
+    from mithril_ckpt.convert.importing import read_foreign, save_as_run
 
     with output.progress_bar("importing"):
         kind, state = read_foreign(origin, key=key, strip_prefix=strip_prefix, trust_pickle=trust_pickle)
-        # Someone is waiting at a terminal, so a root that keeps failing is reported soon.
-        with Checkpointer(target.where, slots=2, max_outage=30, storage_options=options) as ckpt:
-            ckpt.save(step, state)
-            nbytes = int(ckpt.stats()["bytes_saved"])
+        nbytes = save_as_run(state, target.where, step, options)
     keys = list(map(str, state))
     if as_json:
         return output.print_json(

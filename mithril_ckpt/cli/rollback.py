@@ -4,10 +4,18 @@ from typing import Annotated
 
 import typer
 
+from mithril_ckpt.admin.listing import identity
 from mithril_ckpt.admin.rollback import roll_back
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
-from mithril_ckpt.cli.steps import EpochOption, identity, parse_step
+from mithril_ckpt.cli.arguments import (
+    EpochOption,
+    JsonOption,
+    LocalDirs,
+    RootArgument,
+    StorageOptions,
+    open_sources,
+    parse_step,
+)
 from mithril_ckpt.restore.catalog import Catalog
 
 _STEPS_NAMED = 10

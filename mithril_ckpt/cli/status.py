@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
+from mithril_ckpt.admin.sources import machine_sources, require_run
 from mithril_ckpt.admin.wording import duration
 from mithril_ckpt.cli.arguments import (
     JsonOption,
     LocalDirs,
     RootArgument,
     StorageOptions,
-    open_sources,
-    require_run,
+    parse_storage_options,
 )
 from mithril_ckpt.cli.output import counted, print_json, print_table, say
 
@@ -31,7 +31,7 @@ def status(
     """Show each tier's newest step, and the work at risk if a process, a node or the cluster is lost now."""
     from mithril_ckpt.admin.status import survey
 
-    sources = open_sources(root, storage_option, local_dir, must_exist=False)
+    sources = machine_sources(root, parse_storage_options(storage_option), local_dir or (), must_exist=False)
     found = survey(sources.root, sources.local_dirs)
     if not found.agents:
         require_run(sources.root)

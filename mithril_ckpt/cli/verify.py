@@ -1,45 +1,23 @@
-"""`mithril verify`. Each tier is read on its own, so that a good copy cannot hide a bad one."""
+"""`mithril verify`."""
 
-import json
-from collections import defaultdict
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
-from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import typer
 
+from mithril_ckpt.admin.verify import verify_run
 from mithril_ckpt.cli import output
-from mithril_ckpt.cli.arguments import JsonOption, LocalDirs, RootArgument, StorageOptions, open_sources
-from mithril_ckpt.cli.steps import EpochOption, identity, node_tiers, parse_step
-from mithril_ckpt.errors import Damaged, StorageError
-from mithril_ckpt.format import paths, records
-from mithril_ckpt.format.manifest import decode_manifest
-from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
-from mithril_ckpt.format.records import Claim, Commit, Run
+from mithril_ckpt.cli.arguments import (
+    EpochOption,
+    JsonOption,
+    LocalDirs,
+    RootArgument,
+    StorageOptions,
+    open_sources,
+    parse_step,
+)
 from mithril_ckpt.restore.catalog import Catalog
-from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.tier import ReadableTier, check_window, checked_manifest
 
 _FAULTS_SHOWN = 5
-
-
-@dataclass
-class _Copy:
-    """What one tier holds of one snapshot."""
-
-    name: str
-    tier: ReadableTier
-    snapshot: SnapshotId
-    committed: bool = False
-    receipts: list[Receipt] = field(default_factory=list)
-    faults: list[str] = field(default_factory=list)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(receipt.geometry.image_bytes for receipt in self.receipts)
 
 
 def verify(
@@ -54,23 +32,8 @@ def verify(
 ) -> None:
     """Check every checksum of every copy within reach. Exits with 1 if anything is damaged."""
     catalog = Catalog.survey(open_sources(root, storage_option, local_dir))
-    run, wanted = catalog.run or "", None
-    if (step, epoch) != (None, None):
-        wanted = set(catalog.candidates(parse_step(step), epoch))
-        if step is None:
-            wanted = {snapshot for snapshot in catalog.snapshots() if snapshot.epoch == epoch}
-    faults = _check_run_records(catalog.root, run)
-    copies: list[_Copy] = []
-    for name, tier in [*node_tiers(catalog.sources, run), ("remote", catalog.root)]:
-        with _noting(faults):
-            copies += _copies(name, tier, run, wanted)
-            if isinstance(tier, DurableTier):
-                _check_groups(tier, run, faults)
-    total_bytes = sum(copy.nbytes for copy in copies)
     with output.progress_bar("verifying") as advance:
-        for copy in copies:
-            _check_pieces(copy, lambda nbytes: advance(nbytes, total_bytes))
-    results = [_result(copy) for copy in sorted(copies, key=lambda copy: copy.snapshot)]
+        results, faults = verify_run(catalog, parse_step(step), epoch, advance)
     intact = not faults and all(result["status"] != "damaged" for result in results)
     if as_json:
         output.print_json({"ok": intact, "copies": results, "record_faults": faults})
@@ -78,164 +41,6 @@ def verify(
         _print(results, faults)
     if not intact:
         raise typer.Exit(1)
-
-
-@contextmanager
-def _noting(faults: list[str]) -> Iterator[None]:
-    """One fault must not end the search for others. What cannot be read is not known to be good."""
-    try:
-        yield
-    except (Damaged, StorageError) as error:
-        faults.append(str(error))
-
-
-def _check_run_records(root: Root, run: str) -> list[str]:
-    faults: list[str] = []
-    stored = root.committed()
-    epochs = root.epochs()
-    for epoch in sorted({*epochs, *(snapshot.epoch for snapshot in stored)}):
-        with _noting(faults):
-            claim = root.record(paths.claim(epoch), Claim)
-            if claim is None or (claim.run, claim.epoch) != (run, epoch):
-                raise Damaged(f"{root.where}/{paths.claim(epoch)} is missing, or is another claim")
-            _check_node(root, paths.claim(epoch), records.EMPTY_GROUP)
-    for name in root.names(paths.PINS, paths.parse_pin):
-        with _noting(faults):
-            snapshot = root.pinned(name)
-            _check_node(root, paths.pin(name), records.EMPTY_GROUP, required=False)
-            if snapshot and snapshot not in stored and snapshot not in root.started():
-                raise Damaged(f"the pin {name!r} names {snapshot}, which is not in {root.where}")
-    return faults
-
-
-def _check_groups(tier: DurableTier, run: str, faults: list[str]) -> None:
-    with _noting(faults):
-        if tier.record(paths.NODE, Run) not in (None, Run(run)):
-            raise Damaged(f"{tier.where}/{paths.NODE} names another run")
-        _check_node(tier, paths.NODE, records.EMPTY_GROUP, required=False)
-    for group in paths.GROUPS:
-        with _noting(faults):
-            _check_node(tier, f"{group}/{paths.NODE}", records.EMPTY_GROUP, required=False)
-
-
-def _check_node(tier: DurableTier, key: str, expected: bytes, *, required: bool = True) -> None:
-    """The part of a zarr.json that is outside our checksum, which only other Zarr readers use."""
-    try:
-        found = json.loads(tier.store.get(key, records.MAX_RECORD_BYTES))
-    except FileNotFoundError:
-        if required:
-            raise Damaged(f"{tier.where}/{key} is missing") from None
-        return
-    except (ValueError, RecursionError):
-        found = None
-    due = {name: value for name, value in json.loads(expected).items() if name != "attributes"}
-    if not isinstance(found, dict) or any(found.get(name) != value for name, value in due.items()):
-        raise Damaged(f"{tier.where}/{key} is damaged: it is not the Zarr metadata that was written")
-
-
-def _copies(name: str, tier: ReadableTier, run: str, wanted: set[SnapshotId] | None) -> list[_Copy]:
-    if isinstance(tier, DurableTier):
-        committed = set(tier.committed())
-        snapshots = sorted(s for s in {*committed, *tier.started()} if wanted is None or s in wanted)
-        copies = [_Copy(name, tier, snapshot, snapshot in committed) for snapshot in snapshots]
-        for copy in copies:
-            with _noting(copy.faults):
-                _check_records(copy, tier, run)
-        return [copy for copy in copies if copy.receipts or copy.faults]
-    held = defaultdict(list)
-    for receipt in tier.holdings(run).receipts:
-        if wanted is None or receipt.snapshot in wanted:
-            held[receipt.snapshot].append(receipt)
-    return [_Copy(name, tier, snapshot, receipts=receipts) for snapshot, receipts in held.items()]
-
-
-def _check_records(copy: _Copy, tier: DurableTier, run: str) -> None:
-    """Fills in the receipts: those that the commit record promises, and any others beside an image."""
-    snapshot, folder = copy.snapshot, paths.snapshot_folder(copy.snapshot)
-    promised: dict[int, Receipt] = {}
-    with _noting(copy.faults):
-        if copy.committed:
-            key = paths.commit(snapshot)
-            commit = tier.record(key, Commit)
-            listed = commit.receipts if commit else []
-            if {(r.run, r.snapshot) for r in listed} != {(run, snapshot)} or (
-                copy.name == "remote" and not whole(listed)
-            ):
-                raise Damaged(f"{tier.where}/{key} is not the commit record of {snapshot}")
-            promised = {receipt.rank: receipt for receipt in listed}
-            _check_node(tier, key, records.EMPTY_GROUP)
-            _check_node(tier, f"{folder}/{paths.NODE}", records.EMPTY_GROUP)
-
-    def receipt_of(rank: int) -> Receipt | None:
-        key, receipt = f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}", promised.get(rank)
-        with _noting(copy.faults):
-            found = tier.record(key, Receipt)
-            misplaced = found and (found.run, found.snapshot, found.rank) != (run, snapshot, rank)
-            if misplaced or (found and receipt and found != receipt):
-                raise Damaged(f"{tier.where}/{key} is the record of another piece")
-            if receipt := receipt or found:
-                _check_node(tier, key, records.encode_array(receipt))
-        return receipt
-
-    present = (rank for rank in map(paths.parse_rank, tier.store.children(folder)) if rank is not None)
-    with ThreadPoolExecutor(tier.lanes) as pool:
-        copy.receipts = list(filter(None, pool.map(receipt_of, sorted({*promised, *present}))))
-
-
-def _check_pieces(copy: _Copy, advance: Callable[[int], None]) -> None:
-    for receipt in copy.receipts:
-        with _noting(copy.faults):
-            copy.faults += _piece_faults(copy.tier, receipt, advance)
-
-
-def _piece_faults(tier: ReadableTier, receipt: Receipt, advance: Callable[[int], None]) -> list[str]:
-    chunk_bytes = receipt.geometry.chunk_bytes
-    with closing(tier.open(receipt)) as reader, ThreadPoolExecutor(tier.lanes) as pool:
-        crcs = decode_manifest(checked_manifest(reader.manifest(), receipt, tier.where)).crcs
-
-        def chunk_faults(start: int) -> list[str]:
-            faults: list[str] = []
-            with _noting(faults):
-                for window in reader.stream(start, start + chunk_bytes):
-                    check_window(window, start, crcs, receipt, tier.where)
-                    start += len(window)
-            advance(chunk_bytes)
-            return faults
-
-        try:
-            starts = range(0, receipt.geometry.image_bytes, chunk_bytes)
-            return [fault for faults in pool.map(chunk_faults, starts) for fault in faults]
-        finally:
-            pool.shutdown(cancel_futures=True)
-
-
-def _is_gone(copy: _Copy) -> bool:
-    """Whether a live run dropped the copy while it was being read. Retention deletes the records first."""
-    tier = copy.tier
-    if not isinstance(tier, DurableTier):
-        return not set(copy.receipts) <= set(tier.holdings(copy.receipts[0].run).receipts)
-    if copy.committed:
-        return copy.snapshot not in tier.committed()
-    keys = set(tier.store.walk(paths.snapshot_folder(copy.snapshot)))
-    due = {f"{paths.piece_folder(copy.snapshot, receipt.rank)}/{paths.NODE}" for receipt in copy.receipts}
-    return not keys or not due <= keys
-
-
-def _result(copy: _Copy) -> dict[str, Any]:
-    gone = False
-    if copy.faults:
-        with _noting(copy.faults):
-            gone = _is_gone(copy)
-    return {
-        **identity(copy.snapshot),
-        "tier": copy.name,
-        "where": copy.tier.where,
-        "pieces": len(copy.receipts),
-        "ranks": copy.receipts[0].world if copy.receipts else None,
-        "bytes": copy.nbytes,
-        "status": "gone" if gone else "damaged" if copy.faults else "ok",
-        "faults": [] if gone else copy.faults,
-    }
 
 
 def _print(results: list[dict[str, Any]], record_faults: list[str]) -> None:

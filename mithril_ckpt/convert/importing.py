@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.per_rank import NOTE, marked, paths_in
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, UnsupportedState, warn
@@ -58,6 +59,14 @@ def read_foreign(
     for path in private:
         content = marked(content, path)
     return kind, dict(_canonical(content if key is None else {key: content}, strip_prefix))
+
+
+def save_as_run(state: dict[Any, Any], root: str, step: int, options: Mapping[str, Any]) -> int:
+    """Returns the bytes saved."""
+    # Someone is waiting at a terminal, so a root that keeps failing is reported soon.
+    with Checkpointer(root, slots=2, max_outage=30, storage_options=options) as ckpt:
+        ckpt.save(step, state)
+        return int(ckpt.stats()["bytes_saved"])
 
 
 def _read(source: Path, trust_pickle: bool) -> _Read:

@@ -2,7 +2,7 @@ import threading
 from types import SimpleNamespace
 
 import mithril_ckpt as mc
-from mithril_ckpt.cli import gc
+from mithril_ckpt.admin import gc
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.store import temporary_key
 from mithril_ckpt.tiers.root import Root
@@ -97,7 +97,7 @@ def test_a_live_run_on_another_machine_is_unharmed(tmp_path, monkeypatch):
     root, failures, finished = tmp_path / "run", [], threading.Event()
     with mc.Checkpointer(root, keep=None) as ckpt:
         ckpt.save(1, state_at(1)).wait("remote")
-        monkeypatch.setattr("mithril_ckpt.cli.arguments.agents", list)
+        monkeypatch.setattr("mithril_ckpt.admin.sources.agents", list)
 
         def train():
             try:

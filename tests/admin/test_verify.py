@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.cli import verify
+from mithril_ckpt.admin import verify
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import local_agents

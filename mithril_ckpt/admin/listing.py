@@ -1,0 +1,115 @@
+"""What `mithril ls` and `mithril inspect` show, as plain data. No torch."""
+
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from math import prod
+from typing import Any
+
+from mithril_ckpt.admin.sources import node_tiers
+from mithril_ckpt.convert.contents import Contents, is_under, is_under_any
+from mithril_ckpt.convert.open_step import OpenStep, name_of, nbytes_of
+from mithril_ckpt.errors import Damaged, warn
+from mithril_ckpt.format import paths
+from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.format.tree import SEQUENCES, Node, tag_of
+from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.restore.saved_state import SavedTensor
+from mithril_ckpt.tiers.root import Root
+
+
+def identity(snapshot: SnapshotId) -> dict[str, int]:
+    return {"step": snapshot.step, "epoch": snapshot.epoch, "generation": snapshot.generation}
+
+
+def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
+    pins, line = _pins(catalog.root), set(catalog.restorable())
+    snapshots = {*catalog.snapshots(), *pins}
+    if show_all and catalog.run:
+        snapshots.update(catalog.root.started())
+        for _, tier in node_tiers(catalog.sources, catalog.run):
+            snapshots.update(receipt.snapshot for receipt in tier.holdings(catalog.run).receipts)
+
+    def describe(snapshot: SnapshotId) -> dict[str, Any]:
+        try:
+            receipts = catalog.choose(snapshot).receipts
+            status = "ok" if snapshot in line else "superseded"
+        except Damaged:
+            # Retention may have deleted it since the survey.
+            lost = snapshot in catalog.committed and snapshot in catalog.root.committed()
+            receipts, status = [], "damaged" if lost else "partial"
+        return {
+            **identity(snapshot),
+            "status": status,
+            "tiers": list(catalog.tiers(snapshot)),
+            "ranks": len(receipts) or None,
+            "bytes": sum(r.geometry.image_bytes + r.manifest_bytes for r in receipts) or None,
+            "pins": pins.get(snapshot, []),
+        }
+
+    with ThreadPoolExecutor(catalog.root.lanes) as pool:
+        described = list(pool.map(describe, sorted(snapshots)))
+    return [step for step in described if show_all or step["status"] != "partial" or step["pins"]]
+
+
+def _pins(root: Root) -> dict[SnapshotId, list[str]]:
+    """A damaged pin must not hide the steps."""
+    pins = defaultdict(list)
+    for name in sorted(root.names(paths.PINS, paths.parse_pin)):
+        try:
+            if snapshot := root.pinned(name):
+                pins[snapshot].append(name)
+        except Damaged as error:
+            warn(str(error))
+    return pins
+
+
+def describe_step(opened: OpenStep, key: str | None) -> dict[str, Any]:
+    prefix = () if key is None else opened.resolve(key)
+    contents = Contents(opened.saved, prefix)
+    chosen, split = (
+        [tensor for tensor in opened.tensors if is_under(tensor.path, prefix)],
+        contents.split(),
+    )
+    tensors = [_describe(opened, tensor, is_under_any(tensor.path, split)) for tensor in chosen]
+    values = [{"name": name_of(leaf.path), **_value(leaf.node)} for leaf in contents.leaves()]
+    objects = [
+        {"name": name_of(path), "kind": tag, "class": name}
+        for path, (tag, name) in contents.classes().items()
+    ]
+    distinct = {tensor.alias_of or tensor.path: tensor for tensor in chosen}.values()
+    elements, nbytes = sum(prod(t.shape) for t in distinct), sum(map(nbytes_of, distinct))
+    whole = {"tiers": opened.tiers, "ranks": opened.saved.world, "elements": elements, "bytes": nbytes}
+    parts = {"tensors": tensors, "values": values, "objects": objects}
+    return {**identity(opened.snapshot), **whole, **parts}
+
+
+def _describe(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> dict[str, Any]:
+    saved = opened.saved
+    rank = next(rank for rank in saved.representatives if tensor.path in saved.manifest(rank).index)
+    spread = saved.spread(rank, saved.stored(rank, saved.entry(rank, tensor.path)))
+    if is_split:
+        stored = "one shard"
+    elif spread and spread.size > 1:
+        stored = "sharded" if spread.holders < spread.size else "replicated"
+    else:
+        stored = "per rank" if saved.world > 1 else "whole"
+    return {
+        "name": name_of(tensor.path),
+        "dtype": tensor.dtype,
+        "shape": list(tensor.shape),
+        "bytes": nbytes_of(tensor),
+        "stored": stored,
+        "tied_to": tensor.alias_of and name_of(tensor.alias_of),
+    }
+
+
+def _value(node: Node) -> dict[str, Any]:
+    """What JSON can hold has a `value`. Anything else has its `kind`, and a `text` if it is stored as one."""
+    tag = tag_of(node)
+    if not tag or tag in SEQUENCES:
+        return {"value": node[1] if tag else node}
+    if tag == "enum" and len(node) > 2:
+        return {"kind": tag, "text": f"{str(node[1]).rpartition(':')[2]}.{node[2]}"}
+    if tag in ("date", "dtype", "path") and len(node) > 1 and type(node[1]) is str:
+        return {"kind": tag, "text": node[1]}
+    return {"kind": tag}

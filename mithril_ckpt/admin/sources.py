@@ -1,0 +1,84 @@
+"""The places that a command reads a run from. No torch."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mithril_ckpt.errors import InvalidArgument, StepNotFound
+from mithril_ckpt.format import paths
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S
+from mithril_ckpt.restore.sources import Holder, Sources
+from mithril_ckpt.storage.locations import local_folder
+from mithril_ckpt.tiers.memory import MemoryTier
+from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.tiers.tier import ReadableTier
+from mithril_ckpt.wire.local_agents import Address, agents, node_name
+from mithril_ckpt.wire.messages import TierName
+
+
+@dataclass(frozen=True)
+class _MachineSources(Sources):
+    """A machine has several agents for one run when MITHRIL_NODE splits it into nodes."""
+
+    agents: Mapping[str, Address] = field(default_factory=dict)
+
+    def holders(self) -> list[Holder]:
+        return [*(("memory", node) for node in self.agents), ("local", self.node)]
+
+    def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, ReadableTier]]:
+        if holder[0] == "local":
+            return super().tiers(holder, run)
+        tier = MemoryTier(self.agents[holder[1]].connect)
+        tier.where = f"the memory of node {holder[1]}"
+        return [("memory", tier)]
+
+
+def machine_sources(
+    root: str, options: Mapping[str, Any], local_dirs: Sequence[str], *, must_exist: bool = True
+) -> Sources:
+    """The root, the given local folders, and the memory and local folders of this machine's agents for it.
+
+    It starts no agent and claims nothing. Unless `must_exist` is false, a root with no run in it is an error.
+    """
+    store = Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S)
+    folders = [_local_dir(given) for given in local_dirs]
+    if must_exist:
+        require_run(store)
+    running = [agent for agent in agents() if agent.root == store.where]
+    folders += [folder for agent in running for folder in agent.local_dirs]
+    addresses = {agent.node: Address.of(agent.root, agent.node) for agent in running}
+    return _MachineSources(store, node_name(), local_dirs=list(dict.fromkeys(folders)), agents=addresses)
+
+
+def _local_dir(given: str) -> str:
+    folder = local_folder(given, "--local-dir") if given.strip() else ""
+    if not os.path.isdir(folder):
+        raise InvalidArgument(f"--local-dir {given} is not a folder on this machine")
+    return folder
+
+
+def require_run(root: Root) -> None:
+    where = root.where
+    if where.startswith("/") and not os.path.isdir(where):
+        fault = "is a file, not a run's folder" if os.path.exists(where) else "does not exist"
+        raise StepNotFound(f"{where} {fault}. Give the root that the Checkpointer was given.")
+    if not root.epochs() and not root.committed():
+        names = [name for name in root.store.children("") if name not in (paths.NODE, *paths.GROUPS)]
+        holds = (
+            f"it holds {', '.join(names[:5])}{', ...' * (len(names) > 5)}" if names else "nothing is there"
+        )
+        raise StepNotFound(f"{where} is not a run: {holds}. Give the root that the Checkpointer was given.")
+
+
+def node_tiers(sources: Sources, run: str) -> list[tuple[TierName, ReadableTier]]:
+    """Every memory and local tier within reach, cheapest first."""
+    return [pair for holder in sources.holders() for pair in sources.tiers(holder, run)]
+
+
+def vacant_root(root: str, options: Mapping[str, Any]) -> Root:
+    target = Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S)
+    # A claim is enough: its job may be training on other machines, and saving here would fence it.
+    if target.epochs() or target.committed() or target.started():
+        raise InvalidArgument(f"{target.where} already holds a run. Import into a new root.")
+    return target

@@ -1,0 +1,113 @@
+"""The part of `mithril demo` that kills a trainer, and then its node."""
+
+import json
+import os
+import shutil
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mithril_ckpt.demo import replicas
+from mithril_ckpt.errors import CheckpointError
+
+_STEPS, _KILLED_AT = 30, 17
+Events = list[dict[str, Any]]
+
+
+def show_all() -> bool:
+    with tempfile.TemporaryDirectory(prefix="mithril-demo-") as name:
+        folder = Path(name).resolve()
+        try:
+            return _show_restarts(folder) & replicas.show(folder)
+        finally:
+            _kill_agents(folder)
+
+
+def _show_restarts(folder: Path) -> bool:
+    print(f"1. Train {_STEPS} steps with no checkpoints, for reference.", flush=True)
+    reference = _train(None)
+    losses, finished = _one(reference, "losses"), _one(reference, "finished")
+    print(f"   {finished['parameters']:,} parameters; loss {losses['first']:.2f} -> {losses['last']:.2f}")
+    print(f"   SHA-256 of weights and optimizer state: {finished['digest'][:16]}\n")
+
+    print("2. Save every step, SIGKILL the trainer, and resume.", flush=True)
+    _show_saves(_train(folder / "crash", kill_at=_KILLED_AT))
+    from_memory = _show_resume(_train(folder / "crash"), finished["digest"], "memory")
+
+    print("3. The same, but the node is lost: its agent is killed and its local folder deleted.", flush=True)
+    _show_saves(_train(folder / "loss", kill_at=_KILLED_AT, with_agent=True))
+    shutil.rmtree(folder / "loss" / "local")
+    return _show_resume(_train(folder / "loss"), finished["digest"], "remote") and from_memory
+
+
+def _train(folder: Path | None, kill_at: int = 0, with_agent: bool = False) -> Events:
+    places = [str(folder / "root"), str(folder / "local")] if folder else ["", ""]
+    command = [sys.executable, "-m", "mithril_ckpt.demo.trainer", *places, str(_STEPS), str(kill_at)]
+    environment = {**os.environ, "MITHRIL_LINGER": "120"}  # The memory must last until the resume.
+    events: Events = []
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as trainer:
+        assert trainer.stdout
+        try:
+            for line in trainer.stdout:
+                events.append(json.loads(line))
+                if events[-1]["event"] == "paused":
+                    break
+            else:
+                trainer.wait()
+            if folder and with_agent:
+                # Frozen first, or it would start another agent; and killed last, or the agent would flush.
+                trainer.send_signal(signal.SIGSTOP)
+                os.waitpid(trainer.pid, os.WUNTRACED)
+                _kill_agents(folder)
+        finally:
+            trainer.kill()
+    if trainer.returncode != (-signal.SIGKILL if kill_at else 0):
+        raise CheckpointError(
+            f"the demo's trainer exited with status {trainer.returncode}; its error is above"
+        )
+    return events
+
+
+def _kill_agents(folder: Path) -> None:
+    from mithril_ckpt.wire.agent_listener import Listener
+    from mithril_ckpt.wire.local_agents import Address, agents
+
+    for agent in agents():
+        if Path(agent.root).is_relative_to(folder):
+            with suppress(ProcessLookupError):
+                os.kill(agent.pid, signal.SIGKILL)
+            address = Address.of(agent.root, agent.node)
+            while not (listener := Listener.take(address)):  # Its lock is free once it is gone.
+                time.sleep(0.01)
+            listener.vacate()
+            listener.close()
+
+
+def _one(events: Events, name: str) -> dict[str, Any]:
+    return next(event for event in events if event["event"] == name)
+
+
+def _show_saves(events: Events) -> None:
+    first, *saves = (event for event in events if event["event"] == "saved")
+    stall_ms, step_ms = (
+        1000 * statistics.median(save[key] for save in saves) for key in ("save_s", "step_s")
+    )
+    print(
+        f"   save stalls a {step_ms:.0f} ms step by {stall_ms:.1f} ms "
+        f"(median; first save {1000 * first['save_s']:.0f} ms)"
+    )
+    print(f"   killed after step {saves[-1]['step']}", flush=True)
+
+
+def _show_resume(events: Events, digest: str, expected_tier: str) -> bool:
+    restored, ended = _one(events, "restored"), _one(events, "finished")["digest"]
+    sources = ", ".join(f"{nbytes / 1e6:.1f} MB from {tier}" for tier, nbytes in restored["tiers"].items())
+    print(f"   restored step {restored['step']} in {1000 * restored['seconds']:.0f} ms: {sources}")
+    print(f"   ends with {ended[:16]}: {'bit-identical' if ended == digest else 'DIFFERENT'}\n", flush=True)
+    return bool(ended == digest) and set(restored["tiers"]) == {expected_tier}
