@@ -6,24 +6,7 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.cli import (
-    agents,
-    bench,
-    convert,
-    demo,
-    doctor,
-    gc,
-    inspect,
-    ls,
-    pins,
-    plan,
-    report,
-    rollback,
-    run,
-    status,
-    store,
-    verify,
-)
+from mithril_ckpt.cli import agents, bench, convert, demo, health, maintenance, plan, reading, replicas
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 
 app = typer.Typer(
@@ -53,21 +36,21 @@ def _options(
 
 
 app.command()(demo.demo)
-app.command()(doctor.doctor)
-app.command()(status.status)
-app.command()(report.report)
-app.command()(ls.ls)
-app.command()(inspect.inspect)
-app.command()(verify.verify)
-app.command()(pins.pin)
-app.command()(pins.unpin)
-app.command()(pins.flush)
-app.command()(rollback.rollback)
-app.command()(gc.gc)
+app.command()(health.doctor)
+app.command()(health.status)
+app.command()(health.report)
+app.command()(reading.ls)
+app.command()(reading.inspect)
+app.command()(reading.verify)
+app.command()(maintenance.pin)
+app.command()(maintenance.unpin)
+app.command()(maintenance.flush)
+app.command()(maintenance.rollback)
+app.command()(maintenance.gc)
 app.command()(convert.export)
 app.command("import")(convert.import_)
-app.command(context_settings=run.SETTINGS)(run.run)
-app.command()(store.store)
+app.command(context_settings=replicas.RUN_SETTINGS)(replicas.run)
+app.command()(replicas.store)
 app.command()(agents.agents)
 app.command()(agents.agent)
 app.command()(agents.wait)

@@ -1,4 +1,4 @@
-"""`mithril run`: a replica group on this machine."""
+"""`mithril run` and `store`: the processes around a replica group."""
 
 import logging
 import signal
@@ -11,7 +11,7 @@ import typer
 from mithril_ckpt.wire.descriptor_limit import raise_descriptor_limit
 
 # Everything after the script's name is the script's, even what looks like one of our options.
-SETTINGS = {"allow_interspersed_args": False}
+RUN_SETTINGS = {"allow_interspersed_args": False}
 
 
 def run(
@@ -38,3 +38,23 @@ def run(
             signal.signal(number, lambda *_: launcher.stop())
     signal.signal(signal.SIGUSR1, lambda *_: launcher.preempt())
     raise typer.Exit(launcher.run())
+
+
+def store(
+    host: Annotated[
+        str, typer.Option(help="The address to listen on; replicas must reach it.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="The port; 0 picks a free one.")] = 29600,
+) -> None:
+    """Serve the store of one replica group until interrupted.
+
+    It has no authentication, like torchrun's, so keep it on a network that only the job can reach.
+    """
+    endings = {signal.SIGINT, signal.SIGTERM}
+    signal.pthread_sigmask(signal.SIG_BLOCK, endings)  # Before any thread starts, so that all inherit it.
+    from mithril_ckpt.recovery.store import address_of, serve
+
+    raise_descriptor_limit()  # Each rank holds four connections.
+    server = serve(host, port)
+    print(f"MITHRIL_STORE={address_of(server)}", flush=True)
+    signal.sigwait(endings)

@@ -1,0 +1,182 @@
+"""`mithril doctor`, `status` and `report`: how a machine and a run are doing."""
+
+import time
+from collections import Counter
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from mithril_ckpt.admin.sources import machine_sources, require_run
+from mithril_ckpt.admin.wording import LABELS, duration, moment
+from mithril_ckpt.cli.arguments import (
+    JsonOption,
+    LocalDirs,
+    RootArgument,
+    StorageOptions,
+    open_sources,
+    parse_storage_options,
+)
+from mithril_ckpt.cli.output import counted, print_json, print_table, say
+from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.storage.locations import canonical
+
+if TYPE_CHECKING:
+    from mithril_ckpt.admin.status import RunStatus
+_LOSSES = {"process": "a process", "node": "a node", "cluster": "the cluster"}
+if TYPE_CHECKING:
+    from mithril_ckpt.admin.goodput import Account
+_INTERRUPTIONS_SHOWN = 20
+
+
+def doctor(
+    root: Annotated[str | None, typer.Argument(metavar="[ROOT]", help="A folder or URL to try.")] = None,
+    local_dir: Annotated[str | None, typer.Option(metavar="FOLDER", help="A local_dir to try.")] = None,
+    storage_option: StorageOptions = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Check this machine's copy paths and memory, and a root. Exits with 1 on a real problem."""
+    from mithril_ckpt.admin.doctor import check_machine, check_storage
+
+    options = parse_storage_options(storage_option)
+    if local_dir is not None and not (local_dir.strip() and canonical(local_dir).startswith("/")):
+        raise InvalidArgument("--local-dir must be a folder on this machine")
+    storage = [] if root is None else check_storage("root", root, options)
+    storage += [] if local_dir is None else check_storage("local_dir", local_dir)
+    findings = check_machine() + storage
+    healthy = all(finding.verdict != "problem" for finding in findings)
+    if as_json:
+        print_json({"healthy": healthy, "findings": [asdict(each) for each in findings]})
+    else:
+        print_table(("check", "verdict", "detail"), map(astuple, findings))
+    raise typer.Exit(0 if healthy else 1)
+
+
+def status(
+    root: RootArgument,
+    local_dir: LocalDirs = None,
+    storage_option: StorageOptions = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each tier's newest step, and the work at risk if a process, a node or the cluster is lost now."""
+    from mithril_ckpt.admin.status import survey
+
+    sources = machine_sources(root, parse_storage_options(storage_option), local_dir or (), must_exist=False)
+    found = survey(sources.root, sources.local_dirs)
+    if not found.agents:
+        require_run(sources.root)
+    if as_json:
+        print_json(msgspec.to_builtins(found))
+    else:
+        _show_status(found)
+
+
+def _show_status(found: "RunStatus") -> None:
+    at = "" if found.step is None else f" at step {found.step:,}"
+    state = "in an unknown state" if found.state == "unknown" else found.state
+    say(f"{found.root}: {state}{at}" + (f" ({found.detail})" if found.detail else ""))
+    tiers = [
+        (
+            name,
+            "none" if tier.step is None else f"{tier.step:,}",
+            "-" if tier.step is None else "unknown" if tier.age_s is None else duration(tier.age_s),
+            "-" if tier.backlog_steps is None else counted(tier.backlog_steps, "step"),
+            tier.source,
+        )
+        for name, tier in found.tiers.items()
+    ]
+    risks = [
+        (
+            _LOSSES[loss],
+            "the beginning" if risk.step is None else f"step {risk.step:,} ({risk.tier})",
+            counted(risk.steps, "step") + (f", {duration(risk.seconds)}" if risk.seconds else ""),
+        )
+        for loss, risk in found.at_risk.items()
+    ]
+    print()
+    print_table(("tier", "newest step", "age", "backlog", "seen in"), tiers)
+    print()
+    print_table(("losing", "goes back to", "work at risk"), risks)
+    print()
+    if error := found.last_error:
+        ago = duration(max(0.0, time.time() - error.at_s))
+        when = f"failing for {ago}" if error.ongoing else f"{ago} ago"
+        say(f"Last error ({error.tier}, node {error.node}, {when}): {error.message}")
+    else:
+        say("Last error: none")
+    for line in found.unseen:
+        say(f"Not seen: {line}")
+
+
+def report(
+    root: RootArgument,
+    svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the timeline here.")] = None,
+    storage_option: StorageOptions = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show a run's goodput, its interruptions, and where the lost time went."""
+    from mithril_ckpt.admin.evidence import gather
+    from mithril_ckpt.admin.goodput import account
+    from mithril_ckpt.admin.timeline import draw
+
+    store = open_sources(root, storage_option).root
+    evidence = gather(store)
+    found = account(evidence.pages, evidence.now_s)
+    if found is None:
+        raise CheckpointError(
+            f"{store.where} has no event log to report on. {' '.join(evidence.gaps)} "
+            "Jobs keep one unless MITHRIL_LOG_INTERVAL is 0."
+        )
+    if svg:
+        try:
+            svg.expanduser().write_text(draw(found, store.where), encoding="utf-8")
+        except OSError as error:
+            raise InvalidArgument(f"cannot write --svg {svg}: {error.strerror}. Name another file.") from None
+    if as_json:
+        names = ("running", "start_s", "end_s", "wall_s", "goodput", "mtbi_s", "seconds", "replayed_steps")
+        fields = {"root": store.where, **{name: getattr(found, name) for name in names}}
+        lists = {name: [asdict(each) for each in getattr(found, name)] for name in ("interruptions", "spans")}
+        print_json(fields | lists | {"unseen": evidence.gaps})
+    else:
+        _show_goodput(found, store.where, evidence.gaps, svg)
+
+
+def _show_goodput(found: "Account", where: str, gaps: list[str], svg: Path | None) -> None:
+    from mithril_ckpt.admin.timeline import headline
+
+    say(f"{where}: {moment(found.start_s)} to {moment(found.end_s)} UTC{', running' * found.running}")
+    say(headline(found))
+    times = [
+        (
+            label,
+            duration(found.seconds[name]),
+            f"{found.seconds[name] / found.wall_s:.1%}" if name != "paused" and found.wall_s > 0 else "-",
+        )
+        for name, label in LABELS.items()
+        if found.seconds[name] or name not in ("paused", "replica_recovery", "absent_replicas")
+    ]
+    print()
+    print_table(("spent on", "time", "share"), times)
+    print()
+    if found.interruptions:
+        rows = [
+            (
+                moment(each.at_s),
+                each.cause,
+                *("-" if step is None else f"{step:,}" for step in (each.step, each.resumed_step)),
+                duration(each.lost_s),
+                each.detail,
+            )
+            for each in found.interruptions[-_INTERRUPTIONS_SHOWN:]
+        ]
+        print_table(("when (UTC)", "cause", "last save", "resumed from", "lost", "detail"), rows)
+        print()
+    if len(found.interruptions) > _INTERRUPTIONS_SHOWN:
+        causes = Counter(each.cause for each in found.interruptions).most_common()
+        counts = ", ".join(f"{cause} {count:,}" for cause, count in causes)
+        say(f"Those are the last {_INTERRUPTIONS_SHOWN}; --json has all. By cause: {counts}.")
+    for gap in gaps:
+        say(f"Not seen: {gap}")
+    say(f"The timeline is in {svg}." if svg else "Add --svg FILE for a timeline.")
