@@ -16,10 +16,9 @@ from mithril_ckpt.format.events import Trouble
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.memory import SlotReader
 from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.shared_memory import Region, require_memory
-from mithril_ckpt.tiers.tier import Reader
+from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.messages import DURABLE, JobHealth, JobSpec, Message, TierFault, TierName
 
 log = logging.getLogger("mithril_ckpt.agent")

@@ -25,6 +25,7 @@ from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, n
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, StorageError
 from mithril_ckpt.threads import background
+from mithril_ckpt.tiers.server import PieceServer
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.agent_listener import Listener
 from mithril_ckpt.wire.channel import Channel, ProtocolError
@@ -279,7 +280,7 @@ class _Daemon:
                 channel.close()
 
     def _serve(self, channel: Channel) -> None:
-        with closing(channel), closing(reads.OpenPiece(self._agent, channel)) as piece, suppress(OSError):
+        with closing(channel), closing(reads.piece_server(self._agent, channel)) as pieces, suppress(OSError):
             try:
                 if channel.is_local:
                     peer_process(channel.socket)
@@ -292,7 +293,7 @@ class _Daemon:
                     while True:
                         message = channel.receive()
                         try:
-                            self._answer(channel, piece, message)
+                            self._answer(channel, pieces, message)
                         except CheckpointError as error:
                             channel.send(m.Failure.of(error))
             except CheckpointError as error:
@@ -302,17 +303,11 @@ class _Daemon:
                     with self._agent.changed:
                         self._waiting.remove(channel)
 
-    def _answer(self, channel: Channel, piece: reads.OpenPiece, message: m.Message) -> None:
+    def _answer(self, channel: Channel, pieces: PieceServer, message: m.Message) -> None:
         agent = self._agent
         match message:
-            case m.Survey():
-                reads.survey(agent, channel, message)
-            case m.Open():
-                piece.open(message)
-            case m.ReadManifest():
-                piece.send_manifest()
-            case m.Read():
-                piece.send_span(message)
+            case m.Survey() | m.Open() | m.ReadManifest() | m.Read():
+                pieces.answer(message)
             case m.Attach() if channel.is_local:
                 with agent.changed:
                     self._visited, self._released = True, False

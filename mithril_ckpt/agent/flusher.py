@@ -11,7 +11,7 @@ from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import Damaged, Fenced
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.tier import Reader, Unreadable
+from mithril_ckpt.tiers.tier import Reader, Tier, Unreadable
 from mithril_ckpt.wire.messages import TierName
 
 _BACKLOG_SHARE_OF_FREE_DISK = 0.1
@@ -83,7 +83,7 @@ class Flusher:
             return False
         return True
 
-    def _copy(self, piece: Piece, target: DurableTier) -> None:
+    def _copy(self, piece: Piece, target: Tier) -> None:
         agent, receipt = self._agent, piece.receipt
         damage: Exception = Damaged(f"{receipt} is no longer on node {agent.node}")
         # What an earlier agent took out of its slot, it had put on the disk.
@@ -111,7 +111,7 @@ class Flusher:
             _READ_ATTEMPTS_IF_TRANSIENT if error.transient else _READ_ATTEMPTS
         )
 
-    def _put(self, piece: Piece, source: Reader, where: str, target: DurableTier) -> None:
+    def _put(self, piece: Piece, source: Reader, where: str, target: Tier) -> None:
         def progress(chunks: int) -> None:
             # Getting as far as the last attempt did is not progress, or a wait would never time out.
             if self._furthest[0] is not piece or chunks > self._furthest[1]:

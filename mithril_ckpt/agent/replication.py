@@ -1,7 +1,7 @@
 """Sends this node's pieces to its peers, and takes in theirs."""
 
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 from mithril_ckpt.agent.core import Agent, log
 from mithril_ckpt.agent.rules.placement import peers_of
@@ -10,14 +10,13 @@ from mithril_ckpt.agent.threads import background_when_possible
 from mithril_ckpt.agent.worker import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.peer import WINDOW_BYTES, Pacer, push, talking_to
+from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, PeerTier, receive_image
 from mithril_ckpt.tiers.shared_memory import Region, slot_bytes_for
-from mithril_ckpt.tiers.tier import check_window, checked_crcs
+from mithril_ckpt.tiers.tier import Unreachable, checked_crcs
+from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Ready, Repair
+from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Repair
 
-# Long enough for a peer to allocate its slots; a vanished node shows sooner, by keep-alive.
-_SILENCE_S = 120.0
 _OFFER_WAIT_S = 1.0
 _IDLE_CHECK_S = 0.2
 _ATTEMPTS = 3
@@ -34,8 +33,8 @@ def start_lanes(agent: Agent, job: JobSpec) -> None:
 
 class _Lane:
     def __init__(self, agent: Agent, job: JobSpec, rank: int, peer: Node, pacer: Pacer) -> None:
-        self._agent, self._job, self._rank, self._peer, self._pacer = agent, job, rank, peer, pacer
-        self._channel: Channel | None = None
+        self._agent, self._job, self._rank, self._peer = agent, job, rank, peer
+        self._tier = _peer_tier(peer, job.secret, pacer)
         self._rejections: dict[Piece, int] = {}
 
     def run(self) -> None:
@@ -43,7 +42,9 @@ class _Lane:
         while piece := self._next():
             failure: CheckpointError | None = None
             try:
-                self._send(piece)
+                if _copy(agent, piece, self._tier):
+                    with agent.change() as ledger:
+                        ledger.copied(piece, self._peer.name)
             except Timeout:
                 continue  # The peer is well, but has no room yet.
             except Damaged as error:
@@ -57,14 +58,13 @@ class _Lane:
                 failures = agent.report("peer", activity, failure) if agent.job is self._job else 0
             if failures:
                 back_off(failures)
-        if self._channel:
-            self._channel.close()
+        self._tier.close()
 
     def _next(self) -> Piece | None:
         agent = self._agent
         with agent.changed:
             while agent.job is self._job and not agent.successor:
-                if self._channel and self._channel.readable():
+                if self._tier.has_hung_up():
                     self._hang_up()
                 if piece := agent.ledger.next_copy(self._rank, self._peer.name):
                     return piece
@@ -73,20 +73,10 @@ class _Lane:
 
     def _hang_up(self) -> None:
         """The peer's agent may have died with our copies, so offer them all again."""
-        if self._channel:
-            self._channel.close()
-            self._channel = None
+        self._tier.close()
         with self._agent.changed:
             if self._agent.job is self._job:
                 self._agent.ledger.doubt_copies(self._rank, self._peer.name)
-
-    def _send(self, piece: Piece) -> None:
-        agent = self._agent
-        with talking_to(f"the agent of node {self._peer.name}"):
-            self._channel = self._channel or Channel.dial(self._peer, self._job.secret, _SILENCE_S)
-            if _offer(agent, self._channel, piece, self._pacer, repair=False):
-                with agent.change() as ledger:
-                    ledger.copied(piece, self._peer.name)
 
     def _rejected(self, piece: Piece, error: Damaged) -> None:
         """Once may be the wire; again and again is the slot."""
@@ -96,13 +86,19 @@ class _Lane:
                 ledger.lose(piece, "peer", str(error))
 
 
-def _offer(agent: Agent, channel: Channel, piece: Piece, pacer: Pacer, *, repair: bool) -> bool:
+def _peer_tier(node: Node, secret: str, pacer: Pacer, *, repair: bool = False) -> PeerTier:
+    return PeerTier(node.name, partial(Channel.dial, node, secret, PUSH_TIMEOUT_S), pacer, repair=repair)
+
+
+def _copy(agent: Agent, piece: Piece, peer: PeerTier) -> bool:
+    """False if the piece has left its slot."""
+    peer.connect()
     with agent.changed:
         slot = agent.lease(piece)
     if slot is None:
         return False
     with closing(slot):
-        push(channel, Push(piece.receipt, slot.manifest(), repair), slot.region.fd, pacer, agent.advance)
+        peer.put(piece.receipt, slot, f"the memory of node {agent.node}", lambda _: agent.advance())
     return True
 
 
@@ -114,10 +110,11 @@ def repair(agent: Agent, request: Repair) -> None:
             piece = agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
         try:
             if piece and piece.receipt == receipt:
-                with closing(Channel.dial(node, request.secret, _SILENCE_S)) as channel:
-                    _offer(agent, channel, piece, pacer, repair=True)
-        except (OSError, CheckpointError) as error:
-            log.warning("could not copy %s to node %s: %s", receipt, node.name, error)
+                with closing(_peer_tier(node, request.secret, pacer, repair=True)) as peer:
+                    _copy(agent, piece, peer)
+        except CheckpointError as error:
+            cause = error.__context__ if isinstance(error, Unreachable) else error
+            log.warning("could not copy %s to node %s: %s", receipt, node.name, cause)
 
 
 def receive(agent: Agent, channel: Channel, offer: Push) -> None:
@@ -127,8 +124,7 @@ def receive(agent: Agent, channel: Channel, offer: Push) -> None:
     if slot := slot_for(agent, offer):
         landed = False
         try:
-            channel.send(Ready())
-            _land(channel, agent.regions[slot.id], receipt, crcs, where)
+            receive_image(channel, agent.regions[slot.id].view, receipt, crcs, where)
             landed = True
         finally:
             finish_copy(agent, offer, slot, landed=landed)
@@ -146,20 +142,6 @@ def finish_copy(agent: Agent, offer: Push, slot: Slot, *, landed: bool) -> None:
             piece = ledger.hold(offer.receipt, offer.manifest, slot, own=False)
             if agent.orphaned and not offer.repair:
                 ledger.rescue(everything=True, only=[piece])
-
-
-def _land(channel: Channel, region: Region, receipt: Receipt, crcs: bytes, where: str) -> None:
-    image_bytes, block_bytes = receipt.geometry.image_bytes, receipt.geometry.block_bytes
-    window_bytes = max(1, WINDOW_BYTES // block_bytes) * block_bytes
-    checks = []
-    # Checked beside the transfer, whose one thread is the limit. All is read, so the sender hears of damage.
-    with ThreadPoolExecutor(1, "verify") as verifier, channel.in_bulk(_SILENCE_S):
-        for start in range(0, image_bytes, window_bytes):
-            window = region.view[start : min(image_bytes, start + window_bytes)]
-            channel.receive_into(window)
-            checks.append(verifier.submit(check_window, window, start, crcs, receipt, where))
-    for check in checks:
-        check.result()
 
 
 def _holds(agent: Agent, receipt: Receipt) -> bool:

@@ -38,10 +38,11 @@ from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.peer import AgentTier, talking_to
+from mithril_ckpt.tiers.server import PieceServer
 from mithril_ckpt.tiers.shared_memory import require_memory
 from mithril_ckpt.tiers.tier import ReadableTier, private_memory
 from mithril_ckpt.wire import messages as m
-from mithril_ckpt.wire.channel import Channel, ProtocolError
+from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.world.roster import listen_host
 
 try:
@@ -68,10 +69,21 @@ class _SenderAddress(msgspec.Struct):
 
 @dataclass
 class _Offer:
+    """A state that is on offer, and its own `Reader`. A connection that has it open keeps it alive."""
+
     receipt: Receipt
-    manifest: bytes
+    manifest_bytes: bytes
     image: memoryview
-    unserved: int
+    unserved: int  # Replicas that have yet to read it.
+
+    def manifest(self) -> bytes:
+        return self.manifest_bytes
+
+    def stream(self, start: int, stop: int) -> Iterator[memoryview]:
+        yield self.image[start:stop]
+
+    def close(self) -> None:
+        pass
 
 
 class Transport(CheckpointTransport):  # type: ignore[misc]
@@ -188,41 +200,40 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
     def _serve(self, channel: Channel) -> None:
         with self._lock:
             self._channels.add(channel)
-        with closing(channel), suppress(OSError, CheckpointError):
+        server = PieceServer(channel, self._list_offer, self._open_offer)
+        with closing(channel), suppress(OSError, CheckpointError):  # Any other refusal just hangs up.
             channel.admit([self._address.secret])
-            opened = None  # Keeps the image alive while this connection reads it.
             while True:
-                opened = self._answer(channel, channel.receive(), opened)
+                match request := channel.receive():
+                    case m.Survey() | m.Open() | m.ReadManifest() | m.Read():
+                        try:
+                            server.answer(request)
+                        except Damaged as error:
+                            channel.send(m.Failure.of(error))
+                    case m.Done() if isinstance(server.reader, _Offer):
+                        self._count_served(server.reader)
+                        channel.send(m.Done())
+                    case _:
+                        break
         with self._lock:
             self._channels.discard(channel)
 
     @own
-    def _answer(self, channel: Channel, request: m.Message, opened: _Offer | None) -> _Offer | None:
-        offer = self._offer
-        match request:
-            case m.Survey():
-                channel.send(m.Surveyed(m.Holdings([offer.receipt] if offer else [])))
-            case m.Open() if offer and offer.receipt == request.receipt:
-                channel.send(m.Opened(None))
-                return offer
-            case m.Open():
-                channel.send(
-                    m.Failure.of(Damaged(f"step {request.receipt.snapshot.step} is no longer offered"))
-                )
-            case m.ReadManifest() if opened:
-                channel.send(m.ManifestBytes(opened.manifest))
-            case m.Read() if opened and request.start < request.stop <= opened.receipt.geometry.image_bytes:
-                channel.send(m.Bytes(request.stop - request.start))
-                channel.send_raw(opened.image[request.start : request.stop])
-            case m.Done() if opened:
-                with self._lock:
-                    opened.unserved -= 1
-                    if opened is self._offer and opened.unserved <= 0:
-                        self._offer = None
-                channel.send(m.Done())
-            case _:
-                raise ProtocolError(f"unexpected {type(request).__name__}")
-        return opened
+    def _list_offer(self, request: m.Survey) -> m.Holdings:
+        return m.Holdings([offer.receipt] if (offer := self._offer) else [])
+
+    @own
+    def _open_offer(self, request: m.Open) -> _Offer:
+        if (offer := self._offer) and offer.receipt == request.receipt:
+            return offer
+        raise Damaged(f"step {request.receipt.snapshot.step} is no longer offered")
+
+    @own
+    def _count_served(self, offer: _Offer) -> None:
+        with self._lock:
+            offer.unserved -= 1
+            if offer is self._offer and offer.unserved <= 0:
+                self._offer = None
 
 
 @dataclass

@@ -11,7 +11,7 @@ from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Commit
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.storage.store import Store, final_name, is_temporary, temporary_key
-from mithril_ckpt.tiers.tier import Reader, Scratch, check_window, checked_crcs, reading
+from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, check_window, checked_crcs, reading
 from mithril_ckpt.wire.messages import Holdings
 
 T = TypeVar("T")
@@ -20,7 +20,9 @@ U = TypeVar("U")
 _UNFINISHED_REMEMBERED = 64
 
 
-class DurableTier:
+class DurableTier(Tier):
+    """Pieces and commit records in a store. Threads may share one, as long as no two write one piece."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
         self.where = store.url
@@ -85,11 +87,7 @@ class DurableTier:
     def put(
         self, receipt: Receipt, source: Reader, where: str, progress: Callable[[int], None] = lambda _: None
     ) -> None:
-        """Store a piece, its receipt last. Bytes are verified on the way, so damage never spreads.
-
-        After a failure, the next call for that piece goes on from the chunks that this one staged.
-        `progress` hears the count of staged chunks as it grows, on one thread at a time.
-        """
+        """Writes the receipt last. After a failure, the next call goes on from the chunks staged so far."""
         with reading():
             manifest = source.manifest()
         crcs, chunk_bytes = checked_crcs(manifest, receipt, where), receipt.geometry.chunk_bytes

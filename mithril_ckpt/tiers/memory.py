@@ -1,32 +1,15 @@
 """The memory tier: slots of this node's agent, mapped and read in place."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.peer import ask_holdings, talking_to
 from mithril_ckpt.tiers.shared_memory import Region
-from mithril_ckpt.tiers.tier import Reader
+from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Holdings, ManifestBytes, Open, Opened, ReadManifest, Survey
-
-
-class SlotReader:
-    """A piece in mapped memory. `release` ends the lease that keeps the slot from being reused."""
-
-    def __init__(self, region: Region, manifest: bytes, release: Callable[[], None]) -> None:
-        self.region, self._manifest, self._release = region, manifest, release
-
-    def manifest(self) -> bytes:
-        return self._manifest
-
-    def stream(self, start: int, stop: int) -> Iterator[memoryview]:
-        yield self.region.view[start:stop]
-
-    def close(self) -> None:
-        release, self._release = self._release, lambda: None
-        release()
 
 
 class MemoryTier:

@@ -1,37 +1,24 @@
-"""The peer tier: the slots, or the local tier, of another node's agent, over TCP."""
+"""The peer tier, and any other that another node's agent serves over TCP."""
 
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from typing import Literal
 
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.tier import Reader, Scratch, Unreachable
+from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, Unreachable, check_window, extents, reading
+from mithril_ckpt.wire import messages as m
+from mithril_ckpt.wire.bulk import Extent, Pacer, carrier_for
 from mithril_ckpt.wire.channel import Channel, ProtocolError
-from mithril_ckpt.wire.messages import (
-    Bytes,
-    Done,
-    Failure,
-    Holdings,
-    ManifestBytes,
-    Open,
-    Opened,
-    Push,
-    Read,
-    ReadManifest,
-    Ready,
-    Survey,
-    Surveyed,
-)
 
+# Long enough for a peer to allocate its slots; a vanished node shows sooner, by keep-alive.
+PUSH_TIMEOUT_S = 120.0
 # Small enough that received bytes are still in a cache when they are verified.
-WINDOW_BYTES = 4 << 20
+_WINDOW_BYTES = 4 << 20
 _IDLE_CONNECTIONS = 24
-_PUSH_STRIDE_BYTES = 16 << 20
-_LONGEST_PAUSE_S = 3600.0  # However low the rate: `sleep` overflows.
 
 
 @contextmanager
@@ -46,9 +33,9 @@ def talking_to(where: str) -> Iterator[None]:
         ) from None
 
 
-def ask_holdings(connect: Callable[[], Channel], request: Survey, where: str) -> Holdings:
+def ask_holdings(connect: Callable[[], Channel], request: m.Survey, where: str) -> m.Holdings:
     with talking_to(where), closing(connect()) as channel:
-        return channel.call(request, Surveyed).holdings
+        return channel.call(request, m.Surveyed).holdings
 
 
 class IdleConnections:
@@ -75,6 +62,8 @@ class IdleConnections:
 
 
 class AgentTier:
+    """Reads the slots or the local tier of another node. Any thread may use it."""
+
     lanes = min(4, max(2, len(os.sched_getaffinity(0))))  # More than the cores only contend for the GIL.
 
     def __init__(
@@ -87,11 +76,83 @@ class AgentTier:
         self.where = f"the {'memory' if tier == 'memory' else 'local tier'} of node {node}"
         self._connect, self._tier, self._idle = connect, tier, idle or IdleConnections()
 
-    def holdings(self, run: str) -> Holdings:
-        return ask_holdings(self._connect, Survey(run, self._tier), self.where)
+    def holdings(self, run: str) -> m.Holdings:
+        return ask_holdings(self._connect, m.Survey(run, self._tier), self.where)
 
     def open(self, receipt: Receipt) -> Reader:
-        return _PeerPiece(self._connect, Open(receipt, self._tier), self.where, self._idle)
+        return _PeerPiece(self._connect, m.Open(receipt, self._tier), self.where, self._idle)
+
+
+class PeerTier(AgentTier, Tier):
+    """Another node's slots. One thread at a time may write; its connection stays open until `close`.
+
+    A `repair` copy replaces one that was lost with a node, and needs no running job on the peer.
+    """
+
+    def __init__(
+        self, node: str, connect: Callable[[], Channel], pacer: Pacer, *, repair: bool = False
+    ) -> None:
+        super().__init__(node, connect, "memory")
+        self._agent_name, self._pacer, self._repair = f"the agent of node {node}", pacer, repair
+        self._writing: Channel | None = None
+
+    def connect(self) -> Channel:
+        """`put` does this too. Call it first so as not to hold a source's slot while a dead node is tried."""
+        with talking_to(self._agent_name):
+            self._writing = self._writing or self._connect()
+        return self._writing
+
+    def has_hung_up(self) -> bool:
+        return bool(self._writing and self._writing.readable())
+
+    def put(
+        self, receipt: Receipt, source: Reader, where: str, progress: Callable[[int], None] = lambda _: None
+    ) -> None:
+        """The peer verifies the bytes, and skips a piece that it does not need. `Timeout`: no room yet."""
+        channel = self.connect()
+        with reading():
+            offer = m.Push(receipt, source.manifest(), self._repair)
+        with talking_to(self._agent_name):
+            channel.send(offer)
+            match answer := channel.receive():
+                case m.Ready():
+                    self._send_image(channel, extents(source, 0, receipt.geometry.image_bytes), progress)
+                    channel.expect(m.Done)
+                case m.Failure():
+                    raise answer.error()
+                case _ if not isinstance(answer, m.Done):
+                    raise ProtocolError(f"unexpected {type(answer).__name__}")
+
+    def close(self) -> None:
+        if self._writing:
+            self._writing.close()
+            self._writing = None
+
+    def _send_image(self, channel: Channel, image: Iterator[Extent], progress: Callable[[int], None]) -> None:
+        try:
+            with reading():
+                for count, extent in enumerate(self._pacer.paced(image), 1):
+                    carrier_for(channel).send(extent)
+                    progress(count)
+        except BaseException:
+            self.close()  # The peer would take the next message for the rest of the image.
+            raise
+
+
+def receive_image(channel: Channel, slot: memoryview, receipt: Receipt, crcs: bytes, where: str) -> None:
+    """The other end of `PeerTier.put`, once a slot is ready."""
+    image, size = slot[: receipt.geometry.image_bytes], _window_bytes(receipt)
+    starts = range(0, len(image), size)
+    channel.send(m.Ready())
+    windows = carrier_for(channel).receive((image[at : at + size] for at in starts), PUSH_TIMEOUT_S)
+    # Checked beside the transfer, whose one thread is the limit. All is read, so the sender hears of damage.
+    with ThreadPoolExecutor(1, "verify") as verifier:
+        checks = [
+            verifier.submit(check_window, window, start, crcs, receipt, where)
+            for start, window in zip(starts, windows, strict=True)
+        ]
+    for check in checks:
+        check.result()
 
 
 class _PeerPiece:
@@ -100,7 +161,7 @@ class _PeerPiece:
     _scratch = Scratch()
 
     def __init__(
-        self, connect: Callable[[], Channel], request: Open, where: str, idle: IdleConnections
+        self, connect: Callable[[], Channel], request: m.Open, where: str, idle: IdleConnections
     ) -> None:
         self._connect, self._request, self._where, self._idle = connect, request, where, idle
         with self._borrow():
@@ -113,7 +174,7 @@ class _PeerPiece:
             channel = pooled or self._connect()
             try:
                 if not pooled:
-                    channel.call(self._request, Opened)
+                    channel.call(self._request, m.Opened)
                 yield channel
             except BaseException as error:
                 channel.close()
@@ -124,26 +185,22 @@ class _PeerPiece:
 
     def manifest(self) -> bytes:
         with self._borrow() as channel:
-            return channel.call(ReadManifest(), ManifestBytes).data
+            return channel.call(m.ReadManifest(), m.ManifestBytes).data
 
     def stream(self, start: int, stop: int) -> Iterator[memoryview]:
-        block_bytes = self._request.receipt.geometry.block_bytes
-        window_bytes = max(1, WINDOW_BYTES // block_bytes) * block_bytes
-        last = None
-        with self._borrow() as channel, channel.in_bulk(channel.socket.gettimeout()):
-            channel.send(Read(start, stop))
+        receipt = self._request.receipt
+        size, last = _window_bytes(receipt), None
+        with self._borrow() as channel:
+            channel.send(m.Read(start, stop))
             while start < stop:
-                end = start + channel.expect(Bytes).count
-                if end > stop or end % block_bytes:
+                end = start + channel.expect(m.Bytes).count
+                if end > stop or end % receipt.geometry.block_bytes:
                     raise ProtocolError("the agent sent bytes that were not asked for")
-                while start < end:
-                    window = self._scratch.take(window_bytes)[: end - start]
-                    channel.receive_into(window)
-                    start += len(window)
+                windows = (self._scratch.take(size)[: end - at] for at in range(start, end, size))
+                for last in carrier_for(channel).receive(windows, channel.socket.gettimeout()):
+                    start += len(last)
                     if start < stop:
-                        yield window
-                    else:
-                        last = window
+                        yield last
         # After the connection is back in the pool, since a caller may stop at the last window.
         if last is not None:
             yield last
@@ -153,39 +210,5 @@ class _PeerPiece:
             channel.close()
 
 
-class Pacer:
-    """Holds the threads that share it to a total rate."""
-
-    def __init__(self, bytes_per_s: float | None) -> None:
-        self._bytes_per_s = bytes_per_s
-        self._free_at = 0.0
-        self._lock = threading.Lock()
-        self.stride_bytes = int(min(_PUSH_STRIDE_BYTES, max(4096, (bytes_per_s or float("inf")) / 20)))
-
-    def spend(self, nbytes: int) -> None:
-        if self._bytes_per_s:
-            with self._lock:
-                now = time.monotonic()
-                self._free_at = max(self._free_at, now) + nbytes / self._bytes_per_s
-                delay_s = self._free_at - now
-            time.sleep(min(delay_s, _LONGEST_PAUSE_S))
-
-
-def push(
-    channel: Channel, offer: Push, slot_descriptor: int, pacer: Pacer, progress: Callable[[], None]
-) -> None:
-    """Copy a slot to a peer. The kernel sends from the slot's pages, so hold its lease until the return."""
-    channel.send(offer)
-    answer = channel.receive()
-    if isinstance(answer, Failure):
-        raise answer.error()
-    if isinstance(answer, Ready):
-        image_bytes = offer.receipt.geometry.image_bytes
-        for start in range(0, image_bytes, pacer.stride_bytes):
-            stop = min(image_bytes, start + pacer.stride_bytes)
-            pacer.spend(stop - start)
-            channel.send_file(slot_descriptor, start, stop)
-            progress()
-        channel.expect(Done)
-    elif not isinstance(answer, Done):
-        raise ProtocolError(f"unexpected {type(answer).__name__}")
+def _window_bytes(receipt: Receipt) -> int:
+    return max(1, _WINDOW_BYTES // receipt.geometry.block_bytes) * receipt.geometry.block_bytes

@@ -1,8 +1,18 @@
-"""The interface that memory, peer, local and remote share."""
+"""The interface that every tier shares, and the checksums that guard a copy from one to another.
+
+    class        place                       lists, reads   writes   deletes
+    MemoryTier   this node's slots           yes
+    AgentTier    another node's local tier   yes
+    PeerTier     another node's slots        yes            yes
+    DurableTier  a local folder, the root    yes            yes      yes
+
+A trainer fills its own slot in place, and only a node's own agent writes its local tier, so neither is a copy
+that could go through `put`. Nobody deletes from a slot: its agent reuses it once the piece is not needed.
+"""
 
 import mmap
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
@@ -10,6 +20,8 @@ from mithril_ckpt._native import crc32c, verify
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.manifest import block_crcs
 from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.wire.bulk import Extent
 from mithril_ckpt.wire.messages import Holdings
 
 _HUGE_PAGE_BYTES = 2 << 20
@@ -44,6 +56,8 @@ class Reader(Protocol):
 
 
 class ReadableTier(Protocol):
+    """All that a restore needs of a tier."""
+
     where: str
     """The place, for messages."""
 
@@ -54,6 +68,43 @@ class ReadableTier(Protocol):
     def holdings(self, run: str) -> Holdings: ...
 
     def open(self, receipt: Receipt) -> Reader: ...
+
+
+class Tier(ReadableTier, Protocol):
+    """A place that lists, reads and writes pieces."""
+
+    def put(
+        self, receipt: Receipt, source: Reader, where: str, progress: Callable[[int], None] = ...
+    ) -> None:
+        """Copy a piece from `source`, which lies in `where`. It is listed only once whole and verified.
+
+        Raises `Damaged` if the bytes fail their checksums, and `Unreadable` if the source's storage fails.
+        It is safe to repeat. `progress` hears a growing count of the parts done, on one thread at a time.
+        """
+
+
+class SlotReader:
+    """A piece in mapped memory. `release` ends the lease that keeps the slot from being reused."""
+
+    def __init__(self, region: Region, manifest: bytes, release: Callable[[], None]) -> None:
+        self.region, self._manifest, self._release = region, manifest, release
+
+    def manifest(self) -> bytes:
+        return self._manifest
+
+    def stream(self, start: int, stop: int) -> Iterator[memoryview]:
+        yield self.region.view[start:stop]
+
+    def close(self) -> None:
+        release, self._release = self._release, lambda: None
+        release()
+
+
+def extents(reader: Reader, start: int, stop: int) -> Iterator[Extent]:
+    """A span of an image for a carrier to send: a slot's by descriptor, so that nothing is copied here."""
+    if isinstance(reader, SlotReader):
+        return iter([Extent(reader.region.fd, start, stop)])
+    return (Extent(window, 0, len(window)) for window in reader.stream(start, stop))
 
 
 def private_memory(nbytes: int) -> memoryview:

@@ -8,7 +8,7 @@ import socket
 import struct
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, TypeVar, Union
 
 import msgspec
@@ -24,7 +24,6 @@ HANDSHAKE_TIMEOUT_S = 10.0
 _MAX_PROOF_BYTES = 256
 _MAGIC = b"MTHR"
 _HEADER = struct.Struct("<4sHI")
-_TIMEVAL = struct.Struct("@ll")
 _ANY_MESSAGE: Any = Union[tuple(Message.__subclasses__())]  # noqa: UP007
 _decoder = msgspec.msgpack.Decoder(_ANY_MESSAGE)
 
@@ -50,7 +49,6 @@ class Channel:
         self.socket = sock
         self.is_local = sock.family == socket.AF_UNIX
         self._descriptors: list[int] = []
-        self._bulk_timeout_s: float | None = None
         if not self.is_local:
             _tune(sock)
         _open.add(self)
@@ -102,19 +100,6 @@ class Channel:
         while data:
             data = data[self.socket.send(data, socket.MSG_NOSIGNAL) :]
 
-    def send_file(self, descriptor: int, start: int, stop: int) -> None:
-        """Send a span of a slot without copying it through this process."""
-        while start < stop:
-            try:
-                sent = os.sendfile(self.socket.fileno(), descriptor, start, stop - start)
-            except BlockingIOError:
-                if not self._poll(select.POLLOUT, self.socket.gettimeout()):
-                    raise TimeoutError("timed out") from None
-                continue
-            if not sent:
-                raise ProtocolError("the slot is shorter than its image")
-            start += sent
-
     def receive(self, max_bytes: int = MAX_FRAME_BYTES) -> Message:
         header = bytearray(_HEADER.size)
         got = 0
@@ -125,7 +110,7 @@ class Channel:
                 os.set_inheritable(descriptor, False)
             got = len(data)
             header[:got] = data
-        self.receive_into(memoryview(header)[got:])
+        self.receive_raw(memoryview(header)[got:])
         magic, version, length = _HEADER.unpack(header)
         if magic != _MAGIC or length > max_bytes:
             raise ProtocolError("malformed frame")
@@ -137,42 +122,19 @@ class Channel:
         body = bytearray()
         while len(body) < length:  # Grown as bytes arrive, so a false length reserves nothing.
             part = bytearray(min(length - len(body), 1 << 22))
-            self.receive_into(memoryview(part))
+            self.receive_raw(memoryview(part))
             body += part
         return decode(body)
 
-    def receive_into(self, target: memoryview) -> None:
+    def receive_raw(self, target: memoryview, poll_s: float | None = None) -> None:
+        """Fill `target`. `poll_s` is a timeout for a socket that has none of Python's."""
         while target:
-            # Each signal starts the kernel's timeout again, and a profiler sends many.
-            if self._bulk_timeout_s and not self.readable(self._bulk_timeout_s):
-                raise TimeoutError("timed out")
+            if poll_s:
+                self.await_event(select.POLLIN, poll_s)
             count = self.socket.recv_into(target, 0, socket.MSG_WAITALL)
             if not count:
                 raise ConnectionResetError("the connection was closed")
             target = target[count:]
-
-    @contextmanager
-    def in_bulk(self, timeout_s: float | None) -> Iterator[None]:
-        """Leave the timeout of receives to the kernel, which then fills a whole window in one call.
-
-        With Python's own timeout each call returns what has arrived, and takes the GIL again.
-        """
-        before = self.socket.gettimeout()
-        seconds, fraction = divmod(max(timeout_s, 0.001) if timeout_s else 0, 1)
-        self.socket.setsockopt(
-            socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL.pack(int(seconds), int(fraction * 1e6))
-        )
-        self.socket.settimeout(None)
-        self._bulk_timeout_s = timeout_s
-        try:
-            yield
-        except BlockingIOError:
-            raise TimeoutError("timed out") from None
-        finally:
-            self._bulk_timeout_s = None
-            with suppress(OSError):
-                self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _TIMEVAL.pack(0, 0))
-                self.socket.settimeout(before)
 
     def expect(self, kind: type[M], max_bytes: int = MAX_FRAME_BYTES) -> M:
         """The next message, which must be of this kind. A `Failure` is raised as its error."""
@@ -194,6 +156,10 @@ class Channel:
 
     def readable(self, timeout_s: float | None = 0) -> bool:
         return self._poll(select.POLLIN, timeout_s)
+
+    def await_event(self, event: int, timeout_s: float | None) -> None:
+        if not self._poll(event, timeout_s):
+            raise TimeoutError("timed out")
 
     def interrupt(self) -> None:
         """Make calls that are blocked in other threads fail."""

@@ -18,8 +18,8 @@ from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.save import agent_session
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.memory import SlotReader
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.tiers.tier import SlotReader
 from mithril_ckpt.wire.messages import Holdings, Survey
 from tests.simulation.clock import ConditionDouble, Violation
 
@@ -228,9 +228,7 @@ class MemoryDouble:
     def holdings(self, run):
         if not (process := self._machine.process):
             return Holdings()
-        answers = []
-        reads.survey(process.agent, SimpleNamespace(send=answers.append), Survey(run, "memory"))
-        return answers[0].holdings
+        return reads.list_pieces(process.agent, Survey(run, "memory"))
 
     def open(self, receipt):
         process = self._machine.process

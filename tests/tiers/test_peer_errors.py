@@ -5,9 +5,11 @@ import threading
 import pytest
 
 from mithril_ckpt.errors import StorageError, Timeout
-from mithril_ckpt.tiers.peer import Pacer, push, talking_to
+from mithril_ckpt.tiers.peer import PeerTier
+from mithril_ckpt.tiers.tier import SlotReader
+from mithril_ckpt.wire.bulk import Pacer, carrier_for
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.messages import Failure, Push
+from mithril_ckpt.wire.messages import Failure
 from tests.support.rules import receipt
 
 
@@ -16,9 +18,10 @@ def test_a_peer_without_room_is_told_apart_from_one_that_is_silent():
     with ours, theirs:
         ours.settimeout(0.01)
         Channel(theirs).send(Failure.of(Timeout("no free slot yet")))
+        peer = PeerTier("n", lambda: Channel(ours), Pacer(None))
         for kind in (Timeout, StorageError):
-            with pytest.raises(kind), talking_to("a peer"):
-                push(Channel(ours), Push(receipt(1), b""), -1, Pacer(None), lambda: None)
+            with pytest.raises(kind):
+                peer.put(receipt(1), SlotReader(None, b"", None), "a slot")
 
 
 def test_a_stream_of_signals_does_not_put_a_timeout_off():
@@ -33,8 +36,8 @@ def test_a_stream_of_signals_does_not_put_a_timeout_off():
     nagger, channel = threading.Thread(target=nag), Channel(ours)
     nagger.start()
     try:
-        with ours, theirs, pytest.raises(TimeoutError), channel.in_bulk(1):
-            channel.receive_into(memoryview(bytearray(1)))
+        with ours, theirs, pytest.raises(TimeoutError):
+            next(carrier_for(channel).receive([memoryview(bytearray(1))], 1))
     finally:
         over.set()
         nagger.join()

@@ -1,4 +1,4 @@
-"""One contract for every tier: what it lists, what it gives back, and how it says that a piece is gone."""
+"""One contract for every tier: what it lists, gives back, takes in and deletes."""
 
 from contextlib import closing
 from functools import partial
@@ -10,9 +10,10 @@ import mithril_ckpt as mc
 from mithril_ckpt.format.manifest import block_crcs
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.memory import MemoryTier
-from mithril_ckpt.tiers.peer import AgentTier
+from mithril_ckpt.tiers.peer import AgentTier, PeerTier
 from mithril_ckpt.tiers.root import Root, local_tier
-from mithril_ckpt.tiers.tier import check_window, checked_manifest
+from mithril_ckpt.tiers.tier import Unreadable, check_window, checked_manifest
+from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Node
 from tests.support.runs import state_at
@@ -20,12 +21,16 @@ from tests.support.runs import state_at
 SIZE = 5_000_000  # Two chunks.
 BACK_ENDS = {
     "memory": "MemoryTier",
-    "peer": "AgentTier",
+    "peer": "PeerTier",
     "peer's disk": "AgentTier",
     "local": "DiskStore",
     "folder": "DiskStore",
     "s3": "BucketStore",
 }
+
+
+def dialer(session):
+    return partial(Channel.dial, Node("n", "", "127.0.0.1", session.listen("127.0.0.1", "s")), "s", 30)
 
 
 @pytest.fixture(params=BACK_ENDS)
@@ -39,15 +44,49 @@ def held(request, tmp_path):
         ckpt.save(1, state_at(1, SIZE)).wait()
         remote, session = Root.at(root, options), ckpt._session
         run = remote.claim_of(1).run
-        dial = partial(Channel.dial, Node("n", "", "127.0.0.1", session.listen("127.0.0.1", "s")), "s", 30)
+        dial = dialer(session)
         tier = {
             "memory": MemoryTier(session.address.connect),
-            "peer": AgentTier("n", dial, "memory"),
+            "peer": PeerTier("n", dial, Pacer(None)),
             "peer's disk": AgentTier("n", dial, "local"),
             "local": local_tier(str(tmp_path / "local"), remote.where, run),
         }.get(request.param, remote)
         assert type(getattr(tier, "store", tier)).__name__ == BACK_ENDS[request.param]
         yield tier, run
+
+
+@pytest.fixture(params=["peer", "local", "s3"])
+def empty(request, tmp_path):
+    """A tier that can be written, and holds nothing."""
+    if request.param == "peer":
+        with (
+            mc.Checkpointer(tmp_path / "elsewhere") as ckpt,
+            closing(PeerTier("n", dialer(ckpt._session), Pacer(None), repair=True)) as tier,
+        ):
+            yield tier
+    elif request.param == "local":
+        yield local_tier(str(tmp_path / "other"), "a root", "0" * 32)
+    else:
+        bucket = request.getfixturevalue("s3")
+        yield Root.at(f"{bucket.url}/other", bucket.options)
+
+
+class FaultyReader:
+    """Gives each window of `reader` to `fault` first."""
+
+    def __init__(self, reader, fault):
+        self.manifest, self._reader, self._fault = reader.manifest, reader, fault
+
+    def stream(self, start, stop):
+        return map(self._fault, self._reader.stream(start, stop))
+
+
+def flip_a_bit(window):
+    return memoryview(bytes([window[0] ^ 1]) + window[1:])
+
+
+def fail(window):
+    raise mc.StorageError("a bad sector")
 
 
 def read(reader, start, stop):
@@ -76,4 +115,34 @@ def test_a_tier_gives_back_exactly_the_piece_that_it_lists(held, tmp_path):
 
     absent = msgspec.structs.replace(receipt, snapshot=SnapshotId(1, 0, 2))
     with pytest.raises(mc.Damaged), closing(tier.open(absent)) as reader:
+        reader.manifest()
+
+
+@pytest.mark.parametrize("held", ["memory", "folder"], indirect=True)
+def test_a_tier_lists_a_written_piece_only_once_it_is_whole_and_verified(held, empty):
+    source, run = held
+    (receipt,) = source.holdings(run).receipts
+    image_bytes, counts = receipt.geometry.image_bytes, []
+    with closing(source.open(receipt)) as reader:
+        for fault, error in [(flip_a_bit, mc.Damaged), (fail, Unreadable)]:
+            with pytest.raises(error):
+                empty.put(receipt, FaultyReader(reader, fault), source.where)
+            assert empty.holdings(run).receipts == []
+
+        empty.put(receipt, reader, source.where, counts.append)
+        assert counts and counts == list(range(1, len(counts) + 1))
+        empty.put(receipt, reader, source.where)
+        assert empty.holdings(run).receipts == [receipt]
+        with closing(empty.open(receipt)) as copy:
+            assert copy.manifest() == reader.manifest()
+            assert read(copy, 0, image_bytes) == read(reader, 0, image_bytes)
+
+
+@pytest.mark.parametrize("held", ["local", "folder", "s3"], indirect=True)
+def test_a_durable_tier_neither_lists_nor_gives_back_what_it_has_deleted(held):
+    tier, run = held
+    (receipt,) = tier.holdings(run).receipts
+    tier.delete(receipt.snapshot)
+    assert tier.holdings(run).receipts == []
+    with pytest.raises(mc.Damaged), closing(tier.open(receipt)) as reader:
         reader.manifest()
