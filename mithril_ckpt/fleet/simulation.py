@@ -93,6 +93,8 @@ def simulate(policy: Policy, faults: Iterable[Fault], duration_s: float) -> Shar
 
 
 class _Run:
+    """One simulated job, from fault to fault. It lives inside one call of `simulate`."""
+
     def __init__(self, policy: Policy) -> None:
         self.step = 0
         self.up_s = self.stalled_s = self.absent_s = 0.0

@@ -1,11 +1,14 @@
 """Which snapshots a restore can choose from, and which of them retention may delete. Pure.
 
-Each job claims an epoch, and records the snapshot that it resumed from. So the snapshots form a tree. The
-run's line is the path from the tip of that tree back to the start, and the others are superseded. The tip is
-the latest snapshot, unless a later claim is a rollback: then it is where that claim resumed, even if nothing
-saved since has survived. A claim that merely took the newest step within its reach moves nothing.
+Each job claims an epoch, and records the snapshot that it resumed from, so a run's snapshots form a tree. A
+restore chooses from the *lineage*: the path from the tree's *tip* back to the start. If a job saves steps 1
+to 4, and the next resumes from 2 and saves its own 3, the lineage is the new 3, then 2 and 1. The first
+job's 3 and 4 are *superseded*.
 
-A tier keeps part of the line. A step is extra if no schedule asked the tier for it: it was rescued at a
+The tip is the latest snapshot, unless a later claim is a rollback: then it is where that claim resumed, even
+if nothing saved since has survived. A claim that merely took the newest step within its reach moves nothing.
+
+A tier keeps part of the lineage. A step is *extra* if no schedule asked the tier for it: it was rescued at a
 crash, stored at a stop or at `close`, pinned or flushed.
 
     The tip                        Always stays. If it is a finished run's last, it is one of `keep`
@@ -16,9 +19,10 @@ crash, stored at a stop or at `close`, pinned or flushed.
     A superseded step              Stays until it is older than all of those
     An unfinished step             May be a scheduled one on its way, so it stays as long as that would;
                                    but only until the tip is more than `keep` epochs later
+    A pinned step                  Stays in the root, as do the multiples of `keep_every` in the lineage
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from itertools import islice, takewhile
 
 from mithril_ckpt.format.pieces import SnapshotId
@@ -67,17 +71,13 @@ def lineage(
 
 def has_gone_back_to(step: int, tip: SnapshotId, claim_of: ClaimOf) -> bool:
     """Whether `tip` descends from a job that asked to resume from this step, and has got further."""
-    resumes = (claim for claim in _claims_behind(tip, claim_of, step) if claim.asked)
-    return tip.step > step and any(
-        claim.resumed_from and claim.resumed_from.step == step for claim in resumes
-    )
-
-
-def _claims_behind(snapshot: SnapshotId | None, claim_of: ClaimOf, first_step: int) -> Iterator[Claim]:
-    while snapshot and snapshot.step >= first_step and (claim := claim_of(snapshot.epoch)):
-        yield claim
+    snapshot = tip if tip.step > step else None
+    while snapshot and snapshot.step >= step and (claim := claim_of(snapshot.epoch)):
         parent = claim.resumed_from
+        if claim.asked and parent and parent.step == step:
+            return True
         snapshot = parent if parent and parent.epoch < claim.epoch else None
+    return False
 
 
 def expired(
@@ -108,7 +108,7 @@ def expired(
         if (len(counted) == keep and snapshot < oldest) or snapshot.epoch + keep < tip.epoch
     )
     if keep_every:
-        # An unfinished snapshot must not push a committed one of the same step off the line.
+        # An unfinished snapshot must not push a committed one of the same step out of the lineage.
         lasting = {*present, *lineage({*present, *older}, claim_of)}
         older -= {snapshot for snapshot in lasting if snapshot.step % keep_every == 0}
     return sorted(older.difference(exempt))

@@ -1,18 +1,30 @@
-"""What is known of recent snapshots. Pure.
+"""How far each recent snapshot has got in each tier. Pure.
 
-Trainers, agents and the coordinator each keep a book and pass changes along. Merging is a union, so
-repeats and reordering do no harm, and a restarted process gets everything back from the others.
+Every trainer and agent keeps a table of statuses and passes its changes on: between a trainer and its agent,
+and between each agent and the coordinator. Merging is a union, so repeats and reordering do no harm, and a
+restarted process gets everything back from the others. In one tier, a snapshot is:
+
+    State      The tier is in   When
+    not bound  no set           Nothing has asked for it there
+    pending    `bound` alone    A trainer has saved or closed at it, or a timed schedule has picked it
+    complete   `complete`       The coordinator has counted every rank's piece there
+    failed     `failed`         A trainer, an agent or the coordinator has given up on it, with a `reason`
+
+Messages may cross, so a tier can end up both complete and failed. A table that grows long forgets old
+statuses, but never one that is pending in the newest job.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.wire.messages import SnapshotStatus
+from mithril_ckpt.wire.messages import SnapshotStatus, TierName
 
 _SETTLED_KEPT = 256
 
 
 class StatusTable:
+    """Owns one process's statuses. It has no lock: in an agent, call it under the agent's."""
+
     def __init__(self) -> None:
         self.version = 0
         self._statuses: dict[SnapshotId, tuple[int, SnapshotStatus]] = {}  # In order of last change.
@@ -31,11 +43,15 @@ class StatusTable:
             self._store(merged)
         return merged
 
+    def fail(self, snapshot: SnapshotId, tiers: Iterable[TierName], reason: str) -> None:
+        self.merge(SnapshotStatus(snapshot, failed=frozenset(tiers), reason=reason))
+
     def touch(self, snapshot: SnapshotId) -> None:
         """Have a status sent again."""
         self._store(self[snapshot])
 
     def since(self, version: int) -> list[SnapshotStatus]:
+        """What has changed since the table had this `version`, oldest change first."""
         changed = []
         for changed_at, status in reversed(self._statuses.values()):
             if changed_at <= version:

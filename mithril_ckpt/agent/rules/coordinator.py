@@ -1,6 +1,20 @@
-"""Decides when a snapshot is complete, and names the steps of timed schedules. Pure.
+"""Decides when a snapshot is complete in a tier, and picks the steps of timed schedules. Pure.
 
-It holds only tallies of receipts that the agents send again on every reconnection, so it can be lost.
+The agent of a job's first node coordinates. Every agent sends it a receipt when a rank's piece reaches a
+tier, and it keeps a tally of the ranks for each snapshot and tier. Agents send their receipts again whenever
+they reconnect, so a coordinator that dies loses nothing.
+
+    State     Event                                                    Next
+    unseen    `arrive` with the first receipt                          counting
+    counting  The last rank arrives in memory or at its peers          complete
+    counting  The last rank arrives in the local or the remote tier    ready
+    ready     `acknowledge`, once the agent has seen that no other     complete
+              job has taken the run over, and committed if remote
+    counting  A rank skips the step, or the pieces leave a gap in      failed, in every tier
+              the shared state, before it is complete in memory
+
+A timed schedule picks a snapshot as that completes in memory, if the interval has passed and the tier has
+no other snapshot pending. A failing local tier gives up its pending one rather than hold the remote back.
 """
 
 from collections.abc import Collection
@@ -13,16 +27,17 @@ from mithril_ckpt.wire.snapshot_status import StatusTable
 
 
 class Coordinator:
+    """Owns one job's tallies, and writes to its agent's status table. Call it under the agent's lock."""
+
     def __init__(self, job: JobSpec, statuses: StatusTable, now_s: float) -> None:
         self.job, self.statuses = job, statuses
         self.world = sum(len(node.ranks) for node in job.nodes)
         self.progress = 0
-        # Whole in a durable tier; complete once the caller has looked for a successor and committed.
         self.ready: dict[tuple[SnapshotId, TierName], list[Receipt]] = {}
         self._tallies: dict[tuple[SnapshotId, TierName], dict[int, Receipt]] = {}
         self._unsaved: set[SnapshotId] = set()  # Those with a tally for memory.
-        self._newest: dict[int, SnapshotId] = {}
-        self._named_at: dict[TierName, float] = dict.fromkeys(DURABLE, now_s)
+        self._newest: dict[int, SnapshotId] = {}  # By rank.
+        self._picked_at_s: dict[TierName, float] = dict.fromkeys(DURABLE, now_s)
 
     def arrive(self, receipt: Receipt, tier: TierName, now_s: float, failing: Collection[str] = ()) -> None:
         """A rank's piece has reached a tier. Each rank's memory arrivals must come in order."""
@@ -53,7 +68,7 @@ class Coordinator:
                 "or plain values. If an optimizer splits DDP state among ranks, wrap it in mc.PerRank",
             )
         elif tier == "memory":
-            # Named together with completion: no agent frees a slot before it hears of a newer one.
+            # Picked together with completion: no agent frees a slot before it hears of a newer one.
             due = self._due(now_s, failing)
             self.statuses.merge(SnapshotStatus(snapshot, due, frozenset({tier}), scheduled=due))
         elif tier == "peer":
@@ -106,7 +121,7 @@ class Coordinator:
 
     def _fail(self, snapshot: SnapshotId, reason: str) -> None:
         if not self._has_ended(snapshot, "memory"):
-            self.statuses.merge(SnapshotStatus(snapshot, failed=frozenset(TIERS), reason=reason))
+            self.statuses.fail(snapshot, TIERS, reason)
 
     def _due(self, now_s: float, failing: Collection[str]) -> frozenset[TierName]:
         """The timed tiers that take this step. At most one slot is ever held for them."""
@@ -115,7 +130,7 @@ class Coordinator:
         due = {
             tier
             for tier in DURABLE
-            if (interval_s := intervals[tier]) is not None and now_s - self._named_at[tier] >= interval_s
+            if (interval_s := intervals[tier]) is not None and now_s - self._picked_at_s[tier] >= interval_s
         }
         if not due:
             return frozenset()
@@ -133,8 +148,6 @@ class Coordinator:
                     return frozenset()
                 # A broken disk must not keep steps from the remote tier.
                 reason = "the local tier was failing, and a newer step took its turn"
-                self.statuses.merge(
-                    SnapshotStatus(status.snapshot, failed=frozenset({"local"}), reason=reason)
-                )
-        self._named_at.update(dict.fromkeys(due, now_s))
+                self.statuses.fail(status.snapshot, ["local"], reason)
+        self._picked_at_s.update(dict.fromkeys(due, now_s))
         return frozenset(due)

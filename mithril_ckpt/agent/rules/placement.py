@@ -1,4 +1,16 @@
-"""Which nodes hold whose peer copies. Pure."""
+"""Which nodes hold whose peer copies. Pure and without state, so every node works out the same answer.
+
+Nodes stand in a ring, rack by rack, and copies go the largest rack's length further on, but at most half
+way round. So the first copy leaves its rack whenever no rack has more than half of the nodes.
+
+    Nodes                   Places further on, for the first copy, the second, ...
+    Four, with no racks     1, 2, 3
+    Three racks of two      2, 4, 1, 3, 5
+    Racks of three and one  2, 1, 3
+
+After a restore, `repairs` replaces the copies that were lost with a node: a node that still has the piece
+sends it to its rank's node first, and then to that node's peers.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -12,11 +24,6 @@ def peers_of(nodes: Sequence[Node], name: str, peers: int) -> list[Node]:
 
 
 def _placement(nodes: Sequence[Node], peers: int) -> dict[str, list[Node]]:
-    """Each node's peers.
-
-    Nodes stand in a ring, rack by rack, and copies go a whole rack's length further on. So the first
-    copy leaves the rack whenever no rack has more than half of the nodes, and so on for the next.
-    """
     racks: dict[str, list[Node]] = defaultdict(list)
     for node in nodes:
         racks[node.rack or f"\0{node.name}"].append(node)

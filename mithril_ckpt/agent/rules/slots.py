@@ -1,4 +1,17 @@
-"""Who owns each slot, and which one is written next. Pure: the memory itself lives elsewhere."""
+"""Who owns each slot, and which one is written next. Pure: the memory itself lives elsewhere.
+
+A slot is a block of shared memory with room for one rank's image. Its owner, a trainer or the stream of
+copies from a rank on another node, gets a few with `reserve` and fills them in turn. An image is overwritten
+only once the ledger no longer needs it. Slots outlive their owners, so a restarted trainer finds its state.
+
+    State    Meaning                              Event                           Next
+    free     Empty, or its piece is not needed    `grant`, which drops the piece  filling
+             and nobody is reading it             A reader takes a lease          held
+                                                  `sweep`, if it has no owner     removed
+    filling  Its owner is writing to it           `fill`                          held
+                                                  The write or the owner fails    free
+    held     Its piece is needed, or being read   Neither is true any more        free
+"""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,19 +25,21 @@ COPIES_PER_RANK = 2  # The newest peer-complete step, and the one on its way.
 
 @dataclass(eq=False)
 class Piece:
+    """One rank's part of one snapshot, as this agent knows it. It may outlive its slot."""
+
     receipt: Receipt
     manifest: bytes
     slot: "Slot | None"
     own: bool  # Saved on this node, rather than a peer copy.
-    done: set[TierName] = field(default_factory=set)
-    copied_to: set[str] = field(default_factory=set)
+    done: set[TierName] = field(default_factory=set)  # The tiers that it has reached.
+    copied_to: set[str] = field(default_factory=set)  # Nodes.
     rescue: set[TierName] = field(default_factory=set)  # To be written without a coordinator.
     waived: set[TierName] = field(default_factory=set)  # Never to be written.
     losses: dict[TierName, str] = field(default_factory=dict)  # Of those, the failures, with their reasons.
     sealed: bool = False  # Its local commit record is written.
     replayed: bool = False  # An earlier agent may have written it already.
     snapshot: SnapshotId = field(init=False)
-    term: tuple[int, int] = field(init=False)
+    term: tuple[int, int] = field(init=False)  # The job that saved it: epoch and generation.
 
     def __post_init__(self) -> None:
         self.snapshot = self.receipt.snapshot
@@ -38,7 +53,7 @@ class Slot:
     owner: Hashable | None  # None once its writer or its job is gone.
     piece: Piece | None = None
     filling: bool = False
-    leases: int = 0
+    leases: int = 0  # Open readers.
 
 
 class Rules(Protocol):
@@ -53,6 +68,8 @@ class Rules(Protocol):
 
 
 class SlotPool:
+    """Owns an agent's slots. Call it, and touch a slot or a piece, only under the agent's lock."""
+
     def __init__(self, rules: Rules) -> None:
         self.slots: dict[int, Slot] = {}
         self._rules = rules

@@ -1,20 +1,31 @@
-"""Who is in the group and which step is committed. Pure rules: no I/O and no clocks.
+"""Who is in a replica group, and which step is committed. Pure.
 
-All that the group has agreed on is one record, the `View`. It changes only by compare-and-set, through
-the functions here, so commits and changes of membership fall into one order that everyone obeys.
+All that the group has agreed on is one record, the `View`. It changes only by compare-and-set, through the
+functions here, so commits and changes of membership fall into one order that everyone obeys.
 
-An *incarnation* is one launch of a replica's ranks. It is a spare until it gets a *seat*, a replica's
-index. Every change of seats starts a *generation*, which goes through the stages of its `agenda`. A stage
-ends with a *round*: each seated rank votes, and the last voter applies `advance`. A training step is one
-round of the stage RUN.
+An *incarnation* is one launch of a replica's ranks. It is a spare until it gets a *seat*, a replica's index.
+A *generation* is a stretch with the same seats, and goes through the stages below. A stage ends with a
+*round*: each seated rank votes, and the last voter applies `advance`.
 
-No round passes without the vote of every seated rank, so a rank that is still seated is never more than
-one round behind. It may therefore skip any number of views and still tell from the newest whether its
-round passed (`verdict`). That is why a rank whose all-reduce succeeded and one whose all-reduce failed
-cannot part ways.
+    Stage   What the seated ranks do                Next
+    GATHER  Wait for replicas; there is no round    A new generation, at `arrive` or `expire`
+    MEET    Join the generation, between steps      RESUME if there is no step yet; OFFER if a replica
+                                                    lacks it; else RUN, or CLOSE if the job is ending
+    RESUME  Restore the newest checkpoint           A new generation; ENDED if only some found one
+    OFFER   Snapshot the committed step, if held    FETCH
+    FETCH   Read that snapshot, if not              RUN, or CLOSE if the job is ending
+    RUN     Take one training step, and commit it   RUN; a new generation if a spare can take a seat
+    CLOSE   Make the committed step durable         ENDED, after which the view never changes
 
-An *attempt* is one start of the whole job. One that fails, or is cut short before its last step, leaves the
-store open for the next, which resumes from the newest checkpoint. A view that has ENDED never changes.
+A `fence` of a seated replica, or a `retry`, cuts a stage short with a new generation; `finish` and `halt` do
+so to end the job. It opens in MEET, or in GATHER with too few replicas; if nobody is left with a trained
+step, the group has ENDED. An *attempt* is one start of the whole job. One that fails, or is cut short before
+its last step, leaves the store open for the next, which resumes from the newest checkpoint.
+
+No round passes without the vote of every seated rank, so a rank that is still seated is never more than one
+round behind. It may therefore skip any number of views and still tell from the newest whether its round
+passed (`verdict`). That is why a rank whose all-reduce succeeded and one whose all-reduce failed cannot
+part ways.
 """
 
 from collections.abc import Collection
@@ -29,13 +40,13 @@ FAULTS_KEPT = 16
 
 
 class Stage(StrEnum):
-    GATHER = "gather"  # Too few replicas; there is no round.
-    MEET = "meet"  # Everyone is between steps and joins the generation.
-    RESUME = "resume"  # Everyone restores the newest checkpoint.
-    OFFER = "offer"  # Those who hold the committed step snapshot it.
-    FETCH = "fetch"  # Those who do not, read it.
+    GATHER = "gather"
+    MEET = "meet"
+    RESUME = "resume"
+    OFFER = "offer"
+    FETCH = "fetch"
     RUN = "run"
-    CLOSE = "close"  # The committed step is made durable.
+    CLOSE = "close"
     ENDED = "ended"
 
 
@@ -76,6 +87,8 @@ class GroupFault(Struct, frozen=True):
 
 
 class View(Struct, frozen=True):
+    """The group's store holds the one that counts. Any thread may read a copy, since none ever changes."""
+
     policy: GroupPolicy
     format: int = FORMAT
     version: int = 0
@@ -209,18 +222,15 @@ def fence(view: View, accuser: str, fault: GroupFault) -> View:
 
 def retry(view: View, generation: int, cause: str) -> View:
     """Start over with the same seats, after a failure that is nobody's fault."""
-    if view.generation != generation or view.stage in (Stage.GATHER, Stage.ENDED):
-        return view
-    if view.retries < MAX_RETRIES:
+    if _is_under_way(view, generation) and view.retries < MAX_RETRIES:
         return _regroup(replace(view, retries=view.retries + 1))
-    return _give_up(view, f"{MAX_RETRIES + 1} tries in a row failed with every replica alive: {cause}")
+    failure = f"{MAX_RETRIES + 1} tries in a row failed with every replica alive: {cause}"
+    return halt(view, generation, failure)
 
 
 def halt(view: View, generation: int, cause: str) -> View:
     """Save and stop, unless a new generation has begun, whose fault may explain the `cause`."""
-    if view.generation != generation or view.stage in (Stage.GATHER, Stage.ENDED):
-        return view
-    return _give_up(view, cause)
+    return _give_up(view, cause) if _is_under_way(view, generation) else view
 
 
 def expire(view: View, round: int) -> View:
@@ -268,6 +278,10 @@ def advance(view: View, generation: int, round: int, found: Collection[int | Non
     return view
 
 
+def _is_under_way(view: View, generation: int) -> bool:
+    return view.generation == generation and view.stage not in (Stage.GATHER, Stage.ENDED)
+
+
 def _synced(seats: tuple[Seat, ...]) -> tuple[Seat, ...]:
     return tuple(replace(seat, synced=True) for seat in seats)
 
@@ -301,6 +315,7 @@ def _fill(view: View) -> View:
 
 
 def _regroup(view: View) -> View:
+    """Open the next generation."""
     if view.step is not None and not view.donors:
         if view.step > 0 or view.closing:
             return _end(view, f"every replica that held step {view.step} is gone")
@@ -315,6 +330,7 @@ def _regroup(view: View) -> View:
 
 
 def _give_up(view: View, failure: str) -> View:
+    """Have those who hold the committed step save it, unless there is none or they were at it already."""
     if view.step is None or view.closing:
         return _end(view, view.failure or failure)
     seats = tuple(seat for seat in view.seats if seat.synced)

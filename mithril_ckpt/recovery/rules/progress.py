@@ -1,4 +1,18 @@
-"""Which rank is stuck, given what each one reports. Pure rules: the caller supplies the time."""
+"""Which rank is stuck, given what each one reports. Pure: the caller supplies the time.
+
+Each rank reports a `Pulse` with two counters. A background thread counts `beats`, which stop only when the
+whole process does: the rank is then *silent*. The training thread counts `marks` whenever it gets something
+done: without them the rank is *idle*. Only time that holds others up counts, so however long a step takes, it
+is no fault while nobody waits. The limit is `stuck_after`; it is longer for a rank busy with its first step.
+
+    Seen                                                   Verdict
+    Every rank is working                                  None, and all timers start again
+    A rank has been silent for the limit                   It is the `culprit`
+    All ranks of a replica have been idle for the limit,   One of the working ones is the `culprit`: one that
+      some are working and none is saving                  is going silent, else the last in its collectives
+    All ranks are waiting and idle for the limit, but      `deadlocked`: nobody is to blame
+      none is going silent
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -21,8 +35,8 @@ class Activity(StrEnum):
 
 
 class Pulse(Struct, frozen=True, array_like=True):
-    beats: int = 0  # Counted by a background thread, so it stops only when the whole process does.
-    marks: int = 0  # Counted by the training thread whenever it gets something done.
+    beats: int = 0
+    marks: int = 0
     activity: Activity = Activity.WORKING
     collectives: int = 0  # Issued within the replica.
     warm: bool = False  # Has taken a whole step.
@@ -36,7 +50,7 @@ class _Record:
 
 
 class Judge:
-    """Times only what holds others up: however long a step takes, it is no fault while nobody waits."""
+    """Owns the timers of one generation's ranks. It has no lock: only the thread that made it may call it."""
 
     def __init__(self, stuck_after_s: float) -> None:
         self._limit_s = stuck_after_s
