@@ -1,6 +1,7 @@
 """Records a rollback in the root: a claim that resumes from the step, and that no job writes under."""
 
 import secrets
+import time
 from contextlib import suppress
 
 from mithril_ckpt.errors import CheckpointError, Fenced
@@ -12,7 +13,10 @@ from mithril_ckpt.restore.catalog import Catalog
 
 
 def roll_back(
-    catalog: Catalog, snapshot: SnapshotId, progress: pinning.Progress = lambda _: None
+    catalog: Catalog,
+    snapshot: SnapshotId,
+    progress: pinning.Progress = lambda _: None,
+    clock: pinning.Clock = time,
 ) -> list[SnapshotId]:
     """Returns the snapshots that leave the run's line, oldest first.
 
@@ -24,7 +28,7 @@ def roll_back(
     after = history.lineage([s for s in catalog.snapshots() if s <= snapshot], catalog.claim_of)
     guard = f"rollback to {snapshot.epoch}.{snapshot.generation}.{snapshot.step}"
     try:
-        pinning.pin(catalog, snapshot, guard, progress=progress)
+        pinning.pin(catalog, snapshot, guard, progress=progress, clock=clock)
         epoch = catalog.highest_epoch + 1
         while not _claims(catalog, Claim(run, epoch, token, snapshot, rollback=True, by_command=True)):
             epoch += 1

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 from functools import partial
+from typing import Protocol
 
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StepNotFound
 from mithril_ckpt.format import paths
@@ -15,6 +16,11 @@ from mithril_ckpt.tiers.tier import Unreadable
 _RETENTION_WAIT_S = 10.0
 Progress = Callable[[int], None]
 """Takes the bytes just copied."""
+
+
+class Clock(Protocol):
+    def monotonic(self) -> float: ...
+    def sleep(self, seconds: float, /) -> None: ...
 
 
 def flush(
@@ -49,15 +55,15 @@ def _report_chunk(progress: Progress, receipt: Receipt, chunks: int) -> None:
     progress(receipt.geometry.chunk_bytes)
 
 
-def _outwait_retention(catalog: Catalog, snapshot: SnapshotId) -> None:
+def _outwait_retention(catalog: Catalog, snapshot: SnapshotId, clock: Clock) -> None:
     """Pieces that a delete has yet to reach look stored, and copies made meanwhile would go with them."""
-    deadline_s = time.monotonic() + _RETENTION_WAIT_S
+    deadline_s = clock.monotonic() + _RETENTION_WAIT_S
     while catalog.root.is_retiring(snapshot):
-        if time.monotonic() > deadline_s:
+        if clock.monotonic() > deadline_s:
             raise StepNotFound(
                 f"retention is deleting {snapshot} from {catalog.root.where}. Pin a newer step."
             )
-        time.sleep(0.05)
+        clock.sleep(0.05)
 
 
 def pin(
@@ -66,6 +72,7 @@ def pin(
     name: str,
     first_rank: int = 0,
     progress: Progress = lambda _: None,
+    clock: Clock = time,
 ) -> None:
     """The pin goes first, so that retention cannot delete the step behind the copy."""
     root = catalog.root
@@ -79,7 +86,7 @@ def pin(
         )
     root.pin(name, snapshot)
     try:
-        _outwait_retention(catalog, snapshot)
+        _outwait_retention(catalog, snapshot, clock)
         flush(catalog, snapshot, first_rank, progress)
     except (Damaged, StepNotFound):
         # After any other failure the pin stays: another rank may have been promised it.

@@ -4,6 +4,7 @@ import heapq
 import itertools
 
 _DEEPEST_PAUSE = 3
+_TICKS_PER_S = 10.05  # For `monotonic`. Not whole, or a deadline could fall on a tick and hang on rounding.
 
 
 class Violation(AssertionError):
@@ -76,6 +77,14 @@ class Clock:
                     self._sleep(thread, thread.slowness * self._random())
                 else:
                     self._ready.append(thread)
+
+    def monotonic(self):
+        return self.now / _TICKS_PER_S
+
+    def sleep(self, seconds):
+        """For a caller that polls on its own stack, and so cannot yield."""
+        self.now += 10
+        self.pause(1)
 
     def pause(self, chance=None):
         """Inside a storage call: at times, let the rest of the cluster run on before it returns."""

@@ -358,7 +358,7 @@ class Cluster:
                     snapshot = self.rng.choice((*line, line[-1]))  # The oldest is the next to expire.
                     self.log("pinning", snapshot)
                     yield 100 * self.rng.random() ** 2
-                    pinning.pin(catalog, snapshot, name)
+                    pinning.pin(catalog, snapshot, name, clock=self.clock)
                     self.referee.check_pin(snapshot)
                     self.seen["pinned"] += 1
             self.pinning -= 1
@@ -442,7 +442,7 @@ class Cluster:
                 snapshot = self.rng.choice((*line, line[-1]))
                 self.log("rolling back to", snapshot)
                 yield 100 * self.rng.random() ** 2
-                roll_back(catalog, snapshot)
+                roll_back(catalog, snapshot, clock=self.clock)
                 self.seen["rolled back by command"] += 1
         self.pinning -= 1
         if self.rng.random() < 0.5:

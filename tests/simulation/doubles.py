@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from mithril_ckpt.admin import rollback
 from mithril_ckpt.agent import coordinator_link, core, flusher, reads, replication, trainer_session
 from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Pin
-from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.save import agent_session
@@ -266,15 +264,11 @@ def installed():
     def now():
         return current.cluster.clock.now
 
-    def sleep(seconds):
-        current.cluster.clock.now += 10
-        current.cluster.clock.pause(1)
-
     def condition(lock=None):
         return ConditionDouble(current.cluster.clock)
 
     threading = SimpleNamespace(Condition=condition, RLock=condition, Lock=condition)
-    time = SimpleNamespace(monotonic=now, time=now, sleep=sleep)
+    time = SimpleNamespace(monotonic=now, time=now)
     regions = SimpleNamespace(allocate=RegionDouble)
     doubles = {
         core: {
@@ -300,8 +294,6 @@ def installed():
             "MIN_BACKLOG_STEPS": BACKLOG_STEPS,
         },
         coordinator_link: {"threading": threading},
-        pinning: {"time": time, "_RETENTION_WAIT_S": 100},
-        rollback: {"secrets": SimpleNamespace(token_hex=lambda _: f"command at {now()}")},
         replication: {"Region": regions, "start_lanes": nothing},
         trainer_session: {
             "background_when_possible": nothing,
