@@ -55,6 +55,14 @@ class Reads:
         return tables
 
 
+def clip(runs: Runs, start: int, stop: int) -> Runs:
+    """The parts of the runs that lie in image bytes [start, stop)."""
+    target, offset, position, nbytes = runs.T
+    low, high = np.maximum(position, start), np.minimum(position + nbytes, stop)
+    clipped: Runs = np.stack((target, offset + low - position, low, high - low), axis=1)[high > low]
+    return clipped
+
+
 def overlap(box: Box, patch: Patch, dim: int) -> tuple[int, int]:
     start = max(box.offset[dim], patch.offset[dim])
     return start, max(0, min(box.offset[dim] + box.shape[dim], patch.offset[dim] + patch.shape[dim]) - start)

@@ -56,7 +56,7 @@ class Entry(Struct, omit_defaults=True, gc=False):
     # An earlier entry with the same memory. An alias has no boxes of its own.
     alias: Count | None = None
     spread: Count | None = None
-    # Where the entry starts on the line that its holders split, and the length of that line.
+    # Ranks that hold copies lay their shared entries end to end: this one's start, and the total bytes.
     line: tuple[Count, Count] = (0, 0)
     # The live tensor's dimensions from outermost to innermost, unless it was row-major as its boxes are.
     order: StoredShape = ()
@@ -70,18 +70,16 @@ class Entry(Struct, omit_defaults=True, gc=False):
         return prod(self.shape) * ITEM_BYTES[self.dtype]
 
 
-class _Header(Struct):
+class Versioned(Struct):
+    """The two fields that every release can read in any manifest or record."""
+
     version: Count
     required: list[str]
 
 
-class _Checksums(_Header):
+class _Checksums(Versioned):
     geometry: Geometry
     crcs: bytes
-
-    def check(self) -> None:
-        if len(self.crcs) != 4 * self.geometry.blocks:
-            raise _damaged(f"it has {len(self.crcs)} bytes of checksums for {self.geometry.blocks} blocks")
 
 
 class Manifest(_Checksums, dict=True):
@@ -132,27 +130,26 @@ def encode_manifest(
     contents: list[int],
 ) -> bytes:
     """`entries` and `values` are JSON already, because the first rarely changes between steps."""
-    return msgspec.json.encode(
-        {
-            "version": VERSION,
-            "required": [],
-            "byte_order": sys.byteorder,
-            "geometry": geometry,
-            "crcs": crcs,
-            "spreads": spreads,
-            "entries": Raw(entries),
-            "values": Raw(values),
-            "outlines": outlines,
-            "contents": contents,
-            "revision": REVISION,
-        }
-    )
+    fields = {
+        "version": VERSION,
+        "required": [],
+        "byte_order": sys.byteorder,
+        "geometry": geometry,
+        "crcs": crcs,
+        "spreads": spreads,
+        "entries": Raw(entries),
+        "values": Raw(values),
+        "outlines": outlines,
+        "contents": contents,
+        "revision": REVISION,
+    }
+    return msgspec.json.encode(fields)
 
 
 _Record = TypeVar("_Record", bound=_Checksums)
 
 
-def _check_version(header: _Header) -> None:
+def _check_version(header: Versioned) -> None:
     if header.version > VERSION or header.required:
         needs = f" and needs {header.required[:8]}" if header.required else ""
         raise UnsupportedFormat(
@@ -171,12 +168,13 @@ def _decode(data: bytes, kind: type[_Record]) -> _Record:
             record = msgspec.json.decode(data, type=kind)
         except msgspec.ValidationError:
             # A newer release may have changed any field but these two.
-            _check_version(msgspec.json.decode(data, type=_Header))
+            _check_version(msgspec.json.decode(data, type=Versioned))
             raise
     except (ValueError, RecursionError) as error:
         raise _damaged(error) from None
     _check_version(record)
-    record.check()
+    if len(record.crcs) != 4 * record.geometry.blocks:
+        raise _damaged(f"it has {len(record.crcs)} bytes of checksums for {record.geometry.blocks} blocks")
     return record
 
 

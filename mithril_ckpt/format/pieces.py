@@ -85,12 +85,12 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
         return f"rank {self.rank} of {self.snapshot}"
 
 
-def balanced(receipts: "list[Receipt]") -> bool:
+def balanced(receipts: list[Receipt]) -> bool:
     """Whether the ranks of one snapshot together store every element of every shared tensor."""
     return sum(receipt.balance for receipt in receipts) % (1 << 63) == 0
 
 
-def whole(receipts: "list[Receipt]") -> bool:
+def whole(receipts: list[Receipt]) -> bool:
     """Whether these receipts, one per rank of one snapshot, account for all of it."""
     if not receipts or any(receipt.world != len(receipts) for receipt in receipts):
         return False

@@ -7,7 +7,8 @@ from msgspec import Meta, Raw, Struct
 
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.errors import Damaged, UnsupportedFormat
-from mithril_ckpt.format.pieces import Count, Receipt, RunId, SnapshotId
+from mithril_ckpt.format.manifest import Versioned
+from mithril_ckpt.format.pieces import Receipt, RunId, SnapshotId
 
 VERSION = 1
 MAX_RECORD_BYTES = 1 << 29
@@ -46,11 +47,6 @@ class Commit(Struct, frozen=True, omit_defaults=True):
 class Pin(Struct, frozen=True):
     snapshot: SnapshotId
     name: str | None = None  # So that a record in another pin's place is noticed.
-
-
-class _Header(Struct):
-    version: Count
-    required: list[str]
 
 
 class _Sealed(Struct):
@@ -103,7 +99,7 @@ def decode(data: bytes, kind: type[R], where: str) -> R:
         body = bytes(sealed.record)
         if crc32c(body) != sealed.crc32c:
             raise Damaged("it does not match its checksum")
-        header = msgspec.json.decode(body, type=_Header)
+        header = msgspec.json.decode(body, type=Versioned)
         unknown = set(header.required) - {field.name for field in msgspec.structs.fields(kind)}  # type: ignore[arg-type]
         if header.version > VERSION or unknown:
             needs = f" and needs {sorted(unknown)}" if unknown else ""

@@ -41,7 +41,10 @@ class Choice(Struct, frozen=True):
 
 
 class Catalog:
-    """A view of one moment. Any listing that fails raises, so that an outage never looks like a new run."""
+    """What the tiers listed at one moment. It belongs to the thread that made it.
+
+    Any listing that fails raises, so that an outage never looks like a new run.
+    """
 
     def __init__(self, sources: Sources) -> None:
         self.sources, self.root = sources, sources.root
@@ -94,7 +97,7 @@ class Catalog:
         return sorted(s for s in self._known() if s in self._vouched or self._is_whole(s))
 
     def restorable(self) -> list[SnapshotId]:
-        """The snapshots that are not superseded, newest first."""
+        """The snapshots that a restore can choose from, newest first. A rollback hides the later ones."""
         return history.lineage(self.snapshots(), self.claim_of, self.epochs)
 
     def next_claim(self, token: str, snapshot: SnapshotId | None, *, asked: bool) -> Claim:
@@ -106,20 +109,19 @@ class Catalog:
         """A warning if this claim would discard what was trained since a rollback to the same step."""
         if not claim.asked or not claim.resumed_from or claim.epoch <= self.highest_epoch:
             return ""
-        if not (tip := self._progress_since(claim.resumed_from.step)):
+        if not (newest := self._progress_since(claim.resumed_from.step)):
             return ""
         return (
             f"this start rolls {self.root.where} back to step {claim.resumed_from.step} again: an earlier "
-            f"one did, and trained on to step {tip.step}. The first save supersedes that progress, and "
+            f"one did, and trained on to step {newest.step}. The first save supersedes that progress, and "
             "retention then deletes it. If the job was only restarted, stop it and remove `resume_from` or "
             "`step=` from the script. If it has saved by then, get the progress back with "
-            f"`{self.rollback_command(tip)}`. That command, unlike the option, acts only once."
+            f"`{self.rollback_command(newest)}`. That command, unlike the option, acts only once."
         )
 
     def rollback_command(self, snapshot: SnapshotId) -> str:
-        return (
-            f"mithril rollback {shlex.quote(self.root.where)} --step {snapshot.step} --epoch {snapshot.epoch}"
-        )
+        where = shlex.quote(self.root.where)
+        return f"mithril rollback {where} --step {snapshot.step} --epoch {snapshot.epoch}"
 
     def candidates(self, step: int | str | None, epoch: int | None) -> list[SnapshotId]:
         """What to try, in order. Empty only for a new run when nothing in particular was asked for."""
@@ -131,12 +133,10 @@ class Catalog:
             return [pinned]
         snapshots = self.snapshots()
         within = [snapshot for snapshot in snapshots if snapshot.epoch == epoch]
-        line = self.restorable() if epoch is None else history.lineage(within, self.claim_of)
-        found = [snapshot for snapshot in line if step in (None, snapshot.step)]
+        choices = self.restorable() if epoch is None else history.lineage(within, self.claim_of)
+        found = [snapshot for snapshot in choices if step in (None, snapshot.step)]
         if not found and (step, epoch) != (None, None):
-            asked = " of ".join(
-                f"{name} {n}" for name, n in (("step", step), ("epoch", epoch)) if n is not None
-            )
+            asked = [f"{name} {n}" for name, n in (("step", step), ("epoch", epoch)) if n is not None]
             epochs = sorted({snapshot.epoch for snapshot in snapshots if snapshot.step == step})
             hint = ""
             if epochs:
@@ -147,7 +147,9 @@ class Catalog:
                     "`resume_from` or `step=` from the script."
                 )
             steps = [snapshot.step for snapshot in reversed(self.restorable()[:10])]
-            raise StepNotFound(f"{where} does not have {asked}; its newest steps are {steps}.{hint}")
+            raise StepNotFound(
+                f"{where} does not have {' of '.join(asked)}; its newest steps are {steps}.{hint}"
+            )
         if snapshots and not found:
             raise StepNotFound(
                 f"{where} was rolled back to {self._rollback_target()}, and no tier within reach has that "
@@ -157,21 +159,14 @@ class Catalog:
         return found
 
     def choose(self, snapshot: SnapshotId) -> Choice:
-        if not self._is_whole(snapshot):
-            receipts = self._receipts[snapshot]
-            world = max((receipt.world for receipt in receipts.values()), default=0)
-            missing = [rank for rank in range(world) if rank not in receipts]
-            lack = (
-                f"no tier has a piece from {name_ranks(missing)}"
-                if missing
-                else "its records are lost or damaged"
-            )
-            raise Damaged(f"{snapshot} is not whole: {lack}")
-        ranks = range(len(self._receipts[snapshot]))
-        holders = self._holders[snapshot]
-        return Choice(
-            [self._receipts[snapshot][rank] for rank in ranks], [holders.get(rank, []) for rank in ranks]
-        )
+        receipts, holders = self._receipts[snapshot], self._holders[snapshot]
+        if self._is_whole(snapshot):
+            ranks = range(len(receipts))
+            return Choice([receipts[rank] for rank in ranks], [holders.get(rank, []) for rank in ranks])
+        world = max((receipt.world for receipt in receipts.values()), default=0)
+        if missing := [rank for rank in range(world) if rank not in receipts]:
+            raise Damaged(f"{snapshot} is not whole: no tier has a piece from {name_ranks(missing)}")
+        raise Damaged(f"{snapshot} is not whole: its records are lost or damaged")
 
     def inherited(self, chosen: SnapshotId) -> tuple[SnapshotId, ...]:
         """What stays in RAM until a job that resumes from `chosen` has a complete step of its own.
@@ -210,10 +205,9 @@ class Catalog:
         return history.rollback_target(self.snapshots(), self.claim_of, self.epochs)
 
     def _progress_since(self, step: int) -> SnapshotId | None:
-        """The tip, if it comes from an earlier start that asked for this step."""
-        return next(
-            (tip for tip in self.restorable()[:1] if history.has_gone_back_to(step, tip, self.claim_of)), None
-        )
+        """The newest snapshot, if it comes from an earlier start that asked for this step."""
+        newest = next(iter(self.restorable()), None)
+        return newest if newest and history.has_gone_back_to(step, newest, self.claim_of) else None
 
     def _known(self) -> set[SnapshotId]:
         return self._vouched | self._started | {s for s, receipts in self._receipts.items() if receipts}
@@ -230,9 +224,7 @@ class Catalog:
         asked = [(holder, tier) for holder in sources.holders() for _, tier in sources.tiers(holder, run)]
         pool = ThreadPoolExecutor(_SURVEY_THREADS, "mithril survey")
         try:
-            open_ = {
-                pool.submit(sources.insist, partial(tier.holdings, run)): holder for holder, tier in asked
-            }
+            open_ = {pool.submit(sources.insist, partial(t.holdings, run)): holder for holder, t in asked}
             while open_:
                 done, _ = wait(open_, _STRAGGLERS_S if enough() else None, FIRST_COMPLETED)
                 if not done:
@@ -257,10 +249,9 @@ class Catalog:
     def _note(self, holder: Holder, holdings: Holdings, run: str) -> None:
         self._vouched.update(holdings.committed)
         for receipt in holdings.receipts:
-            if (
-                receipt.run == run
-                and self._receipts[receipt.snapshot].setdefault(receipt.rank, receipt) == receipt
-            ):
+            if receipt.run != run:
+                continue
+            if self._receipts[receipt.snapshot].setdefault(receipt.rank, receipt) == receipt:
                 held = self._holders[receipt.snapshot].setdefault(receipt.rank, [])
                 if holder not in held:
                     held.append(holder)

@@ -3,10 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from mithril_ckpt.errors import Damaged, StorageError
+from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.manifest import Manifest, decode_manifest
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.sources import Sources
@@ -14,20 +16,26 @@ from mithril_ckpt.tiers.tier import ReadableTier, Reader, Unreachable, checked_m
 from mithril_ckpt.wire.messages import TierName
 
 T = TypeVar("T")
-Span = tuple[int, int]
 Consume = Callable[[memoryview, int], list[int]]
 """Takes a window and its position in the image; returns the blocks in it that failed their checksum."""
 
 
+@dataclass
 class _Source:
-    def __init__(self, name: TierName, tier: ReadableTier) -> None:
-        self.name, self.tier = name, tier
-        self.reader: Reader | None = None
-        self.unusable: Exception | None = None
+    name: TierName
+    tier: ReadableTier
+    reader: Reader | None = None
+    unusable: Exception | None = None
+
+
+_Faults = list[tuple[_Source, Exception]]
 
 
 class Pieces:
-    """Thread-safe. `shared` may supply a rank's manifest without a read from any tier."""
+    """Owns the open readers and the decoded manifests of one snapshot. Thread-safe, except for `close`.
+
+    `shared` may supply a rank's manifest without a read from any tier.
+    """
 
     def __init__(
         self, sources: Sources, choice: Choice, shared: Callable[[int], bytes | None] = lambda rank: None
@@ -52,12 +60,12 @@ class Pieces:
 
     def read(self, rank: int, span: Span, consume: Consume) -> None:
         """Pass every block of the span to `consume` until it has accepted each one."""
-        self._insist(rank, partial(self._read, rank, [span], consume))
+        self._retrying(rank, partial(self._read, rank, [span], consume))
 
     def _read(self, rank: int, wanted: list[Span], consume: Consume) -> None:
         """Leaves in `wanted` what no source gave."""
         block_bytes = self.choice.receipts[rank].geometry.block_bytes
-        faults: list[tuple[_Source, Exception]] = []
+        faults: _Faults = []
         for source, reader in self._readers(rank, faults):
             left: list[Span] = []
             for start, stop in wanted:
@@ -77,12 +85,12 @@ class Pieces:
                         source.unusable = error
             wanted[:] = _joined(left)
             if not wanted:
-                return self._note(rank, faults)
+                return self._note_detours(rank, faults)
         raise self._exhausted(rank, faults)
 
     def open(self, rank: int) -> Iterator[tuple[Reader, str]]:
         """Each usable source of a piece in turn, unverified, with its place; then a silent agent's error."""
-        faults: list[tuple[_Source, Exception]] = []
+        faults: _Faults = []
         yield from ((reader, source.tier.where) for source, reader in self._readers(rank, faults))
         for _, error in faults:
             if isinstance(error, Unreachable) and not self._all.others_may_be_dead:
@@ -98,11 +106,10 @@ class Pieces:
     def _manifest(self, rank: int) -> tuple[bytes, Manifest]:
         if rank not in self._manifests:
             receipt = self.choice.receipts[rank]
-            data = self._shared(rank)
-            if data:
+            if data := self._shared(rank):
                 checked_manifest(data, receipt, "the store")
             else:
-                data = self._insist(rank, partial(self._fetch_manifest, rank))
+                data = self._retrying(rank, partial(self._fetch_manifest, rank))
             manifest = decode_manifest(data)
             if manifest.geometry != receipt.geometry:
                 raise Damaged(f"the manifest of {receipt} describes another image")
@@ -110,18 +117,18 @@ class Pieces:
         return self._manifests[rank]
 
     def _fetch_manifest(self, rank: int) -> bytes:
-        faults: list[tuple[_Source, Exception]] = []
+        faults: _Faults = []
         for source, reader in self._readers(rank, faults):
             try:
                 data = checked_manifest(reader.manifest(), self.choice.receipts[rank], source.tier.where)
             except (Damaged, StorageError) as error:
                 faults.append((source, error))
             else:
-                self._note(rank, faults)
+                self._note_detours(rank, faults)
                 return data
         raise self._exhausted(rank, faults)
 
-    def _insist(self, rank: int, attempt: Callable[[], T]) -> T:
+    def _retrying(self, rank: int, attempt: Callable[[], T]) -> T:
         def afresh() -> T:
             try:
                 return attempt()
@@ -144,9 +151,7 @@ class Pieces:
             self._sources.setdefault(rank, [_Source(name, tier) for name, tier in tiers])
         return self._sources[rank]
 
-    def _readers(
-        self, rank: int, faults: list[tuple[_Source, Exception]]
-    ) -> Iterator[tuple[_Source, Reader]]:
+    def _readers(self, rank: int, faults: _Faults) -> Iterator[tuple[_Source, Reader]]:
         for source in self._sources_of(rank):
             with self._locks.setdefault(rank, threading.Lock()):
                 fault = source.unusable
@@ -160,12 +165,12 @@ class Pieces:
             elif source.reader:
                 yield source, source.reader
 
-    def _note(self, rank: int, faults: list[tuple[_Source, Exception]]) -> None:
+    def _note_detours(self, rank: int, faults: _Faults) -> None:
         for source, error in faults:
             where = source.tier.where
             self.detours.setdefault(where, f"{self.choice.receipts[rank]} in {where}: {error}")
 
-    def _exhausted(self, rank: int, faults: list[tuple[_Source, Exception]]) -> Exception:
+    def _exhausted(self, rank: int, faults: _Faults) -> Exception:
         # Behind a silent agent or a failing root the step may be intact: going back would lose work.
         for source, error in reversed(faults):
             if isinstance(error, StorageError if source.name == "remote" else Unreachable):

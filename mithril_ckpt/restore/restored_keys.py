@@ -43,10 +43,8 @@ class RestoredKeys:
         given = state if isinstance(state, Mapping) else {}
         mixed = [key for key, value in self._mixed.items() if given.get(key) is value]
         if self._failed or mixed:
-            which = f" {mixed}" if mixed else ""
-            raise InvalidArgument(
-                f"a restore failed midway, so the state is mixed. Restore{which} again first."
-            )
+            cure = f"Restore {mixed} again" if mixed else "Restore again"
+            raise InvalidArgument(f"a restore failed midway, so the state is mixed. {cure} first.")
         self._snapshot = None
 
     def _round_of(self, state: object) -> SnapshotId | None:

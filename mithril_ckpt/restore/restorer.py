@@ -1,4 +1,8 @@
-"""The one restore path: choose a step, plan on every rank, read, and fall back together."""
+"""The one restore path.
+
+Rank 0 surveys the tiers and gives all ranks a `Decision`. Each rank then plans, reads and loads, and waits
+for the others after each phase. If any rank finds damage, all go back for rank 0's next decision.
+"""
 
 import secrets
 import time
@@ -26,6 +30,7 @@ from mithril_ckpt.storage.retry import while_backing_off
 from mithril_ckpt.world.agreement import Agreement
 
 Planner = Callable[[SavedState, Choice], RestorePlan]
+_Request = tuple[int | str | None, int | None]  # A step or the name of a pin, and an epoch.
 
 
 @dataclass(frozen=True)
@@ -81,6 +86,8 @@ class Decision(Struct, frozen=True):
 
 
 class Restorer:
+    """One call's restore, on the calling thread of each rank. It owns the faults met so far."""
+
     def __init__(
         self, sources: Sources, agreement: Agreement, copier: Copier, step: object, epoch: object
     ) -> None:
@@ -102,18 +109,19 @@ class Restorer:
         started_s, agreement = time.perf_counter(), self._agreement
         decisions = self._decisions(running, begun)
 
-        def decide(requests: list[tuple[int | str | None, int | None]]) -> Decision:
-            if len(set(requests)) > 1:
+        def decide(requests: list[_Request]) -> Decision:
+            if len(asked := set(requests)) > 1:
                 raise InvalidArgument(
-                    f"the ranks asked for different (step, epoch): {sorted(set(requests), key=str)}"
+                    f"the ranks asked for different (step, epoch): {sorted(asked, key=str)}"
                 )
             return next(decisions)
 
         while True:
-            kinds = tuple[int | str | None, int | None], Decision
             # A rank that waits for a throttling root is not stuck, and will say why if it gives up.
             with while_backing_off(agreement.beat):
-                decision = agreement.agree((self._step, self._epoch), decide, kinds, "call restore")
+                decision = agreement.agree(
+                    (self._step, self._epoch), decide, (_Request, Decision), "call restore"
+                )
             if decision.choice is None:
                 return decision, None
             try:
@@ -125,25 +133,20 @@ class Restorer:
             snapshot = decision.choice.snapshot
             if decision.passed_over:
                 warn(f"restored the older {snapshot}, because {'; and '.join(decision.passed_over)}")
-            return decision, Restored(
-                snapshot.step, snapshot.epoch, bytes_by_tier, time.perf_counter() - started_s, skipped
-            )
+            seconds = time.perf_counter() - started_s
+            return decision, Restored(snapshot.step, snapshot.epoch, bytes_by_tier, seconds, skipped)
 
     def _decisions(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Decision]:
-        """Runs on rank 0. Asked for the next offer only after the last one turned out damaged."""
-        token, where = secrets.token_hex(16), self._sources.root.where
+        """Runs on rank 0. Asked for the next one only after the last one turned out damaged."""
+        token, sources = secrets.token_hex(16), self._sources
         step = self._step if running and self._epoch in (None, running.epoch) else None
-        if (
-            running
-            and isinstance(step, int)
-            and (choice := Catalog.of_running_job(self._sources, running, step))
-        ):
+        if running and isinstance(step, int) and (choice := Catalog.of_running_job(sources, running, step)):
             yield Decision(choice, running)
             self._faults.clear()
         tried: set[SnapshotId] = set()
         while True:
             # Surveyed again after each failed read: a newer step may have taken that one's place.
-            catalog = Catalog.survey(self._sources)
+            catalog = Catalog.survey(sources)
             self._agreement.beat()
             claim = partial(catalog.next_claim, token, asked=(self._step, self._epoch) != (None, None))
             candidates = [s for s in catalog.candidates(self._step, self._epoch) if s not in tried]
@@ -156,7 +159,9 @@ class Restorer:
                 )
             if not candidates or len(tried) > 1000:
                 asked = "every checkpoint" if self._step is None else f"step {self._step}"
-                raise Damaged(f"{asked} of {where} is damaged: {'; and '.join(self._faults[:3])}")
+                raise Damaged(
+                    f"{asked} of {sources.root.where} is damaged: {'; and '.join(self._faults[:3])}"
+                )
             for snapshot in [begun] if begun else candidates:
                 tried.add(snapshot)
                 try:
@@ -216,11 +221,8 @@ class Restorer:
 
     def _shared_manifest(self, rank: int) -> bytes | None:
         agreement, key = self._agreement, f"manifest/{rank}"
-        return (
-            agreement.get(key)
-            if agreement.size > 1 and rank != agreement.rank and agreement.has(key)
-            else None
-        )
+        is_shared = agreement.size > 1 and rank != agreement.rank and agreement.has(key)
+        return agreement.get(key) if is_shared else None
 
 
 def _finish(plan: RestorePlan) -> Any:
@@ -229,6 +231,5 @@ def _finish(plan: RestorePlan) -> Any:
     except CheckpointError:
         raise
     except Exception as error:
-        raise CheckpointError(
-            " ".join([f"an object refused its restored state: {error!r}", *getattr(error, "__notes__", ())])
-        ) from error
+        told = [f"an object refused its restored state: {error!r}", *getattr(error, "__notes__", ())]
+        raise CheckpointError(" ".join(told)) from error

@@ -37,8 +37,7 @@ class SavedState:
         self._manifests: dict[int, Manifest] = {}
 
     def manifest(self, rank: int) -> Manifest:
-        manifest = self._manifests.get(rank)
-        if manifest is None:
+        if (manifest := self._manifests.get(rank)) is None:
             if not 0 <= rank < self.world:
                 raise Damaged(f"a manifest names rank {rank}, but {self.world} ranks saved; use another step")
             manifest = self._fetch(rank)
@@ -125,15 +124,11 @@ class SavedState:
             for holder, coordinate in writers_of(spread, entry.shape, entry.line, nbytes, *patch[:2]):
                 theirs = self.entry(holder, entry.path)
                 # Boxes that are exactly the ones due cannot overlap, so counting elements proves coverage.
-                due = [
-                    stored[:2]
-                    for stored in stored_patches(spread, coordinate, entry.shape, entry.line, nbytes)
-                ]
-                if (theirs.dtype, theirs.shape, self.spread(holder, theirs)) != (
-                    entry.dtype,
-                    entry.shape,
-                    spread,
-                ) or (due != [(box.offset, box.shape) for box in theirs.boxes]):
+                due = [one[:2] for one in stored_patches(spread, coordinate, entry.shape, entry.line, nbytes)]
+                form = (theirs.dtype, theirs.shape, self.spread(holder, theirs))
+                if form != (entry.dtype, entry.shape, spread) or due != [
+                    (b.offset, b.shape) for b in theirs.boxes
+                ]:
                     raise Damaged(
                         f"ranks {rank} and {holder} disagree about {show(entry.path)}; use another step"
                     )

@@ -8,22 +8,20 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from mithril_ckpt.format.byte_runs import Runs
+from mithril_ckpt.format.boxes import Span
+from mithril_ckpt.format.byte_runs import Runs, clip
 from mithril_ckpt.format.pieces import Geometry
-from mithril_ckpt.restore.pieces import Pieces, Span
+from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.storage.parallel import in_parallel
 
 _RANKS_AT_ONCE = 8
 
 
 class Sink(Protocol):
+    """A `TensorSink`, or a stand-in that fills an array without torch."""
+
     def scatter(
-        self,
-        window: memoryview,
-        window_start: int,
-        runs: Runs,
-        block_bytes: int,
-        crcs: NDArray[np.uint32],
+        self, window: memoryview, window_start: int, runs: Runs, block_bytes: int, crcs: NDArray[np.uint32]
     ) -> list[int]: ...
 
 
@@ -59,16 +57,9 @@ class _RankReads:
         runs = self._runs[bisect_right(self._reach, start) : bisect_left(self._starts, stop)]
         if len(runs) == 1:  # Most windows lie inside one tensor, and arrays are slow at this size.
             target, offset, position, nbytes = runs[0].tolist()
-            begin = max(position, start)
-            return np.array(
-                [[target, offset + begin - position, begin, min(position + nbytes, stop) - begin]]
-            )
-        begin = np.maximum(runs[:, 2], start)
-        nbytes = np.minimum(runs[:, 2] + runs[:, 3], stop) - begin
-        clipped: Runs = np.stack([runs[:, 0], runs[:, 1] + begin - runs[:, 2], begin, nbytes], axis=1)[
-            nbytes > 0
-        ]
-        return clipped
+            begin, end = max(position, start), min(position + nbytes, stop)
+            return np.array([[target, offset + begin - position, begin, end - begin]])
+        return clip(runs, start, stop)
 
 
 def _in_turns(ranks: list[_RankReads]) -> Iterator[tuple[_RankReads, Span]]:

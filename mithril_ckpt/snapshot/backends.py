@@ -4,47 +4,21 @@ Both work on a side stream, behind whatever the given stream holds at the time o
 """
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from typing import Protocol
+from typing import NamedTuple
 
 import torch
 
 from mithril_ckpt import _cuda
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, CopyPlan, Table
-from mithril_ckpt.snapshot.runtime import Runtime, Stream
-
-Pairs = Iterator[tuple[torch.Tensor, torch.Tensor]]
+from mithril_ckpt.snapshot.runtime import Pairs, Runtime, Stream
 
 
-class Transfer(Protocol):
-    """Enqueued copies. It keeps their memory alive until they end, even if it is dropped."""
-
-    def gate(self) -> object | None:
-        """What lets checksums follow the copies as they land, if anything."""
-
-    def guard(self, stream: Stream) -> None: ...
-
-    def done(self) -> bool: ...
-
-    def wait(self) -> None:
-        """Raises RuntimeError if the device failed."""
-
-
-class CopyBackend(Protocol):
-    description: str
-
-    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> Transfer: ...
-
-    def upload(
-        self,
-        targets: Sequence[torch.Tensor],
-        addresses: Table,
-        runs: Table,
-        memory: memoryview,
-        after: Stream,
-    ) -> Transfer:
-        """`runs` has rows (target, offset in it, position in `memory`, nbytes), already checked."""
+class UploadPlan(NamedTuple):
+    targets: Sequence[torch.Tensor]
+    addresses: Table  # Of the targets.
+    runs: Table  # Rows of (target, offset in it, position in host memory, nbytes), already checked.
 
 
 class NativeBackend:
@@ -52,44 +26,14 @@ class NativeBackend:
         self._device, self._batched = device, batched
         self.description = f"native CUDA, {'batched' if batched else 'single'} copies"
 
-    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> Transfer:
-        return self._start(memory, plan.runs, plan.layouts, after, False, plan.storages())
+    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> "Transfer":
+        stream, keep = after.cuda_stream, plan.storages()
+        return self._device.transfer(memory, plan.runs, plan.layouts, stream, False, self._batched, keep)
 
-    def upload(
-        self,
-        targets: Sequence[torch.Tensor],
-        addresses: Table,
-        runs: Table,
-        memory: memoryview,
-        after: Stream,
-    ) -> Transfer:
-        located = runs[:, 1:].copy()
-        located[:, 0] += addresses[runs[:, 0]]
-        return self._start(memory, located, NO_LAYOUTS, after, True, targets)
-
-    def _start(
-        self, memory: memoryview, runs: Table, layouts: Table, after: Stream, upload: bool, keep: object
-    ) -> Transfer:
-        return _NativeTransfer(
-            self._device.transfer(memory, runs, layouts, after.cuda_stream, upload, self._batched, keep)
-        )
-
-
-class _NativeTransfer:
-    def __init__(self, transfer: _cuda.Transfer) -> None:
-        self._transfer = transfer
-
-    def done(self) -> bool:
-        return self._transfer.done()
-
-    def gate(self) -> object:
-        return self._transfer.gate()
-
-    def guard(self, stream: Stream) -> None:
-        self._transfer.guard(stream.cuda_stream)
-
-    def wait(self) -> None:
-        self._transfer.wait()
+    def upload(self, plan: UploadPlan, memory: memoryview, after: Stream) -> "Transfer":
+        stream, runs = after.cuda_stream, plan.runs[:, 1:].copy()
+        runs[:, 0] += plan.addresses[plan.runs[:, 0]]
+        return self._device.transfer(memory, runs, NO_LAYOUTS, stream, True, self._batched, plan.targets)
 
 
 class TorchBackend:
@@ -98,7 +42,7 @@ class TorchBackend:
         self._stream = runtime.new_stream(device)
         self.description = f"torch copies ({reason})"
 
-    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> Transfer:
+    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> "Transfer":
         image = torch.frombuffer(memory, dtype=torch.uint8)
         sources = [tensor.detach() for tensor in plan.tensors]
         pairs = (
@@ -107,22 +51,15 @@ class TorchBackend:
         )
         return self._start(pairs, after, (sources, image))
 
-    def upload(
-        self,
-        targets: Sequence[torch.Tensor],
-        addresses: Table,
-        runs: Table,
-        memory: memoryview,
-        after: Stream,
-    ) -> Transfer:
+    def upload(self, plan: UploadPlan, memory: memoryview, after: Stream) -> "Transfer":
         image = torch.frombuffer(memory, dtype=torch.uint8)
         pairs = (
-            (_bytes_of(targets[target], offset, nbytes), image[position : position + nbytes])
-            for target, offset, position, nbytes in runs.tolist()
+            (_bytes_of(plan.targets[target], offset, nbytes), image[position : position + nbytes])
+            for target, offset, position, nbytes in plan.runs.tolist()
         )
-        return self._start(pairs, after, (targets, image))
+        return self._start(pairs, after, (plan.targets, image))
 
-    def _start(self, pairs: Pairs, after: Stream, keep: object) -> Transfer:
+    def _start(self, pairs: Pairs, after: Stream, keep: object) -> "Transfer":
         if self._stream is None:
             self._runtime.copy(self._device, pairs, None)
             return _TorchTransfer(None, None)
@@ -136,6 +73,8 @@ class TorchBackend:
 
 
 class _TorchTransfer:
+    """Has the methods of `_cuda.Transfer`, but no gate by which checksums could follow the copies."""
+
     def __init__(self, event: torch.Event | None, keep: object) -> None:
         self._event, self._keep, self._owner = event, keep, os.getpid()
 
@@ -161,6 +100,17 @@ class _TorchTransfer:
         if self._owner == os.getpid():
             with suppress(RuntimeError):
                 self.wait()
+
+
+CopyBackend = NativeBackend | TorchBackend
+# Enqueued copies. They keep their memory alive until they end, even if this is dropped.
+# `wait` raises RuntimeError if the device failed.
+Transfer = _cuda.Transfer | _TorchTransfer
+
+
+def hold_back(stream: Stream, transfer: Transfer) -> None:
+    """Makes the stream, but not the host, wait for the transfer."""
+    transfer.guard(stream if isinstance(transfer, _TorchTransfer) else stream.cuda_stream)
 
 
 def _bytes_of(tensor: torch.Tensor, offset: int, nbytes: int) -> torch.Tensor:

@@ -16,22 +16,11 @@ from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import InvalidArgument, SnapshotDropped
-from mithril_ckpt.snapshot.backends import Transfer
-from mithril_ckpt.snapshot.copy_plan import (
-    NBYTES,
-    NO_LAYOUTS,
-    POSITION,
-    Batch,
-    CopyPlan,
-    Located,
-    Table,
-    make_plan,
-)
+from mithril_ckpt.snapshot.backends import Transfer, hold_back
+from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, Batch, CopyPlan, Located, Table, make_plan
 from mithril_ckpt.snapshot.devices import Devices
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.snapshot.sink import TensorSink
-
-__all__ = ["Batch", "Copier", "Copy", "TensorSink"]
 
 _MAX_DEFAULT_THREADS = 16  # About where a socket's memory bandwidth runs out.
 _MAX_THREADS = 256
@@ -64,11 +53,11 @@ class Copy:
         """
         self._host.wait(self._threads)
         for device, transfer in self._transfers.items():
-            transfer.guard(self._devices.runtime.current_stream(device))
+            hold_back(self._devices.runtime.current_stream(device), transfer)
 
     def wait(self) -> None:
         """Return when the bytes and checksums have landed. Even if it raises, nothing is still writing."""
-        failure = self._wait_for_sources()
+        failure = self.wait_for_sources()
         with self._lock:
             if callable(self._checksums):
                 self._checksums = self._checksums()
@@ -77,7 +66,8 @@ class Copy:
         if failure:
             raise SnapshotDropped(failure)
 
-    def _wait_for_sources(self) -> str | None:
+    def wait_for_sources(self) -> str | None:
+        """Blocks until every tensor has been read. If a device failed, gives the message for that."""
         self._host.wait()
         failure = None
         for device, transfer in self._transfers.items():
@@ -93,7 +83,10 @@ class Copy:
 
 
 class Copier:
-    """Copies batches into slots, and makes sinks for the way back.
+    """Copies batches into slots, and makes sinks for the way back. Owns the slots' pins and the backends.
+
+    `start` and `sink` order their work behind the caller's current streams, so the training thread calls
+    them. Any thread may wait for a `Copy`.
 
     With `stream_ordered`, a foreground copy from an accelerator makes the current stream wait instead of the
     host, as `tensor.clone()` would: a write from another stream must first wait for that stream.
@@ -155,15 +148,15 @@ class Copier:
                 transfers[device] = self._devices.start(device, download)
             plan = _plan_for(batch, located, np.flatnonzero(on_host))
             host = _copy_from_host(gather, plan, None, workers if background else 0)
-            landed = np.zeros((len(batch.tensors), 3), np.int64)
-            landed[:, POSITION], landed[:, NBYTES] = batch.offsets, batch.sizes
+            # Runs without a source address: their bytes are in the image already, and are only summed.
+            landed = np.stack((0 * batch.sizes, batch.offsets, batch.sizes), axis=1, dtype=np.int64)
             checksum = partial(gather, crcs, landed, NO_LAYOUTS, workers, after=host)
             gates = tuple(transfer.gate() for transfer in transfers.values())
             checksums = checksum if None in gates else checksum(gates=gates)
             copy = Copy(host, self.threads, self._devices, transfers, checksums)
         if not background:
             copy.guard()
-            if not self._stream_ordered and (failure := copy._wait_for_sources()):
+            if not self._stream_ordered and (failure := copy.wait_for_sources()):
                 raise SnapshotDropped(failure)
         return copy
 

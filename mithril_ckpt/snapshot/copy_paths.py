@@ -24,9 +24,9 @@ def describe_copy_paths(runtime: Runtime | None = None) -> dict[str, str]:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore", CheckpointWarning)  # The description carries the reason.
-                line = devices.backend(device).description
+                text = devices.backend(device).description
             node = devices.numa_node(device)
-            report[str(device)] = line if node is None else f"{line}, NUMA node {node}"
+            report[str(device)] = text if node is None else f"{text}, NUMA node {node}"
         except RuntimeError as error:
             report[str(device)] = f"unusable: {error}"
         finally:

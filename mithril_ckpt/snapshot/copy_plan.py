@@ -14,8 +14,6 @@ from mithril_ckpt.errors import UnsupportedState
 
 Table = NDArray[np.int64]
 
-# Columns of a table of runs.
-ADDRESS, POSITION, NBYTES = range(3)
 NO_LAYOUTS: Table = np.empty((0, 3 + 2 * LAYOUT_MAX_DIMS), np.int64)
 HOST = 1 << 32  # The place of host tensors: DLPack's code for the CPU.
 # A view of a freed storage reports its offset as its address, so a low address earns a second look.
@@ -34,7 +32,7 @@ class Batch:
     sizes: Table  # In bytes, all positive.
     start: int
     stop: int
-    rows: Table | None = None  # Of a `TensorScan` of the tensors in this same save, if there was one.
+    rows: Table | None = None  # From a `TensorScan` of the tensors in this same save, if there was one.
 
 
 @dataclass
@@ -95,12 +93,11 @@ def locate(tensors: Sequence[torch.Tensor], table: Table | None = None) -> Locat
     located = Located(*table.T)
     for index in np.flatnonzero((located.addresses < _SUSPECT_BELOW) & (located.sizes > 0)).tolist():
         tensor = tensors[index]
-        if tensor.untyped_storage().data_ptr():
-            continue
-        raise UnsupportedState(
-            f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device} has no memory "
-            "behind it: it is on the meta device, or its storage was freed. Materialise it first."
-        )
+        if not tensor.untyped_storage().data_ptr():
+            raise UnsupportedState(
+                f"A {tensor.dtype} tensor of shape {tuple(tensor.shape)} on {tensor.device} has no memory "
+                "behind it: it is on the meta device, or its storage was freed. Materialise it first."
+            )
     return located
 
 
@@ -113,7 +110,7 @@ def make_plan(tensors: Sequence[torch.Tensor], located: Located, offsets: Table)
             layouts.append([index, *layout])
         else:
             packed = tensors[index].detach().contiguous()
-            tensors[index], runs[index, ADDRESS] = packed, packed.data_ptr()
+            tensors[index], runs[index, 0] = packed, packed.data_ptr()
     return CopyPlan(tensors, runs, np.array(layouts, np.int64) if layouts else NO_LAYOUTS)
 
 

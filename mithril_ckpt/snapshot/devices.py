@@ -20,7 +20,7 @@ _PCI_DEVICES = Path("/sys/bus/pci/devices")
 
 
 class Devices:
-    """Thread-safe. Nothing touches a driver until a tensor on its device is seen."""
+    """Owns each device's driver and backend. Thread-safe. No driver is touched until a tensor needs it."""
 
     def __init__(self, runtime: Runtime) -> None:
         self.runtime = runtime

@@ -11,6 +11,7 @@ from mithril_ckpt.snapshot.copy_plan import Located, Table, locate
 # Streams and events are classes of each accelerator's own torch module.
 Stream = Any
 Event = Any
+Pairs = Iterable[tuple[torch.Tensor, torch.Tensor]]
 
 
 class Runtime:
@@ -42,12 +43,7 @@ class Runtime:
         module = torch.get_device_module(device)
         return module.Stream(device) if hasattr(module, "stream") else None
 
-    def copy(
-        self,
-        device: torch.device,
-        pairs: Iterable[tuple[torch.Tensor, torch.Tensor]],
-        stream: Stream,
-    ) -> None:
+    def copy(self, device: torch.device, pairs: Pairs, stream: Stream) -> None:
         """Enqueue each (target, source) on `stream`."""
         if stream is None:
             for target, source in pairs:

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 
 from mithril_ckpt import _cuda
-from mithril_ckpt.snapshot.backends import CopyBackend
+from mithril_ckpt.snapshot.backends import CopyBackend, UploadPlan
 from mithril_ckpt.snapshot.copy_plan import locate, make_plan
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.tiers.shared_memory import Region
@@ -39,7 +39,7 @@ def self_check(backend: CopyBackend, driver: _cuda.Device, runtime: Runtime, dev
         wanted = ~pattern
         targets = [runtime.to_device(wanted, device)]
         runs = np.array([(0, start, offsets[i], n) for i, (start, n) in enumerate(_SPANS)], np.int64)
-        backend.upload(targets, locate(targets).addresses, runs, region.view, stream).wait()
+        backend.upload(UploadPlan(targets, locate(targets).addresses, runs), region.view, stream).wait()
         for start, nbytes in _SPANS:
             wanted[start : start + nbytes] = pattern[start : start + nbytes]
         if not torch.equal(runtime.to_host(targets[0]), wanted):
@@ -51,8 +51,5 @@ def self_check(backend: CopyBackend, driver: _cuda.Device, runtime: Runtime, dev
 
 def _views(data: torch.Tensor) -> list[torch.Tensor]:
     grid = data.view(torch.int32).view(16, 128, 128)
-    return [
-        *(data[start : start + n] for start, n in _SPANS),
-        grid[:5, :33, :7].permute(2, 0, 1),
-        grid[:, ::9],
-    ]
+    strided = [grid[:5, :33, :7].permute(2, 0, 1), grid[:, ::9]]
+    return [data[start : start + n] for start, n in _SPANS] + strided

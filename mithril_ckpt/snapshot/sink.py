@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.snapshot.backends import Transfer
+from mithril_ckpt.format.byte_runs import clip
+from mithril_ckpt.snapshot.backends import Transfer, UploadPlan
 from mithril_ckpt.snapshot.copy_plan import Table
 from mithril_ckpt.snapshot.devices import Devices
 from mithril_ckpt.tiers.shared_memory import Region
@@ -53,12 +54,7 @@ class TensorSink:
             self._bounces.put(_Bounce())
 
     def scatter(
-        self,
-        window: memoryview,
-        window_start: int,
-        runs: Table,
-        block_bytes: int,
-        crcs: NDArray[np.uint32],
+        self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: NDArray[np.uint32]
     ) -> list[int]:
         """Copy `runs` out of `window`, and return the image's indexes of the bad blocks that they touch.
 
@@ -88,12 +84,7 @@ class TensorSink:
             raise CheckpointError(self._failure)
 
     def _scatter_in_parts(
-        self,
-        window: memoryview,
-        window_start: int,
-        runs: Table,
-        block_bytes: int,
-        crcs: NDArray[np.uint32],
+        self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: NDArray[np.uint32]
     ) -> list[int]:
         window = window.cast("B")
         self._check(runs, window_start, len(window), block_bytes)
@@ -101,7 +92,7 @@ class TensorSink:
         bad = []
         for at in range(0, len(window), part_bytes):
             part, start = window[at : at + part_bytes], window_start + at
-            clipped = _clip(runs, start, start + len(part))
+            clipped = clip(runs, start, start + len(part))
             if not len(clipped):
                 continue
             target, offset, position, nbytes = clipped.T
@@ -110,9 +101,8 @@ class TensorSink:
             try:
                 self._make_ready(bounce, len(part))
                 bounced = _native.address(bounce.memory) + position - start
-                table = np.stack(
-                    (np.where(places == _ON_HOST, self._addresses[target] + offset, bounced), nbytes), axis=1
-                )
+                destinations = np.where(places == _ON_HOST, self._addresses[target] + offset, bounced)
+                table = np.stack((destinations, nbytes), axis=1)
                 direct = np.stack((np.arange(len(table)), 0 * offset, position, nbytes), axis=1)
                 bad += _native.scatter(part, start, block_bytes, crcs, direct, table, _THREADS)
                 position -= start
@@ -131,9 +121,8 @@ class TensorSink:
             raise ValueError("a run names no target")
         if ((offset < 0) | (nbytes < 0) | (nbytes > self._sizes[target] - offset)).any():
             raise ValueError("a run lies outside its target")
-        if (np.diff(position, prepend=start) < 0).any() or (
-            (position < start) | (nbytes > start + window_bytes - position)
-        ).any():
+        outside = (position < start) | (nbytes > start + window_bytes - position)
+        if outside.any() or (np.diff(position, prepend=start) < 0).any():
             raise ValueError("a run is out of order or lies outside the window")
 
     def _make_ready(self, bounce: _Bounce, nbytes: int) -> None:
@@ -145,8 +134,8 @@ class TensorSink:
             bounce.pin = self._devices.pin(bounce.memory, self._streams)
 
     def _upload(self, device: torch.device, runs: Table, bounce: _Bounce) -> None:
-        stream = self._streams[device]
-        upload = methodcaller("upload", self._targets, self._addresses, runs, bounce.memory, stream)
+        plan = UploadPlan(self._targets, self._addresses, runs)
+        upload = methodcaller("upload", plan, bounce.memory, self._streams[device])
         bounce.uploads.append((device, self._devices.start(device, upload)))
 
     def _settle(self, bounce: _Bounce) -> None:
@@ -160,11 +149,3 @@ class TensorSink:
                     "the checkpoint is untouched. Check the device, then restore again."
                 )
                 self._devices.distrust(device, error)
-
-
-def _clip(runs: Table, start: int, stop: int) -> Table:
-    """The parts of the runs that lie in image bytes [start, stop)."""
-    target, offset, position, nbytes = runs.T
-    low, high = np.maximum(position, start), np.minimum(position + nbytes, stop)
-    clipped: Table = np.stack((target, offset + low - position, low, high - low), axis=1)[high > low]
-    return clipped

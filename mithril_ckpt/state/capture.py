@@ -14,7 +14,8 @@ from mithril_ckpt.format.manifest import encode_manifest
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES
 from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of, to_agree_on
 from mithril_ckpt.state import classes
-from mithril_ckpt.state.layout import FoundTensors, Layout
+from mithril_ckpt.state.found_tensors import FoundTensors
+from mithril_ckpt.state.layout import Layout
 from mithril_ckpt.state.meshes import Meshes
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.walk import Hidden, Walk
@@ -35,9 +36,8 @@ def _unordered(node: Node) -> Node:
     if type(node) is not list:
         return None if isinstance(node, Hidden) else node
     if tag_of(node) in MAPPINGS and len(node) > 2 and type(node[1]) is list and type(node[2]) is list:
-        return sorted(
-            zip(map(_in_outline, node[1]), map(_unordered, node[2]), strict=False), key=lambda p: p[0]
-        )
+        pairs = zip(map(_in_outline, node[1]), map(_unordered, node[2]), strict=False)
+        return sorted(pairs, key=lambda pair: pair[0])
     return list(map(_unordered, to_agree_on(node)))
 
 
@@ -86,13 +86,11 @@ class Capture:
                         contents[index] = contents[entry.alias]
                     for box in entry.boxes:
                         contents[index] = crc32c(image[box.position : box.position + entry.nbytes])
-                outlines.append(
-                    digest(_in_outline([key, node, form, [contents[index] for index in unmarked]]))
-                )
+                sums = [contents[index] for index in unmarked]
+                outlines.append(digest(_in_outline([key, node, form, sums])))
+            weight = 1 if place.rank else 1 - place.world  # So that equal values cancel over the ranks.
             for path, node in self._replicated:
-                balance += digest(_in_outline([path, _unordered(node)])) * (
-                    1 if place.rank else 1 - place.world
-                )
+                balance += weight * digest(_in_outline([path, _unordered(node)]))
         checksums = crcs[: self.geometry.blocks].astype("<u4").tobytes()
         values = _in_full(self._tree)
         manifest = encode_manifest(
@@ -107,7 +105,10 @@ class Capture:
 
 
 class Capturer:
-    """Captures one rank's state again and again. It runs no collective and changes nothing."""
+    """Captures one rank's state, on the training thread. It runs no collective and changes nothing.
+
+    It owns what one save leaves for the next: the layout and the walk's memos. Neither holds a tensor.
+    """
 
     def __init__(self, place: Place, overlap: bool) -> None:
         self.place, self.overlap = place, overlap
@@ -135,16 +136,15 @@ class Capturer:
     def _capture(self, state: Mapping[Any, Any]) -> Capture:
         walk = Walk(state, self.place.joined, self._memos)
         found = FoundTensors(walk, find_owned=self.overlap or self.place.joined)
-        if self._layout is None or not self._layout.fits(found):
+        if self._layout is None or not self._layout.forms.matches(found):
             self._layout = Layout(found, self.place, self.overlap, self._meshes)
         self._memos = walk.memos
         if self._expected is not None:
             for kind in walk.classes.keys() - self._expected:
                 self._expected.add(kind)
-                if walk.classes[kind][0] in self._expected_keys and not classes.is_listed(kind):
+                if (path := walk.classes[kind])[0] in self._expected_keys and not classes.is_listed(kind):
                     warn(
-                        f"{show(walk.classes[kind])} holds a {kind.__name__}, which the state did not lead "
-                        "to at restore. For a restart to find that class, "
-                        f"{classes.cure_for(kind.__name__)}."
+                        f"{show(path)} holds a {kind.__name__}, which the state did not lead to at restore. "
+                        f"For a restart to find that class, {classes.cure_for(kind.__name__)}."
                     )
         return Capture(walk, found, self._layout, self.place)

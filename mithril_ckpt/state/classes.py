@@ -15,13 +15,14 @@ from functools import cached_property
 from importlib import import_module
 from itertools import islice
 from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import torch
 
 _BUILT_IN = (argparse.Namespace, SimpleNamespace)
 # A state can lead to a whole data set, so the search stops at these.
 _MAX_MEMBERS, _MAX_OBJECTS = 256, 50_000
+_LIBRARIES = sys.stdlib_module_names | {"torch", "numpy", "mithril_ckpt"}
 _OPAQUE = frozenset({type(None), bool, int, float, str, bytes, torch.Tensor, torch.nn.Parameter})
 
 
@@ -46,11 +47,8 @@ def fields_of(instance: Any) -> dict[str, Any]:
 
 def is_wrapper_class(kind: type) -> bool:
     """Whether it is a tensor that is made of other tensors."""
-    return (
-        issubclass(kind, torch.Tensor)
-        and hasattr(kind, "__tensor_unflatten__")
-        and kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    )
+    flattens = issubclass(kind, torch.Tensor) and hasattr(kind, "__tensor_unflatten__")
+    return flattens and cast(Any, kind).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def name_of(kind: type) -> str:
@@ -107,12 +105,7 @@ def _leads_from(value: Any) -> Iterator[Any]:
     if issubclass(kind, type):
         yield from (field.type for field in getattr(value, "__dataclass_fields__", {}).values())
         yield from _classes_in(vars(value).values())
-        if value.__module__.partition(".")[0] not in (
-            *sys.stdlib_module_names,
-            "torch",
-            "numpy",
-            "mithril_ckpt",
-        ):
+        if value.__module__.partition(".")[0] not in _LIBRARIES:
             yield from _classes_in(getattr(sys.modules.get(value.__module__), "__dict__", {}).values())
     elif kind.__module__ in ("types", "typing") and not has_fields(kind):
         yield from get_args(value)

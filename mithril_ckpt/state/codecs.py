@@ -37,9 +37,7 @@ def register_codec(
         raise InvalidArgument(f"a codec's name must be printable text, not {name!r}")
     for other, codec in by_class.items():
         # A notebook cell that is run again makes a new class of the same name.
-        if codec.name == name and (other.__module__, other.__qualname__) != (
-            cls.__module__,
-            cls.__qualname__,
-        ):
+        is_remake = (other.__module__, other.__qualname__) == (cls.__module__, cls.__qualname__)
+        if codec.name == name and not is_remake:
             raise InvalidArgument(f"the codec name {name!r} is taken by {other}; pass another name=")
     by_class[cls] = by_name[name] = Codec(name, encode, decode)

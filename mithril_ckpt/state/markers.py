@@ -44,11 +44,8 @@ class RNG:
         numpy: Any = np.random.get_state(legacy=False)
         if numpy["bit_generator"] == "MT19937":  # An array would keep `torch.load` from reading an export.
             numpy["state"]["key"] = numpy["state"]["key"].astype("<u4").tobytes()
-        state = {
-            "python": random.getstate(),
-            "numpy": numpy,
-            "torch": torch.get_rng_state().numpy().tobytes(),
-        }
+        cpu = torch.get_rng_state().numpy().tobytes()
+        state = {"python": random.getstate(), "numpy": numpy, "torch": cpu}
         # Asking would start CUDA in a process that has not used it.
         if torch.cuda.is_initialized():
             state["cuda"] = torch.cuda.get_rng_state().numpy().tobytes()
@@ -90,10 +87,6 @@ class Merged:
         self.parts = list(parts) if isinstance(parts, Iterable) else []
         modules = sum(isinstance(part, torch.nn.Module) for part in self.parts)
         stateful = all(hasattr(part, "state_dict") for part in self.parts)
-        if (
-            isinstance(parts, torch.nn.Module)
-            or not self.parts
-            or not stateful
-            or 0 < modules < len(self.parts)
-        ):
+        mixed = 0 < modules < len(self.parts)
+        if isinstance(parts, torch.nn.Module) or not self.parts or not stateful or mixed:
             raise InvalidArgument("Merged takes a list of modules or a list of optimizers, with at least one")

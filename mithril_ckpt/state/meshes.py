@@ -39,9 +39,8 @@ def cuts_of(spec: Any, path: Path) -> tuple[Cut, ...]:
     cuts: list[Cut] = []
     for axis, placement in enumerate(spec.placements):
         if hasattr(placement, "dim") and type(placement).__name__ in ("Shard", "_StridedShard"):
-            cuts.append(
-                Cut(axis, placement.dim % len(spec.shape), int(getattr(placement, "split_factor", 1)))
-            )
+            blocks = int(getattr(placement, "split_factor", 1))
+            cuts.append(Cut(axis, placement.dim % len(spec.shape), blocks))
         elif not placement.is_replicate() and spec.mesh.shape[axis] > 1:
             raise UnsupportedState(
                 f"{show(path)} is a DTensor with the placement {placement}, so no rank holds its values; "
@@ -140,9 +139,7 @@ class Meshes:
         cuts = tuple(Cut(axes.index(c.axis + 1), c.dim, c.blocks) for c in cuts if c.axis + 1 in axes)
         ranks = ranks.reshape([ranks.shape[axis] for axis in axes])
         first = int(ranks.flat[0])
-        strides = tuple(
-            int(np.ravel(ranks.take(1, axis, mode="clip"))[0]) - first for axis in range(ranks.ndim)
-        )
+        strides = tuple(int(ranks.take(1, axis, mode="clip").flat[0]) - first for axis in range(ranks.ndim))
         if np.array_equal(first + np.tensordot(strides, np.indices(ranks.shape), 1), ranks):
             spread = Spread(ranks.shape, first, strides, cuts=cuts)
         else:

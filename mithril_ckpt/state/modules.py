@@ -48,14 +48,8 @@ _SAVERS = ("state_dict", "_save_to_state_dict", "get_extra_state")
 _savers_of = attrgetter(*_SAVERS)
 _STOCK_SAVERS = _savers_of(Module)
 _values_of, _version_of = methodcaller("values"), attrgetter("_version")
-_fields_of = itemgetter(
-    "_parameters",
-    "_buffers",
-    "_modules",
-    "_non_persistent_buffers_set",
-    "_state_dict_hooks",
-    "_state_dict_pre_hooks",
-)
+_TABLES = ("_parameters", "_buffers", "_modules")
+_fields_of = itemgetter(*_TABLES, "_non_persistent_buffers_set", "_state_dict_hooks", "_state_dict_pre_hooks")
 
 
 def scan_modules(roots: list[Module]) -> tuple[list[Any], list[Any]] | None:
@@ -91,9 +85,9 @@ def scan_modules(roots: list[Module]) -> tuple[list[Any], list[Any]] | None:
 
 
 def _only_wraps(module: Module, child: str) -> bool:
-    return child in WRAPPER_NAMES or (
-        child == "module" and isinstance(module, DistributedDataParallel | DataParallel)
-    )
+    if child == "module":
+        return isinstance(module, DistributedDataParallel | DataParallel)
+    return child in WRAPPER_NAMES
 
 
 def named_modules(module: Module, name: str, seen: set[int]) -> Iterator[tuple[str, Module]]:
@@ -107,14 +101,10 @@ def named_modules(module: Module, name: str, seen: set[int]) -> Iterator[tuple[s
 
 def _homes_of_loaders(module: Module) -> list[str]:
     """Where its load hooks and overrides are defined. Those of torch's wrappers change no key or shape."""
-    loaders: list[Any] = [
-        *module._load_state_dict_pre_hooks.values(),
-        *module._load_state_dict_post_hooks.values(),
-    ]
-    if type(module)._load_from_state_dict is not Module._load_from_state_dict:
-        loaders.append(type(module)._load_from_state_dict)
-    if type(module).set_extra_state is not Module.set_extra_state:
-        loaders.append(type(module).set_extra_state)
+    loaders = [*module._load_state_dict_pre_hooks.values(), *module._load_state_dict_post_hooks.values()]
+    for name in ("_load_from_state_dict", "set_extra_state"):
+        if (method := getattr(type(module), name)) is not getattr(Module, name):
+            loaders.append(method)
     homes = (getattr(getattr(one, "hook", one), "__module__", None) or "" for one in loaders)
     return [home for home in homes if not home.startswith(("torch.distributed.", "torch._dynamo."))]
 
@@ -209,12 +199,11 @@ class ModuleSurvey:
     def member(self, key: Any, value: Any) -> Member | None:
         """A tensor that a hook made up is taken for a parameter of the DDP wrapper around it, if any."""
         member = self.members.get(key)
-        if member is None and isinstance(value, torch.Tensor) and isinstance(key, str):
-            if key.endswith("_extra_state"):
-                return None
-            group = next((group for prefix, group in self._groups.items() if key.startswith(prefix)), None)
-            return Member(0, True, group, False)
-        return member
+        is_made_up = member is None and isinstance(value, torch.Tensor) and isinstance(key, str)
+        if not is_made_up or key.endswith("_extra_state"):
+            return member
+        group = next((group for prefix, group in self._groups.items() if key.startswith(prefix)), None)
+        return Member(0, True, group, False)
 
 
 def parameters_of(module: Module) -> dict[str, torch.nn.Parameter]:

@@ -8,6 +8,7 @@ import torch
 from torch.optim import Optimizer
 
 from mithril_ckpt.format.tree import Path
+from mithril_ckpt.state.tensors import numbers_in
 
 Name = str | int
 NAME_KEYS = ("params", "param_names")  # All else in a parameter group is a setting.
@@ -38,12 +39,11 @@ def held_by(value: Any) -> list[Optimizer]:
 
 def has_groups(state: Any, depth: int = 3) -> bool:
     """Whether an optimizer's state is in there. A scheduler holds an optimizer, but does not save it."""
-    members = state.values() if isinstance(state, dict) else state if isinstance(state, list | tuple) else ()
     if isinstance(state, dict) and "param_groups" in state:
         return True
-    return depth > 0 and any(
-        has_groups(one, depth - 1) for one in members if isinstance(one, dict | list | tuple)
-    )
+    members = state.values() if isinstance(state, dict) else state if isinstance(state, list | tuple) else ()
+    inside = (one for one in members if isinstance(one, dict | list | tuple))
+    return depth > 0 and any(has_groups(one, depth - 1) for one in inside)
 
 
 def parts_of(value: Any) -> list[Any] | None:
@@ -59,12 +59,13 @@ def parts_of(value: Any) -> list[Any] | None:
     return reals if len(reals) == 1 and _is_zero(reals[0]) else None
 
 
+def all_parts(values: Sequence[Any]) -> list[Any]:
+    return [part for value in values for part in parts_of(value) or [value]]
+
+
 def own_counters(container: Any) -> list[str]:
     """What a wrapper with `.optimizers` might have put in its `state_dict`, beside theirs."""
-    attributes = vars(container) if "optimizers" in vars(container) else {}
-    return [
-        name for name, value in attributes.items() if type(value) in (int, float) or torch.is_tensor(value)
-    ]
+    return numbers_in(container) if "optimizers" in vars(container) else []
 
 
 def lets_ranks_drift(optimizer: Any) -> bool:
@@ -91,20 +92,16 @@ def copy_settings(source: Optimizer, target: Optimizer) -> None:
 def _is_zero(value: Any) -> bool:
     # With `overlap_with_ddp` it holds a functional optimizer, which has no state_dict.
     module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    return (
-        module is not None
-        and isinstance(value, module.ZeroRedundancyOptimizer)
-        and isinstance(getattr(value, "optim", None), Optimizer)
-    )
+    is_zero = module is not None and isinstance(value, module.ZeroRedundancyOptimizer)
+    return is_zero and isinstance(getattr(value, "optim", None), Optimizer)
 
 
 def is_standard(state: Any, parameters: int) -> bool:
     """Whether a `state_dict` has torch's form, which lists every parameter by a number."""
     try:
         numbers = [number for group in state["param_groups"] for number in group["params"]]
-        return (
-            isinstance(state["state"], dict) and len(numbers) == parameters and {*map(type, numbers)} <= {int}
-        )
+        lists_all = len(numbers) == parameters and {*map(type, numbers)} <= {int}
+        return isinstance(state["state"], dict) and lists_all
     except (KeyError, TypeError):
         return False
 

@@ -101,9 +101,16 @@ def _config(config: Any) -> Node:
         raise UnsupportedState(f"a config cannot be resolved ({why}); save the whole config") from None
 
 
-def _members(values: Any, depth: int) -> list[Node]:
-    # Sorted, so that equal sets give equal bytes on every rank whatever the hash seed.
-    return sorted((encode_whole(value, depth + 1) for value in values), key=msgspec.json.encode)
+def _bit_state(generator: Any, state: dict[str, Any]) -> Node:
+    if state["bit_generator"] not in _BIT_GENERATORS:
+        raise NoEncoding(generator)
+    return encode_whole(state)
+
+
+def _numpy_generator(generator: Any) -> Node:
+    node, seeds = _bit_state(generator, generator.bit_generator.state), generator.bit_generator.seed_seq
+    has_seeds = type(seeds) is np.random.SeedSequence
+    return ["numpy_generator", node, encode_whole(seeds.state)] if has_seeds else ["numpy_generator", node]
 
 
 _ENCODERS: dict[type, Callable[[Any], Node]] = {
@@ -128,27 +135,10 @@ _ENCODERS: dict[type, Callable[[Any], Node]] = {
     torch.Size: lambda value: ["size", list(value)],
     torch.Generator: lambda value: ["generator", value.device.type, value.get_state().numpy().tobytes()],
     random.Random: lambda value: ["random", encode_whole(value.getstate())],
-    np.random.Generator: lambda value: [
-        "numpy_generator",
-        _bit_generator(value, value.bit_generator.state),
-        *_seeds(value.bit_generator.seed_seq),
-    ],
-    np.random.RandomState: lambda value: [
-        "numpy_random",
-        _bit_generator(value, value.get_state(legacy=False)),
-    ],
+    np.random.Generator: _numpy_generator,
+    np.random.RandomState: lambda value: ["numpy_random", _bit_state(value, value.get_state(legacy=False))],
     np.ndarray: lambda value: ["ndarray", _numpy_dtype(value), list(value.shape), value.tobytes()],
 }
-
-
-def _seeds(seeds: Any) -> list[Node]:
-    return [encode_whole(seeds.state)] if type(seeds) is np.random.SeedSequence else []
-
-
-def _bit_generator(value: Any, state: dict[str, Any]) -> Node:
-    if state["bit_generator"] not in _BIT_GENERATORS:
-        raise NoEncoding(value)
-    return encode_whole(state)
 
 
 def encode_value(value: Any, depth: int = 0) -> Node:
@@ -156,7 +146,9 @@ def encode_value(value: Any, depth: int = 0) -> Node:
     if encoder := _ENCODERS.get(kind):
         return encoder(value)
     if kind is set or kind is frozenset:
-        return [kind.__name__, _members(value, depth)]
+        # Sorted, so that equal sets give equal bytes on every rank whatever the hash seed.
+        members = (encode_whole(member, depth + 1) for member in value)
+        return [kind.__name__, sorted(members, key=msgspec.json.encode)]
     if isinstance(value, np.generic):
         held = np.asarray(value)
         return ["numpy_scalar", _numpy_dtype(held), held.tobytes()]

@@ -19,24 +19,21 @@ def is_composite(tensor: torch.Tensor) -> bool:
     return tensor.layout in _SPARSE_PARTS or tensor.dtype in _QUANTIZED
 
 
-def take_apart(tensor: torch.Tensor) -> dict[str, Any]:
+def take_apart(tensor: Any) -> dict[str, Any]:
     tensor = tensor.detach()
-    fields: dict[str, Any] = {"shape": tensor.shape, "dtype": tensor.dtype}
+    kind, detail = "quantized", None
     if not tensor.is_quantized:
+        kind = str(tensor.layout).removeprefix("torch.")
         parts = [getattr(tensor, name)() for name in _SPARSE_PARTS[tensor.layout]]
         # Coalescing would change the order of later sums, so an uncoalesced tensor is kept as it is.
-        coalesced = tensor.is_coalesced() if tensor.is_sparse else None
-        return fields | {
-            "kind": str(tensor.layout).removeprefix("torch."),
-            "parts": parts,
-            "detail": coalesced,
-        }
-    if tensor.qscheme() == torch.per_tensor_affine:
+        detail = tensor.is_coalesced() if tensor.is_sparse else None
+    elif tensor.qscheme() == torch.per_tensor_affine:
         scale = torch.tensor(tensor.q_scale(), dtype=torch.float64)
         parts = [tensor.int_repr(), scale, torch.tensor(tensor.q_zero_point())]
-        return fields | {"kind": "quantized", "parts": parts, "detail": None}
-    parts = [tensor.int_repr(), tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
-    return fields | {"kind": "quantized", "parts": parts, "detail": tensor.q_per_channel_axis()}
+    else:
+        parts = [tensor.int_repr(), tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()]
+        detail = tensor.q_per_channel_axis()
+    return {"shape": tensor.shape, "dtype": tensor.dtype, "kind": kind, "parts": parts, "detail": detail}
 
 
 def fault_in(fields: dict[str, Any]) -> str | None:

@@ -3,8 +3,6 @@
 from math import prod
 from typing import Any
 
-import torch
-
 from mithril_ckpt.format.tree import Node, Path
 from mithril_ckpt.state.classes import is_wrapper_class
 from mithril_ckpt.state.meshes import cuts_of, local_patches
@@ -45,20 +43,15 @@ def unwrap(tensor: Any) -> dict[str, Any]:
     }
 
 
-def wrap(kind: Any, parts: dict[str, Any]) -> torch.Tensor:
-    made: torch.Tensor = kind.__tensor_unflatten__(
-        parts["tensors"], parts["context"], parts["shape"], parts["stride"]
-    )
-    return made
+def wrap(kind: Any, parts: dict[str, Any]) -> Any:
+    return kind.__tensor_unflatten__(parts["tensors"], parts["context"], parts["shape"], parts["stride"])
 
 
 def is_uneven(tensor: Any, path: Path) -> bool:
     """Whether a DTensor's shards differ in shape. All ranks give the same answer."""
     cuts, mesh = cuts_of(tensor._spec, path), tensor.device_mesh.shape
-    return any(
-        length % prod(mesh[cut.axis] for cut in cuts if cut.dim == dim)
-        for dim, length in enumerate(tensor.shape)
-    )
+    shards = (prod(mesh[cut.axis] for cut in cuts if cut.dim == dim) for dim in range(tensor.ndim))
+    return any(length % count for length, count in zip(tensor.shape, shards, strict=True))
 
 
 def patches_of(tensor: Any, path: Path) -> list[list[list[int]]]:

@@ -51,11 +51,9 @@ def local_tensor(tensor: Any, path: Path) -> torch.Tensor:
     )
 
 
-def own_numbers(tensor: torch.Tensor) -> list[str]:
-    """The attributes of a subclass that look like state. A parameter's are its module's to save."""
-    if isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "__tensor_flatten__"):
-        return []
-    return [name for name, one in vars(tensor).items() if type(one) in (int, float) or torch.is_tensor(one)]
+def numbers_in(value: Any) -> list[str]:
+    """The names of its attributes that look like state."""
+    return [name for name, one in vars(value).items() if type(one) in (int, float) or torch.is_tensor(one)]
 
 
 def order_of(tensor: Any) -> Shape:

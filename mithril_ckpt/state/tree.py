@@ -26,17 +26,12 @@ from mithril_ckpt.state import classes, codecs, tensor_subclasses
 from mithril_ckpt.state.meshes import NOBODY, Holders
 from mithril_ckpt.state.plain_values import PACK_FROM, NoEncoding, encode_value, encode_whole, pack
 from mithril_ckpt.state.sparse_and_quantized import fault_in, is_composite, take_apart
-from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, own_numbers
+from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, numbers_in
 
 FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 INLINE_BYTES = 64 << 10
 _RUN_FROM = 8
-_MAPPINGS: dict[type, str] = {
-    dict: "dict",
-    OrderedDict: "ordered",
-    defaultdict: "defaultdict",
-    Counter: "counter",
-}
+MAPPING_TAGS = {dict: "dict", OrderedDict: "ordered", defaultdict: "defaultdict", Counter: "counter"}
 
 
 class Scope(NamedTuple):
@@ -56,7 +51,7 @@ class Scope(NamedTuple):
     context: bool = False
 
 
-Origin = tuple[Path, Scope]
+Origin = tuple[Path, Scope]  # Where in the state a tensor was found.
 
 
 class Memo(NamedTuple):
@@ -92,6 +87,8 @@ def _view_of(payload: bytes) -> torch.Tensor:
 
 
 class TreeBuilder(ABC):
+    """The half of a `Walk` that knows no modules, optimizers or markers."""
+
     def __init__(self, memos: dict[Path, Memo]) -> None:
         self.tensors: list[Any] = []
         self.origins: list[Origin] = []
@@ -123,7 +120,7 @@ class TreeBuilder(ABC):
     def _compound(self, value: Any, kind: Any, path: Path, scope: Scope) -> Node:
         if codec := codecs.by_class.get(kind):
             return ["codec", self._visit(codec.encode(value), path, scope), codec.name]
-        if kind in _MAPPINGS:
+        if kind in MAPPING_TAGS:
             return self._mapping(value, path, scope)
         if kind is list or kind is tuple:
             if len(value) >= PACK_FROM and (packed := pack(value, kind.__name__)):
@@ -141,11 +138,8 @@ class TreeBuilder(ABC):
         if kind is deque:
             return ["deque", self._items(list(value), path, scope), value.maxlen]
         if _is_named_tuple(value):
-            name = (
-                kind.__name__
-                if kind.__name__.isidentifier() and not keyword.iskeyword(kind.__name__)
-                else "_"
-            )
+            is_legal = kind.__name__.isidentifier() and not keyword.iskeyword(kind.__name__)
+            name = kind.__name__ if is_legal else "_"
             return ["namedtuple", self._items(value, path, scope), name, list(kind._fields)]
         if node := self._object(value, path, scope):
             return node
@@ -170,7 +164,11 @@ class TreeBuilder(ABC):
         # A fresh optimizer has no state whose class could be kept.
         wraps = tensor_subclasses.is_wrapper(tensor, keep_class=scope.optimizer_state and not sharded)
         if not wraps and not (sharded and scope.shards_apart and tensor_subclasses.is_uneven(tensor, path)):
-            if not sharded and (lost := own_numbers(tensor)):
+            # A parameter's attributes are its module's to save.
+            is_exempt = (
+                sharded or isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "__tensor_flatten__")
+            )
+            if not is_exempt and (lost := numbers_in(tensor)):
                 warn(f"{show(path)} is saved without its attributes {lost}; keep any that change elsewhere")
             return self._tensor(tensor, path, scope)
         self.taken_apart.append(tensor)
@@ -180,9 +178,8 @@ class TreeBuilder(ABC):
                 own = own._replace(role="plain")
             return tensor_subclasses.shard_node(tensor, self._visit(tensor._local_tensor, path, own), path)
         self.classes.setdefault(type(tensor), path)
-        parts = self._mapping(
-            tensor_subclasses.unwrap(tensor), path, scope._replace(context=not scope.optimizer_state)
-        )
+        inside = scope._replace(context=not scope.optimizer_state)
+        parts = self._mapping(tensor_subclasses.unwrap(tensor), path, inside)
         return ["subclass", parts, classes.name_of(type(tensor))]
 
     def _encode(self, encode: Any, value: Any, path: Path, what: str = "holds") -> Node:
@@ -228,9 +225,10 @@ class TreeBuilder(ABC):
         self.tensors += tensors
         self.origins += memo.origins
 
-    def _listed_only(self, tensors: Sequence[Any], mark: int) -> bool:
-        """Whether the visits since `mark` listed these tensors as they are, so that a memo can stand in."""
-        return len(self.tensors) == mark + len(tensors) and all(map(is_, self.tensors[mark:], tensors))
+    def _remember(self, path: Path, signature: Any, tensors: Sequence[Any], mark: int, node: Node) -> None:
+        """Keeps a memo if the visits since `mark` listed these tensors as they are, and no others."""
+        if len(self.tensors) == mark + len(tensors) and all(map(is_, self.tensors[mark:], tensors)):
+            self.memos[path] = Memo(signature, self.origins[mark:], node)
 
     def _items(self, values: Sequence[Any], path: Path, scope: Scope) -> list[Node]:
         run = len(values) >= _RUN_FROM and only_tensors(values)
@@ -238,8 +236,8 @@ class TreeBuilder(ABC):
         if run and (memo := self._recall(path, signature, values)):
             return memo.node  # type: ignore[no-any-return]
         nodes = [self._visit(value, (*path, index), scope) for index, value in enumerate(values)]
-        if run and self._listed_only(values, mark):
-            self.memos[path] = Memo(signature, self.origins[mark:], nodes)
+        if run:
+            self._remember(path, signature, values, mark, nodes)
         return nodes
 
     def _key(self, key: Any, path: Path) -> Node:
@@ -248,6 +246,11 @@ class TreeBuilder(ABC):
         if type(key) is int:
             return encode_value(key)
         return self._encode(encode_whole, key, path, "has as a key")
+
+    def _keys(self, keys: list[Any], path: Path) -> list[Node]:
+        """The same list if all are ASCII text, as nearly always."""
+        is_ascii = set(map(type, keys)) == {str} and "".join(keys).isascii()
+        return keys if is_ascii else [self._key(key, path) for key in keys]
 
     def _members(self, mapping: Mapping[Any, Any], path: Path, scope: Scope) -> list[Node]:
         if len(path) >= MAX_DEPTH:
@@ -258,25 +261,19 @@ class TreeBuilder(ABC):
         signature, mark = ("members", keys, scope), len(self.origins)
         if run and (memo := self._recall(path, signature, values)):
             return memo.node  # type: ignore[no-any-return]
-        nodes = parts = keys
-        if set(map(type, keys)) != {str} or not "".join(keys).isascii():
-            nodes = [self._key(key, path) for key in keys]
-            parts = list(map(part_of, nodes))
-            if len(set(parts)) < len(parts):
-                raise UnsupportedState(
-                    f"{show(path)} has several keys that cannot be told apart, such as NaN"
-                )
+        nodes = parts = self._keys(keys, path)
+        if nodes is not keys and len(set(parts := list(map(part_of, nodes)))) < len(parts):
+            raise UnsupportedState(f"{show(path)} has several keys that cannot be told apart, such as NaN")
         pair = [nodes, [self._visit(v, (*path, part), scope) for part, v in zip(parts, values, strict=True)]]
-        if run and self._listed_only(values, mark):
-            self.memos[path] = Memo(signature, self.origins[mark:], pair)
+        if run:
+            self._remember(path, signature, values, mark, pair)
         return pair
 
     def _mapping(self, mapping: Any, path: Path, scope: Scope) -> Node:
-        node = [_MAPPINGS[type(mapping)], *self._members(mapping, path, scope)]
+        node = [MAPPING_TAGS[type(mapping)], *self._members(mapping, path, scope)]
         if node[0] == "defaultdict":
-            node.append(
-                next((name for name, kind in FACTORIES.items() if kind is mapping.default_factory), None)
-            )
+            names = (name for name, kind in FACTORIES.items() if kind is mapping.default_factory)
+            node.append(next(names, None))
         elif hasattr(mapping, "_metadata"):
             node.append(self._metadata(mapping._metadata, path))
         return node

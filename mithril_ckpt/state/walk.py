@@ -1,4 +1,9 @@
-"""One pass over a live state: its markers, modules, optimizers and other objects with a `state_dict`."""
+"""One pass over a live state: its markers, modules, optimizers and other objects with a `state_dict`.
+
+tree.py visits containers, tensors and plain values, and calls `Walk._object` for all else. Optimizers come
+last, because they take their parameters' names and holders from the modules. A module or an optimizer that
+looks as it did in the last pass is not visited again: its `Memo` stands in.
+"""
 
 import copy
 import weakref
@@ -66,6 +71,8 @@ def _state_of(value: Any, path: Path) -> Any:
 
 
 class Walk(TreeBuilder):
+    """Runs in its constructor, on the training thread. `tree` is a frozen copy, and `tensors` are live."""
+
     def __init__(self, state: Mapping[Any, Any], joined: bool, memos: dict[Path, Memo]) -> None:
         if not isinstance(state, Mapping):
             raise InvalidArgument(
@@ -73,22 +80,21 @@ class Walk(TreeBuilder):
             )
         super().__init__(memos)
         self.optimizers: list[Optimizer] = []
-        self.owned: set[int] = set()
+        self.owned: set[int] = set()  # The ids of the tensors that those step.
         self.replicated: list[tuple[Path, Node]] = []
         self._joined = joined
         self._names: list[tuple[Path, dict[int, str]]] = []
         self._scopes: dict[int, Scope] = {}
         self._unsaved: set[int] = set()
         self._waiting: list[tuple[list[Node], list[Any], bool, Path, Scope]] = []
-        self._holders: list[tuple[list[Node], Any, Path, Scope]] = []
+        self._optimizer_owners: list[tuple[list[Node], Any, Path, Scope]] = []
         self._engines: list[Path] = []
         self.tree = ["dict", *self._members(state, (), Scope())]
-        # Optimizers come last: they take their parameters' names and holders from the modules.
         for node, parts, merged, path, scope in self._waiting:
             node[:] = self._optimizers(parts, merged, path, scope)
-        for node, holder, path, scope in self._holders:
+        for node, holder, path, scope in self._optimizer_owners:
             self._add_other_params(node, holder, path, scope)
-        if self._engines and not self._waiting and not self._holders:
+        if self._engines and not self._waiting and not self._optimizer_owners:
             warn(
                 f"{show(self._engines[0])} is a DeepSpeed engine, and only its weights are saved. The first "
                 "step after a restore may undo them. To resume, add the torch optimizer that it was given."
@@ -109,7 +115,7 @@ class Walk(TreeBuilder):
         if isinstance(value, Merged):
             if isinstance(value.parts[0], Module):
                 return ["merged", self._modules(value.parts, path, scope)]
-            return ["merged", self._later(value.parts, True, path, scope)]
+            return ["merged", self._postpone(value.parts, True, path, scope)]
         if isinstance(value, Module):
             if optimizers.is_deepspeed_trainer(value):
                 self._engines.append(path)
@@ -120,7 +126,7 @@ class Walk(TreeBuilder):
             state = _state_of(value, path)
             node = ["object", self._visit(state, path, scope)]
             if optimizers.held_by(value) and optimizers.has_groups(state):
-                self._holders.append((node, value, path, scope))
+                self._optimizer_owners.append((node, value, path, scope))
             return node
         if optimizers.parts_of(value):
             if lost := optimizers.own_counters(value):
@@ -128,8 +134,8 @@ class Walk(TreeBuilder):
                     f"{show(path)} is saved as the optimizers that it holds, without its own {lost}. If "
                     "training changes those, keep them elsewhere in the state."
                 )
-            return ["merged", self._later([value], True, path, scope)]
-        return self._later([value], False, path, scope)
+            return ["merged", self._postpone([value], True, path, scope)]
+        return self._postpone([value], False, path, scope)
 
     def _modules(self, modules: list[Module], path: Path, scope: Scope) -> Node:
         refs, last = list(map(weakref.ref, modules)), self._last.get(path)
@@ -138,14 +144,14 @@ class Walk(TreeBuilder):
             signature: Any = (refs, form, list(map(id, held)), scope)
             if last is not None and last.signature == signature:
                 self._reuse(path, last, list(map(held.__getitem__, last.notes.order)))
-                return self._adopt(path, last)
+                return self._note_parameters(path, last)
         states = [state_dict_of(module, path) for module in modules]
         values = list(chain.from_iterable(state.values() for state in states))
         if not seen:
             metadata = list(map(metadata_of, states))
             signature = (refs, list(map(list, states)), list(map(id, values)), scope, metadata)
             if memo := self._recall(path, signature, values):
-                return self._adopt(path, memo)
+                return self._note_parameters(path, memo)
             signature = (*signature[:-1], copy.deepcopy(metadata))
         memo, reusable = self._survey(modules, states, path, scope)
         if reusable:
@@ -153,9 +159,9 @@ class Walk(TreeBuilder):
                 places = {id(tensor): at for at, tensor in enumerate(held)}
                 memo.notes.order.extend(places[id(value)] for value in values)
             self.memos[path] = memo._replace(signature=signature)
-        return self._adopt(path, memo)
+        return self._note_parameters(path, memo)
 
-    def _adopt(self, path: Path, memo: Memo) -> Node:
+    def _note_parameters(self, path: Path, memo: Memo) -> Node:
         self._names.append((path, memo.notes.names))
         self._scopes.update(memo.notes.scopes)
         self._unsaved |= memo.notes.unsaved
@@ -191,9 +197,7 @@ class Walk(TreeBuilder):
                 nodes.append(self._visit(value, (*path, part_of(keys[-1])), own))
                 reusable &= nodes[-1] is TENSOR and found is not None and found.tensor_id == id(value)
             reusable &= survey.parameter_names.keys() <= set(map(id, state.values()))
-            parameters.unsaved.update(
-                one for one, name in survey.parameter_names.items() if name not in values
-            )
+            parameters.unsaved.update(i for i, name in survey.parameter_names.items() if name not in values)
             for name, one in metadata_of(state).items():
                 metadata.update(dict.fromkeys(survey.metadata_keys(name), one))
         if not all(isinstance(one, dict) for one in metadata.values()):
@@ -206,10 +210,13 @@ class Walk(TreeBuilder):
             return scope
         return Scope("plain", Holders(group, self._joined), scope.optimizer_state)
 
-    def _later(self, parts: list[Any], merged: bool, path: Path, scope: Scope) -> Node:
+    def _scope_of(self, in_module: Scope | None, scope: Scope) -> Scope:
+        """For a parameter and its optimizer state: a marker around the optimizer outranks the module."""
+        return scope if scope.role != "plain" else in_module or self._shared(scope, None)
+
+    def _postpone(self, parts: list[Any], merged: bool, path: Path, scope: Scope) -> Node:
         node: list[Node] = ["optimizer"]
-        parts = [one for part in parts for one in optimizers.parts_of(part) or [part]]
-        self._waiting.append((node, parts, merged, path, scope))
+        self._waiting.append((node, optimizers.all_parts(parts), merged, path, scope))
         return node
 
     def _optimizers(self, parts: list[Any], merged: bool, path: Path, scope: Scope) -> Node:
@@ -238,18 +245,16 @@ class Walk(TreeBuilder):
                 owners += [None] * len(own)
             if not real or not optimizers.is_standard(state, len(own)):
                 if merged:
-                    raise UnsupportedState(
-                        f"{show(path)} merges a {type(part).__name__}, which is no torch optimizer"
-                    )
+                    kind = type(part).__name__
+                    raise UnsupportedState(f"{show(path)} merges a {kind}, which is no torch optimizer")
                 node = ["object", self._visit(state, path, scope)]
                 self._add_other_params(node, part, path, scope)
                 return node
             parameters += own
             loose = dict(state["state"])
-            states += [
-                loose.pop(number, None) for group in state["param_groups"] for number in group["params"]
-            ]
-            groups += state["param_groups"]
+            for group in state["param_groups"]:
+                states += [loose.pop(number, None) for number in group["params"]]
+                groups.append(group)
             extra = {k: v for k, v in state.items() if k not in ("state", "param_groups")}
             if taken := extra.keys() & {"other_state", OTHER_PARAMS}:
                 raise UnsupportedState(f"{show(path)} has the key {taken.pop()!r}, which is ours; rename it")
@@ -266,39 +271,33 @@ class Walk(TreeBuilder):
                 f"{show(path)} merges optimizers by parameter name, so each parameter must be in one of them "
                 "only, and in a module of the state; add the model, for example as mc.Merged(stages)"
             )
-        other_keys, other_nodes = self._other_params(self._loose(names, reals, stepped), path, scope)
+        other_keys, other_nodes = self._other_params(self._unheld(names, reals, stepped), path, scope)
         if merged:
             name_of = dict(zip(stepped, names, strict=True))
             names = [name_of[id(parameter)] for parameter in parameters]
         # torchao quantises a shard or not by its size.
-        apart = any(is_torchao(type(one).__module__) for one in reals)
-        by_name = self._parameter_states(
-            names, parameters, owners, states, (*path, "state"), scope._replace(shards_apart=apart)
-        )
+        inside = scope._replace(shards_apart=any(is_torchao(type(one).__module__) for one in reals))
+        by_name = self._parameter_states(names, parameters, owners, states, (*path, "state"), inside)
         group_nodes, start = [], 0
         for index, group in enumerate(groups):
             settings = {key: value for key, value in group.items() if key not in optimizers.NAME_KEYS}
             keys, nodes = self._members(settings, (*path, "param_groups", index), scope)
             own = names[start : start + len(group["params"])]
             start += len(own)
-            keys, nodes = [*keys, "params"], [*nodes, self._name_list(own, path)]
+            keys, nodes = [*keys, "params"], [*nodes, ["list", self._keys(own, path)]]
             if not merged and type(group.get("param_names")) is list:
-                keys, nodes = [*keys, "param_names"], [*nodes, self._name_list(group["param_names"], path)]
+                keys.append("param_names")
+                nodes.append(["list", self._keys(group["param_names"][:], path)])
             group_nodes.append(["dict", keys, nodes])
         keys, nodes = self._members(rest, path, scope)
         keys = ["state", "param_groups", *keys, *other_keys]
         return ["optimizer", ["dict", keys, [by_name, ["list", group_nodes], *nodes, *other_nodes]]]
 
-    def _name_list(self, names: list[Any], path: Path) -> Node:
-        if set(map(type, names)) == {str} and "".join(names).isascii():
-            return ["list", names[:]]
-        return ["list", [self._key(name, path) for name in names]]
-
     def _add_other_params(self, node: list[Node], holder: Any, path: Path, scope: Scope) -> None:
         """To the node of an object that saves optimizers in its own way."""
         reals, state = optimizers.held_by(holder), node[1]
         ids = list(map(id, optimizers.parameters_in(reals)))
-        loose = self._loose(range(len(ids)), reals, ids)
+        loose = self._unheld(range(len(ids)), reals, ids)
         # The object saves its own modules, perhaps as copies.
         modules = [one for one in vars(holder).values() if isinstance(one, Module)] if loose else []
         loose = unheld(loose, [parameter for module in modules for parameter in module.parameters()])
@@ -312,7 +311,7 @@ class Walk(TreeBuilder):
             node[1] = [state[0], state[1] + keys, state[2] + nodes, *state[3:]]
             node.append(OTHER_PARAMS)
 
-    def _loose(self, names: Iterable[Any], reals: list[Optimizer], ids: list[int]) -> dict[Any, Any]:
+    def _unheld(self, names: Iterable[Any], reals: list[Optimizer], ids: list[int]) -> dict[Any, Any]:
         """By name, what these optimizers step and nothing else in the state holds."""
         if not self._unsaved and all(map(self._scopes.__contains__, ids)):
             return {}
@@ -330,9 +329,7 @@ class Walk(TreeBuilder):
         """The key and the node, if any, that save them with their optimizer."""
         keys, nodes = [], []
         for name, parameter in loose.items():
-            own = (
-                scope if scope.role != "plain" else self._scopes.get(id(parameter), self._shared(scope, None))
-            )
+            own = self._scope_of(self._scopes.get(id(parameter)), scope)
             keys.append(self._key(name, path))
             nodes.append(self._visit(parameter, (*path, OTHER_PARAMS, part_of(keys[-1])), own))
         return ([OTHER_PARAMS], [["dict", keys, nodes]]) if keys else ([], [])
@@ -359,7 +356,7 @@ class Walk(TreeBuilder):
         for name, parameter, state, owner in zip(names, parameters, states, owners, strict=True):
             if state is None:
                 continue
-            own = scope if scope.role != "plain" else owner or self._shared(scope, None)
+            own = self._scope_of(owner, scope)
             keys.append(self._key(name, path))
             first = len(self.origins)
             own = own._replace(
@@ -372,10 +369,9 @@ class Walk(TreeBuilder):
             if own.of_dtensor and own.holders == Holders(None, True):
                 # Stored once per shard, the step count would tie the checkpoint to this mesh.
                 counter = own._replace(holders=Holders(parameter.device_mesh, True))
-                self.origins[first:] = [
-                    (p, counter if p[-1] == "step" else s) for p, s in self.origins[first:]
-                ]
+                origins = self.origins[first:]
+                self.origins[first:] = [(p, counter if p[-1] == "step" else s) for p, s in origins]
         node = ["dict", keys, nodes]
-        if signature is not None and self._listed_only(values, mark):
-            self.memos[path] = Memo(signature, self.origins[mark:], node)
+        if signature is not None:
+            self._remember(path, signature, values, mark, node)
         return node

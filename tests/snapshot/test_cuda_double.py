@@ -16,7 +16,7 @@ import mithril_ckpt as mc
 from mithril_ckpt import _cuda
 from mithril_ckpt.errors import CheckpointError, CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.snapshot import devices, sink
-from mithril_ckpt.snapshot.backends import TorchBackend
+from mithril_ckpt.snapshot.backends import TorchBackend, UploadPlan
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
 from mithril_ckpt.snapshot.copy_plan import locate, make_plan
@@ -497,9 +497,8 @@ def test_the_real_runtime_drives_torchs_own_stream_classes():
     download.wait()
     with torch.inference_mode():
         targets = [torch.zeros(tensor.shape, dtype=tensor.dtype) for tensor in plan.tensors]
-    backend.upload(
-        targets, locate(targets).addresses, image.runs(), image.memory, runtime.current_stream(cpu)
-    ).wait()
+    upload = UploadPlan(targets, locate(targets).addresses, image.runs())
+    backend.upload(upload, image.memory, runtime.current_stream(cpu)).wait()
     assert list(map(bytes_of, targets)) == list(map(bytes_of, plan.tensors))
 
 

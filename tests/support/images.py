@@ -4,7 +4,7 @@ import google_crc32c
 import numpy as np
 import torch
 
-from mithril_ckpt.snapshot.copier import Batch
+from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.tiers.shared_memory import Region
 
 BLOCK_BYTES = 4096
