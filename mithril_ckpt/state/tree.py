@@ -31,7 +31,8 @@ from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, numbers_
 FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 INLINE_BYTES = 64 << 10
 _RUN_FROM = 8
-MAPPING_TAGS = {dict: "dict", OrderedDict: "ordered", defaultdict: "defaultdict", Counter: "counter"}
+DICT_CLASSES = {"dict": dict, "ordered": OrderedDict, "defaultdict": defaultdict, "counter": Counter}
+_DICT_TAGS: dict[Any, str] = {kind: tag for tag, kind in DICT_CLASSES.items()}
 
 
 class Scope(NamedTuple):
@@ -120,7 +121,7 @@ class TreeBuilder(ABC):
     def _compound(self, value: Any, kind: Any, path: Path, scope: Scope) -> Node:
         if codec := codecs.by_class.get(kind):
             return ["codec", self._visit(codec.encode(value), path, scope), codec.name]
-        if kind in MAPPING_TAGS:
+        if kind in _DICT_TAGS:
             return self._mapping(value, path, scope)
         if kind is list or kind is tuple:
             if len(value) >= PACK_FROM and (packed := pack(value, kind.__name__)):
@@ -270,7 +271,7 @@ class TreeBuilder(ABC):
         return pair
 
     def _mapping(self, mapping: Any, path: Path, scope: Scope) -> Node:
-        node = [MAPPING_TAGS[type(mapping)], *self._members(mapping, path, scope)]
+        node = [_DICT_TAGS[type(mapping)], *self._members(mapping, path, scope)]
         if node[0] == "defaultdict":
             names = (name for name, kind in FACTORIES.items() if kind is mapping.default_factory)
             node.append(next(names, None))
