@@ -15,52 +15,52 @@ from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, Fsspec
 from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
 from torch.utils._pytree import tree_leaves
 
+from mithril_ckpt.bench.contenders import Contender
+from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.limits import sync_path
-from mithril_ckpt.bench.savers import Saver
-from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 
 _WRITE_THREADS = 4
-_PATIENCE = timedelta(minutes=10)
+_TIMEOUT = timedelta(minutes=10)
 
 
-def is_installed(track: Timer, package: str) -> bool:
+def is_installed(bench: Bench, package: str) -> bool:
     try:
         import_module(package)
     except Exception as error:  # A broken install is as good as none.
         why = "is not installed" if getattr(error, "name", None) == package else f"does not import: {error}"
-        track.skipped.append(f"{package} {why}")
+        bench.skipped.append(f"{package} {why}")
         return False
     return True
 
 
-class TorchSave(Saver):
-    def __init__(self, track: Timer, work: Workload) -> None:
-        super().__init__("torch.save + fsync", track, work)
+class TorchSave(Contender):
+    def __init__(self, bench: Bench, work: Workload) -> None:
+        super().__init__("torch.save + fsync", bench, work)
 
     def save(self) -> None:
         self.step += 1
         self.path.mkdir(parents=True, exist_ok=True)
-        torch.save(self.work.plain(), self.path / f"{self.track.rank}.pt")
-        sync_path(self.path / f"{self.track.rank}.pt")
+        torch.save(self.work.plain(), self.path / f"{self.bench.rank}.pt")
+        sync_path(self.path / f"{self.bench.rank}.pt")
 
     def load(self) -> None:
-        loaded = torch.load(self.path / f"{self.track.rank}.pt", "cpu", weights_only=True, mmap=True)
+        loaded = torch.load(self.path / f"{self.bench.rank}.pt", "cpu", weights_only=True, mmap=True)
         for target, source in zip(tree_leaves(self.work.plain()), tree_leaves(loaded), strict=True):
             if isinstance(target, torch.Tensor):
                 target.copy_(source)
 
-    def loading(self, *, cold: bool = False) -> Lap:
-        lap = super().loading(cold=cold)
-        lap.name = "torch.load, mmap"
-        return lap
+    def load_trial(self, *, cold: bool = False) -> Trial:
+        trial = super().load_trial(cold=cold)
+        trial.name = "torch.load, mmap"
+        return trial
 
 
-class Dcp(Saver):
+class Dcp(Contender):
     """`dcp.save` and `dcp.load`, which reach storage sooner than `async_save` does."""
 
-    def __init__(self, track: Timer, work: Workload, name: str = "DCP") -> None:
-        super().__init__(name, track, work)
+    def __init__(self, bench: Bench, work: Workload, name: str = "DCP") -> None:
+        super().__init__(name, bench, work)
 
     def writer(self) -> dcp.StorageWriter:
         return dcp.FileSystemWriter(self.path, thread_count=_WRITE_THREADS)
@@ -78,7 +78,7 @@ class Dcp(Saver):
 
 class RemoteDcp(Dcp):
     def _place(self) -> tuple[str, dict[str, Any]]:
-        return f"{self.track.order.remote}/dcp/{self.step}", self.track.order.storage_options
+        return f"{self.bench.config.remote}/dcp/{self.step}", self.bench.config.storage_options
 
     def writer(self) -> dcp.StorageWriter:
         url, options = self._place()
@@ -113,8 +113,8 @@ def reusable_stager(options: StagingOptions) -> DefaultStager:
 class AsyncDcp(Dcp):
     """`stager` is "default" (new buffers at each save), "reused", or "background" (reused, on a thread)."""
 
-    def __init__(self, track: Timer, work: Workload, stager: str, *, writes: bool = False) -> None:
-        super().__init__(track, work, f"DCP, {stager} stager")
+    def __init__(self, bench: Bench, work: Workload, stager: str, *, writes: bool = False) -> None:
+        super().__init__(bench, work, f"DCP, {stager} stager")
         on_gpu = work.device.type == "cuda"
         options = StagingOptions(on_gpu, False, stager == "background", on_gpu)
         self._stager = None if stager == "default" else reusable_stager(options)
@@ -148,11 +148,11 @@ class AsyncDcp(Dcp):
             self._stager.close()
 
 
-class TorchCheckpointing(Saver):
+class TorchCheckpointing(Contender):
     """`staging` is "blocking", "background" or None, which writes from the state itself."""
 
-    def __init__(self, track: Timer, work: Workload, staging: str | None, *, fsync: bool = True) -> None:
-        super().__init__("torch_checkpointing" + (f", {staging} staging" if staging else ""), track, work)
+    def __init__(self, bench: Bench, work: Workload, staging: str | None, *, fsync: bool = True) -> None:
+        super().__init__("torch_checkpointing" + (f", {staging} staging" if staging else ""), bench, work)
         package: Any = import_module("torch_checkpointing")
         writing = package.CheckpointWriterConfig(barrier_config=None, write_to_temp_dir=False)
         saving = package.SyncCheckpointSaverConfig(writer_config=writing)
@@ -160,7 +160,7 @@ class TorchCheckpointing(Saver):
             on_gpu = work.device.type == "cuda"
             stager = package.CheckpointStagerConfig(on_gpu, True, staging == "background", on_gpu)
             saving = package.AsyncCheckpointSaverConfig(writer_config=writing, staging_config=stager)
-            saving.process_config.subprocess_init_timeout_secs = _PATIENCE.seconds
+            saving.process_config.subprocess_init_timeout_secs = _TIMEOUT.seconds
         storage = package.storage.filesystem.LocalFileSystemStorageConfig(use_direct_io=False)
         # It never syncs by itself, and a step in the page cache is not durable.
         callback = _sync_written if fsync else None
@@ -196,15 +196,15 @@ def _sync_written(written: Any) -> None:
         sync_path(path)
 
 
-def torchft_transfer(track: Timer, state: Callable[[], object]) -> Callable[[], None]:
+def torchft_transfer(bench: Bench, state: Callable[[], object]) -> Callable[[], None]:
     """From rank 0 into rank 1's tensors. Its HTTP transport is slower, and listens on every interface."""
     kind = import_module("torchft.checkpointing.pg_transport").PGTransport
-    transport = kind(dist.group.WORLD, _PATIENCE, torch.device("cpu"), state)
+    transport = kind(dist.group.WORLD, _TIMEOUT, torch.device("cpu"), state)
 
     def transfer() -> None:
-        if track.rank == 0:
-            transport.send_checkpoint([1], 1, state(), _PATIENCE)
+        if bench.rank == 0:
+            transport.send_checkpoint([1], 1, state(), _TIMEOUT)
         else:
-            transport.recv_checkpoint(0, transport.metadata(), 1, _PATIENCE)
+            transport.recv_checkpoint(0, transport.metadata(), 1, _TIMEOUT)
 
     return transfer

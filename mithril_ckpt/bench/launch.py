@@ -13,32 +13,32 @@ from pathlib import Path
 import msgspec
 
 from mithril_ckpt.bench.results import RowResult
-from mithril_ckpt.bench.settings import Order
+from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.errors import CheckpointError
 
 _POLL_S = 0.1
 _LOG_TAIL_BYTES = 3000
 
 
-def launch(order: Order, *, own_sessions: bool = True) -> Generator[RowResult, None, None]:
+def launch(config: WorkerConfig, *, own_sessions: bool = True) -> Generator[RowResult, None, None]:
     """Close the iterator to end the workers early. With `own_sessions`, their children end too."""
-    meeting = Path(tempfile.mkdtemp(prefix="launch-", dir=order.folder))
+    log_folder = Path(tempfile.mkdtemp(prefix="launch-", dir=config.folder))
     env = {
         **os.environ,
         "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
         "GLOO_SOCKET_IFNAME": "lo",
-        "LOCAL_WORLD_SIZE": str(order.world),
+        "LOCAL_WORLD_SIZE": str(config.world),
         "MITHRIL_HOST": "127.0.0.1",
         "MITHRIL_NODE": "bench",
-        "MITHRIL_SOCKET_DIR": os.path.join(order.folder, "sockets"),
+        "MITHRIL_SOCKET_DIR": os.path.join(config.folder, "sockets"),
         "MITHRIL_LINGER": "5",
     }
     with ExitStack() as stack:
         workers = []
-        for rank in range(order.world):
-            with open(meeting / f"{rank}.log", "wb") as log:
+        for rank in range(config.world):
+            with open(log_folder / f"{rank}.log", "wb") as log:
                 worker = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "mithril_ckpt.bench.worker", str(rank), str(meeting)],
+                    [sys.executable, "-P", "-m", "mithril_ckpt.bench.worker", str(rank), str(log_folder)],
                     stdin=subprocess.PIPE,
                     stdout=log if rank else subprocess.PIPE,
                     stderr=log,
@@ -48,7 +48,7 @@ def launch(order: Order, *, own_sessions: bool = True) -> Generator[RowResult, N
             stack.callback(_end, worker, own_sessions)
             workers.append(worker)
             assert worker.stdin
-            worker.stdin.write(msgspec.json.encode(order) + b"\n")
+            worker.stdin.write(msgspec.json.encode(config) + b"\n")
             worker.stdin.flush()  # It stays open: a worker leaves when its launcher does.
         assert workers[0].stdout
         answers, pending, ended = workers[0].stdout.fileno(), b"", False
@@ -60,15 +60,15 @@ def launch(order: Order, *, own_sessions: bool = True) -> Generator[RowResult, N
                 yield from (msgspec.json.decode(line, type=RowResult) for line in lines)
                 ended = not data
             elif any(codes):
-                raise _failure(codes, meeting)
+                raise _failure(codes, log_folder)
             elif None not in codes:
                 return
 
 
-def _failure(codes: list[int | None], meeting: Path) -> CheckpointError:
+def _failure(codes: list[int | None], log_folder: Path) -> CheckpointError:
     # The others usually fail because they lost this one, and a signal leaves no message.
     code, rank = min((code, rank) for rank, code in enumerate(codes) if code)
-    tail = (meeting / f"{rank}.log").read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace").strip()
+    tail = (log_folder / f"{rank}.log").read_bytes()[-_LOG_TAIL_BYTES:].decode(errors="replace").strip()
     how = "was killed; if memory ran out, lower --size" if code == -signal.SIGKILL else f"failed ({code})"
     return CheckpointError(f"rank {rank} of the benchmark {how}:\n{tail}")
 

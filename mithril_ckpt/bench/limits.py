@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from mithril_ckpt import _native
-from mithril_ckpt.bench.timing import Lap, Timer
+from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, locate, make_plan
 from mithril_ckpt.tiers.tier import private_memory
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _BLOCK_BYTES = 1 << 20
 _REQUEST_BYTES = 16 << 20
 _REQUESTS_AT_ONCE = 4
-_PATIENCE_S = 600.0
+_TIMEOUT_S = 600.0
 
 
 def huge_buffer(nbytes: int) -> memoryview:
@@ -33,12 +33,12 @@ def huge_buffer(nbytes: int) -> memoryview:
     return memory
 
 
-def copies(work: Workload, threads: int) -> list[Lap]:
+def copies(work: Workload, threads: int) -> list[Trial]:
     """The state into one buffer with no checksum, in each of the ways that is fastest on some machine."""
     if work.device.type == "cuda":
         source = torch.empty(work.nbytes, dtype=torch.uint8, device=work.device)
         pinned = torch.empty(work.nbytes, dtype=torch.uint8, pin_memory=True)
-        return [Lap("bare copy, pinned", "limit", lambda: pinned.copy_(source))]
+        return [Trial("bare copy, pinned", "limit", lambda: pinned.copy_(source))]
     located = locate(work.tensors)
     padded = located.sizes + -located.sizes % 64
     runs = make_plan(work.tensors, located, np.cumsum(padded) - padded).runs
@@ -54,7 +54,7 @@ def copies(work: Workload, threads: int) -> list[Lap]:
 
     kernels = {"memcpy": "portable", "streaming": _native.kernels()[0]}
     return [
-        Lap(f"bare copy, {way}", "limit", partial(copy, name), work.change) for way, name in kernels.items()
+        Trial(f"bare copy, {way}", "limit", partial(copy, name), work.change) for way, name in kernels.items()
     ]
 
 
@@ -76,7 +76,7 @@ class DirectFile:
             return False
         return True
 
-    def writing(self) -> Lap:
+    def writing(self) -> Trial:
         old = self._path.with_suffix(".old")
 
         def before() -> None:
@@ -93,14 +93,14 @@ class DirectFile:
             old.unlink()
             sync_path(old.parent)
 
-        return Lap("bare direct writes", "limit", write, before, after)
+        return Trial("bare direct writes", "limit", write, before, after)
 
-    def reading(self) -> Lap:
+    def reading(self) -> Trial:
         def read() -> None:
             with open(os.open(self._path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
                 self._each_request(lambda part, at: os.preadv(file.fileno(), [part], at))
 
-        return Lap("bare direct reads", "limit", read)
+        return Trial("bare direct reads", "limit", read)
 
     def _each_request(self, move: Callable[[memoryview, int], int]) -> None:
         def request(start: int) -> None:
@@ -113,23 +113,23 @@ class DirectFile:
         _in_threads(request, range(0, len(self._memory), _REQUEST_BYTES), _REQUESTS_AT_ONCE)
 
 
-def transfers(track: Timer, work: Workload, streams: Sequence[int], stack: ExitStack) -> list[Lap]:
+def transfers(bench: Bench, work: Workload, streams: Sequence[int], stack: ExitStack) -> list[Trial]:
     """The state from rank 0 into a buffer of rank 1, over plain sockets on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        listener.settimeout(_PATIENCE_S)
-        address = ("127.0.0.1", int(track.gather(listener.getsockname()[1])[0][1]))
+        listener.settimeout(_TIMEOUT_S)
+        address = ("127.0.0.1", int(bench.gather(listener.getsockname()[1])[0][1]))
         links = [
-            stack.enter_context(listener.accept()[0] if track.rank else socket.create_connection(address))
+            stack.enter_context(listener.accept()[0] if bench.rank else socket.create_connection(address))
             for _ in range(max(streams))
         ]
     whole = [tensor.numpy().reshape(-1).view(np.uint8).data for tensor in work.tensors]
     parts = [one[at : at + _REQUEST_BYTES] for one in whole for at in range(0, len(one), _REQUEST_BYTES)]
     ends = np.cumsum([len(part) for part in parts])
-    target = huge_buffer(work.nbytes if track.rank else 1)
+    target = huge_buffer(work.nbytes if bench.rank else 1)
 
     def move(count: int, stream: int) -> None:
         own = np.flatnonzero((ends - 1) * count // work.nbytes == stream).tolist()
-        if track.rank == 0:
+        if bench.rank == 0:
             for index in own:
                 links[stream].sendall(parts[index])
         elif own:
@@ -140,7 +140,7 @@ def transfers(track: Timer, work: Workload, streams: Sequence[int], stack: ExitS
                 rest = rest[received:]
 
     return [
-        Lap(
+        Trial(
             f"bare TCP, {count} stream{'s' * (count > 1)}",
             "limit",
             partial(_in_threads, partial(move, count), range(count), count),

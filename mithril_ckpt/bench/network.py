@@ -8,24 +8,24 @@ import torch
 
 from mithril_ckpt.bench import limits
 from mithril_ckpt.bench.competitors import is_installed, torchft_transfer
+from mithril_ckpt.bench.contenders import Mithril, require_tier
+from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.results import Comparison
-from mithril_ckpt.bench.savers import Mithril, require_tier
-from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 
 _TOKEN_BYTES = 4096
 
 
-def peer(track: Timer) -> list[Comparison]:
-    rank, cpu = track.rank, torch.device("cpu")
-    whole = Workload(track.settings.mix, track.settings.size_bytes, cpu, 0, blank=rank == 1)
+def peer(bench: Bench) -> list[Comparison]:
+    rank, cpu = bench.rank, torch.device("cpu")
+    whole = Workload(bench.settings.mix, bench.settings.size_bytes, cpu, 0, blank=rank == 1)
     work = Workload("small", _TOKEN_BYTES, cpu, rank) if rank else whole
     with ExitStack() as stack:
         os.environ["MITHRIL_NODE"] = ("owner", "peer")[rank]
-        writer = stack.enter_context(Mithril(track, work))
+        writer = stack.enter_context(Mithril(bench, work))
         # Rank 0 comes back on an empty node. With peers=0 that node is not refilled between the samples.
         os.environ["MITHRIL_NODE"] = ("newcomer", "peer")[rank]
-        reader = stack.enter_context(Mithril(track, work, peers=0))
+        reader = stack.enter_context(Mithril(bench, work, peers=0))
 
         def copy() -> float:
             writer.save()
@@ -36,19 +36,19 @@ def peer(track: Timer) -> list[Comparison]:
         def restore() -> None:
             require_tier(reader.ckpt.restore(work.state), "memory" if rank else "peer")
 
-        laps = [
-            Lap("Mithril", "mithril", copy, writer.renew),
-            Lap("Mithril", "mithril", restore, work.change, writer.check),
-            *limits.transfers(track, whole, (1, 2), stack),
+        trials = [
+            Trial("Mithril", "mithril", copy, writer.change_state),
+            Trial("Mithril", "mithril", restore, work.change, writer.check),
+            *limits.transfers(bench, whole, (1, 2), stack),
         ]
-        if is_installed(track, "torchft"):
+        if is_installed(bench, "torchft"):
 
             def check() -> None:
-                whole.check(int(track.gather(whole.fingerprint())[0][0]), "torchft")
+                whole.check(int(bench.gather(whole.fingerprint())[0][0]), "torchft")
 
-            transfer = torchft_transfer(track, whole.plain)
-            laps.append(Lap("torchft, PGTransport", "peer", transfer, work.change, check, track.rounds))
-        copied, restored, *others = track.race(laps, 2 * track.rounds)
+            transfer = torchft_transfer(bench, whole.plain)
+            trials.append(Trial("torchft, PGTransport", "peer", transfer, work.change, check, bench.rounds))
+        copied, restored, *others = bench.take_turns(trials, 2 * bench.rounds)
     found = []
     for key, title, ours in (
         ("peer-copy", "Verified copy to a peer's memory, from the return of save", copied),

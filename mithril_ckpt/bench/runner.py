@@ -15,7 +15,7 @@ from typing import Any
 from mithril_ckpt import _native
 from mithril_ckpt.bench.launch import launch
 from mithril_ckpt.bench.results import RowResult
-from mithril_ckpt.bench.settings import LEAST_BYTES, ROWS, BenchSettings, Order
+from mithril_ckpt.bench.settings import LEAST_BYTES, ROWS, BenchSettings, WorkerConfig
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from mithril_ckpt.storage.locations import canonical, open_store
 from mithril_ckpt.tiers.shared_memory import available_bytes
@@ -50,10 +50,10 @@ def run(
             (settings.ranks, [row for row in rows if row != "peer"]),
             (2, {"peer"}.intersection(rows)),
         ]
-        for world, tasks in launches:
-            if tasks:
-                order = Order(settings, tuple(tasks), world, folder, remote, options)
-                yield from stack.enter_context(closing(launch(order)))
+        for world, rows in launches:
+            if rows:
+                config = WorkerConfig(settings, tuple(rows), world, folder, remote, options)
+                yield from stack.enter_context(closing(launch(config)))
 
 
 def describe_machine() -> dict[str, str]:

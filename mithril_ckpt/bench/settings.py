@@ -38,11 +38,11 @@ class BenchSettings(Struct, frozen=True):
             raise InvalidArgument(f"--size must be at least {LEAST_BYTES // 1000} kB for each rank")
 
 
-class Order(Struct, frozen=True):
+class WorkerConfig(Struct, frozen=True):
     """One launch of worker processes. It travels on their stdin, because it may hold credentials."""
 
     settings: BenchSettings
-    tasks: tuple[str, ...]
+    rows: tuple[str, ...]
     world: int
     folder: str
     remote: str | None = None

@@ -7,35 +7,39 @@ from functools import partial
 import torch
 
 from mithril_ckpt.bench.competitors import AsyncDcp, TorchCheckpointing, is_installed
+from mithril_ckpt.bench.contenders import Contender, Mithril
+from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.results import Comparison
-from mithril_ckpt.bench.savers import Mithril, Saver
-from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 
 _STEPS = 3
 _TOKENS = {"cpu": 64, "cuda": 8192}
 
 
-def training(track: Timer) -> list[Comparison]:
-    work = track.workload("gpt2")
+def training(bench: Bench) -> list[Comparison]:
+    work = bench.workload("gpt2")
     with ExitStack() as stack:
-        ours = stack.enter_context(Mithril(track, work, overlap=True, slots=3))
-        peers: list[Saver] = [AsyncDcp(track, work, "background", writes=True)]
-        if is_installed(track, "torch_checkpointing"):
-            peers.append(TorchCheckpointing(track, work, "background"))
-        for saver in (ours, *map(stack.enter_context, peers)):
-            saver.save()  # Buffers and helper processes are set up once, in a run of any length.
-            saver.wait()
+        ours = stack.enter_context(Mithril(bench, work, overlap=True, slots=3))
+        competitors: list[Contender] = [AsyncDcp(bench, work, "background", writes=True)]
+        if is_installed(bench, "torch_checkpointing"):
+            competitors.append(TorchCheckpointing(bench, work, "background"))
+        for contender in (ours, *map(stack.enter_context, competitors)):
+            contender.save()  # Buffers and helper processes are set up once, in a run of any length.
+            contender.wait()
         work.train(_TOKENS[work.device.type], nullcontext)
-        laps = [Lap("no checkpoints", "limit", partial(_run, work, None))]
+        trials = [Trial("no checkpoints", "limit", partial(_run, work, None))]
         for name, durable in (("Mithril, to memory", False), ("Mithril, to disk", True)):
             choose = partial(setattr, ours, "durable", durable)
-            laps.append(Lap(name, "mithril", partial(_run, work, ours), choose, ours.tidy))
-        laps += [Lap(peer.name, "peer", partial(_run, work, peer), after=peer.tidy) for peer in peers]
-        laps = [
-            lap.only(track.slow_rounds if at < 2 else track.slowest_rounds) for at, lap in enumerate(laps)
+            trials.append(Trial(name, "mithril", partial(_run, work, ours), choose, ours.delete_old_steps))
+        trials += [
+            Trial(competitor.name, "peer", partial(_run, work, competitor), after=competitor.delete_old_steps)
+            for competitor in competitors
         ]
-        series = track.race(laps, track.slow_rounds)
+        trials = [
+            trial.only(bench.slow_rounds if at < 2 else bench.slowest_rounds)
+            for at, trial in enumerate(trials)
+        ]
+        series = bench.take_turns(trials, bench.slow_rounds)
     work.optimizer.zero_grad()
     found = Comparison("training", f"A training step, saving at every step, over runs of {_STEPS}", series)
     idle_s, best = series[0].median, found.best("peer")
@@ -45,14 +49,14 @@ def training(track: Timer) -> list[Comparison]:
     return [found]
 
 
-def _run(work: Workload, saver: Saver | None) -> float:
+def _run(work: Workload, contender: Contender | None) -> float:
     started_s = time.perf_counter()
     for _ in range(_STEPS):
-        work.train(_TOKENS[work.device.type], saver.guard if saver else nullcontext)
-        if saver:
-            saver.save()
-    if saver:
-        saver.wait()
+        work.train(_TOKENS[work.device.type], contender.guard if contender else nullcontext)
+        if contender:
+            contender.save()
+    if contender:
+        contender.wait()
     if work.device.type == "cuda":
         torch.cuda.synchronize()
     return (time.perf_counter() - started_s) / _STEPS

@@ -12,13 +12,13 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from mithril_ckpt.bench import footprint, network, stalls, storage, training
+from mithril_ckpt.bench import memory_row, network, stalls, storage, training
+from mithril_ckpt.bench.harness import Bench
 from mithril_ckpt.bench.results import RowResult
-from mithril_ckpt.bench.settings import Order
-from mithril_ckpt.bench.timing import Timer
+from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.errors import CheckpointError
 
-_TASKS = {
+_ROWS = {
     "snapshot": stalls.snapshot,
     "overlap": stalls.overlap,
     "small": storage.small,
@@ -28,7 +28,7 @@ _TASKS = {
     "peer": network.peer,
     "remote": storage.remote,
     "training": training.training,
-    "memory": footprint.memory,
+    "memory": memory_row.memory,
 }
 
 
@@ -37,30 +37,30 @@ def _leave_with_launcher() -> None:
     os._exit(1)
 
 
-def main(rank: int, meeting: str) -> None:
-    order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
+def main(rank: int, log_folder: str) -> None:
+    config = msgspec.json.decode(sys.stdin.buffer.readline(), type=WorkerConfig)
     threading.Thread(target=_leave_with_launcher, daemon=True).start()
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints goes to the log.
     warnings.simplefilter("ignore")
-    store = dist.FileStore(os.path.join(meeting, "store"), order.world)
+    store = dist.FileStore(os.path.join(log_folder, "store"), config.world)
     # Alone, DCP is faster without a process group.
-    if order.world > 1:
-        dist.init_process_group("gloo", store=store, rank=rank, world_size=order.world)
-    track = Timer(order, rank)
-    torch.set_num_threads(track.threads)
-    for task in order.tasks:
+    if config.world > 1:
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=config.world)
+    bench = Bench(config, rank)
+    torch.set_num_threads(bench.threads)
+    for row in config.rows:
         started_s = time.monotonic()
-        track.begin(task)
-        comparisons = _TASKS[task](track)
+        bench.begin(row)
+        comparisons = _ROWS[row](bench)
         gc.collect()
-        track.meet()
+        bench.barrier()
         if rank == 0:
-            shutil.rmtree(track.folder)
-            outcome = RowResult(task, comparisons, track.skipped, time.monotonic() - started_s)
+            shutil.rmtree(bench.folder)
+            outcome = RowResult(row, comparisons, bench.skipped, time.monotonic() - started_s)
             answers.write(msgspec.json.encode(outcome) + b"\n")
             answers.flush()
-    if order.world > 1:
+    if config.world > 1:
         dist.destroy_process_group()
 
 

@@ -7,15 +7,15 @@ import torch
 
 from benchmarks import scale
 from mithril_ckpt.bench.competitors import TorchSave
-from mithril_ckpt.bench.settings import GPT2_BYTES, BenchSettings, Order
-from mithril_ckpt.bench.timing import Lap, Timer
+from mithril_ckpt.bench.harness import Bench, Trial
+from mithril_ckpt.bench.settings import GPT2_BYTES, BenchSettings, WorkerConfig
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.errors import Damaged
 
 
 @pytest.fixture
-def track(tmp_path):
-    return Timer(Order(BenchSettings(size_bytes=100_000), (), 1, str(tmp_path)), 0)
+def bench(tmp_path):
+    return Bench(WorkerConfig(BenchSettings(size_bytes=100_000), (), 1, str(tmp_path)), 0)
 
 
 def test_the_default_state_is_gpt2_small_with_adamw():
@@ -23,8 +23,8 @@ def test_the_default_state_is_gpt2_small_with_adamw():
     assert (len(work.tensors), work.nbytes) == (592, GPT2_BYTES)
 
 
-def test_every_number_changes_between_saves_and_the_model_still_trains(track):
-    work = track.workload("gpt2")
+def test_every_number_changes_between_saves_and_the_model_still_trains(bench):
+    work = bench.workload("gpt2")
     before = [tensor.clone() for tensor in work.tensors]
     work.change()
     assert all((old != new).all() for old, new in zip(before, work.tensors, strict=True))
@@ -33,28 +33,28 @@ def test_every_number_changes_between_saves_and_the_model_still_trains(track):
     assert work.fingerprint() != fingerprint and all(tensor.isfinite().all() for tensor in work.tensors)
 
 
-def test_a_restore_that_misses_one_tensor_is_not_timed(track):
+def test_a_restore_that_misses_one_tensor_is_not_timed(bench):
     class ForgetfulDouble(TorchSave):
         def load(self):
             stale = self.work.tensors[3].clone()
             super().load()
             self.work.tensors[3].copy_(stale)
 
-    honest, forgetful = (kind(track, track.workload("large")) for kind in (TorchSave, ForgetfulDouble))
-    track.time(honest.storing())
-    track.time(honest.loading(cold=True))
-    track.time(forgetful.storing())
+    honest, forgetful = (kind(bench, bench.workload("large")) for kind in (TorchSave, ForgetfulDouble))
+    bench.time(honest.store_trial())
+    bench.time(honest.load_trial(cold=True))
+    bench.time(forgetful.store_trial())
     with pytest.raises(Damaged, match="other values"):
-        track.time(forgetful.loading())
+        bench.time(forgetful.load_trial())
 
 
-def test_contenders_take_turns_and_the_cold_try_is_kept_apart(track):
+def test_contenders_take_turns_and_the_cold_try_is_kept_apart(bench):
     order = []
 
-    def lap(name, **options):
-        return Lap(name, "peer", lambda: order.append(name) or float(len(order)), **options)
+    def trial(name, **options):
+        return Trial(name, "peer", lambda: order.append(name) or float(len(order)), **options)
 
-    often, seldom = track.race([lap("a"), lap("b", rounds=2, warms_up=False)], 4)
+    often, seldom = bench.take_turns([trial("a"), trial("b", rounds=2, warms_up=False)], 4)
     assert "".join(order) == "aabaaba"
     assert (often.first, often.samples, seldom.first, seldom.samples) == (1, [2, 4, 5, 7], None, [3, 6])
 

@@ -8,9 +8,9 @@ from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, Self
 
+from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.limits import sync_path
 from mithril_ckpt.bench.results import Role
-from mithril_ckpt.bench.timing import Lap, Timer
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import CheckpointError
@@ -20,15 +20,15 @@ from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.tiers.root import Root
 
-_RETENTION_PATIENCE_S = 60.0
+_RETENTION_TIMEOUT_S = 60.0
 
 
-class Saver(ABC):
+class Contender(ABC):
     role: Role = "peer"
 
-    def __init__(self, name: str, track: Timer, work: Workload) -> None:
-        self.name, self.track, self.work = name, track, work
-        self.folder = track.folder / "".join(c if c.isalnum() else "-" for c in name)
+    def __init__(self, name: str, bench: Bench, work: Workload) -> None:
+        self.name, self.bench, self.work = name, bench, work
+        self.folder = bench.folder / "".join(c if c.isalnum() else "-" for c in name)
         self.step = self.fingerprint = 0
 
     @abstractmethod
@@ -46,10 +46,10 @@ class Saver(ABC):
     def wait(self) -> None:  # noqa: B027
         """Until the work that `save` left to the background has ended."""
 
-    def tidy(self) -> None:
+    def delete_old_steps(self) -> None:
         """Delete all but the last step."""
-        self.track.meet()
-        if self.track.rank == 0 and self.folder.exists():
+        self.bench.barrier()
+        if self.bench.rank == 0 and self.folder.exists():
             for path in self.folder.iterdir():
                 if path != self.path:
                     shutil.rmtree(path)
@@ -62,32 +62,32 @@ class Saver(ABC):
     def path(self) -> Path:
         return self.folder / str(self.step)
 
-    def stalling(self) -> Lap:
+    def save_trial(self) -> Trial:
         """The time in `save`."""
-        return Lap(self.name, self.role, self.save, self.work.change, self.settle)
+        return Trial(self.name, self.role, self.save, self.work.change, self.settle)
 
-    def storing(self) -> Lap:
+    def store_trial(self) -> Trial:
         """From the call until the step is stored."""
 
         def store() -> None:
             self.save()
             self.wait()
 
-        return Lap(self.name, self.role, store, self.renew, self.tidy)
+        return Trial(self.name, self.role, store, self.change_state, self.delete_old_steps)
 
-    def loading(self, *, cold: bool = False) -> Lap:
+    def load_trial(self, *, cold: bool = False) -> Trial:
         def before() -> None:
             self.work.change()
             if cold:
                 _evict(self.folder)
 
-        return Lap(self.name, self.role, self.load, before, self.check)
+        return Trial(self.name, self.role, self.load, before, self.check)
 
     def settle(self) -> None:
         self.wait()
-        self.tidy()
+        self.delete_old_steps()
 
-    def renew(self) -> None:
+    def change_state(self) -> None:
         self.work.change()
         self.fingerprint = self.work.fingerprint()
 
@@ -102,13 +102,13 @@ class Saver(ABC):
             self.close()
 
 
-class Mithril(Saver):
+class Mithril(Contender):
     """Steps stay in RAM unless `durable` is set. Two slots will do where every save is waited for."""
 
     role: Role = "mithril"
 
-    def __init__(self, track: Timer, work: Workload, root: str | None = None, **options: Any) -> None:
-        super().__init__("Mithril", track, work)
+    def __init__(self, bench: Bench, work: Workload, root: str | None = None, **options: Any) -> None:
+        super().__init__("Mithril", bench, work)
         self.root = root or str(self.folder)
         self.durable = False
         self._storage_options = options.get("storage_options")
@@ -127,18 +127,18 @@ class Mithril(Saver):
     def load(self) -> None:
         require_tier(self.ckpt.restore(self.work.state), "memory")
 
-    def loading_stored(self, *, cold: bool = False) -> Lap:
+    def load_stored_trial(self, *, cold: bool = False) -> Trial:
         def load() -> None:
             restored = load_into(self.work.state, self.root, storage_options=self._storage_options)
             require_tier(restored, "remote")
 
-        lap = self.loading(cold=cold)
-        lap.run = load
-        return lap
+        trial = self.load_trial(cold=cold)
+        trial.run = load
+        return trial
 
-    def tidy(self) -> None:
+    def delete_old_steps(self) -> None:
         """The agent deletes old steps by itself, and must not do so in another contender's time."""
-        root, deadline_s = Root.at(self.root, self._storage_options), time.monotonic() + _RETENTION_PATIENCE_S
+        root, deadline_s = Root.at(self.root, self._storage_options), time.monotonic() + _RETENTION_TIMEOUT_S
         while self.durable and len(root.started()) > 1 and time.monotonic() < deadline_s:
             time.sleep(0.02)
         if self.durable and self.folder.exists():

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from mithril_ckpt.bench.results import Role, Series
-from mithril_ckpt.bench.settings import Order
+from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.snapshot.copier import default_threads
@@ -24,7 +24,7 @@ def _nothing() -> None:
 
 
 @dataclass
-class Lap:
+class Trial:
     """Only `run` is timed. If it returns a float, that is its own count of the seconds."""
 
     name: str
@@ -35,14 +35,14 @@ class Lap:
     rounds: int | None = None  # If it is to run less often than the others in its race.
     warms_up: bool = True
 
-    def only(self, rounds: int) -> "Lap":
+    def only(self, rounds: int) -> "Trial":
         """For a lap so long that a cold start is lost in it."""
         return replace(self, rounds=rounds, warms_up=False)
 
 
-class Timer:
-    def __init__(self, order: Order, rank: int) -> None:
-        self.order, self.settings, self.rank = order, order.settings, rank
+class Bench:
+    def __init__(self, config: WorkerConfig, rank: int) -> None:
+        self.config, self.settings, self.rank = config, config.settings, rank
         self.threads = default_threads()
         self.rounds = self.settings.repeats
         self.quick_rounds = _QUICK_FACTOR * self.rounds
@@ -55,13 +55,13 @@ class Timer:
             self.device = torch.device("cuda", rank % torch.cuda.device_count())
             torch.cuda.set_device(self.device)
         # Of its own, because DCP uses the default group from a background thread.
-        self._group = dist.new_group(backend="gloo") if order.world > 1 else None
+        self._group = dist.new_group(backend="gloo") if config.world > 1 else None
         self._workloads: dict[str, Workload] = {}
-        self.folder = Path(order.folder)
+        self.folder = Path(config.folder)
         self.skipped: list[str] = []
 
-    def begin(self, task: str) -> None:
-        self.folder, self.skipped = Path(self.order.folder, task), []
+    def begin(self, row: str) -> None:
+        self.folder, self.skipped = Path(self.config.folder, row), []
         os.makedirs(self.folder, exist_ok=True)
 
     def workload(self, mix: str | None = None) -> Workload:
@@ -73,39 +73,39 @@ class Timer:
         return self._workloads[mix]
 
     def new_workload(self, mix: str, size_bytes: int, *, blank: bool = False) -> Workload:
-        return Workload(mix, size_bytes // self.order.world, self.device, self.rank, blank=blank)
+        return Workload(mix, size_bytes // self.config.world, self.device, self.rank, blank=blank)
 
-    def meet(self) -> None:
+    def barrier(self) -> None:
         if self._group:
             dist.barrier(self._group)
 
     def gather(self, *values: float) -> list[list[float]]:
         """Each of the values, by rank."""
-        table = torch.zeros(len(values), self.order.world, dtype=torch.float64)
+        table = torch.zeros(len(values), self.config.world, dtype=torch.float64)
         table[:, self.rank] = torch.tensor(values, dtype=torch.float64)
         if self._group:
             dist.all_reduce(table, group=self._group)
         return table.tolist()
 
-    def time(self, lap: Lap) -> float:
-        lap.before()
+    def time(self, trial: Trial) -> float:
+        trial.before()
         if self.device.type == "cuda":
             torch.cuda.synchronize()
-        self.meet()
+        self.barrier()
         started_s = time.perf_counter()
-        own_s = lap.run()
+        own_s = trial.run()
         seconds = own_s if isinstance(own_s, float) else time.perf_counter() - started_s
         seconds = max(self.gather(seconds)[0])
-        lap.after()
+        trial.after()
         return seconds
 
-    def race(self, laps: Sequence[Lap], rounds: int) -> list[Series]:
+    def take_turns(self, trials: Sequence[Trial], rounds: int) -> list[Series]:
         """A cold round, then `rounds` more. A lap with fewer rounds has them spread evenly."""
-        series = [Series(lap.name, lap.role) for lap in laps]
+        series = [Series(trial.name, trial.role) for trial in trials]
         for number in range(rounds + 1):
-            for lap, one in zip(laps, series, strict=True):
-                if not number and lap.warms_up:
-                    one.first = self.time(lap)
-                elif len(one.samples) * rounds < number * (lap.rounds or rounds):
-                    one.samples.append(self.time(lap))
+            for trial, one in zip(trials, series, strict=True):
+                if not number and trial.warms_up:
+                    one.first = self.time(trial)
+                elif len(one.samples) * rounds < number * (trial.rounds or rounds):
+                    one.samples.append(self.time(trial))
         return series
