@@ -1,1 +1,5 @@
-"""`mithril bench`: the engine beside other checkpointers and the machine's bare limits, in one run."""
+"""`mithril bench`: the engine beside other checkpointers and the machine's bare limits, in one run.
+
+`runner` launches a `worker` process for each rank. A worker runs the `rows`, in which the `harness` times
+`contenders` and `limits` in turn, and rank 0 sends the `results` back for `tables` and `chart`.
+"""

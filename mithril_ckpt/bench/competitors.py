@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from datetime import timedelta
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -22,16 +23,6 @@ from mithril_ckpt.bench.workloads import Workload
 
 _WRITE_THREADS = 4
 _TIMEOUT = timedelta(minutes=10)
-
-
-def is_installed(bench: Bench, package: str) -> bool:
-    try:
-        import_module(package)
-    except Exception as error:  # A broken install is as good as none.
-        why = "is not installed" if getattr(error, "name", None) == package else f"does not import: {error}"
-        bench.skipped.append(f"{package} {why}")
-        return False
-    return True
 
 
 class TorchSave(Contender):
@@ -51,9 +42,7 @@ class TorchSave(Contender):
                 target.copy_(source)
 
     def load_trial(self, *, cold: bool = False) -> Trial:
-        trial = super().load_trial(cold=cold)
-        trial.name = "torch.load, mmap"
-        return trial
+        return replace(super().load_trial(cold=cold), name="torch.load, mmap")
 
 
 class Dcp(Contender):
@@ -180,8 +169,7 @@ class TorchCheckpointing(Contender):
         self._manager.load(str(self.path), into=self.work.plain())
 
     def guard(self) -> AbstractContextManager[object]:
-        lock: AbstractContextManager[object] = self._manager.lock()
-        return lock
+        return cast(AbstractContextManager[object], self._manager.lock())
 
     def wait(self) -> None:
         if self._written:

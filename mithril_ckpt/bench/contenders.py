@@ -5,8 +5,9 @@ import shutil
 import time
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.limits import sync_path
@@ -24,12 +25,15 @@ _RETENTION_TIMEOUT_S = 60.0
 
 
 class Contender(ABC):
+    """A checkpointer with a folder of its own, and the trials that time it. The row's end closes it."""
+
     role: Role = "peer"
 
     def __init__(self, name: str, bench: Bench, work: Workload) -> None:
         self.name, self.bench, self.work = name, bench, work
         self.folder = bench.folder / "".join(c if c.isalnum() else "-" for c in name)
-        self.step = self.fingerprint = 0
+        self.step = self.fingerprint = 0  # Of the last save.
+        bench.cleanup.callback(self.close)
 
     @abstractmethod
     def save(self) -> None:
@@ -47,7 +51,6 @@ class Contender(ABC):
         """Until the work that `save` left to the background has ended."""
 
     def delete_old_steps(self) -> None:
-        """Delete all but the last step."""
         self.bench.barrier()
         if self.bench.rank == 0 and self.folder.exists():
             for path in self.folder.iterdir():
@@ -62,28 +65,27 @@ class Contender(ABC):
     def path(self) -> Path:
         return self.folder / str(self.step)
 
-    def save_trial(self) -> Trial:
+    def save_and_wait(self) -> None:
+        self.save()
+        self.wait()
+
+    def save_trial(self, rounds: int | None = None) -> Trial:
         """The time in `save`."""
-        return Trial(self.name, self.role, self.save, self.work.change, self.settle)
+        return Trial(self.name, self.role, self.save, self.work.change, self._settle, rounds)
 
     def store_trial(self) -> Trial:
         """From the call until the step is stored."""
-
-        def store() -> None:
-            self.save()
-            self.wait()
-
-        return Trial(self.name, self.role, store, self.change_state, self.delete_old_steps)
+        return Trial(self.name, self.role, self.save_and_wait, self.change_state, self.delete_old_steps)
 
     def load_trial(self, *, cold: bool = False) -> Trial:
         def before() -> None:
             self.work.change()
             if cold:
-                _evict(self.folder)
+                _drop_from_page_cache(self.folder)
 
         return Trial(self.name, self.role, self.load, before, self.check)
 
-    def settle(self) -> None:
+    def _settle(self) -> None:
         self.wait()
         self.delete_old_steps()
 
@@ -93,13 +95,6 @@ class Contender(ABC):
 
     def check(self) -> None:
         self.work.check(self.fingerprint, self.name)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is None:  # After an error, the launcher ends whatever is left.
-            self.close()
 
 
 class Mithril(Contender):
@@ -132,9 +127,7 @@ class Mithril(Contender):
             restored = load_into(self.work.state, self.root, storage_options=self._storage_options)
             require_tier(restored, "remote")
 
-        trial = self.load_trial(cold=cold)
-        trial.run = load
-        return trial
+        return replace(self.load_trial(cold=cold), run=load)
 
     def delete_old_steps(self) -> None:
         """The agent deletes old steps by itself, and must not do so in another contender's time."""
@@ -157,7 +150,7 @@ def require_tier(restored: Restored | None, tier: str) -> None:
         raise CheckpointError(f"a restore that was to measure the {tier} tier read from {tiers or 'nowhere'}")
 
 
-def _evict(folder: Path) -> None:
+def _drop_from_page_cache(folder: Path) -> None:
     for path in folder.rglob("*"):
         if path.is_file():
             with path.open("rb") as file:

@@ -1,9 +1,10 @@
 """The one way in which anything is timed: contenders take turns, and the slowest rank sets the time."""
 
-import os
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from importlib import import_module
 from pathlib import Path
 
 import torch
@@ -19,28 +20,29 @@ from mithril_ckpt.snapshot.copier import default_threads
 _QUICK_FACTOR = 3
 
 
-def _nothing() -> None:
-    pass
-
-
 @dataclass
 class Trial:
-    """Only `run` is timed. If it returns a float, that is its own count of the seconds."""
+    """One thing to time. Only `run` counts; if it returns a float, that is its own count of the seconds."""
 
     name: str
     role: Role
     run: Callable[[], object]
-    before: Callable[[], object] = _nothing
-    after: Callable[[], object] = _nothing
-    rounds: int | None = None  # If it is to run less often than the others in its race.
+    before: Callable[[], object] = lambda: None
+    after: Callable[[], object] = lambda: None
+    rounds: int | None = None  # If it is to run less often than the trials that it takes turns with.
     warms_up: bool = True
 
-    def only(self, rounds: int) -> "Trial":
-        """For a lap so long that a cold start is lost in it."""
-        return replace(self, rounds=rounds, warms_up=False)
+    def only(self, rounds: int, *, warms_up: bool = False) -> "Trial":
+        """Fewer rounds for a long trial, and by default no warm-up: a cold start is lost in its time."""
+        return replace(self, rounds=rounds, warms_up=warms_up)
 
 
 class Bench:
+    """One rank's clock and workloads, and the current row's folder and cleanup. Main thread only.
+
+    Every rank makes the same calls in the same order, since `time` and `gather` are collective.
+    """
+
     def __init__(self, config: WorkerConfig, rank: int) -> None:
         self.config, self.settings, self.rank = config, config.settings, rank
         self.threads = default_threads()
@@ -59,10 +61,16 @@ class Bench:
         self._workloads: dict[str, Workload] = {}
         self.folder = Path(config.folder)
         self.skipped: list[str] = []
+        self.cleanup = ExitStack()  # Closed when the row ends. After an error the launcher ends what is left.
 
-    def begin(self, row: str) -> None:
-        self.folder, self.skipped = Path(self.config.folder, row), []
-        os.makedirs(self.folder, exist_ok=True)
+    def is_installed(self, package: str) -> bool:
+        try:
+            import_module(package)
+        except Exception as error:  # A broken install is as good as none.
+            absent = getattr(error, "name", None) == package
+            self.skipped.append(package + (" is not installed" if absent else f" does not import: {error}"))
+            return False
+        return True
 
     def workload(self, mix: str | None = None) -> Workload:
         """This rank's share of the state, which is built once."""
@@ -74,6 +82,9 @@ class Bench:
 
     def new_workload(self, mix: str, size_bytes: int, *, blank: bool = False) -> Workload:
         return Workload(mix, size_bytes // self.config.world, self.device, self.rank, blank=blank)
+
+    def total_bytes(self, work: Workload) -> int:
+        return work.nbytes * self.config.world
 
     def barrier(self) -> None:
         if self._group:
@@ -100,7 +111,7 @@ class Bench:
         return seconds
 
     def take_turns(self, trials: Sequence[Trial], rounds: int) -> list[Series]:
-        """A cold round, then `rounds` more. A lap with fewer rounds has them spread evenly."""
+        """A cold round, then `rounds` more. A trial with fewer rounds has them spread evenly."""
         series = [Series(trial.name, trial.role) for trial in trials]
         for number in range(rounds + 1):
             for trial, one in zip(trials, series, strict=True):

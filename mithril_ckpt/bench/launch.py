@@ -1,4 +1,4 @@
-"""Starts the worker processes for an order, and passes on what rank 0 finds. No torch."""
+"""Starts the worker processes of one launch, and passes on what rank 0 finds. No torch."""
 
 import os
 import select

@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -76,7 +75,7 @@ class DirectFile:
             return False
         return True
 
-    def writing(self) -> Trial:
+    def write_trial(self) -> Trial:
         old = self._path.with_suffix(".old")
 
         def before() -> None:
@@ -95,7 +94,7 @@ class DirectFile:
 
         return Trial("bare direct writes", "limit", write, before, after)
 
-    def reading(self) -> Trial:
+    def read_trial(self) -> Trial:
         def read() -> None:
             with open(os.open(self._path, os.O_RDONLY | os.O_DIRECT), "rb", 0) as file:
                 self._each_request(lambda part, at: os.preadv(file.fileno(), [part], at))
@@ -113,15 +112,15 @@ class DirectFile:
         _in_threads(request, range(0, len(self._memory), _REQUEST_BYTES), _REQUESTS_AT_ONCE)
 
 
-def transfers(bench: Bench, work: Workload, streams: Sequence[int], stack: ExitStack) -> list[Trial]:
+def transfers(bench: Bench, work: Workload, streams: Sequence[int]) -> list[Trial]:
     """The state from rank 0 into a buffer of rank 1, over plain sockets on loopback."""
+    links = []
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(_TIMEOUT_S)
         address = ("127.0.0.1", int(bench.gather(listener.getsockname()[1])[0][1]))
-        links = [
-            stack.enter_context(listener.accept()[0] if bench.rank else socket.create_connection(address))
-            for _ in range(max(streams))
-        ]
+        for _ in range(max(streams)):
+            link = listener.accept()[0] if bench.rank else socket.create_connection(address)
+            links.append(bench.cleanup.enter_context(link))
     whole = [tensor.numpy().reshape(-1).view(np.uint8).data for tensor in work.tensors]
     parts = [one[at : at + _REQUEST_BYTES] for one in whole for at in range(0, len(one), _REQUEST_BYTES)]
     ends = np.cumsum([len(part) for part in parts])
@@ -139,14 +138,11 @@ def transfers(bench: Bench, work: Workload, streams: Sequence[int], stack: ExitS
                     raise ConnectionResetError("the sender of the bare transfer has gone")
                 rest = rest[received:]
 
-    return [
-        Trial(
-            f"bare TCP, {count} stream{'s' * (count > 1)}",
-            "limit",
-            partial(_in_threads, partial(move, count), range(count), count),
-        )
-        for count in streams
-    ]
+    def trial(count: int) -> Trial:
+        run = partial(_in_threads, partial(move, count), range(count), count)
+        return Trial(f"bare TCP, {count} stream{'s' * (count > 1)}", "limit", run)
+
+    return [trial(count) for count in streams]
 
 
 def sync_path(path: Path) -> None:

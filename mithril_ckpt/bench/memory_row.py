@@ -7,7 +7,6 @@ from pathlib import Path
 from mithril_ckpt.bench.contenders import Mithril
 from mithril_ckpt.bench.harness import Bench
 from mithril_ckpt.bench.results import Comparison, Series
-from mithril_ckpt.bench.stalls import total_bytes
 from mithril_ckpt.wire.local_agents import agents
 
 _SLOTS = 3
@@ -19,27 +18,28 @@ _DURABLE_EVERY = 10
 
 
 def memory(bench: Bench) -> list[Comparison]:
-    return [_held(bench), _growth(bench)]
+    held = _held(bench)
+    bench.cleanup.close()
+    return [held, _growth(bench)]
 
 
 def _held(bench: Bench) -> Comparison:
     work, before_bytes = bench.workload(), _resident_bytes("self", "RssAnon")
-    with Mithril(bench, work, slots=_SLOTS) as ours:
-        for step in range(_SLOTS, -1, -1):
-            ours.durable = not step
-            bench.time(ours.store_trial())
-        bench.time(ours.load_trial())
-        pid = _agent_of(ours)
-        parts = {
-            "slots": _slot_bytes(pid),
-            "the agent's heap and code": _resident_bytes(pid, "RssAnon", "RssFile"),
-            "growth of the trainers": sum(
-                bench.gather(max(0, _resident_bytes("self", "RssAnon") - before_bytes))[0]
-            ),
-        }
+    ours = Mithril(bench, work, slots=_SLOTS)
+    for step in range(_SLOTS + 1):
+        ours.durable = step == _SLOTS
+        bench.time(ours.store_trial())
+    bench.time(ours.load_trial())
+    pid = _agent_of(ours)
+    grown_bytes = max(0, _resident_bytes("self", "RssAnon") - before_bytes)
+    parts = {
+        "slots": _slot_bytes(pid),
+        "the agent's heap and code": _resident_bytes(pid, "RssAnon", "RssFile"),
+        "growth of the trainers": sum(bench.gather(grown_bytes)[0]),
+    }
     series = [Series(name, "mithril", [nbytes]) for name, nbytes in parts.items()]
     found = Comparison("memory", f"Host memory with {_SLOTS} slots", series, "bytes")
-    allowed_bytes = 1.05 * _SLOTS * total_bytes(bench, work) + _AGENT_BYTES
+    allowed_bytes = 1.05 * _SLOTS * bench.total_bytes(work) + _AGENT_BYTES
     label = f"in all; the target is {_SLOTS} states + 5% + 150 MB"
     found.expect(label, sum(parts.values()), allowed_bytes, "bytes", at_most=True)
     return found
@@ -48,26 +48,23 @@ def _held(bench: Bench) -> Comparison:
 def _growth(bench: Bench) -> Comparison:
     saves, settled = bench.settings.saves, bench.settings.saves // 5
     work = bench.new_workload(bench.settings.mix, bench.settings.size_bytes // _LONG_RUN_SHRINKS_BY)
-    usage = []
-    with Mithril(bench, work, str(bench.folder / "long"), slots=_SLOTS, overlap=True) as ours:
-        for step in range(1, saves + 1):
-            work.change()
-            ours.durable = step % _DURABLE_EVERY == 0 or step in (settled, saves)
-            ours.save()
-            ours.wait()
-            if step in (settled, saves):
-                ours.delete_old_steps()
-                pid = _agent_of(ours)
-                trainers = bench.gather(_resident_bytes("self", "RssAnon"), len(os.listdir("/proc/self/fd")))
-                agent = _resident_bytes(pid, "RssAnon") + _slot_bytes(pid), len(os.listdir(f"/proc/{pid}/fd"))
-                usage.append([own + sum(theirs) for own, theirs in zip(agent, trainers, strict=True)])
-    (early_bytes, early_files), (late_bytes, late_files) = usage
-    series = [
-        Series(f"after save {n:,}", "mithril", [at[0]]) for n, at in zip((settled, saves), usage, strict=True)
-    ]
+    ours = Mithril(bench, work, str(bench.folder / "long"), slots=_SLOTS, overlap=True)
+    series, files = [], []
+    for step in range(1, saves + 1):
+        work.change()
+        ours.durable = step % _DURABLE_EVERY == 0 or step in (settled, saves)
+        ours.save_and_wait()
+        if step in (settled, saves):
+            ours.delete_old_steps()
+            pid = _agent_of(ours)
+            heaps, fds = bench.gather(_resident_bytes("self", "RssAnon"), len(os.listdir("/proc/self/fd")))
+            nbytes = sum(heaps) + _resident_bytes(pid, "RssAnon") + _slot_bytes(pid)
+            series.append(Series(f"after save {step:,}", "mithril", [nbytes]))
+            files.append(sum(fds) + len(os.listdir(f"/proc/{pid}/fd")))
+    grown_bytes = series[1].median - series[0].median
     found = Comparison("growth", f"Trainers and agent together over {saves:,} saves", series, "bytes")
-    found.expect("growth", late_bytes - early_bytes, _FLAT_BYTES * bench.config.world, "bytes", at_most=True)
-    found.expect("more open descriptors", late_files - early_files, 2, "", at_most=True)
+    found.expect("growth", grown_bytes, _FLAT_BYTES * bench.config.world, "bytes", at_most=True)
+    found.expect("more open descriptors", files[1] - files[0], 2, "", at_most=True)
     return found
 
 

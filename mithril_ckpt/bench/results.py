@@ -7,7 +7,8 @@ from msgspec import Struct
 
 from mithril_ckpt.bench.settings import BenchSettings
 
-Role = Literal["mithril", "peer", "limit"]
+Role = Literal["mithril", "peer", "limit"]  # Here a peer is another checkpointer, not another node.
+Unit = Literal["x", "%", "s", "bytes", ""]
 
 
 class Series(Struct):
@@ -29,7 +30,7 @@ class Check(Struct, frozen=True):
     label: str
     value: float
     target: float
-    unit: Literal["x", "%", "s", "bytes", ""]
+    unit: Unit
     at_most: bool
     met: bool
 
@@ -48,28 +49,19 @@ class Comparison(Struct):
         matches = (one for one in self.series if one.role == role and one.name.startswith(prefix))
         return min(matches, key=lambda one: one.median)
 
-    def expect_share(self, ours: Series, limit: Series, of: str, percent: float) -> None:
-        self.expect(f"share of {of}", 100 * limit.median / ours.median, percent, "%")
+    def expect_share(self, limit: Series, of: str, percent: float) -> None:
+        self.expect(f"share of {of}", 100 * limit.median / self.series[0].median, percent, "%")
 
-    def expect_faster(self, ours: Series, theirs: Series, times: float) -> None:
+    def expect_faster(self, theirs: Series, times: float) -> None:
+        ours = self.series[0]
         self.expect(f"{ours.name} against {theirs.name}", theirs.median / ours.median, times, "x")
 
-    def expect(
-        self,
-        label: str,
-        value: float,
-        target: float,
-        unit: Literal["x", "%", "s", "bytes", ""],
-        *,
-        at_most: bool = False,
-    ) -> None:
+    def expect(self, label: str, value: float, target: float, unit: Unit, *, at_most: bool = False) -> None:
         met = value <= target if at_most else value >= target
         self.checks.append(Check(label, value, target, unit, at_most, met))
 
 
 class RowResult(Struct):
-    """Of one row."""
-
     row: str
     comparisons: list[Comparison] = []
     skipped: list[str] = []

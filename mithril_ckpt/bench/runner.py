@@ -46,13 +46,9 @@ def run(
             stack.callback(_remove_remote, remote, options)
         stack.callback(_end_agents, Path(folder, "sockets"))
         # The peer row plays two nodes, whatever the ranks.
-        launches = [
-            (settings.ranks, [row for row in rows if row != "peer"]),
-            (2, {"peer"}.intersection(rows)),
-        ]
-        for world, rows in launches:
-            if rows:
-                config = WorkerConfig(settings, tuple(rows), world, folder, remote, options)
+        for world, is_peer in ((settings.ranks, False), (2, True)):
+            if chosen := tuple(row for row in rows if (row == "peer") == is_peer):
+                config = WorkerConfig(settings, chosen, world, folder, remote, options)
                 yield from stack.enter_context(closing(launch(config)))
 
 

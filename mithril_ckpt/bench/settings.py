@@ -39,7 +39,7 @@ class BenchSettings(Struct, frozen=True):
 
 
 class WorkerConfig(Struct, frozen=True):
-    """One launch of worker processes. It travels on their stdin, because it may hold credentials."""
+    """What one launch of workers is to run. It travels on their stdin, because it may hold credentials."""
 
     settings: BenchSettings
     rows: tuple[str, ...]
@@ -47,4 +47,4 @@ class WorkerConfig(Struct, frozen=True):
     folder: str
     remote: str | None = None
     storage_options: dict[str, Any] = {}
-    details: dict[str, Any] = {}
+    fingerprints: list[int] = []  # By rank, of the state that new processes are to restore.

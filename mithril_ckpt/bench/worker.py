@@ -1,4 +1,4 @@
-"""One rank of a benchmark: `RANK MEETING_FOLDER`, with the order on stdin. Rank 0 prints the outcomes."""
+"""One rank of a benchmark: `RANK LOG_FOLDER`, with a `WorkerConfig` on stdin. Rank 0 prints the results."""
 
 import gc
 import os
@@ -7,29 +7,17 @@ import sys
 import threading
 import time
 import warnings
+from pathlib import Path
 
 import msgspec
 import torch
 import torch.distributed as dist
 
-from mithril_ckpt.bench import memory_row, network, stalls, storage, training
+from mithril_ckpt.bench import memory_row, rows
 from mithril_ckpt.bench.harness import Bench
 from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.errors import CheckpointError
-
-_ROWS = {
-    "snapshot": stalls.snapshot,
-    "overlap": stalls.overlap,
-    "small": storage.small,
-    "disk": storage.disk,
-    "restore": storage.restore,
-    "restore anew": storage.restore_anew,
-    "peer": network.peer,
-    "remote": storage.remote,
-    "training": training.training,
-    "memory": memory_row.memory,
-}
 
 
 def _leave_with_launcher() -> None:
@@ -50,15 +38,17 @@ def main(rank: int, log_folder: str) -> None:
     bench = Bench(config, rank)
     torch.set_num_threads(bench.threads)
     for row in config.rows:
-        started_s = time.monotonic()
-        bench.begin(row)
-        comparisons = _ROWS[row](bench)
+        started_s, folder = time.monotonic(), Path(config.folder, row)
+        folder.mkdir(exist_ok=True)
+        bench.folder, bench.skipped = folder, []
+        comparisons = getattr(memory_row if row == "memory" else rows, row)(bench)
+        bench.cleanup.close()
         gc.collect()
         bench.barrier()
         if rank == 0:
-            shutil.rmtree(bench.folder)
-            outcome = RowResult(row, comparisons, bench.skipped, time.monotonic() - started_s)
-            answers.write(msgspec.json.encode(outcome) + b"\n")
+            shutil.rmtree(folder)
+            result = RowResult(row, comparisons, bench.skipped, time.monotonic() - started_s)
+            answers.write(msgspec.json.encode(result) + b"\n")
             answers.flush()
     if config.world > 1:
         dist.destroy_process_group()
