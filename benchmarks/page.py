@@ -2,7 +2,8 @@
 
 python benchmarks/page.py build/bench.json
 
-The page holds `<!-- KEY -->` and `<!-- end -->` around each table; KEY is a comparison's key, or `machine`.
+The page holds `<!-- KEY -->` and `<!-- end -->` around each block that is generated. KEY is a comparison's
+key, `memory-ratio` or `machine`.
 """
 
 import re
@@ -15,18 +16,49 @@ from mithril_ckpt.bench import chart, tables
 from mithril_ckpt.bench.results import BenchReport
 
 PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+# The page leaves out the targets. These figures stand only in checks, which are found by label.
+SENTENCES = {
+    "time added by Mithril, to memory": "Saving to memory adds {value} to a step.",
+    "time added by Mithril, to disk": "Saving to disk adds {value}. The fastest competitor adds {target}.",
+    "in all": "That is {value} in all.",
+    "growth": "Memory grew by {value}.",
+    "more open descriptors": "The number of open file descriptors grew by {value}.",
+    "growth of the peak memory": "With ten times the input, peak memory grows {value}.",
+}
+
+
+def ratio(seconds, reference_s):
+    times = max(seconds / reference_s, reference_s / seconds)
+    digits = 2 if times < 1.1 else 1 if times < 20 else 0
+    return f"{times:.{digits}f}x {'faster' if seconds < reference_s else 'slower'}"
 
 
 def markdown(comparison):
+    """A table in which each time has its ratio to the first row's, then the figures that it lacks."""
     headings, *rows = tables.table(comparison)
-    lines = [[comparison.title, *headings[1:]], ["---", *["---:"] * len(headings[1:])], *rows]
-    verdicts = [f"- {tables.verdict(check)}".replace("MISSED", "**missed**") for check in comparison.checks]
-    return "\n".join([*(f"| {' | '.join(line)} |" for line in lines), "", *verdicts])
+    headings = [comparison.title, *(heading.replace("Cold first", "First try") for heading in headings[1:])]
+    if comparison.key == "peer-restore":  # Its other rows are those of the table before it.
+        rows[1:] = [[row[0], "as above", *[""] * len(row[2:])] for row in rows[1:]]
+    if comparison.unit == "s":
+        first = comparison.series[0]
+        headings.insert(2, f"Against {first.name}")
+        for row, series in zip(rows, comparison.series, strict=True):
+            row.insert(2, "" if series is first else ratio(series.median, first.median))
+    lines = [f"| {' | '.join(line)} |" for line in (headings, ["---", *["---:"] * len(headings[1:])], *rows)]
+    sentences = []
+    for check in comparison.checks:
+        if sentence := SENTENCES.get(check.label.partition(";")[0]):
+            value, target = (tables.amount(figure, check.unit) for figure in (check.value, check.target))
+            sentences.append(sentence.format(value=value, target=target))
+    return "\n".join([*lines, "", " ".join(sentences)]).rstrip()
 
 
 def refresh(report, page=PAGE):
     """Tables of rows that were not run stay as they are."""
     blocks = {comparison.key: markdown(comparison) for comparison in report.comparisons()}
+    for held in (comparison for comparison in report.comparisons() if comparison.key == "memory"):
+        times = held.checks[0].value / (3 * report.settings.size_bytes)
+        blocks["memory-ratio"] = f"It is {times:.2f} times the size of three bare copies of the state."
     facts = ", ".join(f"{name} {value}" for name, value in report.machine.items())
     blocks["machine"] = f"This run: {facts}. It took {report.seconds:.0f} s."
 
