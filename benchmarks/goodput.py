@@ -37,7 +37,7 @@ REPLICAS = 3
 SAVE_EVERY = {"storage": 40, "memory": 2, "fencing": 40}
 REMOTE_EVERY = 40
 START_UP_S = 2.0
-PATIENCE_S = 120
+TIMEOUT_S = 120
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch._dynamo", "mithril_ckpt.recovery.group"])
 
@@ -95,6 +95,8 @@ class Run:
 
 
 class Job:
+    """The trainer processes. They append what they do to one file of notes."""
+
     def __init__(self, strategy, folder):
         self.strategy, self.folder = strategy, folder
         self.environment = dict(os.environ)
@@ -124,13 +126,13 @@ class Job:
         return {note["pid"] for note in self.notes("begin")}
 
     def await_training(self):
-        deadline_s = time.time() + PATIENCE_S
+        deadline_s = time.time() + TIMEOUT_S
         while not self.training() >= {process.pid for process in self.processes}:
             if time.time() > deadline_s or any(process.exitcode is not None for process in self.processes):
                 raise SystemExit("A trainer did not start.")
             time.sleep(0.1)
 
-    def strike(self, place):
+    def kill_and_replace(self, place):
         """The replacement's pid. As in the model, a fault that finds an absent replica misses."""
         training = self.training()
         order = sorted(range(len(self.processes)), key=lambda i: self.processes[i].pid in training)
@@ -168,12 +170,12 @@ def run(strategy, faults, duration_s):
             zero_s = job.notes("begin")[0]["at_s"]
             for fault in faults:
                 wait_until(zero_s + fault.at_s)
-                if pid := job.strike(fault.place):
+                if pid := job.kill_and_replace(fault.place):
                     kills.append((fault.at_s, pid))
             wait_until(zero_s + duration_s)
             job.await_training()
             (job.folder / "stop").touch()
-            if any(process.join(PATIENCE_S) or process.exitcode != 0 for process in job.processes):
+            if any(process.join(TIMEOUT_S) or process.exitcode != 0 for process in job.processes):
                 raise SystemExit("The job failed.")
             evidence = gather(root)
         finally:

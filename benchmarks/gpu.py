@@ -115,7 +115,7 @@ def main():
     parser.add_argument("--tokens", type=int, default=65536, help="tokens per optimizer step")
     parser.add_argument("--json", type=Path, help="also write the figures here")
     arguments = parser.parse_args()
-    if arguments.steps < 1:
+    if (steps := arguments.steps) < 1:
         parser.error("--steps must be at least 1")
     if not torch.cuda.is_available():
         print("skipped: torch sees no CUDA device")
@@ -135,16 +135,12 @@ def main():
         optimizer.step()
 
     nbytes = 3 * sum(parameter.nbytes for parameter in model.parameters())
-    before_s = mean_step_s(train, arguments.steps)
+    before_s = mean_step_s(train, steps)
     with tempfile.TemporaryDirectory() as folder:
-        seconds = bare_copy_s(nbytes, arguments.steps) | mithril_s(
-            state, train, arguments.steps, Path(folder)
-        )
+        seconds = bare_copy_s(nbytes, steps) | mithril_s(state, train, steps, Path(folder))
         # Measured on both sides, since a card slows as it warms.
-        seconds["step alone"] = (before_s + mean_step_s(train, arguments.steps)) / 2
-        seconds["step alone, then item()"] = mean_step_s(
-            lambda: (train(), tokens[0, 0].item()), arguments.steps
-        )
+        seconds["step alone"] = (before_s + mean_step_s(train, steps)) / 2
+        seconds["step alone, then item()"] = mean_step_s(lambda: (train(), tokens[0, 0].item()), steps)
         seconds |= dcp_s(state, Path(folder))
     figures = {
         "card": torch.cuda.get_device_name(DEVICE),

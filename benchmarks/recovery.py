@@ -31,37 +31,37 @@ from mithril_ckpt.wire.local_agents import agents
 
 REPLICAS = 3
 EVENTS = []  # In a worker, what its replica group has reported.
-PATIENCE = timedelta(seconds=120)
+TIMEOUT = timedelta(seconds=120)
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["__main__", "torch._dynamo", "torchft", "mithril_ckpt.recovery.group"])
 
 
-class Team:
-    """Workers that report (kind, index, time, value) tuples to the parent."""
+class Workers:
+    """Processes that each report (kind, time, value) tuples to the parent. Leaving kills them."""
 
     def __init__(self, worker, count, *args):
         self.pipes = [FORKS.Pipe() for _ in range(count)]
-        self.workers = [
+        self.processes = [
             FORKS.Process(target=_work, args=(worker, dict(os.environ), pipe, index, *args))
             for index, (_, pipe) in enumerate(self.pipes)
         ]
-        for process in self.workers:
+        for process in self.processes:
             process.start()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        for process in self.workers:
+        for process in self.processes:
             process.kill()
-        for process in self.workers:
+        for process in self.processes:
             process.join()
         for agent in agents():  # The socket folder is this run's own.
             os.kill(agent.pid, signal.SIGKILL)
 
-    def hear(self, index, kind, accept=lambda value: True):
+    def wait_for(self, index, kind, accept=lambda value: True):
         while True:
-            if not self.pipes[index][0].poll(PATIENCE.total_seconds()):
+            if not self.pipes[index][0].poll(TIMEOUT.total_seconds()):
                 raise TimeoutError(f"Worker {index} never reported {kind!r}.")
             heard, at, value = self.pipes[index][0].recv()
             if heard == kind and accept(value):
@@ -69,7 +69,7 @@ class Team:
 
     def kill(self, index):
         at = time.time()
-        os.kill(self.workers[index].pid, signal.SIGKILL)
+        os.kill(self.processes[index].pid, signal.SIGKILL)
         return at
 
 
@@ -93,13 +93,8 @@ def small_model():
 
 def large_model():
     """GPT-2 small's parameters. Only a bias trains, so that steps are quick and gradients take no room."""
-    shapes = [(50257, 768), (1024, 768)] + 12 * [
-        (2304, 768),
-        (768, 768),
-        (3072, 768),
-        (768, 3072),
-        *8 * [(1248,)],
-    ]
+    layer = [(2304, 768), (768, 768), (3072, 768), (768, 3072), *8 * [(1248,)]]
+    shapes = [(50257, 768), (1024, 768), *12 * layer]
     model = nn.ParameterList(nn.Parameter(torch.full(shape, 0.5), requires_grad=False) for shape in shapes)
     model[-1].requires_grad_()
     return model, torch.optim.AdamW(model.parameters())
@@ -113,11 +108,8 @@ def fill_moments(model, optimizer):
 
 def backward(model):
     model.zero_grad()
-    loss = (
-        model[-1].sum()
-        if isinstance(model, nn.ParameterList)
-        else model(torch.randn(32, 256)).square().mean()
-    )
+    is_large = isinstance(model, nn.ParameterList)
+    loss = model[-1].sum() if is_large else model(torch.randn(32, 256)).square().mean()
     loss.backward()
 
 
@@ -156,7 +148,7 @@ def loopback_http_transport():
             return f"http://127.0.0.1:{self._server.server_port}/checkpoint/"
 
     http_transport._IPv6HTTPServer = lambda _, handler: ThreadingHTTPServer(("127.0.0.1", 0), handler)
-    return Transport(PATIENCE, num_chunks=0)
+    return Transport(TIMEOUT, num_chunks=0)
 
 
 def with_torchft(report, index, lighthouse):
@@ -220,7 +212,7 @@ def with_mithril(report, index, address, root, large):
 
 
 @contextmanager
-def team_of(system, victim):
+def start_replicas(system, victim):
     server = store.serve()
     if system == "torchft":
         from torchft._torchft import LighthouseServer
@@ -230,32 +222,32 @@ def team_of(system, victim):
         )
         port = lighthouse.address().rpartition(":")[2]
         try:
-            with Team(with_torchft, REPLICAS, f"http://127.0.0.1:{port}") as team:
-                yield team
+            with Workers(with_torchft, REPLICAS, f"http://127.0.0.1:{port}") as workers:
+                yield workers
         finally:
             lighthouse.shutdown()
     elif system == "bare Gloo":
-        with Team(bare_gloo, REPLICAS, store.address_of(server), victim) as team:
-            yield team
+        with Workers(bare_gloo, REPLICAS, store.address_of(server), victim) as workers:
+            yield workers
     else:
         with (
             tempfile.TemporaryDirectory() as root,
-            Team(with_mithril, REPLICAS, store.address_of(server), root, False) as team,
+            Workers(with_mithril, REPLICAS, store.address_of(server), root, False) as workers,
         ):
-            yield team
+            yield workers
 
 
 def kill_one(system, victim):
     """The time until the survivors have committed a step, and the times of detection that they report."""
-    with team_of(system, victim) as team:
+    with start_replicas(system, victim) as workers:
         for _ in range(30):
             for index in range(REPLICAS):
-                team.hear(index, "commit", lambda value: value[0] == REPLICAS)
+                workers.wait_for(index, "commit", lambda value: value[0] == REPLICAS)
         time.sleep(random.uniform(0.02, 0.04))
-        killed_at = team.kill(victim)
+        killed_at = workers.kill(victim)
         time.sleep(0.2)  # Reading the reports now would take CPU from the survivors.
         survivors = set(range(REPLICAS)) - {victim}
-        ends = [team.hear(index, "commit", lambda value: value[0] < REPLICAS) for index in survivors]
+        ends = [workers.wait_for(index, "commit", lambda value: value[0] < REPLICAS) for index in survivors]
     return max(at for at, _ in ends) - killed_at, [at - killed_at for _, (_, seen) in ends for at in seen]
 
 
@@ -274,7 +266,7 @@ def regroup(trials):
                 samples.append(seconds)
                 detected_s += detections
     print(f"From SIGKILL of one of {REPLICAS} replicas to the next committed step, {trials} trials:")
-    medians = table({**taken_s, "  of which detection": detected_s})
+    medians = print_table({**taken_s, "  of which detection": detected_s})
     print(f"mithril / bare Gloo = {medians['mithril'] / medians['bare Gloo']:.2f} (target: at most 1.5)")
     print(f"mithril / torchft   = {medians['mithril'] / medians['torchft']:.2f} (target: below 1)")
 
@@ -295,11 +287,10 @@ def transport_end(report, index, which, handover):
         warm_free_memory()
         report("sending")
         handover.put(transport.metadata())
-        transport.send_checkpoint(
-            [1], 1, {"model": model.state_dict(), "optim": optimizer.state_dict()}, PATIENCE
-        )
+        state = {"model": model.state_dict(), "optim": optimizer.state_dict()}
+        transport.send_checkpoint([1], 1, state, TIMEOUT)
         signal.pause()
-    saved = transport.recv_checkpoint(0, handover.get(), 1, PATIENCE)
+    saved = transport.recv_checkpoint(0, handover.get(), 1, TIMEOUT)
     model.load_state_dict(saved["model"])
     optimizer.load_state_dict(saved["optim"])
     report("loaded", sum(p.nbytes + sum(t.nbytes for t in optimizer.state[p].values()) for p in model))
@@ -309,32 +300,33 @@ def restore(trials):
     taken_s = {"torchft HTTP": [], "mithril Transport": [], "mithril spare": [], "  of which restore()": []}
     for _ in range(trials):
         for name, which in (("torchft HTTP", "http"), ("mithril Transport", "mithril")):
-            with Team(transport_end, 2, which, handover := FORKS.Queue()) as team:
-                (started_at, _), (ended_at, nbytes) = team.hear(0, "sending"), team.hear(1, "loaded")
+            with Workers(transport_end, 2, which, handover := FORKS.Queue()) as workers:
+                started_at, _ = workers.wait_for(0, "sending")
+                ended_at, nbytes = workers.wait_for(1, "loaded")
                 taken_s[name].append(ended_at - started_at)
             handover.close()
         server = store.serve()
         with (
             tempfile.TemporaryDirectory() as root,
-            Team(with_mithril, REPLICAS + 1, store.address_of(server), root, True) as team,
+            Workers(with_mithril, REPLICAS + 1, store.address_of(server), root, True) as workers,
         ):
-            team.hear(1, "step")
-            team.hear(REPLICAS, "prepared")
+            workers.wait_for(1, "step")
+            workers.wait_for(REPLICAS, "prepared")
             time.sleep(4)  # The agents are still writing out the snapshot that seeded the replicas.
-            killed_at = team.kill(1)
-            at, events = team.hear(REPLICAS, "step")
+            killed_at = workers.kill(1)
+            at, events = workers.wait_for(REPLICAS, "step")
             taken_s["mithril spare"].append(at - killed_at)
             taken_s["  of which restore()"].append(events["restored"]["seconds"])
     print(f"{nbytes / 1e9:.2f} GB into a replica that has built its model, {trials} trials.")
     print(
         "Transports: from send to loaded. Spare: from SIGKILL to its first step, with the donors' snapshot."
     )
-    medians = table(taken_s)
+    medians = print_table(taken_s)
     for name in ("mithril spare", "  of which restore()", "mithril Transport"):
         print(f"torchft HTTP / {name.strip()} = {medians['torchft HTTP'] / medians[name]:.2f}")
 
 
-def table(taken_s):
+def print_table(taken_s):
     print(f"{'':24}{'median':>9}{'least':>9}{'most':>9}  ms")
     for name, samples in taken_s.items():
         figures = (statistics.median(samples), min(samples), max(samples))

@@ -4,16 +4,17 @@ python benchmarks/scale.py [ROOT] [--ranks 16384] [--json FILE]
 
 The ranks are played in one process, through the agent's own links and coordinator and the real restore
 planner. Times are this process's CPU time, so they leave out sockets and storage.
+Each case is a context manager that yields `prepare`, which returns the function to time.
 """
 
 import argparse
 import gc
-import json
 import tempfile
 import time
 import tracemalloc
 from contextlib import contextmanager
 from functools import cache, partial
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -182,9 +183,11 @@ def measure(name, case):
     return Series(name, "mithril", samples[1:]), peak_bytes
 
 
-def growth(key, title, noun, case, counts):
-    (few, few_bytes), (many, many_bytes) = (measure(f"{count:,} {noun}", case(count)) for count in counts)
-    found = Comparison(key, title, [few, many])
+def growth(key, title, noun, case, fewer, more=None):
+    """Compares `case` at two sizes, the second by default ten times the first."""
+    sizes = fewer, more or 10 * fewer
+    (few, few_bytes), (many, many_bytes) = (measure(f"{size:,} {noun}", case(size)) for size in sizes)
+    found = Comparison(f"scale-{key}", title, [few, many])
     found.expect("growth of the time", many.median / few.median, LINEAR, "x", at_most=True)
     found.expect("growth of the peak memory", many_bytes / few_bytes, LINEAR, "x", at_most=True)
     return found
@@ -194,36 +197,13 @@ def run(folder, world=16_384):
     """The other sizes follow `world`, so that a small one makes a quick trial."""
     started_s, tenth, gathered = time.monotonic(), world // 10, max(1, world // 4096)
     tensors, kept = 2000 * world // 16_384, max(1, 20 * world // 16_384)
+    takeover = "One rank's plan when it takes over many ranks' shards"
     found = [
-        growth(
-            "scale-receipts",
-            "Coordinator time for a step in four tiers",
-            "ranks",
-            coordination,
-            (tenth, world),
-        ),
-        growth("scale-plan", "One rank's restore plan", "ranks", lambda n: planning(n, n), (tenth, world)),
-        growth(
-            "scale-manifests",
-            "One rank's plan when it takes over many ranks' shards",
-            "manifests",
-            lambda n: planning(64 * n, 64),
-            (gathered, 10 * gathered),
-        ),
-        growth(
-            "scale-tensors",
-            "A save and a restore",
-            "tensors",
-            partial(round_trip, folder),
-            (tensors, 10 * tensors),
-        ),
-        growth(
-            "scale-steps",
-            "Listing the steps and restoring",
-            "kept",
-            partial(listing, folder),
-            (kept, 10 * kept),
-        ),
+        growth("receipts", "Coordinator time for a step in four tiers", "ranks", coordination, tenth, world),
+        growth("plan", "One rank's restore plan", "ranks", lambda n: planning(n, n), tenth, world),
+        growth("manifests", takeover, "manifests", lambda n: planning(64 * n, 64), gathered),
+        growth("tensors", "A save and a restore", "tensors", partial(round_trip, folder), tensors),
+        growth("steps", "Listing the steps and restoring", "kept", partial(listing, folder), kept),
     ]
     found[1].series.append(measure(f"{world:,} ranks into {world // 2:,}", planning(world, world // 2))[0])
     for comparison in found[:2]:
@@ -236,7 +216,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("root", nargs="?", default=".", help="a folder; only a new subfolder is written")
     parser.add_argument("--ranks", type=int, default=16_384, help="an even number, 20 or more")
-    parser.add_argument("--json", help="write every sample to this file")
+    parser.add_argument("--json", type=Path, help="write every sample to this file")
     arguments = parser.parse_args()
     if arguments.ranks < 20 or arguments.ranks % 2:
         parser.error("--ranks must be an even number, 20 or more")
@@ -245,8 +225,7 @@ def main():
         outcome = run(folder, arguments.ranks)
     print_outcome(outcome)
     if arguments.json:
-        with open(arguments.json, "w") as file:
-            json.dump(msgspec.to_builtins(outcome), file)
+        arguments.json.write_bytes(msgspec.json.encode(outcome))
 
 
 if __name__ == "__main__":
