@@ -25,8 +25,8 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 import mithril_ckpt as mc
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.coordinator_link import Downlink
-from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.bench.results import Comparison, RowResult, Series
 from mithril_ckpt.cli.bench import print_outcome
 from mithril_ckpt.format import records

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.disk_space import with_room
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.slots import Piece
@@ -38,7 +38,7 @@ class Committer:
 
     def _acknowledge_local(self, coordinator: Coordinator, snapshots: list[SnapshotId]) -> None:
         """One look serves them all: steps may come faster than the root answers."""
-        self._successor_check.look()
+        self._successor_check.check_now()
         with self._agent.change():
             if not self._agent.successor and self._agent.coordinator is coordinator:
                 for snapshot in snapshots:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.ledger import Arrival
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.agent.worker import back_off
@@ -13,16 +13,16 @@ from mithril_ckpt.threads import background
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
 from mithril_ckpt.wire.messages import Announce, Done, Follow, JobHealth, JobSpec, Message, Report
 
-_FOLLOW_WAIT_S = 1.0
+_JOB_WAIT_S = 1.0
 _BACKOFF_STEPS = 5  # The coordinator's agent comes back within moments, or the job ends.
 
 
-def follow(agent: Agent, job: JobSpec) -> None:
+def keep_linked(agent: Agent, job: JobSpec) -> None:
     """Stay linked to the job's coordinator for as long as the job is this agent's."""
-    leader = job.nodes[0]
+    first = job.nodes[0]
     while agent.job is job and not agent.successor:
         try:
-            with closing(Channel.dial(leader, job.secret, HANDSHAKE_TIMEOUT_S)) as channel:
+            with closing(Channel.dial(first, job.secret, HANDSHAKE_TIMEOUT_S)) as channel:
                 channel.call(Follow(job.claim.run, job.term, agent.node), Done)
                 channel.socket.settimeout(None)
                 with agent.changed:
@@ -30,14 +30,14 @@ def follow(agent: Agent, job: JobSpec) -> None:
                 with closing(Uplink(agent, job)) as link:
                     _duplex(channel, link, lambda: link.hear(channel.expect(Announce)))
         except (OSError, CheckpointError) as error:
-            where = f"node {leader.name} ({name_ranks(leader.ranks)})"
+            where = f"node {first.name} ({name_ranks(first.ranks)})"
             failure = CheckpointError(f"no link to the coordinator on {where}: {error}")
             with agent.changed:
                 failures = agent.report("memory", "link", failure) if agent.job is job else 0
             back_off(min(max(failures, 1), _BACKOFF_STEPS))
 
 
-def lead(agent: Agent, channel: Channel, request: Follow) -> None:
+def serve_link(agent: Agent, channel: Channel, request: Follow) -> None:
     """Serve one follower."""
     with closing(Downlink(agent, request)) as link:
         channel.send(Done())
@@ -48,7 +48,7 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
     """Receive on this thread and send on another. `news` gives a message, False for none, True to end."""
     ended = False
 
-    def speak() -> None:
+    def send_news() -> None:
         with suppress(OSError):
             while True:
                 with link.woken:
@@ -59,7 +59,7 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
         channel.interrupt()
 
     with needing_threads():
-        speaker = background("link", speak)
+        sender = background("link", send_news)
     try:
         while True:
             hear()
@@ -68,7 +68,7 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
         with link.woken:
             ended = True
             link.woken.notify_all()
-        speaker.join()
+        sender.join()
 
 
 class Uplink:
@@ -118,7 +118,7 @@ class Downlink:
             return ledger.run == request.run and ledger.job is not None and ledger.job.term >= request.term
 
         with agent.changed:
-            if not agent.changed.wait_for(begun, _FOLLOW_WAIT_S):
+            if not agent.changed.wait_for(begun, _JOB_WAIT_S):
                 raise Timeout("its ranks have not saved a step")
             if not ledger.job or ledger.job.term > request.term or not agent.coordinator:
                 raise Fenced("it serves a newer epoch or generation")

@@ -15,7 +15,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import NoReturn
 
 from mithril_ckpt.agent import coordinator_link, reads, replication
-from mithril_ckpt.agent.core import Agent, log
+from mithril_ckpt.agent.agent import Agent, log
 from mithril_ckpt.agent.durable_workers import DurableWorkers
 from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.agent.heartbeats import HeartbeatServer
@@ -34,7 +34,7 @@ from mithril_ckpt.wire.local_agents import linger_s, metrics_address, peer_proce
 
 _TICK_S = 0.1
 _FIRST_TRAINER_S = 30.0
-_FOLLOWER_GRACE_S = 3.0
+_LINK_GRACE_S = 3.0
 _STUCK_AFTER_SIGTERM_S = 60.0
 _STUCK_WITHOUT_TRAINERS_S = 3600.0
 _SECRETS_KEPT = 16
@@ -76,7 +76,7 @@ class _Daemon:
         self._listener, self._resident = listener, resident
         self._agent = agent = Agent(listener.address.root, listener.address.node)
         self._successor_check = SuccessorCheck(agent)
-        self._sentry = HeartbeatServer()
+        self._heartbeats = HeartbeatServer()
         self.events = EventLog(agent)
         if metrics := metrics_address():
             background("metrics", serve_metrics, agent, self.events, metrics)
@@ -87,12 +87,12 @@ class _Daemon:
         self._accepting: socket.socket | None = None
         self._linger_s = linger_s()
         self._signalled = False
-        self._heirs: list[Channel] = []  # Each is a `mithril agent` that waits for the address.
+        self._replacements: list[Channel] = []  # Each is a `mithril agent` that waits for the address.
         self._waiting: set[Channel] = set()  # Each is a `mithril wait`.
         self._closing_sessions = 0  # Of trainers that have left, and have yet to get their answer.
         self._released = False  # The last trainer closed cleanly.
         self._visited = False
-        self._storing = DurableWorkers(agent, self._successor_check)
+        self._workers = DurableWorkers(agent, self._successor_check)
 
     def run(self) -> NoReturn:
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -112,13 +112,13 @@ class _Daemon:
                 self.events.terminated()
             with agent.changed:
                 agent.tick(now_s)
-                self.events.gauges.sample()
+                self.events.sampler.sample()
                 if agent.trainers:
                     alone_since_s = now_s
                 if agent.progress != progress:
                     progress, moved_at_s = agent.progress, now_s
-                # To those who watch a replica, an agent that goes is a fault. So an heir waits for its end.
-                leaving = terminated or (bool(self._heirs) and not self._sentry.is_watching())
+                # To those who watch a replica, an agent that goes is a fault. So a replacement waits.
+                leaving = terminated or (bool(self._replacements) and not self._heartbeats.is_watching())
                 if signalled or (leaving and not agent.leaving):
                     self._rescue()
                 agent.leaving = leaving
@@ -126,9 +126,9 @@ class _Daemon:
                 if not leaving:
                     if abandoned:
                         self._leave()
-                elif not self._heirs and not all(trainer.starts_agents for trainer in agent.trainers):
+                elif not self._replacements and not all(trainer.starts_agents for trainer in agent.trainers):
                     moved_at_s = now_s  # They could get no other agent.
-                elif self._storing.has_rescued() and not self._closing_sessions:
+                elif self._workers.has_rescued() and not self._closing_sessions:
                     self._exit(0)
                 elif abandoned or (
                     terminated and not self._waiting and now_s - moved_at_s > _STUCK_AFTER_SIGTERM_S
@@ -144,10 +144,10 @@ class _Daemon:
             return alone_s > _FIRST_TRAINER_S
         if self._successor_check.run_is_deleted():
             return True
-        if not self._storing.is_idle():
+        if not self._workers.is_idle():
             return min(alone_s, still_s) > self._linger_s + _STUCK_WITHOUT_TRAINERS_S
         holds_nothing = not any(piece.slot for piece in self._agent.ledger.pieces.values())
-        return alone_s > self._linger_s or ((self._released or holds_nothing) and alone_s > _FOLLOWER_GRACE_S)
+        return alone_s > self._linger_s or ((self._released or holds_nothing) and alone_s > _LINK_GRACE_S)
 
     def _leave(self) -> None:
         """Call with the lock."""
@@ -161,20 +161,20 @@ class _Daemon:
         with self._agent.changed:
             for channel in self._waiting:
                 with suppress(OSError):
-                    channel.send(self._storing.unstored())
-            heirs = list(self._heirs)
-        self.events.settle()
+                    channel.send(self._workers.unstored())
+            replacements = list(self._replacements)
+        self.events.flush()
         with self._listening:
             for listener in self._tcp:  # The next agent must listen on the same ports.
                 listener.shutdown(socket.SHUT_RDWR)
-            if not any(map(self._hand_over, heirs)):
+            if not any(map(self._hand_over, replacements)):
                 self._listener.vacate(keep_log=status != 0)
             sys.stderr.flush()
             os._exit(status)
 
-    def _hand_over(self, heir: Channel) -> bool:
+    def _hand_over(self, replacement: Channel) -> bool:
         with suppress(OSError):
-            heir.send(m.Done(), self._listener.descriptors)
+            replacement.send(m.Done(), self._listener.descriptors)
             return True
         return False
 
@@ -222,7 +222,7 @@ class _Daemon:
 
     def release(self, reply: Callable[[m.Message], None], *, rescue: bool) -> None:
         """A trainer has closed. The last one waits until the work is done, and sees the agent exit."""
-        agent, is_idle = self._agent, self._storing.is_idle
+        agent, is_idle = self._agent, self._workers.is_idle
 
         def failures() -> list[m.TierFault]:
             faults = agent.health.faults
@@ -242,7 +242,7 @@ class _Daemon:
                 progress = agent.progress
                 reply(m.Update(health=m.JobHealth(-progress)))
         with agent.changed:
-            agent.confirmed.wait_for(told, _FOLLOWER_GRACE_S)
+            agent.confirmed.wait_for(told, _LINK_GRACE_S)
             self._released = not agent.trainers
             done = self._released and is_idle()
             unsaved = failures() if rescue and agent.ledger.rescuing() else []
@@ -320,20 +320,20 @@ class _Daemon:
                     self._waiting.add(channel)
                     if message.rescue and agent.writers():  # After a crash, it has begun already.
                         self._rescue()
-                    unstored = self._storing.unstored()
+                    unstored = self._workers.unstored()
                 channel.send(unstored)
             case m.TakeOver() if channel.is_local:
-                self._keep_heir(channel)
+                self._queue_replacement(channel)
             case m.GetEvents():
                 channel.send(self.events.answer(message))
             case m.Push():
                 replication.receive(agent, channel, message)
             case m.Follow():
-                coordinator_link.lead(agent, channel, message)
+                coordinator_link.serve_link(agent, channel, message)
             case m.ShareLifeline() if channel.is_local:
-                self._sentry.keep_vigil(channel, message)
+                self._heartbeats.hold_lifeline(channel, message)
             case m.WatchTrainer():
-                self._sentry.report(channel, message)
+                self._heartbeats.report(channel, message)
             case m.Fence():
                 with agent.change():
                     for trainer in agent.writers():
@@ -344,7 +344,7 @@ class _Daemon:
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__}")
 
-    def _keep_heir(self, channel: Channel) -> None:
+    def _queue_replacement(self, channel: Channel) -> None:
         agent = self._agent
         if self._resident and not self._signalled:
             raise CheckpointError(
@@ -352,12 +352,12 @@ class _Daemon:
             )
         channel.send(m.Done())
         with agent.changed:
-            self._heirs.append(channel)
+            self._replacements.append(channel)
         try:
             channel.readable(None)  # Until it gives up, or this process ends.
         finally:
             with agent.changed:
-                self._heirs.remove(channel)
+                self._replacements.remove(channel)
 
     def _describe(self) -> m.Description:
         agent = self._agent

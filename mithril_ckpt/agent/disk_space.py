@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from mithril_ckpt.agent.core import CROWDED, Agent
+from mithril_ckpt.agent.agent import MAKING_ROOM, Agent
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import SnapshotId
@@ -33,7 +33,7 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
                 notice = (
                     f"{local.where} has room for fewer steps than `keep`, so older ones are deleted early."
                 )
-                agent.report("local", CROWDED, StorageError(notice, transient=True))
+                agent.report("local", MAKING_ROOM, StorageError(notice, transient=True))
 
 
 def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:

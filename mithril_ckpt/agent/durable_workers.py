@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
+from mithril_ckpt.agent.agent import PRUNING, Agent
 from mithril_ckpt.agent.committer import Committer
-from mithril_ckpt.agent.core import PRUNING, Agent
 from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
 from mithril_ckpt.agent.successor_check import SuccessorCheck

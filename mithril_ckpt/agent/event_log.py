@@ -15,9 +15,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from mithril_ckpt.agent.core import Agent, Trainer, log
-from mithril_ckpt.agent.gauges import Gauges
+from mithril_ckpt.agent.agent import Agent, Trainer, log
 from mithril_ckpt.agent.threads import OutOfThreads, needing_threads
+from mithril_ckpt.agent.vitals import VitalsSampler
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.events import Ending, Page, Recovery, ReplicaFault, Trail
 from mithril_ckpt.storage.credentials import redact
@@ -56,12 +56,12 @@ class EventLog:
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
-        self.gauges = Gauges(agent)
+        self.sampler = VitalsSampler(agent)
         self.stalled_s = 0.0
         self._changed = threading.Condition()
         self._open: dict[Trainer, _Draft] = {}
         self._drafts: deque[_Draft] = deque(maxlen=_PAGES_KEPT)
-        self._farewells: dict[Trainer, m.LogExit] = {}
+        self._exits: dict[Trainer, m.LogExit] = {}
         self._first_gone: tuple[tuple[int, int], Ending] | None = None  # With its job's term.
         self._terminated_s: float | None = None
         self._writing = False
@@ -73,7 +73,7 @@ class EventLog:
         with self._changed:
             draft = self._open.get(trainer)
             if isinstance(message, m.LogExit):
-                self._farewells[trainer] = message
+                self._exits[trainer] = message
             elif isinstance(message, m.OpenLog):
                 if draft and draft.opening.claim != message.claim:
                     self._close(draft, Ending("rollback", message.start.at_s - message.start.restore_s))
@@ -85,15 +85,15 @@ class EventLog:
             elif draft:
                 self._note(trainer, draft, message)
 
-    def part(self, trainer: Trainer, *, closing: bool) -> None:
+    def trainer_gone(self, trainer: Trainer, *, closing: bool) -> None:
         """The trainer has gone. One that did not say why was killed."""
         with self._agent.changed:
-            self.gauges.sample()
+            self.sampler.sample()
         with self._changed:
-            farewell = self._farewells.pop(trainer, None) or m.LogExit("closed" if closing else "kill")
+            notice = self._exits.pop(trainer, None) or m.LogExit("closed" if closing else "kill")
             where = f"rank {trainer.rank} on node {self._agent.node}"
-            detail = f"{farewell.detail}, {where}" if farewell.detail else where
-            ending = Ending(farewell.cause, time.time(), detail[:_DETAIL_CHARS], farewell.stalled_s)
+            detail = f"{notice.detail}, {where}" if notice.detail else where
+            ending = Ending(notice.cause, time.time(), detail[:_DETAIL_CHARS], notice.stalled_s)
             job, first = trainer.job, self._first_gone
             if job and ending.cause != "closed":
                 rivals = [first[1]] if first and first[0] == job.term else []
@@ -104,7 +104,7 @@ class EventLog:
                     with suppress(OutOfThreads), needing_threads():  # The page then names this rank.
                         background("inquiry", self._inquire, draft, job)
         if draft and closing:
-            self.settle()  # Nothing should write to the root once `close` has returned.
+            self.flush()  # Nothing should write to the root once `close` has returned.
 
     def terminated(self) -> None:
         with self._changed:
@@ -112,7 +112,7 @@ class EventLog:
             for draft in self._drafts:
                 self._hurry(draft)
 
-    def settle(self) -> None:
+    def flush(self) -> None:
         """Give pages that are due a moment to reach the root."""
 
         def settled() -> bool:
@@ -125,7 +125,7 @@ class EventLog:
 
     def answer(self, request: m.GetEvents) -> m.AgentEvents:
         with self._agent.changed:
-            vitals, job, run = self.gauges.sample(), self._agent.job, self._agent.ledger.run
+            vitals, job, run = self.sampler.sample(), self._agent.job, self._agent.ledger.run
         with self._changed:
             first = self._first_gone
             gone = first[1] if first and first[0] == request.term else None
@@ -177,7 +177,7 @@ class EventLog:
             list(draft.recoveries),
             draft.ending,
             self._terminated_s,
-            self.gauges.vitals,
+            self.sampler.vitals,
         )
 
     # In the background.

@@ -4,7 +4,7 @@ import shutil
 from contextlib import closing, suppress
 from functools import partial
 
-from mithril_ckpt.agent.core import FULL, Agent, log
+from mithril_ckpt.agent.agent import OUT_OF_ROOM, Agent, log
 from mithril_ckpt.agent.disk_space import with_room
 from mithril_ckpt.agent.rules.ledger import MAX_BACKLOG_STEPS, MIN_BACKLOG_STEPS
 from mithril_ckpt.agent.rules.slots import Piece
@@ -53,11 +53,13 @@ class Flusher:
             else:
                 ledger.stored(piece, self._tier)
             if full:
-                agent.report("local", FULL, full)
+                agent.report("local", OUT_OF_ROOM, full)
             elif self._tier == "local" and ledger.has_stored_own(
                 piece.snapshot, "local", len(agent.writers())
             ):
-                agent.report("local", FULL, None)  # Not sooner: there may be room for only some of the ranks.
+                agent.report(
+                    "local", OUT_OF_ROOM, None
+                )  # Not sooner: there may be room for only some of the ranks.
             ledger.backlog_limit = limit or ledger.backlog_limit
             agent.advance()
 

@@ -21,7 +21,7 @@ class HeartbeatServer:
     def is_watching(self) -> bool:
         return bool(self._trainers)
 
-    def keep_vigil(self, channel: Channel, request: ShareLifeline) -> None:
+    def hold_lifeline(self, channel: Channel, request: ShareLifeline) -> None:
         if (descriptor := next(channel.take_descriptors(), None)) is None:
             raise CheckpointError("A descriptor was lost on the way to the agent. Raise `ulimit -n`.")
         try:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from mithril_ckpt.agent.core import Agent, log
+from mithril_ckpt.agent.agent import Agent, log
 from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.format.events import Trouble
 
@@ -57,7 +57,7 @@ class _Collector:
 
         agent = self._agent
         with agent.changed:
-            vitals = self._events.gauges.sample()
+            vitals = self._events.sampler.sample()
             held_bytes = sum(region.nbytes for region in agent.regions.values())
             faults, epoch = agent.pulse.faults, agent.job.claim.epoch if agent.job else None
             failures = dict(agent.failures)

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.errors import Damaged
 from mithril_ckpt.tiers.server import PieceServer
 from mithril_ckpt.tiers.tier import Reader

@@ -3,7 +3,7 @@
 from contextlib import closing
 from functools import partial
 
-from mithril_ckpt.agent.core import Agent, log
+from mithril_ckpt.agent.agent import Agent, log
 from mithril_ckpt.agent.rules.placement import peers_of
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot
 from mithril_ckpt.agent.threads import background_when_possible
@@ -22,16 +22,18 @@ _IDLE_CHECK_S = 0.2
 _ATTEMPTS = 3
 
 
-def start_lanes(agent: Agent, job: JobSpec) -> None:
+def start_senders(agent: Agent, job: JobSpec) -> None:
     """One connection for each rank and peer: a single stream cannot fill a fast link."""
     pacer = Pacer(job.settings.peer_bytes_per_s)
     ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
     for peer in peers_of(job.nodes, agent.node, job.peers):
         for rank in ranks:
-            background_when_possible(f"rank {rank} to {peer.name}", _Lane(agent, job, rank, peer, pacer).run)
+            background_when_possible(
+                f"rank {rank} to {peer.name}", _PeerSender(agent, job, rank, peer, pacer).run
+            )
 
 
-class _Lane:
+class _PeerSender:
     def __init__(self, agent: Agent, job: JobSpec, rank: int, peer: Node, pacer: Pacer) -> None:
         self._agent, self._job, self._rank, self._peer = agent, job, rank, peer
         self._tier = _peer_tier(peer, job.secret, pacer)

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
+from mithril_ckpt.agent.agent import MAKING_ROOM, Agent
 from mithril_ckpt.agent.committer import Committer
-from mithril_ckpt.agent.core import CROWDED, Agent
 from mithril_ckpt.agent.disk_space import list_steps
 from mithril_ckpt.agent.worker import Task
 from mithril_ckpt.errors import CheckpointError, StorageError
@@ -49,7 +49,7 @@ class LocalRetention:
             self._commits, self._spared = commits, in_use.intersection(expired)
             self._agent.ledger.staged -= staged
             if expired & committed:  # There was room for more than `keep`.
-                self._agent.report("local", CROWDED, None)
+                self._agent.report("local", MAKING_ROOM, None)
 
 
 class RemoteRetention:

@@ -3,7 +3,7 @@
 import threading
 import time
 
-from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import paths
@@ -21,14 +21,14 @@ class SuccessorCheck:
         self._asked = self._answered = 0
         self._reachable = True
         self._missing_since_s: float | None = None
-        background("lookout", self._run)
+        background("successor check", self._run)
 
     def run_is_deleted(self) -> bool:
         """Whether the root has answered for some time that the job's claim is not there."""
         since_s = self._missing_since_s
         return since_s is not None and time.monotonic() - since_s > 1.5 * _INTERVAL_S
 
-    def look(self) -> None:
+    def check_now(self) -> None:
         """Look now, and wait for the answer unless the root is down: the local tier must outlast that."""
         with self._turn:
             self._asked += 1
@@ -55,7 +55,7 @@ class SuccessorCheck:
     def _check(self) -> None:
         agent = self._agent
         with agent.changed:
-            root, job, leads, alone = agent.root, agent.job, agent.coordinator, not agent.trainers
+            root, job, coordinates, alone = agent.root, agent.job, agent.coordinator, not agent.trainers
         missing_since_s, self._missing_since_s = self._missing_since_s, None
         if not root or not job:
             return
@@ -63,7 +63,7 @@ class SuccessorCheck:
             claim = root.record(paths.claim(job.claim.epoch), Claim)
             if claim is None or claim.run != job.claim.run:
                 self._missing_since_s = missing_since_s or time.monotonic()
-        if leads and (successor := root.successor(job.claim)):
+        if coordinates and (successor := root.successor(job.claim)):
             with agent.change():
                 if agent.job is job:
                     agent.displace(successor)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from mithril_ckpt.agent.core import log
+from mithril_ckpt.agent.agent import log
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.threads import background
 

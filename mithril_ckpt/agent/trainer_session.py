@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import Protocol
 
 from mithril_ckpt.agent import coordinator_link, replication
-from mithril_ckpt.agent.core import Agent, Trainer
+from mithril_ckpt.agent.agent import Agent, Trainer
 from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.agent.threads import OutOfThreads, background_when_possible, needing_threads
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument
@@ -56,7 +56,7 @@ class TrainerSession:
         try:
             with needing_threads():
                 threads.append(background("trainer exit", self._watch_exit))
-                threads.append(speaker := background("trainer", self._speak))
+                threads.append(sender := background("trainer", self._send_news))
             while not isinstance(message := self._channel.receive(), m.Leave):
                 try:
                     with needing_threads():
@@ -67,11 +67,11 @@ class TrainerSession:
         except OutOfThreads as error:
             self._channel.send(m.Failure.of(error))
         finally:
-            self._host.events.part(trainer, closing=leave is not None)
+            self._host.events.trainer_gone(trainer, closing=leave is not None)
             with self._host.closing_session():
                 self._detach(clean=leave is not None and not leave.rescue)
                 if leave:
-                    speaker.join()
+                    sender.join()
                     self._host.release(self._channel.send, rescue=leave.rescue)
             self._channel.interrupt()
             for thread in threads:
@@ -124,7 +124,7 @@ class TrainerSession:
             trainer.job, trainer.rank, trainer.fenced, trainer.statuses_sent = agent.job, begin.rank, "", 0
             self._last = ()
             slots = {slot.id: slot for slot in (agent.adopt(region, trainer) for region in regions)}
-            self._host.events.gauges.replayed(begin.statuses)
+            self._host.events.sampler.replayed(begin.statuses)
             ledger.replay(begin, slots)
             agent.orphaned = False
             if granted := slots.get(begin.granted or -1):
@@ -132,9 +132,9 @@ class TrainerSession:
             trainer.has_slots = begin.kept is not None
             trainer.outbox.append((m.Done(), []))
         if is_new and job.peers:
-            replication.start_lanes(agent, job)
+            replication.start_senders(agent, job)
         if is_new and follows:
-            background_when_possible("follow", coordinator_link.follow, agent, job)
+            background_when_possible("coordinator link", coordinator_link.keep_linked, agent, job)
 
     def _reserve(self, request: m.Reserve) -> None:
         agent, trainer = self._agent, self._trainer
@@ -175,7 +175,7 @@ class TrainerSession:
             elif agent.leaving and not clean:  # The next agent gets only the other trainers' slots.
                 ledger.rescue(everything=True)
 
-    def _speak(self) -> None:
+    def _send_news(self) -> None:
         agent = self._agent
         with suppress(OSError):
             while True:

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Callable
 
-from mithril_ckpt.agent.core import Agent, log
+from mithril_ckpt.agent.agent import Agent, log
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.threads import background

@@ -10,8 +10,8 @@ import torch
 
 import mithril_ckpt as mc
 from mithril_ckpt.admin.rollback import roll_back
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.committer import Committer
-from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
 from mithril_ckpt.format import pieces
@@ -60,7 +60,7 @@ def movable():
 
 
 class _SuccessorCheckDouble:
-    def look(self):
+    def check_now(self):
         """No rival ever claims the run here."""
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from mithril_ckpt.agent import coordinator_link, core, flusher, reads, replication, trainer_session
+from mithril_ckpt.agent import agent, coordinator_link, flusher, reads, replication, trainer_session
 from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Pin
@@ -271,7 +271,7 @@ def installed():
     time = SimpleNamespace(monotonic=now, time=now)
     regions = SimpleNamespace(allocate=RegionDouble)
     doubles = {
-        core: {
+        agent: {
             "threading": threading,
             "time": time,
             "log": nothing,
@@ -294,7 +294,7 @@ def installed():
             "MIN_BACKLOG_STEPS": BACKLOG_STEPS,
         },
         coordinator_link: {"threading": threading},
-        replication: {"Region": regions, "start_lanes": nothing},
+        replication: {"Region": regions, "start_senders": nothing},
         trainer_session: {
             "background_when_possible": nothing,
             "peer_process": lambda _: next(current.cluster.clock.numbers),
@@ -302,7 +302,7 @@ def installed():
         },
     }
     with ExitStack() as stack:
-        stack.enter_context(patch.object(core.Trainer, "__hash__", lambda trainer: trainer.pid))
+        stack.enter_context(patch.object(agent.Trainer, "__hash__", lambda trainer: trainer.pid))
         for module, names in doubles.items():
             stack.enter_context(patch.multiple(module, **names))
         yield

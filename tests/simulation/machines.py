@@ -4,9 +4,9 @@ from collections import deque
 from types import SimpleNamespace
 
 from mithril_ckpt.agent import replication
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.committer import Committer
 from mithril_ckpt.agent.coordinator_link import Downlink, Uplink
-from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
 from mithril_ckpt.agent.rules.ledger import Ledger
@@ -87,8 +87,8 @@ class AgentProcess:
             for activity, worker in workers.items():
                 self._clock.start(f"{tier} {activity}", self, self._work(tier, activity, worker.pick))
 
-    def look(self):
-        """The lookout's check, on the caller's thread."""
+    def check_now(self):
+        """The check for a successor, on the caller's thread."""
         try:
             SuccessorCheck._check(SimpleNamespace(_agent=self.agent, _missing_since_s=None))
         except StorageError:
@@ -102,10 +102,10 @@ class AgentProcess:
         self._job, machines = job, self.cluster.machines_of[job.secret]
         self.machine.turned.notify_all()
         if not self.agent.coordinator:
-            self._clock.start("follow", self, self._follow(job, machines[job.nodes[0].name]))
+            self._clock.start("link", self, self._keep_linked(job, machines[job.nodes[0].name]))
         for peer in peers_of(job.nodes, name, job.peers) if job.peers else ():
             for rank in next(node.ranks for node in job.nodes if node.name == name):
-                self._clock.start("lane", self.cluster, self._lane(job, rank, machines[peer.name]))
+                self._clock.start("copies", self.cluster, self._send_copies(job, rank, machines[peer.name]))
 
     def _empty(self, slot):
         piece = slot.piece
@@ -131,28 +131,28 @@ class AgentProcess:
             if failures:
                 yield BACK_OFF_TICKS
 
-    def _follow(self, job, leader):
+    def _keep_linked(self, job, coordinator):
         agent = self.agent
         while agent.job is job and not agent.successor:
             try:
-                downlink = leader.process and Downlink(
-                    leader.process.agent, Follow(job.claim.run, job.term, "")
+                downlink = coordinator.process and Downlink(
+                    coordinator.process.agent, Follow(job.claim.run, job.term, "")
                 )
             except (Timeout, Fenced):
                 downlink = None
             if downlink:
-                yield from self._link(Uplink(agent, job), leader.process, downlink)
+                yield from self._link(Uplink(agent, job), coordinator.process, downlink)
             else:
-                yield (leader.turned,)
+                yield (coordinator.turned,)
 
-    def _link(self, uplink, leader, downlink):
+    def _link(self, uplink, coordinator, downlink):
         clock, ended = self._clock, ConditionDouble(self._clock)
 
         def report(message):
             downlink.hear(message)
-            if message.health.faults or leader.agent.pulse.faults:
-                leader.agent.take_pulse()
-            self.cluster.referee.observe(leader)
+            if message.health.faults or coordinator.agent.pulse.faults:
+                coordinator.agent.take_pulse()
+            self.cluster.referee.observe(coordinator)
 
         def end(link, wire):
             wire.close()
@@ -169,17 +169,17 @@ class AgentProcess:
                 yield woken
             wire.close()
 
-        up = Wire(clock, "report", leader, report, lambda: end(downlink, down))
+        up = Wire(clock, "report", coordinator, report, lambda: end(downlink, down))
         down = Wire(clock, "announce", self, uplink.hear, lambda: end(uplink, up))
         self.links.append(wires := (up, down))
         self.wires.append(up)
-        leader.wires.append(down)
+        coordinator.wires.append(down)
         clock.start("uplink", self, speak(uplink, up))
-        clock.start("downlink", leader, speak(downlink, down))
+        clock.start("downlink", coordinator, speak(downlink, down))
         while wires in self.links:
             yield (ended,)
 
-    def _lane(self, job, rank, peer):
+    def _send_copies(self, job, rank, peer):
         agent, connected = self.agent, None
         idle = (agent.changed, peer.turned)
         while self.alive and agent.job is job and not agent.successor:

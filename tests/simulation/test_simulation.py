@@ -9,7 +9,7 @@ from collections import Counter
 
 import pytest
 
-from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.ledger import Ledger
 from mithril_ckpt.agent.rules.slots import SlotPool

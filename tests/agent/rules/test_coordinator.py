@@ -1,5 +1,5 @@
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.coordinator_link import Downlink
-from mithril_ckpt.agent.core import Agent
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.errors import name_ranks
 from mithril_ckpt.wire.messages import TIERS, Follow, Lag, Report

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable
 
-from mithril_ckpt.agent.core import Agent
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.format.events import Saved, Trouble, Vitals
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.credentials import redact
@@ -14,7 +14,7 @@ _TIMES_KEPT = 1024
 _MESSAGE_CHARS = 600
 
 
-class Gauges:
+class VitalsSampler:
     """Sampled on the agent's tick, so a save pays nothing. Call the methods with the agent's lock."""
 
     def __init__(self, agent: Agent) -> None:
@@ -24,13 +24,13 @@ class Gauges:
 
     def replayed(self, statuses: Iterable[SnapshotStatus]) -> None:
         """These were saved under an agent that died, and nobody knows when."""
-        self._follow()
+        self._catch_up()
         for status in statuses:
             self._saved_s.setdefault(status.snapshot, None)
 
     def sample(self) -> Vitals:
         agent, job = self._agent, self._agent.job
-        self._follow()
+        self._catch_up()
         writers = len(agent.writers())
         backlog: dict[TierName, set[SnapshotId]] = {}
         if job:
@@ -59,7 +59,7 @@ class Gauges:
         self._newest: dict[str, Saved] = {}
         self._dropped: Trouble | None = None
 
-    def _follow(self) -> None:
+    def _catch_up(self) -> None:
         table, now_s = self._agent.ledger.statuses, time.time()
         if table is not self._table:
             self._forget(table)

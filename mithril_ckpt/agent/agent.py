@@ -24,8 +24,8 @@ from mithril_ckpt.wire.messages import DURABLE, JobHealth, JobSpec, Message, Tie
 log = logging.getLogger("mithril_ckpt.agent")
 # Activities whose failures are told apart.
 PRUNING = "retention"
-CROWDED = "making room"
-FULL = "finding room"
+MAKING_ROOM = "making room"
+OUT_OF_ROOM = "finding room"
 _FAULTS_SHOWN = 16
 _PULSES_PER_S = 1000  # For all of a job's agents together: the coordinator hears each, and answers it.
 
@@ -97,7 +97,7 @@ class Agent:
         return [trainer for trainer in self.trainers if trainer.job and not trainer.fenced]
 
     def is_failing(self, tier: TierName) -> bool:
-        return any(at == tier and activity != CROWDED for at, activity in self.outages)
+        return any(at == tier and activity != MAKING_ROOM for at, activity in self.outages)
 
     @contextmanager
     def change(self) -> Iterator[Ledger]:
@@ -158,8 +158,8 @@ class Agent:
             root = self.root or root  # Keeps its connections.
         self.ledger.begin(job)
         self.root, self.local = root, local_tier(local_dir, self.url, job.claim.run) if local_dir else None
-        leads = job.nodes[0].name == self.node
-        self.coordinator = Coordinator(job, self.ledger.statuses, time.monotonic()) if leads else None
+        coordinates = job.nodes[0].name == self.node
+        self.coordinator = Coordinator(job, self.ledger.statuses, time.monotonic()) if coordinates else None
         self.successor, self.crashed, self.orphaned = None, False, False
         self._tallied, self._announced = set(), ()
         self.heard.clear()
@@ -219,9 +219,9 @@ class Agent:
                 _may_pass(o.error),
                 o.attempts,
                 # A full disk is not tried again until its next step, and may have room by now.
-                round((o.tried_s if activity == FULL else now_s) - o.since_s, 1),
-                pruning=activity in (PRUNING, CROWDED),
-                full=activity in (FULL, CROWDED),
+                round((o.tried_s if activity == OUT_OF_ROOM else now_s) - o.since_s, 1),
+                pruning=activity in (PRUNING, MAKING_ROOM),
+                full=activity in (OUT_OF_ROOM, MAKING_ROOM),
             )
             for (tier, activity), o in self.outages.items()
         )
