@@ -39,7 +39,7 @@ from mithril_ckpt.state.place import Place
 from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.peer import AgentTier, talking_to
 from mithril_ckpt.tiers.server import PieceServer
-from mithril_ckpt.tiers.shared_memory import require_memory
+from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, require_memory
 from mithril_ckpt.tiers.tier import ReadableTier, private_memory
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel
@@ -58,7 +58,6 @@ T = TypeVar("T")
 _TORCHFT = Framework("torchft", tested=("0.2", "0.2"), uses={})
 _RUN = "0" * 32
 _POLL_S = 0.005
-_HUGE_PAGE_BYTES = 2 << 20
 _libc = ctypes.CDLL(None)
 
 
@@ -72,12 +71,12 @@ class _Offer:
     """A state that is on offer, and its own `Reader`. A connection that has it open keeps it alive."""
 
     receipt: Receipt
-    manifest_bytes: bytes
+    manifest_json: bytes
     image: memoryview
     unserved: int  # Replicas that have yet to read it.
 
     def manifest(self) -> bytes:
-        return self.manifest_bytes
+        return self.manifest_json
 
     def stream(self, start: int, stop: int) -> Iterator[memoryview]:
         yield self.image[start:stop]
@@ -101,13 +100,12 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         self._mesh = mesh
         self._copier = Copier()
         self._offer: _Offer | None = None
-        self._lock = threading.Lock()
+        self._lock = threading.Lock()  # For `_offer` and `_channels`: each connection has a thread.
         self._channels: set[Channel] = set()
         host = listen_host(None, one_machine=False)
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
         try:
-            self._listener = socket.create_server(
-                (host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-            )
+            self._listener = socket.create_server((host, 0), family=family)
         except OSError as error:
             raise InvalidArgument(f"Cannot listen on {host}: {error}. Set MITHRIL_HOST.") from None
         node = m.Node(socket.gethostname(), host=host, port=self._listener.getsockname()[1])
@@ -254,7 +252,7 @@ class _OneSource:
 
 def _prefer_huge_pages(fresh: torch.Tensor) -> None:
     """Saves a page fault for every 4 KiB received. It is only advice, so a refusal is ignored."""
-    if fresh.nbytes >= _HUGE_PAGE_BYTES:
+    if fresh.nbytes >= HUGE_PAGE_BYTES:
         lead = fresh.data_ptr() % mmap.PAGESIZE
         start, nbytes = ctypes.c_void_p(fresh.data_ptr() - lead), ctypes.c_size_t(lead + fresh.nbytes)
         _libc.madvise(start, nbytes, mmap.MADV_HUGEPAGE)

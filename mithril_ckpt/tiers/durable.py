@@ -47,6 +47,12 @@ class DurableTier(Tier):
             return None
         return records.decode(data, kind, f"{self.where}/{key}")
 
+    def intact_record(self, key: str, kind: type[T]) -> T | None:
+        """None for a damaged record too."""
+        with suppress(Damaged):
+            return self.record(key, kind)
+        return None
+
     def names(self, group: str, parse: Callable[[str], T | None]) -> list[T]:
         """The records in a group. A folder whose record was never finished is not one."""
         parts = (key.split("/") for key in self.store.walk(group))
@@ -62,12 +68,9 @@ class DurableTier(Tier):
 
     def receipts(self, run: str, snapshot: SnapshotId) -> list[Receipt]:
         """The snapshot's pieces here: from its commit record, else from beside each image."""
-        found: dict[int, Receipt] = {}
-        with suppress(Damaged):
-            commit = self.record(paths.commit(snapshot), Commit)
-            for receipt in commit.receipts if commit else ():
-                if (receipt.run, receipt.snapshot) == (run, snapshot):
-                    found[receipt.rank] = receipt
+        commit = self.intact_record(paths.commit(snapshot), Commit)
+        listed = commit.receipts if commit else ()
+        found = {r.rank: r for r in listed if (r.run, r.snapshot) == (run, snapshot)}
         if not whole(list(found.values())):
             ranks = [rank for rank in self._ranks(snapshot) if rank not in found]
             loose = self.at_once(lambda rank: self._receipt(run, snapshot, rank), ranks)
@@ -82,7 +85,7 @@ class DurableTier(Tier):
         return self._receipt(receipt.run, receipt.snapshot, receipt.rank) == receipt
 
     def open(self, receipt: Receipt) -> Reader:
-        return _StoredPiece(self.store, receipt)
+        return _StoreReader(self.store, receipt)
 
     def put(
         self, receipt: Receipt, source: Reader, where: str, progress: Callable[[int], None] = lambda _: None
@@ -238,11 +241,9 @@ class DurableTier(Tier):
         return [rank for rank in ranks if rank is not None]
 
     def _receipt(self, run: str, snapshot: SnapshotId, rank: int) -> Receipt | None:
-        with suppress(Damaged):
-            receipt = self.record(f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}", Receipt)
-            if receipt and (receipt.run, receipt.snapshot, receipt.rank) == (run, snapshot, rank):
-                return receipt
-        return None
+        receipt = self.intact_record(f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}", Receipt)
+        fits = receipt and (receipt.run, receipt.snapshot, receipt.rank) == (run, snapshot, rank)
+        return receipt if fits else None
 
 
 def _nothing(folder: str) -> str:
@@ -261,7 +262,7 @@ def _read_chunk(source: Reader, start: int, nbytes: int, scratch: Scratch) -> me
     return scratch.take(nbytes)
 
 
-class _StoredPiece:
+class _StoreReader:
     _scratch = Scratch()
 
     def __init__(self, store: Store, receipt: Receipt) -> None:

@@ -11,8 +11,8 @@ from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, Unreachable, check_window, extents, reading
 from mithril_ckpt.wire import messages as m
-from mithril_ckpt.wire.bulk import Extent, Pacer, carrier_for
-from mithril_ckpt.wire.channel import Channel, ProtocolError
+from mithril_ckpt.wire.bulk import Pacer, carrier_for
+from mithril_ckpt.wire.channel import Channel, ProtocolError, on_failure
 
 # Long enough for a peer to allocate its slots; a vanished node shows sooner, by keep-alive.
 PUSH_TIMEOUT_S = 120.0
@@ -33,13 +33,8 @@ def talking_to(where: str) -> Iterator[None]:
         ) from None
 
 
-def ask_holdings(connect: Callable[[], Channel], request: m.Survey, where: str) -> m.Holdings:
-    with talking_to(where), closing(connect()) as channel:
-        return channel.call(request, m.Surveyed).holdings
-
-
 class IdleConnections:
-    """Those between two reads. Each costs its agent a thread, and one rank may read thousands of pieces."""
+    """A bounded pool: each connection costs its agent a thread, and a rank may read thousands of pieces."""
 
     def __init__(self) -> None:
         self._idle: dict[Channel, object] = {}  # With the piece that is open on it. Oldest first.
@@ -62,7 +57,7 @@ class IdleConnections:
 
 
 class AgentTier:
-    """Reads the slots or the local tier of another node. Any thread may use it."""
+    """Reads the slots or the local tier of a node through its agent. Any thread may use it."""
 
     lanes = min(4, max(2, len(os.sched_getaffinity(0))))  # More than the cores only contend for the GIL.
 
@@ -77,10 +72,11 @@ class AgentTier:
         self._connect, self._tier, self._idle = connect, tier, idle or IdleConnections()
 
     def holdings(self, run: str) -> m.Holdings:
-        return ask_holdings(self._connect, m.Survey(run, self._tier), self.where)
+        with talking_to(self.where), closing(self._connect()) as channel:
+            return channel.call(m.Survey(run, self._tier), m.Surveyed).holdings
 
     def open(self, receipt: Receipt) -> Reader:
-        return _PeerPiece(self._connect, m.Open(receipt, self._tier), self.where, self._idle)
+        return _AgentReader(self._connect, m.Open(receipt, self._tier), self.where, self._idle)
 
 
 class PeerTier(AgentTier, Tier):
@@ -110,33 +106,27 @@ class PeerTier(AgentTier, Tier):
     ) -> None:
         """The peer verifies the bytes, and skips a piece that it does not need. `Timeout`: no room yet."""
         channel = self.connect()
-        with reading():
-            offer = m.Push(receipt, source.manifest(), self._repair)
         with talking_to(self._agent_name):
-            channel.send(offer)
-            match answer := channel.receive():
-                case m.Ready():
-                    self._send_image(channel, extents(source, 0, receipt.geometry.image_bytes), progress)
-                    channel.expect(m.Done)
-                case m.Failure():
-                    raise answer.error()
-                case _ if not isinstance(answer, m.Done):
-                    raise ProtocolError(f"unexpected {type(answer).__name__}")
+            with reading():
+                channel.send(m.Push(receipt, source.manifest(), self._repair))
+            answer = channel.receive()
+            if isinstance(answer, m.Failure):
+                raise answer.error()
+            if isinstance(answer, m.Ready):
+                strides = self._pacer.paced(extents(source, 0, receipt.geometry.image_bytes))
+                # Cut short, the peer would take the next message for the rest of the image.
+                with on_failure(self.close), reading():
+                    for count, extent in enumerate(strides, 1):
+                        carrier_for(channel).send(extent)
+                        progress(count)
+                channel.expect(m.Done)
+            elif not isinstance(answer, m.Done):
+                raise ProtocolError(f"unexpected {type(answer).__name__}")
 
     def close(self) -> None:
         if self._writing:
             self._writing.close()
             self._writing = None
-
-    def _send_image(self, channel: Channel, image: Iterator[Extent], progress: Callable[[int], None]) -> None:
-        try:
-            with reading():
-                for count, extent in enumerate(self._pacer.paced(image), 1):
-                    carrier_for(channel).send(extent)
-                    progress(count)
-        except BaseException:
-            self.close()  # The peer would take the next message for the rest of the image.
-            raise
 
 
 def receive_image(channel: Channel, slot: memoryview, receipt: Receipt, crcs: bytes, where: str) -> None:
@@ -155,7 +145,7 @@ def receive_image(channel: Channel, slot: memoryview, receipt: Receipt, crcs: by
         check.result()
 
 
-class _PeerPiece:
+class _AgentReader:
     """Connections are pooled, one per concurrent read; each holds a lease on the piece."""
 
     _scratch = Scratch()

@@ -33,6 +33,8 @@ def _place(url: str) -> str:
 
 
 class Root(DurableTier):
+    """A job owns the run by the claim of its newest epoch. A pin keeps a step from retention."""
+
     @classmethod
     def at(
         cls,
@@ -53,31 +55,26 @@ class Root(DurableTier):
         return sorted(self.names(paths.EPOCHS, paths.parse_epoch))
 
     def claim_of(self, epoch: int) -> Claim | None:
-        with suppress(Damaged):
-            claim = self.record(paths.claim(epoch), Claim)
-            if claim and claim.epoch == epoch:
-                return claim
-        return None
+        claim = self.intact_record(paths.claim(epoch), Claim)
+        return claim if claim and claim.epoch == epoch else None
 
     def run_id(self, epochs: list[int], committed: list[SnapshotId]) -> str | None:
         """The id from the first record that is intact. None only if there are no records."""
         for epoch in reversed(epochs):
             if claim := self.claim_of(epoch):
                 return claim.run
-        with suppress(Damaged):
-            if run := self.record(paths.NODE, Run):
-                return run.run
+        if run := self.intact_record(paths.NODE, Run):
+            return run.run
         for snapshot in reversed(committed):
-            with suppress(Damaged):
-                if commit := self.record(paths.commit(snapshot), Commit):
-                    return commit.receipts[0].run
+            if commit := self.intact_record(paths.commit(snapshot), Commit):
+                return commit.receipts[0].run
         # Not any piece: one that was on its way when the root was deleted must not bring the run back.
         once_committed = [snapshot for snapshot in self.started() if self.has_group(snapshot)]
         for snapshot in reversed(once_committed):
             for rank in self._ranks(snapshot):
-                with suppress(Damaged):
-                    if receipt := self.record(f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}", Receipt):
-                        return receipt.run
+                key = f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}"
+                if receipt := self.intact_record(key, Receipt):
+                    return receipt.run
         if once_committed and not epochs and (claimed := self.epochs()):
             return self.run_id(claimed, committed)  # The run began after the caller's listing.
         if epochs or committed or once_committed:

@@ -15,8 +15,7 @@ from pathlib import Path, PurePosixPath
 from mithril_ckpt import _native
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory
 
-_GRAIN_BYTES = 2 << 20
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 _PART_BYTES = 64 << 20
 _ALLOCATING_THREADS = 4
 # Left over for page tables and for the process to report the error in.
@@ -61,7 +60,7 @@ class Region:
     @classmethod
     def allocate(cls, nbytes: int, numa_node: int | None = None) -> "Region":
         """A zeroed region whose pages all exist, so that no later write can fault for want of memory."""
-        if nbytes < 0 or nbytes % _HUGE_PAGE_BYTES:
+        if nbytes < 0 or nbytes % HUGE_PAGE_BYTES:
             raise InvalidArgument(f"A region's size must be a multiple of 2 MiB, not {nbytes} bytes.")
         require_memory(nbytes, "a slot")
         try:
@@ -104,8 +103,7 @@ class Region:
     def _reserve(self) -> None:
         starts = range(0, self.nbytes, _PART_BYTES)
         if len(starts) == 1:
-            self._reserve_part(0)
-            return
+            return self._reserve_part(0)
         with ThreadPoolExecutor(min(_ALLOCATING_THREADS, len(os.sched_getaffinity(0)))) as threads:
             list(threads.map(self._reserve_part, starts))
 
@@ -119,7 +117,7 @@ class Region:
         try:
             # Huge pages make mapping and freeing a slot almost free. Collapsing gets them even where they
             # are off for shared memory, but only for a range that has a page already.
-            for position in range(start, stop, _HUGE_PAGE_BYTES):
+            for position in range(start, stop, HUGE_PAGE_BYTES):
                 os.posix_fallocate(self.fd, position, 1)
             self._mapping.advise(_MADV_COLLAPSE, start, stop)
             os.posix_fallocate(self.fd, start, stop - start)
@@ -217,4 +215,4 @@ def _size(nbytes: int) -> str:
 
 def slot_bytes_for(image_bytes: int) -> int:
     """With a little room, so that a state that grows slowly does not need new slots at each step."""
-    return -(-(image_bytes + image_bytes // 64 + 1) // _GRAIN_BYTES) * _GRAIN_BYTES
+    return -(-(image_bytes + image_bytes // 64 + 1) // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES

@@ -20,11 +20,9 @@ from mithril_ckpt._native import crc32c, verify
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.manifest import block_crcs
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, Region
 from mithril_ckpt.wire.bulk import Extent
 from mithril_ckpt.wire.messages import Holdings
-
-_HUGE_PAGE_BYTES = 2 << 20
 
 
 class Unreachable(StorageError):
@@ -110,7 +108,7 @@ def extents(reader: Reader, start: int, stop: int) -> Iterator[Extent]:
 def private_memory(nbytes: int) -> memoryview:
     """Zeroed, page-aligned and not faulted in yet; on huge pages if the kernel has any."""
     # Only a whole number of them is aligned by the kernel, and small pages at the ends split a direct read.
-    rounded = nbytes + -nbytes % _HUGE_PAGE_BYTES if nbytes > _HUGE_PAGE_BYTES else max(1, nbytes)
+    rounded = nbytes + -nbytes % HUGE_PAGE_BYTES if nbytes > HUGE_PAGE_BYTES else max(1, nbytes)
     memory = mmap.mmap(-1, rounded, flags=mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)

@@ -7,6 +7,7 @@ import stat
 from contextlib import suppress
 from pathlib import Path
 
+from mithril_ckpt.wire.channel import on_failure
 from mithril_ckpt.wire.local_agents import Address, make_socket_folder, short_name
 
 _BACKLOG = 512
@@ -25,11 +26,8 @@ class Listener:
         """None if an agent has the address, or is about to."""
         if (lock := _lock(address.file(".lock"))) is None:
             return None
-        try:
+        with on_failure(lambda: os.close(lock)):
             return cls(address, lock, _bind(address.file(".sock")))
-        except OSError:
-            os.close(lock)
-            raise
 
     @classmethod
     def inherit(cls, address: Address, lock: int, sock: int) -> "Listener":
@@ -89,12 +87,8 @@ def _lock(path: Path) -> int | None:
 def _bind(path: Path) -> socket.socket:
     path.unlink(missing_ok=True)
     sock = socket.socket(socket.AF_UNIX)
-    try:
-        with short_name(path) as name:
-            sock.bind(name)
+    with on_failure(sock.close), short_name(path) as name:
+        sock.bind(name)
         path.chmod(_MODE)
         sock.listen(_BACKLOG)
-    except OSError:
-        sock.close()
-        raise
     return sock

@@ -7,8 +7,8 @@ import select
 import socket
 import struct
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar, Union
 
 import msgspec
@@ -42,6 +42,16 @@ def decode(body: bytes | bytearray) -> Message:
     return message
 
 
+@contextmanager
+def on_failure(undo: Callable[[], object]) -> Iterator[None]:
+    """For a thing that is half set up, and that the caller gets only if the rest succeeds."""
+    try:
+        yield
+    except BaseException:
+        undo()
+        raise
+
+
 class Channel:
     """One thread may send while another receives. A broken connection raises `OSError`."""
 
@@ -61,15 +71,12 @@ class Channel:
             channel = cls(socket.create_connection((node.host, node.port), patience_s))
         except UnicodeError:
             raise ConnectionError(f"{node.host!r} is not a host name") from None
-        try:
+        with on_failure(channel.close):
             theirs, ours = channel.expect(Proof, _MAX_PROOF_BYTES).nonce, secrets.token_bytes(16)
             channel.send(Proof(ours, _mac(secret, b"dial", theirs, ours)))
             answer = channel.expect(Proof, _MAX_PROOF_BYTES).mac
             if not hmac.compare_digest(answer, _mac(secret, b"admit", theirs, ours)):
                 raise ProtocolError(f"the listener on node {node.name} is not an agent of this run")
-        except BaseException:
-            channel.close()
-            raise
         channel.socket.settimeout(timeout_s)
         return channel
 
@@ -92,8 +99,7 @@ class Channel:
         frame = memoryview(_HEADER.pack(_MAGIC, VERSION, len(body)) + body)
         if descriptors:
             frame = frame[socket.send_fds(self.socket, [frame], descriptors, socket.MSG_NOSIGNAL) :]
-        if frame:
-            self.send_raw(frame)
+        self.send_raw(frame)
 
     def send_raw(self, data: memoryview) -> None:
         # Not sendall: its timeout covers the whole transfer, and ours counts time without progress.

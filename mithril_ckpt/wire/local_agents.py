@@ -1,4 +1,4 @@
-"""Finding and listing this machine's agents. There is one per user, node name and root."""
+"""Finding this machine's agents, one per user, node name and root, and their environment variables."""
 
 import hashlib
 import ipaddress
@@ -9,14 +9,14 @@ import socket
 import stat
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 from mithril_ckpt._native import open_process
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.channel import Channel, on_failure
 from mithril_ckpt.wire.messages import Describe, Description
 
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^]]+)\]|(?P<v4>[^:]+)):)?(?P<port>[0-9]{1,5})")
@@ -102,19 +102,18 @@ def short_name(path: Path) -> Iterator[str]:
 
 def connect(path: Path, timeout_s: float | None) -> Channel:
     channel = Channel(socket.socket(socket.AF_UNIX))
-    try:
+    with on_failure(channel.close):
         channel.socket.settimeout(timeout_s)
         with short_name(path) as name:
             channel.socket.connect(name)
         peer_process(channel.socket)
-    except BaseException:
-        channel.close()
-        raise
     return channel
 
 
 @dataclass(frozen=True)
 class Address:
+    """Where an agent is found. Its socket, lock and log are `stem` with a suffix each."""
+
     root: str
     node: str
     stem: Path
@@ -155,12 +154,8 @@ def agents(folder: Path | None = None) -> list[Description]:
     """The agents that answer. Asking starts none and keeps none alive."""
     found = []
     for path in sorted((folder or socket_folder()).glob("*.sock")):
-        with suppress(OSError, CheckpointError):
-            channel = connect(path, 5.0)
-            try:
-                found.append(channel.call(Describe(), Description))
-            finally:
-                channel.close()
+        with suppress(OSError, CheckpointError), closing(connect(path, 5.0)) as channel:
+            found.append(channel.call(Describe(), Description))
     return found
 
 

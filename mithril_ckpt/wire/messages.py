@@ -1,4 +1,4 @@
-"""Everything that trainers and agents say to each other."""
+"""Everything that trainers and agents say to each other, and the records that those messages carry."""
 
 from typing import Annotated, Any, Literal
 
@@ -75,7 +75,7 @@ class SnapshotStatus(Struct, frozen=True, omit_defaults=True):
     """What is known of a snapshot. Every set only grows, so two statuses merge in any order."""
 
     snapshot: SnapshotId
-    bound: Tiers = frozenset()
+    bound: Tiers = frozenset()  # The tiers that it is to reach.
     complete: Tiers = frozenset()
     failed: Tiers = frozenset()
     reason: str = ""
@@ -141,7 +141,7 @@ class Message(Struct, tag=True, rename={"status": "fate", "statuses": "fates", "
 
 
 class Done(Message):
-    pass
+    """Success, with nothing more to say."""
 
 
 class Failure(Message):
@@ -186,7 +186,7 @@ class Attached(Message):
 
 
 class Ping(Message):
-    pass
+    """Answered by `Done`."""
 
 
 class Listen(Message):
@@ -267,6 +267,8 @@ class Update(Message, tag="Status", omit_defaults=True):
 
 
 class Survey(Message):
+    """List the pieces in a tier."""
+
     run: RunId
     tier: Literal["memory", "local"]
 
@@ -287,7 +289,7 @@ class Opened(Message):
 
 
 class ReadManifest(Message):
-    pass
+    """Answered by `ManifestBytes`."""
 
 
 class ManifestBytes(Message):
@@ -306,7 +308,7 @@ class Bytes(Message):
 
 
 class Describe(Message):
-    pass
+    """Answered by `Description`."""
 
 
 class Description(Message):
@@ -350,7 +352,7 @@ class Push(Message):
 
 
 class Ready(Message):
-    pass
+    """The peer has a slot for the image."""
 
 
 class Follow(Message):
@@ -374,8 +376,11 @@ class Announce(Message):
     version: int
 
 
+# Heartbeats and fencing, for replica groups.
+
+
 class ShareLifeline(Message, tag="Vigil"):
-    """On the Unix socket, with the memory of a mutex that the trainer holds for as long as it lives."""
+    """On the Unix socket, with the memory of the trainer's `Lifeline`."""
 
     token: str
 
