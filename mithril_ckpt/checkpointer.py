@@ -13,34 +13,27 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from mithril_ckpt.agent.rules.placement import repairs
 from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound, warn
 from mithril_ckpt.format import paths
-from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
 from mithril_ckpt.restore import pinning
-from mithril_ckpt.restore.catalog import Catalog, Choice, Step
+from mithril_ckpt.restore.catalog import Catalog, Step
 from mithril_ckpt.restore.restored_keys import RestoredKeys
 from mithril_ckpt.restore.restorer import Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.save import epochs
 from mithril_ckpt.save.agent_session import AgentSession
+from mithril_ckpt.save.epochs import claim_without_restore
 from mithril_ckpt.save.event_reporter import EventReporter
 from mithril_ckpt.save.finalizer import Finalizer, await_releases
-from mithril_ckpt.save.handle import SaveHandle, dropped
+from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
-from mithril_ckpt.state.place import Place
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.local_agents import Address, node_name
-from mithril_ckpt.wire.messages import JobSpec, Repair
 from mithril_ckpt.world.agreement import Agreement
-from mithril_ckpt.world.preemption import Preemption
-from mithril_ckpt.world.replicas import Replicas
-from mithril_ckpt.world.roster import call_roll
 from mithril_ckpt.world.watch import Watch
+from mithril_ckpt.world.world import World
 
 _PEER_SILENCE_S = 30.0
 _opened: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()
@@ -122,25 +115,19 @@ class Checkpointer:
         self._root = Root.at(options.url, options.settings.storage_options, timeout_s=options.timeout_s)
         await_releases(options.timeout_s)
         self._copier = Copier(stream_ordered=options.overlap)
-        self._board = Agreement.of(process_group, options.timeout_s)
-        self._session = AgentSession(
-            Address.of(options.url, node_name()), options.settings.local_dir, options.timeout_s
-        )
+        agreement = Agreement.of(process_group, options.timeout_s)
+        address = Address.of(options.url, node_name())
+        self._session = session = AgentSession.open(address, options.settings.local_dir, options.timeout_s)
         try:
-            self._roster = call_roll(self._board, self._session, options.shared())
+            self._world = world = World(agreement, session, self._root, options)
         except BaseException:
-            self._session.detach()
+            session.detach()
             raise
-        self._writer = Writer(self._session, self._copier, options)
-        self._capturer = Capturer(Place(self._board.ranks, self._board.rank), options.overlap)
-        self._replicas: Replicas | None = None
-        self._preemption = Preemption()
-        self._claim: Claim | None = None  # Fixed by restore, or else by the first save.
-        self._claimed: Claim | None = None
-        self._inherited: tuple[SnapshotId, ...] = ()
-        self._parts = RestoredKeys()
-        self._seconds = {"save": 0.0, "last_save": 0.0, "restore": 0.0}
-        self._reporter = EventReporter(self._session, options, self._writer)
+        self._writer = Writer(session, world, self._copier, options)
+        self._capturer = Capturer(world.place, options.overlap)
+        self._restored_keys = RestoredKeys()
+        self._restores, self._seconds = 0, {"save": 0.0, "last_save": 0.0, "restore": 0.0}
+        self._reporter = EventReporter(session, world, self._writer, options)
         self._finalizer = Finalizer()
         self._owner_pid = os.getpid()
         _opened.add(self)
@@ -152,29 +139,23 @@ class Checkpointer:
         `state` may write to their parameters and state before `handle.wait_copied()`.
         `durable=True` sends the step to every tier whatever the schedule.
         """
-        started_s, writer = time.perf_counter(), self._writer
+        started_s, world, writer = time.perf_counter(), self._world, self._writer
         self._check_open()
         step = count(step, "step", 0)
-        self._parts.saving(state)
-        if step <= writer.last_step:
-            raise InvalidArgument(
-                f"step {step} does not come after step {writer.last_step}. Steps must increase; to go back, "
-                "call restore(step=...) first."
-            )
-        if self._replicas:
-            self._replicas.check_may_save()
+        self._restored_keys.saving(state)
+        world.check_may_save(step)
         writer.land()
-        if writer.job:
-            writer.waiter.check()
-        writer.review()
+        if world.job:
+            writer.alerts.check()
+        writer.alerts.review()
         capture = self._capturer.capture(state)
-        if not writer.job:
-            self._begin()
-        writer.reserve(capture, self._capturer.place)
+        if not world.job:
+            world.begin(lambda: claim_without_restore(self._sources(), world.agreement.token))
+        writer.reserve(capture)
         handle = writer.save(step, capture, durable=durable)
         self._seconds["last_save"] = time.perf_counter() - started_s
         self._seconds["save"] += self._seconds["last_save"]
-        self._reporter.saved(step, self._seconds["last_save"], first_rank=self._capturer.place.rank == 0)
+        self._reporter.saved(step, self._seconds["last_save"])
         return handle
 
     def restore(
@@ -194,44 +175,35 @@ class Checkpointer:
         whatever does not match is left alone, named in a warning, and listed in the result's `skipped`.
         """
         self._check_open()
-        started_s, writer, replicas = time.perf_counter(), self._writer, self._replicas
+        started_s, world, replicas = time.perf_counter(), self._world, self._world.replicas
         if replica is None and replicas:
             replica = replicas.replica
-        writer.land()
-        if writer.job and not replicas and not self._session.error:
-            writer.drain()
-        planner = in_place(
-            state,
-            self._capturer.place,
-            replica=None if replica is None else count(replica, "replica", 0),
-            strict=strict,
-        )
-        restorer = Restorer(self._sources(), self._board, self._copier, step, epoch)
+        self._writer.land()
+        if world.job and not replicas and not self._session.error:
+            self._writer.waiter.drain()
+        replica = None if replica is None else count(replica, "replica", 0)
+        planner = in_place(state, world.place, replica=replica, strict=strict)
+        restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch)
         newest = step is None and epoch is None
-        begun = self._parts.begun(state) if newest else None
+        begun = self._restored_keys.begun(state) if newest else None
         try:
-            offer, restored = restorer.run(planner, replicas.shared_claim() if replicas else None, begun)
+            offer, restored = restorer.run(planner, world.replicas_claim(), begun)
         except BaseException:
             if restorer.wrote:
-                self._parts.failed_midway(state)
+                self._restored_keys.failed_midway(state)
             raise
         if offer.choice:
-            self._parts.restored(state, offer.choice.snapshot, newest=newest)
+            self._restored_keys.restored(state, offer.choice.snapshot, newest=newest)
         else:
             self._capturer.expect(state)
-        if offer.repeated and not self._claimed:  # A job that has saved goes back on purpose.
+        if offer.repeated and not world.written_claim:  # A job that has saved goes back on purpose.
             warn(offer.repeated)
-        self._inherited = offer.inherited
-        if replicas:
-            # The group goes on in its epoch, where a step may be saved again only in a new generation.
-            replicas.shared_claim(offer.claim)
-        else:
-            writer.end_job("a restore began a new epoch")
-            self._claim, writer.last_step = offer.claim, restored.step if restored else -1
-            if offer.choice:
-                self._repair(offer.choice)
+        world.resume(offer.claim, restored.step if restored else -1, offer.inherited)
+        if offer.choice and not replicas:
+            in_ram = [[node for tier, node in held if tier == "memory"] for held in offer.choice.holders]
+            world.repair(offer.choice.receipts, dict(enumerate(in_ram)))
         if restored:
-            writer.counters["restores"] += 1
+            self._restores += 1
             self._seconds["restore"] += restored.seconds
         self._reporter.restored(started_s)
         return restored
@@ -240,7 +212,7 @@ class Checkpointer:
         """Allocate, fault in and pin the slots that `state` needs, ahead of the first `save`."""
         self._check_open()
         self._writer.land()
-        self._writer.reserve(self._capturer.capture(state), self._capturer.place, ahead=True)
+        self._writer.reserve(self._capturer.capture(state), ahead=True)
 
     def steps(self) -> list[Step]:
         """The steps that `restore` can reach without `epoch`, oldest first. Any one rank may ask."""
@@ -251,11 +223,16 @@ class Checkpointer:
         """This rank's counters since construction. Times are totals, except `last_save_seconds`."""
         writer = self._writer
         return {
-            **{name: writer.counters[name] for name in ("saves", "dropped", "bytes_saved", "restores")},
-            **{f"{name}_seconds": value for name, value in (self._seconds | writer.seconds).items()},
+            "saves": writer.saves,
+            "dropped": writer.alerts.dropped_steps,
+            "bytes_saved": writer.bytes_saved,
+            "restores": self._restores,
+            **{f"{name}_seconds": value for name, value in self._seconds.items()},
+            "slot_wait_seconds": writer.slot_wait_s,
+            "copy_wait_seconds": writer.copy_wait_s,
             "slot_bytes": sum(region.nbytes for region in self._session.regions.values()),
             "agent_restarts": self._session.restarts,
-            "stop_signals": self._preemption.signals,
+            "stop_signals": self._world.preemption.signals,
         }
 
     def should_stop(self, step: int) -> bool:
@@ -264,12 +241,8 @@ class Checkpointer:
         The first call installs the signal handlers, so it must come from the main thread.
         """
         self._check_open()
-        replicas = self._replicas
-        store, key = (replicas.store, replicas.stop_key) if replicas else (self._board.store, "stop")
         step = count(step, "step", 0)
-        stops = self._reporter.preempted = self._preemption.should_stop(step, store, key)
-        self._writer.stopping = stops
-        if stops:
+        if stops := self._world.should_stop(step):
             self._session.hurry(step)
         return stops
 
@@ -278,11 +251,12 @@ class Checkpointer:
         paths.pin(name)
         step = count(step, "step", 0)
         self._check_open()
-        latest = self._writer.latest()
+        latest = self._session.latest()
         if latest and latest.status.snapshot.step == step:
             self._writer.make_durable()
         elif latest and not self._session.error:
-            self._writer.drain(("memory",))
+            self._writer.land()
+            self._writer.waiter.drain(("memory",))
         try:
             self._pin(step, name)
         except (Damaged, StepNotFound):
@@ -291,7 +265,7 @@ class Checkpointer:
     def unpin(self, name: str) -> None:
         """Leave the step to retention again. Under torch.distributed, a name that is gone is no error."""
         self._check_open()
-        self._root.unpin(name, missing_ok=self._capturer.place.world > 1)
+        self._root.unpin(name, missing_ok=self._world.place.world > 1)
 
     def join(
         self, store: "dist.Store", *, replica: int | None, members: Sequence[int], generation: int
@@ -302,27 +276,16 @@ class Checkpointer:
         Parameters, optimizer state and `Replicated` values are then stored once, split among the members.
         """
         self._check_open()
-        known = self._replicas if self._replicas and self._replicas.given_store is store else None
-        joined = (known or Replicas.meet(store, self._board, self._session)).join(
-            replica, members, generation
-        )
-        if joined != self._replicas:
-            self._writer.end_job(f"generation {generation} began first")
-            self._replicas, self._writer.last_step = joined, -1
-            if joined.place != self._capturer.place:
-                self._capturer = Capturer(joined.place, self._options.overlap)
+        self._world.join(store, replica, members, generation, before_change=self._writer.land)
+        if self._world.place != self._capturer.place:
+            self._capturer = Capturer(self._world.place, self._options.overlap)
 
     def fence(self, replica: int) -> None:
         """Stop whoever is `replica` in this generation from saving. Its agent still serves reads.
 
         Safe from any thread. Waits for this generation's unfinished steps raise `SnapshotDropped`.
         """
-        replicas = self._replicas
-        if replicas is None:
-            raise InvalidArgument("fence() needs a replica group: call join() first")
-        if replica in replicas.members and replica != replicas.replica:
-            self._writer.interrupt(f"replica {replica} was fenced")
-        replicas.fence(replica)
+        self._world.fence(replica, record=True)
 
     def watch(self, on_fault: Callable[[str, str], object], *, lease: Duration = 3.0) -> Watch:
         """Let other ranks watch this one, and watch them. Close the result when done.
@@ -335,9 +298,7 @@ class Checkpointer:
         >>> watch.follow({"1": store.get("watch/1")})
         """
         self._check_open()
-        if (replicas := self._replicas) is None:
-            raise InvalidArgument("watch() needs a replica group: call join() first")
-        lease_s = wait_seconds(lease, "lease")
+        replicas, lease_s = self._world.joined("watch"), wait_seconds(lease, "lease")
         return Watch(self._session.address.connect(), replicas.node, replicas.secret, on_fault, lease_s)
 
     def log_fault(self, replica: int, cause: str, *, at: float | None = None) -> None:
@@ -346,32 +307,23 @@ class Checkpointer:
         One rank is enough, on any thread. The time until some rank calls `log_recovery` counts as lost.
         """
         at_s = time.time() if at is None else seconds(at, "at")
-        self._reporter.fault(self._replicas, count(replica, "replica", 0), str(cause), at_s)
+        self._reporter.fault(count(replica, "replica", 0), str(cause), at_s)
 
     def log_recovery(self, *, share: float = 1.0) -> None:
         """Tell `mithril report` that this share of the job's replicas is training, from now on."""
-        self._reporter.recovered(self._replicas, share)
+        self._reporter.recovered(share)
 
     def close(self) -> None:
         """Send the newest step to every tier, wait for it, and release the agent and its memory."""
         if self._owner_pid != os.getpid():
             return
-        started_s, writer = time.perf_counter(), self._writer
+        started_s = time.perf_counter()
         try:
-            newest = writer.make_durable(closing=True)
-            latest = writer.latest()
-            losses = [(latest, dropped(latest, "memory"))] if latest else []
-            losses += [(newest, dropped(newest, "remote"))] if newest else []
-            unfinished = any(tracked.abandoned for tracked, loss in losses if loss)
-            for tracked, _ in losses:
-                tracked.warned = True
-            writer.review()
-            writer.close()
+            rescue, loss = self._writer.finish()
             self._reporter.farewell(started_s)
-            self._session.leave(rescue=unfinished)
-            for tracked, loss in losses:
-                if loss and not tracked.abandoned and not tracked.reported:
-                    raise loss
+            self._session.leave(rescue=rescue)
+            if loss:
+                raise loss
         finally:
             self._detach()
 
@@ -391,9 +343,9 @@ class Checkpointer:
         """Like a crash. This may run on any thread and under any lock, so it takes none."""
         if self._owner_pid == os.getpid():
             self._owner_pid = None
-            self._preemption.close()
+            self._world.preemption.close()
             self._writer.note_quiet()
-            self._finalizer.start(partial(self._let_go, elsewhere=True), self._writer)
+            self._finalizer.start(partial(self._let_go, elsewhere=True), self._writer.waiter, self._session)
             warn(
                 f"the Checkpointer of {self._options.url} was dropped without close(). Its agent stores what "
                 "was saved, as after a crash. Use `with`, or call close()."
@@ -404,8 +356,8 @@ class Checkpointer:
             return
         self._owner_pid = None
         with ExitStack() as last:
-            last.callback(self._preemption.close)
-            last.callback(self._writer.hang_up)
+            last.callback(self._world.preemption.close)
+            last.callback(self._session.detach)
             self._finalizer.cancel()
             self._let_go(elsewhere=False)
 
@@ -416,9 +368,7 @@ class Checkpointer:
             self._writer.close(elsewhere=elsewhere)
         finally:
             self._copier.close()
-            self._board.close()
-            if self._replicas:
-                self._replicas.store.caller.close()
+            self._world.close()
 
     def _check_open(self) -> None:
         if self._owner_pid is None:
@@ -426,27 +376,11 @@ class Checkpointer:
         if self._owner_pid != os.getpid():
             raise InvalidArgument("this Checkpointer belongs to the process that this one was forked from")
 
-    def _begin(self) -> None:
-        """The first save of an epoch or generation: claim the epoch, and tell the agent who takes part."""
-        replicas, place, settings = self._replicas, self._capturer.place, self._options.settings
-        claim = (replicas and replicas.shared_claim()) or self._claim
-        claim = claim or epochs.claim_without_restore(self._sources(), self._board.token)
-        self._claim = claim = (replicas and replicas.shared_claim(claim)) or claim
-        roster = replicas.roster(self._writer.check_interrupted) if replicas else self._roster
-        if claim != self._claimed:
-            epochs.take(self._root, claim, first_rank=place.rank == 0)
-            self._claimed = claim
-            if 1 < len(roster.nodes) <= settings.peers and place.rank == 0:
-                warn(f"peers={settings.peers}, but this job has only {len(roster.nodes)} nodes")
-        generation, members = (replicas.generation, replicas.members) if replicas else (0, ())
-        job = JobSpec(claim, generation, roster.nodes, roster.secret, settings, self._inherited)
-        self._writer.begin(job, place, members)
-
     def _sources(self) -> Sources:
         session, local_dir = self._session, self._options.settings.local_dir
         await_releases(self._options.timeout_s)
         session.ping()
-        roster = self._replicas.agents() if self._replicas else self._roster
+        roster = self._world.readable()
         return Sources(
             self._root,
             session.address.node,
@@ -455,13 +389,13 @@ class Checkpointer:
             session.regions,
             {node.name: node for node in roster.nodes if node.name != session.address.node},
             roster.secret,
-            others_may_be_dead=self._replicas is not None,
+            others_may_be_dead=self._world.replicas is not None,
             timeout_s=min(self._options.timeout_s, _PEER_SILENCE_S),
         )
 
     def _pin(self, step: int, name: str) -> None:
         catalog = self._catalog()
-        pinning.pin(catalog, catalog.candidates(step, None)[0], name, self._board.rank)
+        pinning.pin(catalog, catalog.candidates(step, None)[0], name, self._world.agreement.rank)
 
     def _catalog(self) -> Catalog:
         self._check_open()
@@ -472,15 +406,7 @@ class Checkpointer:
             sources = replace(sources, others_may_be_dead=True)
         return Catalog.survey(sources)
 
-    def _repair(self, choice: Choice) -> None:
-        """Have this node's agent copy the restored step to nodes that came back empty."""
-        nodes, settings = self._roster.nodes, self._options.settings
-        if len(nodes) > 1 and settings.peers and any(node.ranks[0] == self._board.rank for node in nodes):
-            in_ram = {
-                r: [node for tier, node in held if tier == "memory"] for r, held in enumerate(choice.holders)
-            }
-            own = self._session.address.node
-            orders = [
-                (choice.receipts[r], to) for r, by, to in repairs(nodes, in_ram, settings.peers) if by == own
-            ]
-            self._session.tell(Repair(orders, self._roster.secret, settings.peer_bytes_per_s))
+
+def world_of(ckpt: Checkpointer) -> World:
+    """For replica groups and the adapters. It is a function, so that it is no part of the public class."""
+    return ckpt._world

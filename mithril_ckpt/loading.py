@@ -61,19 +61,19 @@ def load_into(
     >>> mc.load_into({"model": model}, "s3://bucket/pretrained", strict=False).skipped
     """
     timeout_s = wait_seconds(timeout, "timeout")
-    source, board = (
+    source, agreement = (
         Root.at(root, storage_options, timeout_s=timeout_s),
         Agreement.of(process_group, timeout_s),
     )
-    planner = in_place(state, Place(board.ranks, board.rank), strict=strict)
-    return _read(source, board, step, epoch, planner)[0]
+    planner = in_place(state, Place(agreement.ranks, agreement.rank), strict=strict)
+    return _read(source, agreement, step, epoch, planner)[0]
 
 
 def _read(
-    root: Root, board: Agreement, step: object, epoch: object, planner: Planner
+    root: Root, agreement: Agreement, step: object, epoch: object, planner: Planner
 ) -> tuple[Restored, Any]:
     with closing(Copier()) as copier:
-        restorer = Restorer(Sources(root), board, copier, step, epoch)
+        restorer = Restorer(Sources(root), agreement, copier, step, epoch)
         _, restored = restorer.run(planner)
     if restored is None:
         raise StepNotFound(

@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from types import FrameType
 from typing import Any
 
-from mithril_ckpt.checkpointer import Checkpointer
+from mithril_ckpt.checkpointer import Checkpointer, world_of
 from mithril_ckpt.errors import warn
 from mithril_ckpt.integrations.loader_workers import workers_ignoring
 
@@ -32,7 +32,7 @@ class Stopper(ExitStack):
     ) -> None:
         super().__init__()
         self._checkpointer, self._any_rank, self._pid = checkpointer, any_rank, os.getpid()
-        self._preemption = checkpointer._preemption
+        self._preemption = world_of(checkpointer).preemption
         self._signals = {signal.SIGTERM, signal.SIGUSR1, extra_signal or signal.SIGTERM}
         self._set_aside: dict[int, Any] = {}
         self._asked_step = 0

@@ -10,7 +10,7 @@ import torch
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from mithril_ckpt.checkpointer import Checkpointer
+from mithril_ckpt.checkpointer import Checkpointer, world_of
 from mithril_ckpt.errors import GroupStopped, InvalidArgument, warn
 from mithril_ckpt.recovery import private_state
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed, device_for
@@ -285,7 +285,7 @@ class ReplicaGroup:
 
     def _finish(self) -> None:
         # The signal may have gone to another replica, which need not get this far.
-        signalled = self._ckpt.stats()["stop_signals"] or self._ckpt._reporter.preempted
+        signalled = self._ckpt.stats()["stop_signals"] or world_of(self._ckpt).preempted
         early = GroupEnding.SIGNAL if signalled else GroupEnding.BREAK
         ending = early if self._step < self._total else GroupEnding.TOTAL
         self._monitor.propose(lambda view: membership.finish(view, self._incarnation.name, ending))

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mithril_ckpt.checkpointer import Checkpointer
+from mithril_ckpt.checkpointer import Checkpointer, world_of
 from mithril_ckpt.errors import (
     Damaged,
     GroupStopped,
@@ -206,7 +206,7 @@ class Regroup:
         with self._incarnation.doing(Activity.SAVING):
             if durable:
                 self._backups.release(opening.members)
-                self._ckpt._writer.stopping = opening.ending is not membership.GroupEnding.TOTAL
+                world_of(self._ckpt).note_ending(early=opening.ending is not membership.GroupEnding.TOTAL)
             handle = self._ckpt.save(step, self._backups.to_save(), durable=durable)
             handle.wait("remote" if durable else "memory")
 

@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
-from typing import TypeVar
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack, closing, suppress
+from typing import Self, TypeVar
 
-from mithril_ckpt.errors import CheckpointError, Fenced, Timeout
+from mithril_ckpt.errors import CheckpointError, Fenced, SnapshotDropped, Timeout
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.save.interrupts import interruptible_condition, uninterrupted
 from mithril_ckpt.threads import background
@@ -34,31 +35,50 @@ _LONG_LIFE_S = 300.0
 class Tracked:
     """One saved step. Its handle keeps this, so its status stays known after the session forgets it."""
 
-    def __init__(self, status: m.SnapshotStatus) -> None:
+    def __init__(self, status: m.SnapshotStatus, abandoned: str) -> None:
         self.status = status
         self.held: m.HeldPiece | None = None
-        self.abandoned = ""  # Why this process no longer expects to hear of it.
-        self.counted = False  # As complete or as dropped.
-        self.warned = False
-        self.reported = False  # A call has raised its loss.
+        self.abandoned = abandoned  # Why this process no longer expects to hear of it.
+        # For `Alerts` alone: it has been counted as complete or dropped; its loss was warned of, or raised.
+        self.counted = self.warned = self.raised = False
+
+    @property
+    def awaited(self) -> m.Tiers:
+        """The tiers from which news of it is still to come."""
+        return frozenset() if self.abandoned else self.status.pending
 
 
 class AgentSession:
-    """Read the public attributes under `changed`, which is notified whenever one of them changes."""
+    """Owns the connection, the mapped slots, and all that the agent has said of this trainer's steps.
 
-    def __init__(self, address: Address, local_dir: str | None, timeout_s: float) -> None:
-        linger_s(), metrics_address()  # The agent could only log a bad value.
+    Only its own methods and its listening thread change the public attributes. Any thread may read them
+    under `changed`, which is notified of each change.
+    """
+
+    def __init__(
+        self,
+        address: Address,
+        local_dir: str | None,
+        timeout_s: float,
+        changed: threading.Condition,
+        new_lock: Callable[[], AbstractContextManager[object]] = threading.Lock,
+    ) -> None:
+        """Use `open`. The simulation calls this, with locks of its own and no thread."""
         self.address, self._local_dir, self._timeout_s = address, local_dir, timeout_s
         self._starts_agents = trainers_start_agents()
-        self.changed = interruptible_condition()
+        self.changed = changed
         self.regions: dict[int, Region] = {}
-        self.granted: int | None = None
-        self.blocker: tuple[SnapshotId, m.TierName] | None = None
-        self.pulse = m.JobHealth()
+        self.reserved = False  # Whether `regions` are the slots that this job last asked for.
+        self.granted: int | None = None  # The slot to write next.
+        self.blocker: tuple[SnapshotId, m.TierName] | None = None  # Why none is granted.
+        self.health = m.JobHealth()
         self.steps: dict[SnapshotId, Tracked] = {}  # In a slot, or still on the way to some tier.
         self.error: CheckpointError | None = None
         self.restarts = 0
-        self._book = StatusTable()
+        self.detached = False  # No more news will come.
+        self._abandoned = ""  # Why none of this job's steps can be completed.
+        self._statuses = StatusTable()
+        # What a new agent must be told again.
         self._listens: list[m.Listen] = []
         self._begin: tuple[m.JobSpec, int] | None = None
         self._last: m.StatusChanged | None = None  # The step at which the job stops.
@@ -69,14 +89,21 @@ class AgentSession:
         self._dead = False
         self._deaths = 0  # In a row, of agents that were all `_stuck_at` the same work.
         self._stuck_at: object = None
-        self._attached_s, self._log_bytes, self._deaths_log_bytes = time.monotonic(), 0, 0
+        self._attached_s, self._log_bytes, self._deaths_log_bytes = 0.0, 0, 0
         # Held while sending and while replaying, so a message goes to the new agent or is in the replay.
-        self._sending = threading.Lock()
-        self._calling = threading.Lock()
+        self._sending = new_lock()
+        self._calling = new_lock()
         self._channel: Channel
         self._pid: int
-        self._attach()
-        self._listener = background("mithril session", self._listen_for_news)
+        self._listener: threading.Thread
+
+    @classmethod
+    def open(cls, address: Address, local_dir: str | None, timeout_s: float) -> Self:
+        linger_s(), metrics_address()  # The agent could only log a bad value.
+        session = cls(address, local_dir, timeout_s, interruptible_condition())
+        session._attach()
+        session._listener = background("mithril session", session._listen_for_news)
+        return session
 
     # Requests.
 
@@ -97,22 +124,56 @@ class AgentSession:
     def begin(self, job: m.JobSpec, rank: int) -> None:
         with self.changed:
             if self._begin and self._begin[0].claim.run != job.claim.run:
-                self._book = StatusTable()
+                self._statuses = StatusTable()
                 self.steps.clear()
-            self._begin, self.blocker, self.pulse = (job, rank), None, m.JobHealth()
-            self._kept = self._last = None
+            self._begin, self.blocker, self.health = (job, rank), None, m.JobHealth()
+            self._kept, self._last, self.reserved = None, None, False
         self._call(m.Begin(job, rank), m.Done)
         with self.changed:
             if not self._dead:
                 self.error = None
 
+    def end_job(self, reason: str) -> None:
+        """The next save starts another job. The agents still store what this one owes."""
+        self.abandon(reason)
+        self._abandoned = ""
+
+    def abandon(self, reason: str) -> None:
+        """From any thread: this job's unfinished steps will never be acknowledged, so stop waiting."""
+        with self.changed:
+            self._abandoned = reason
+            for tracked in self.steps.values():
+                tracked.abandoned = tracked.abandoned or reason
+            self.changed.notify_all()
+
+    def check_not_abandoned(self) -> bool:
+        """Raises, or returns False, so that it can stand in the condition of a wait."""
+        if self._abandoned:
+            raise SnapshotDropped(f"no step can be completed: {self._abandoned}. Join a new generation.")
+        return False
+
     def reserve(self, count: int, nbytes: int, numa_node: int | None) -> None:
+        self.reserved = False
         self._call(m.Reserve(count, nbytes, numa_node), m.Slots)
+        self.reserved = True
 
     def track(self, status: m.SnapshotStatus) -> Tracked:
         with self.changed:
-            tracked = self.steps[status.snapshot] = Tracked(merge(status, self._book[status.snapshot]))
+            known = merge(status, self._statuses[status.snapshot])
+            tracked = self.steps[status.snapshot] = Tracked(known, self._abandoned)
         return tracked
+
+    def latest(self, complete_in: m.TierName | None = None) -> Tracked | None:
+        with self.changed:
+            steps = [s for s, t in self.steps.items() if not complete_in or complete_in in t.status.complete]
+            return self.steps[max(steps)] if steps else None
+
+    def forget_settled(self) -> None:
+        """Forget the steps that are in no slot, and on the way to no tier."""
+        with self.changed:
+            for snapshot, tracked in list(self.steps.items()):
+                if not tracked.awaited and not (tracked.held and tracked.held.slot):
+                    del self.steps[snapshot]
 
     def fill(self, tracked: Tracked, held: m.HeldPiece | None, dropped: str = "") -> None:
         """Hand the granted slot back, with the step in it or with the reason why not."""
@@ -153,14 +214,17 @@ class AgentSession:
             self.detach()
 
     def detach(self) -> None:
-        with self._sending:
-            self._ended = True
-            self._channel.interrupt()
-        self._listener.join()
-        self._channel.close()
-        with self.changed:
-            self.regions = {}
-            self.changed.notify_all()
+        """Leave the agent as a crash would, and end all waits for its news."""
+        try:
+            with self._sending:
+                self._ended = True
+                self._channel.interrupt()
+            self._listener.join()
+            self._channel.close()
+        finally:
+            with self.changed:
+                self.regions, self.detached = {}, True
+                self.changed.notify_all()
 
     @property
     def _patience_s(self) -> float:
@@ -252,11 +316,11 @@ class AgentSession:
             self._forget_slots(self.regions.keys() - {update.granted})
         if update.fenced:
             self._forget_slots(set())  # Another trainer may have them by now.
-        self.pulse, self.blocker = update.health, update.blocker
+        self.health, self.blocker = update.health, update.blocker
         self.error = Fenced(update.fenced) if update.fenced else None
 
     def _learn(self, status: m.SnapshotStatus) -> None:
-        known = self._book.merge(status)
+        known = self._statuses.merge(status)
         if tracked := self.steps.get(status.snapshot):
             tracked.status = merge(tracked.status, known)
 
@@ -298,7 +362,7 @@ class AgentSession:
         if self._begin and not isinstance(self.error, Fenced):
             with self.changed:
                 steps = self.steps.values()
-                statuses = [*self._book, *(tracked.status for tracked in steps if tracked.held)]
+                statuses = [*self._statuses, *(tracked.status for tracked in steps if tracked.held)]
                 held = [tracked.held for tracked in steps if tracked.held]
                 ours = {self.granted, *(piece.slot for piece in held)} if self._kept is None else self.regions
                 regions = [region for slot, region in self.regions.items() if slot in ours]

@@ -1,10 +1,8 @@
-"""Which epoch a job writes under, and its claim to it."""
+"""The claim of a job that saves without having called `restore`."""
 
-from mithril_ckpt.errors import InvalidArgument, warn
+from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.storage.probe import probe
-from mithril_ckpt.tiers.root import Root
 
 
 def claim_without_restore(sources: Sources, token: str) -> Claim:
@@ -26,14 +24,3 @@ def claim_without_restore(sources: Sources, token: str) -> Claim:
             "new root for a new run."
         )
     return Claim(run, max(epochs, default=0) + 1, token, None) if run else Claim(token, 1, token, None)
-
-
-def take(root: Root, claim: Claim, *, first_rank: bool) -> None:
-    root.claim(claim)
-    if not first_rank:
-        return
-    root.make_groups(claim.run)
-    if claim.epoch == 1:
-        found = probe(root.store)
-        if found.writable and not found.exclusive_create:
-            warn(str(found.error))

@@ -14,15 +14,14 @@ from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.wire.messages import LogEntry, LogExit, OpenLog
-from mithril_ckpt.world.replicas import Replicas
+from mithril_ckpt.world.world import World
 
 
 class EventReporter:
-    """Nothing here waits for a reply."""
+    """Nothing here waits for a reply. `fault` may come from any thread, the rest from the training one."""
 
-    def __init__(self, session: AgentSession, options: Options, writer: Writer) -> None:
-        self._session, self._options, self._writer = session, options, writer
-        self.preempted = False
+    def __init__(self, session: AgentSession, world: World, writer: Writer, options: Options) -> None:
+        self._session, self._world, self._writer, self._options = session, world, writer, options
         self._training_since_s, self._restore_s = time.time(), 0.0
         self._told_waits_s = 0.0
         self._opening: OpenLog | None = None
@@ -35,20 +34,20 @@ class EventReporter:
         self._training_since_s = time.time()
         self._restore_s += time.perf_counter() - started_s
 
-    def saved(self, step: int, save_s: float, *, first_rank: bool) -> None:
-        stalled_s, job = save_s + self._fresh_waits_s(), self._writer.job
-        if job and first_rank:
+    def saved(self, step: int, save_s: float) -> None:
+        stalled_s, job = save_s + self._fresh_waits_s(), self._world.job
+        if job and self._world.place.rank == 0:
             self._enter(job.claim, LogEntry(mark=Mark(step, time.time(), stalled_s)))
 
-    def fault(self, replicas: Replicas | None, replica: int, cause: str, at_s: float) -> None:
+    def fault(self, replica: int, cause: str, at_s: float) -> None:
         if at_s > time.time() + 86_400:
             raise InvalidArgument(f"at={at_s} is in the future. Give seconds, as time.time() does.")
-        self._enter_for(replicas, LogEntry(fault=ReplicaFault(replica, at_s, _printable(cause))))
+        self._enter_for_group(LogEntry(fault=ReplicaFault(replica, at_s, _printable(cause))))
 
-    def recovered(self, replicas: Replicas | None, share: float) -> None:
+    def recovered(self, share: float) -> None:
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise InvalidArgument(f"share must be more than 0 and at most 1, not {share!r}")
-        self._enter_for(replicas, LogEntry(recovery=Recovery(time.time(), float(share))))
+        self._enter_for_group(LogEntry(recovery=Recovery(time.time(), float(share))))
 
     def farewell(self, closing_since_s: float | None = None) -> None:
         """Say why this trainer is about to go. An error's text may hold secrets, so it is left out."""
@@ -56,7 +55,7 @@ class EventReporter:
         error = next((error for error in errors if _identify(error) not in self._old_errors), None)
         cause: Cause = "closed"
         detail = "" if closing_since_s else "without close()"
-        if self.preempted:
+        if self._world.preempted:
             cause, detail = "preemption", ""
         elif error is not None and not (isinstance(error, SystemExit) and not error.code):
             cause, detail = "exception", _locate(error)
@@ -68,11 +67,11 @@ class EventReporter:
     def _fresh_waits_s(self) -> float:
         """Training has stood still this long outside `save` since the last call."""
         told_s = self._told_waits_s
-        self._told_waits_s = self._writer.seconds["copy_wait"] + self._writer.waiter.handle_wait_s
+        self._told_waits_s = self._writer.copy_wait_s + self._writer.waiter.handle_wait_s
         return self._told_waits_s - told_s
 
-    def _enter_for(self, replicas: Replicas | None, entry: LogEntry) -> None:
-        if replicas is None:
+    def _enter_for_group(self, entry: LogEntry) -> None:
+        if (replicas := self._world.replicas) is None:
             raise InvalidArgument("only a replica group has faults to log: call join() first")
         with suppress(CheckpointError):  # A lost store is for the caller's next real call to report.
             if claim := self._opening.claim if self._opening else replicas.shared_claim():

@@ -9,7 +9,8 @@ import queue
 import threading
 from collections.abc import Callable
 
-from mithril_ckpt.save.writer import Writer
+from mithril_ckpt.save.agent_session import AgentSession
+from mithril_ckpt.save.waiter import Waiter
 from mithril_ckpt.threads import background
 
 _under_way: set[threading.Event] = set()
@@ -26,14 +27,16 @@ class Finalizer:
     """Owns the waiting thread, which holds nothing of its Checkpointer until `start`."""
 
     def __init__(self) -> None:
-        self._orders: queue.SimpleQueue[tuple[Callable[[], None], Writer] | None] = queue.SimpleQueue()
+        self._orders: queue.SimpleQueue[tuple[Callable[[], None], Waiter, AgentSession] | None] = (
+            queue.SimpleQueue()
+        )
         self._released = threading.Event()
         self._thread = background("mithril release", self._serve)
 
-    def start(self, let_go: Callable[[], None], writer: Writer) -> None:
+    def start(self, let_go: Callable[[], None], waiter: Waiter, session: AgentSession) -> None:
         """Have `let_go` called, and then the session ended. Safe in a finalizer."""
         _under_way.add(self._released)
-        self._orders.put((let_go, writer))
+        self._orders.put((let_go, waiter, session))
 
     def cancel(self) -> None:
         self._orders.put(None)
@@ -42,16 +45,16 @@ class Finalizer:
     def _serve(self) -> None:
         if (order := self._orders.get()) is None:
             return
-        let_go, writer = order
+        let_go, waiter, session = order
         try:
             let_go()
             del order, let_go
-            if writer.awaited_by_handle():  # As in `Checkpointer(root).save(step, state).wait()`.
+            if waiter.awaited_by_handle():  # As in `Checkpointer(root).save(step, state).wait()`.
                 self._finish()
-                writer.serve_handles()
+                waiter.serve_handles()
         finally:
             try:
-                writer.hang_up()
+                session.detach()
             finally:
                 self._finish()
 

@@ -2,24 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable
 
-from mithril_ckpt.errors import CheckpointError, InvalidArgument, SnapshotDropped
+from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.options import Duration, Options, seconds
-from mithril_ckpt.save.agent_session import Tracked
+from mithril_ckpt.save.alerts import dropped
 from mithril_ckpt.save.pending_snapshot import PendingSnapshot
 from mithril_ckpt.save.waiter import Waiter
 from mithril_ckpt.wire.messages import TIERS, TierName
-
-
-def dropped(tracked: Tracked, tier: TierName) -> SnapshotDropped | None:
-    status = tracked.status
-    if tier in status.complete or not (tier in status.failed or tracked.abandoned):
-        return None
-    what = "was dropped" if "memory" in status.failed else f"will not be complete in the {tier} tier"
-    return SnapshotDropped(
-        f"{status.snapshot} {what}: {status.reason or tracked.abandoned}. Earlier steps are intact."
-    )
 
 
 class SaveHandle:
@@ -44,7 +33,7 @@ class SaveHandle:
         self._pending.land()
         self._count_wait(started_s)
         if "memory" in self._tracked.status.failed:
-            self._reached("memory")
+            self._waiter.reached(self._tracked, "memory")
 
     def wait(self, tier: str | None = None, timeout: Duration | None = None) -> None:
         """Return once the step is complete in `tier` for all ranks; by default in every tier it is bound for.
@@ -55,7 +44,7 @@ class SaveHandle:
         wanted, started_s = self._named(tier), time.perf_counter()
         self._pending.land()
         snapshot = self._tracked.status.snapshot
-        self._waiter.until(self._finished(wanted), lambda: (snapshot, self._awaited(wanted)), limit_s)
+        self._waiter.until(lambda: self._finished(wanted), lambda: (snapshot, self._awaited(wanted)), limit_s)
         self._count_wait(started_s)
 
     def done(self, tier: str | None = None) -> bool:
@@ -64,11 +53,11 @@ class SaveHandle:
         self._pending.poll()
         if wanted is not None and wanted not in self._tracked.status.bound:
             return False
-        return self._finished(wanted)()
+        return self._finished(wanted)
 
     def _count_wait(self, started_s: float) -> None:
         if threading.get_ident() == self._saver:
-            self._waiter.handle_wait_s += time.perf_counter() - started_s
+            self._waiter.count_handle_wait(time.perf_counter() - started_s)
 
     def _named(self, tier: str | None, *, must_be_bound: bool = True) -> TierName | None:
         if tier is not None and tier not in TIERS:
@@ -100,24 +89,10 @@ class SaveHandle:
         owed = (tier for tier in faster if not dropped(tracked, tier))
         return next((tier for tier in (slowest, *owed) if tier not in status.complete), slowest)
 
-    def _finished(self, wanted: TierName | None) -> Callable[[], bool]:
-        def finished() -> bool:
-            with self._waiter.changed:  # News between two looks could hide a tier that is still owed.
-                return self._reached("memory") and self._reached(self._awaited(wanted))
-
-        return finished
-
-    def _reached(self, tier: TierName) -> bool:
-        if error := dropped(self._tracked, tier):
-            self._tracked.reported = True
-            raise error
-        status = self._tracked.status
-        if self._waiter.hung_up and tier not in status.complete:
-            raise CheckpointError(
-                f"{status.snapshot} was not complete in the {tier} tier when its Checkpointer went away. The "
-                "agent still stores what it holds; open a new Checkpointer and see steps()."
-            )
-        return tier in status.complete
+    def _finished(self, wanted: TierName | None) -> bool:
+        tracked, waiter = self._tracked, self._waiter
+        with waiter.changed:  # News between two looks could hide a tier that is still owed.
+            return waiter.reached(tracked, "memory") and waiter.reached(tracked, self._awaited(wanted))
 
     def __repr__(self) -> str:
         complete = [tier for tier in TIERS if tier in self._tracked.status.complete]

@@ -18,6 +18,8 @@ from mithril_ckpt.wire.messages import HeldPiece, SnapshotStatus
 
 
 class PendingSnapshot:
+    """Owns the running copy. The training thread, a handle's or a background one may finish it; one does."""
+
     def __init__(
         self,
         session: AgentSession,

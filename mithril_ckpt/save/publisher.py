@@ -26,7 +26,7 @@ class Publisher:
             self._session.changed.notify_all()
 
     def close(self) -> None:
-        """Call once the last flight has landed."""
+        """Call once the last snapshot has been handed over."""
         with self._session.changed:
             self._closed = True
             self._session.changed.notify_all()
@@ -48,5 +48,5 @@ class Publisher:
 
     def _awaited(self) -> PendingSnapshot | None:
         pending = self._pending() if self._pending else None
-        lags = (lag.snapshot for lag in self._session.pulse.lags if lag.tier == "memory")
+        lags = (lag.snapshot for lag in self._session.health.lags if lag.tier == "memory")
         return pending if pending and any(lag >= pending.tracked.status.snapshot for lag in lags) else None

@@ -3,69 +3,66 @@
 import time
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
-from mithril_ckpt.errors import CheckpointError, StorageError, Timeout, name_ranks, warn
+from mithril_ckpt.errors import CheckpointError, StorageError, Timeout, name_ranks
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession, Tracked
-from mithril_ckpt.wire.messages import TierFault, TierName
+from mithril_ckpt.save.alerts import Alerts, describe
+from mithril_ckpt.wire.messages import TIERS, TierName
 
 Subject = tuple[SnapshotId, TierName] | None
 _CHECK_S = 0.1
 
 
-def _describe(fault: TierFault) -> str:
-    if fault.full:
-        return f"the {fault.tier} tier of node {fault.node} is full: {fault.message}"
-    return (
-        f"the {fault.tier} tier of node {fault.node} has been failing for {fault.age_s:g} s: {fault.message}"
-    )
-
-
-def _outlook(fault: TierFault) -> str:
-    if fault.full and not fault.pruning:
-        return "Training goes on without that tier, and steps reach the root from memory."
-    if fault.full:
-        return "Training goes on."
-    if fault.transient or fault.pruning:
-        return "Training goes on while the agent tries again."
-    return "The agent tries again, but a call that has to wait for that tier will raise."
-
-
 class Waiter:
-    def __init__(self, session: AgentSession, options: Options) -> None:
-        self._session, self._options = session, options
+    """Owns the list of handles that may still wait. Any thread may wait; only the training one adds to it."""
+
+    def __init__(self, session: AgentSession, options: Options, alerts: Alerts) -> None:
+        self._session, self._options, self._alerts = session, options, alerts
         self.changed = session.changed
-        self.hung_up = False  # No more news will come.
         # Here, since handles keep this alive: the collector clears weak references that only garbage holds.
-        self.handles: list[tuple[weakref.ref[object], Tracked]] = []
-        self._warned: set[tuple[TierName, bool]] = set()
+        self._handles: list[tuple[weakref.ref[object], Tracked]] = []
         self.handle_wait_s = 0.0  # On the thread that saves; elsewhere a wait holds up no training.
 
-    def open_handles(self) -> list[tuple[weakref.ref[object], Tracked]]:
-        """Those that somebody holds, and could still wait on."""
-        return [
-            (handle, t) for handle, t in self.handles if handle() and t.status.pending and not t.abandoned
-        ]
+    def add_handle(self, handle: object, tracked: Tracked) -> None:
+        live = [(ref, step) for ref, step in self._handles if ref() and step.awaited]
+        self._handles = [*live, (weakref.ref(handle), tracked)]
 
-    def check(self) -> None:
-        """Raise if this process may not go on saving; warn once of each outage."""
-        session, limit_s = self._session, self._options.max_outage_s
-        if error := session.error:
-            raise type(error)(*error.args)
-        # A missing coordinator is only news to a call that waits for it.
-        faults = [fault for fault in session.pulse.faults if fault.tier != "memory"]
-        self._warned &= {(fault.tier, fault.pruning) for fault in faults}
-        for fault in faults:
-            if limit_s is not None and fault.age_s > limit_s and not fault.pruning:
-                raise StorageError(
-                    f"{_describe(fault)} That is past max_outage={limit_s:g}. Earlier steps are intact.",
-                    transient=fault.transient,
-                )
-            # A peer's agent that is restarting is back within a second or so.
-            if (fault.tier, fault.pruning) not in self._warned and (fault.tier != "peer" or fault.age_s > 5):
-                self._warned.add((fault.tier, fault.pruning))
-                warn(f"{_describe(fault)} {_outlook(fault)}")
+    def count_handle_wait(self, waited_s: float) -> None:
+        self.handle_wait_s += waited_s
+
+    def awaited_by_handle(self) -> Subject:
+        """A step that some handle could still wait for, and its tier."""
+        steps = (step for ref, step in self._handles if ref())
+        return next(((s.status.snapshot, tier) for s in steps for tier in TIERS if tier in s.awaited), None)
+
+    def serve_handles(self) -> None:
+        with suppress(CheckpointError):
+            self.until(lambda: not self.awaited_by_handle(), self.awaited_by_handle)
+
+    def drain(self, tiers: tuple[TierName, ...] = TIERS) -> None:
+        """Wait until every step is in those of these tiers that it is bound for, or never will be."""
+
+        def oldest() -> Subject:
+            steps = self._session.steps.items()
+            return next(
+                ((name, tier) for tier in tiers for name, step in steps if tier in step.awaited), None
+            )
+
+        self.until(lambda: oldest() is None, oldest)
+
+    def reached(self, tracked: Tracked, tier: TierName) -> bool:
+        """Whether a step is complete in a tier. Raises if it never will be, or we would not hear of it."""
+        self._alerts.raise_if_lost(tracked, tier)
+        status = tracked.status
+        if self._session.detached and tier not in status.complete:
+            raise CheckpointError(
+                f"{status.snapshot} was not complete in the {tier} tier when its Checkpointer went away. The "
+                "agent still stores what it holds; open a new Checkpointer and see steps()."
+            )
+        return tier in status.complete
 
     def until(
         self, ready: Callable[[], bool], subject: Callable[[], Subject], limit_s: float | None = None
@@ -74,26 +71,26 @@ class Waiter:
         session = self._session
         patience_s = self._options.timeout_s if limit_s is None else limit_s
         with session.changed:
-            deadline_s, progress = time.monotonic() + patience_s, session.pulse.progress
-            before = {(fault.tier, fault.node): fault.attempts for fault in session.pulse.faults}
+            deadline_s, progress = time.monotonic() + patience_s, session.health.progress
+            before = {(fault.tier, fault.node): fault.attempts for fault in session.health.faults}
             while not ready():
-                self.check()
+                self._alerts.check()
                 about = subject()
-                for fault in session.pulse.faults:
+                for fault in session.health.faults:
                     # Only after a fresh attempt, in case the cause was put right just before this call.
                     fresh = fault.attempts > before.get((fault.tier, fault.node), 0) + 1
                     if about and fault.tier == about[1] and fresh and not fault.transient:
                         raise StorageError(
-                            f"{about[0]} is not stored: {_describe(fault)} Earlier steps are intact."
+                            f"{about[0]} is not stored: {describe(fault)} Earlier steps are intact."
                         )
-                if limit_s is None and session.pulse.progress != progress:
-                    deadline_s, progress = time.monotonic() + patience_s, session.pulse.progress
+                if limit_s is None and session.health.progress != progress:
+                    deadline_s, progress = time.monotonic() + patience_s, session.health.progress
                 if (left_s := deadline_s - time.monotonic()) <= 0:
                     raise self._timeout(about, patience_s)
                 session.changed.wait(min(left_s, _CHECK_S))
 
     def _timeout(self, about: Subject, waited_s: float) -> CheckpointError:
-        pulse = self._session.pulse
+        health = self._session.health
         if about is None:
             return Timeout(
                 f"no slot came free in {waited_s:g} s: a reader holds them, or the agent is stopped"
@@ -103,11 +100,11 @@ class Waiter:
             "save() with the same steps; if they all do, that rank is dead or stuck."
             if lag.tier == "memory"
             else f"it waits for {name_ranks(lag.ranks, lag.count)}."
-            for lag in pulse.lags
+            for lag in health.lags
             if lag.tier in ("memory", about[1]) and lag.snapshot <= about[0]
         ][:1]
         causes += [
-            fault.message if fault.tier == "memory" else _describe(fault) for fault in pulse.faults[:2]
+            fault.message if fault.tier == "memory" else describe(fault) for fault in health.faults[:2]
         ]
         cause = " Also, ".join(causes) or "the tier is slow or the agent is stopped. Raise the timeout."
         return Timeout(f"{about[0]} is not complete in the {about[1]} tier after {waited_s:g} s: {cause}")

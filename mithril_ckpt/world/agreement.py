@@ -62,10 +62,10 @@ class Agreement:
             raise InvalidArgument(
                 f"process_group must be a process group that this rank is in, not {group!r}"
             )
-        board = cls(group.rank(), tuple(dist.get_process_group_ranks(group)), timeout_s)
-        if board.size > 1:
-            board._meet(BoundedStore(group.get_group_store(), timeout_s).under("mithril/board"))
-        return board
+        agreement = cls(group.rank(), tuple(dist.get_process_group_ranks(group)), timeout_s)
+        if agreement.size > 1:
+            agreement._meet(BoundedStore(group.get_group_store(), timeout_s).under("mithril/board"))
+        return agreement
 
     @property
     def size(self) -> int:

@@ -10,6 +10,7 @@ Each generation of a replica group has a key of its own, since a newcomer has se
 import os
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ class _Position(NamedTuple):
     step: int = -1
 
 
-class _Agreement:
+class _StopKey:
     """One rank's side of one key."""
 
     def __init__(self, store: BoundedStore, key: str) -> None:
@@ -59,32 +60,33 @@ class Preemption:
         self._pid = os.getpid()
         self._previous: dict[int, Any] = {}
         self._closed = False
-        self._agreement: _Agreement | None = None
+        self._stop_key: _StopKey | None = None
         self._inherited = False  # An earlier generation had a stop, whose rank may be gone by now.
-        _remove_closed_handlers()
+        _remove_handlers(Preemption._is_closed)
 
     def should_stop(self, step: int, store: BoundedStore | None, key: str) -> bool:
         self._install()
         if store is None:
             return self.signals > 0
-        agreement = self._agreement
-        if agreement is None or (agreement.store, agreement.key) != (store, key):
-            if agreement:  # A store that was left for another may be gone.
-                self._inherited |= agreement.has_stop(look=agreement.store is store)
-            agreement = self._agreement = _Agreement(store, key)
-        return agreement.stops_at(step, wanted=self.signals > 0 or self._inherited)
+        stop_key = self._stop_key
+        if stop_key is None or (stop_key.store, stop_key.key) != (store, key):
+            if stop_key:  # A store that was left for another may be gone.
+                self._inherited |= stop_key.has_stop(look=stop_key.store is store)
+            stop_key = self._stop_key = _StopKey(store, key)
+        return stop_key.stops_at(step, wanted=self.signals > 0 or self._inherited)
 
     def release(self) -> None:
         """Give the signals back until the next `should_stop`. Call it on the main thread."""
-        previous, self._previous = self._previous, {}
-        for number, handler in previous.items():
-            if signal.getsignal(number) == self._handle:
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        _remove_handlers(lambda owner: owner is self)
+        self._previous = {}
 
     def close(self) -> None:
         """Signals have their old effect from now on. This takes no lock, and any thread may call it."""
         self._closed = True
-        _remove_closed_handlers()
+        _remove_handlers(Preemption._is_closed)
+
+    def _is_closed(self) -> bool:
+        return self._closed
 
     def _install(self) -> None:
         # Not before the first call: a loop that never asks must still die of SIGTERM.
@@ -95,7 +97,7 @@ class Preemption:
         self.signals += 1
         if number == signal.SIGTERM:
             sigterm.note()
-        previous = _skip_closed(self._previous.get(number), number)
+        previous = _skip(self._previous.get(number), number, Preemption._is_closed)
         # Only the main thread can take a handler away, so a closed one may still be in place.
         left_over = self._closed and signal.getsignal(number) == self._handle
         if callable(previous):
@@ -110,15 +112,15 @@ def _on_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def _skip_closed(handler: Any, number: int) -> Any:
+def _skip(handler: Any, number: int, gone: Callable[[Preemption], bool]) -> Any:
     """Checkpointers need not close in the order in which they opened."""
-    while isinstance(owner := getattr(handler, "__self__", None), Preemption) and owner._closed:
+    while isinstance(owner := getattr(handler, "__self__", None), Preemption) and gone(owner):
         handler = owner._previous.get(number)
     return handler
 
 
-def _remove_closed_handlers() -> None:
+def _remove_handlers(gone: Callable[[Preemption], bool]) -> None:
     for number in _SIGNALS if _on_main_thread() else ():
         present = signal.getsignal(number)
-        if (wanted := _skip_closed(present, number)) is not present:
+        if (wanted := _skip(present, number, gone)) is not present:
             signal.signal(number, signal.SIG_DFL if wanted is None else wanted)

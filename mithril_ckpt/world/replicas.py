@@ -23,27 +23,30 @@ from mithril_ckpt.world.roster import OwnAgent, Roster, group_by_node, listen_ho
 
 @dataclass(frozen=True)
 class Replicas:
-    """One process's view of one generation."""
+    """One process's view of one generation. It never changes, so any thread may use it."""
 
     given_store: Any
     store: BoundedStore
-    board: Agreement
+    agreement: Agreement
     node: Node
     secret: str
     replica: int | None = None
     members: tuple[int, ...] = ()
     generation: int = -1
+    is_fenced: Callable[[], bool] = lambda: False  # A `ReplicaGroup`'s word on this replica.
 
     @classmethod
-    def meet(cls, given_store: Any, board: Agreement, session: OwnAgent) -> "Replicas":
+    def meet(cls, given_store: Any, agreement: Agreement, session: OwnAgent) -> "Replicas":
         if not isinstance(given_store, dist.Store | BoundedStore):
             raise InvalidArgument(
                 f"store must be a torch.distributed Store, not {type(given_store).__name__}"
             )
         bounded = (
-            BoundedStore(given_store, board.timeout_s) if isinstance(given_store, dist.Store) else given_store
+            BoundedStore(given_store, agreement.timeout_s)
+            if isinstance(given_store, dist.Store)
+            else given_store
         )
-        store = bounded.under("mithril/ckpt", board.timeout_s)
+        store = bounded.under("mithril/ckpt", agreement.timeout_s)
         inner = store.raw
         while isinstance(inner, dist.PrefixStore):
             inner = inner.underlying_store
@@ -54,7 +57,7 @@ class Replicas:
         host = listen_host(store.raw, one_machine=not isinstance(inner, dist.TCPStore))
         node = own_node(session.address.node, host, session.listen(host, secret))
         store.append("agents", msgspec.json.encode(node) + b"\n")
-        return cls(given_store, store, board, node, secret)
+        return cls(given_store, store, agreement, node, secret)
 
     def join(self, replica: int | None, members: Sequence[int], generation: int) -> "Replicas":
         if not isinstance(members, Iterable):
@@ -68,10 +71,10 @@ class Replicas:
         if joined != self and self.replica is not None and generation <= self.generation:
             raise InvalidArgument(f"generation {generation} does not come after {self.generation}")
         if replica is not None:
-            key = joined._key(replica, self.board.rank)
+            key = joined._key(replica, self.agreement.rank)
             if joined != self and self.store.check([key]):
                 self.store.set(joined.stop_key, "")  # What it holds is an earlier job's.
-            self.store.set(key, msgspec.json.encode((self.node, listed, self.board.size)))
+            self.store.set(key, msgspec.json.encode((self.node, listed, self.agreement.size)))
         return joined
 
     @property
@@ -81,25 +84,26 @@ class Replicas:
     @property
     def place(self) -> Place:
         index = 0 if self.replica is None else self.members.index(self.replica)
-        return Place(self.board.ranks, self.board.rank, index, len(self.members), joined=True)
+        return Place(self.agreement.ranks, self.agreement.rank, index, len(self.members), joined=True)
 
     def roster(self, interrupted: Callable[[], bool]) -> Roster:
         """Waits until every member has joined this generation."""
         keys = {
-            member: [self._key(member, rank) for rank in range(self.board.size)] for member in self.members
+            member: [self._key(member, rank) for rank in range(self.agreement.size)]
+            for member in self.members
         }
         every = [key for own in keys.values() for key in own]
-        if not poll(lambda: interrupted() or self.store.check(every), self.board.timeout_s):
+        if not poll(lambda: interrupted() or self.store.check(every), self.agreement.timeout_s):
             absent = [member for member, own in keys.items() if not self.store.check(own)]
             raise Timeout(
                 f"replicas {absent} did not join generation {self.generation} within "
-                f"{self.board.timeout_s:g} s. Fence them, and join a new generation without them."
+                f"{self.agreement.timeout_s:g} s. Fence them, and join a new generation without them."
             )
         entries = [self._entry(data) for data in self.store.multi_get(every)]
         for _, members, size in entries:
-            if (members, size) != (self.members, self.board.size):
+            if (members, size) != (self.members, self.agreement.size):
                 raise InvalidArgument(
-                    f"generation {self.generation} has members {list(self.members)} of {self.board.size} "
+                    f"generation {self.generation} has members {list(self.members)} of {self.agreement.size} "
                     f"ranks here, but {list(members)} of {size} elsewhere"
                 )
         return Roster(group_by_node(node for node, _, _ in entries), self.secret)
@@ -117,25 +121,30 @@ class Replicas:
         )
         return msgspec.json.decode(data, type=Claim) if data else None
 
-    def fence(self, replica: int) -> None:
+    def record_fence(self, replica: int) -> None:
         # One who has taken the replica's place means its predecessor.
         generation = self.generation - (count(replica, "replica", 0) == self.replica)
         key, seen = f"fenced/{replica}", b""
         while not seen or int(seen) < generation:
             seen = self.store.compare_set(key, seen, str(generation))
-        keys = [self._key(replica, rank) for rank in range(self.board.size)]
-        if replica == self.replica or not self.store.check(keys):
+
+    def notify_fenced(self, replica: int) -> None:
+        """Have the replica's agents end any wait that it is in. This does not wait for them."""
+        keys = [self._key(replica, rank) for rank in range(self.agreement.size)]
+        if not self.store.check(keys):
             return
         nodes = {self._entry(data)[0] for data in self.store.multi_get(keys)}
-        first = self.members.index(replica) * self.board.size
-        notice = Fence(generation, tuple(range(first, first + self.board.size)), self._fenced(replica))
+        first = self.members.index(replica) * self.agreement.size
+        notice = Fence(
+            self.generation, tuple(range(first, first + self.agreement.size)), self._fenced(replica)
+        )
         for node in nodes:
             background("mithril fence", self._notify, node, notice)
 
     def check_may_save(self) -> None:
         if self.replica is None:
             raise InvalidArgument("a spare has nothing to save. Join as a replica first.")
-        if int(self.store.peek(f"fenced/{self.replica}") or -1) >= self.generation:
+        if int(self.store.peek(f"fenced/{self.replica}") or -1) >= self.generation or self.is_fenced():
             raise Fenced(self._fenced(self.replica))
 
     def _fenced(self, replica: int | None) -> str:
@@ -144,7 +153,6 @@ class Replicas:
         )
 
     def _notify(self, node: Node, notice: Fence) -> None:
-        """Ends a wait that the fenced replica is in. The key in the store is what stops its next save."""
         with (
             suppress(OSError, CheckpointError),
             closing(Channel.dial(node, self.secret, HANDSHAKE_TIMEOUT_S)) as channel,

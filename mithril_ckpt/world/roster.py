@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.local_agents import Address
-from mithril_ckpt.wire.messages import Node
+from mithril_ckpt.wire.messages import JobSpec, Message, Node
 from mithril_ckpt.world.agreement import Agreement
 
 _LOOPBACK = "127.0.0.1"
@@ -34,11 +34,16 @@ class _Answer(NamedTuple):
 
 
 class OwnAgent(Protocol):
-    """What a roll call needs of this rank's connection to its agent."""
+    """What the world needs of this rank's `AgentSession`."""
 
     address: Address
 
     def listen(self, host: str, secret: str) -> int: ...
+    def begin(self, job: JobSpec, rank: int) -> None: ...
+    def end_job(self, reason: str) -> None: ...
+    def abandon(self, reason: str) -> None: ...
+    def check_not_abandoned(self) -> bool: ...
+    def tell(self, message: Message) -> None: ...
 
 
 def own_node(name: str, host: str = "", port: int = 0) -> Node:
@@ -86,7 +91,7 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def call_roll(board: Agreement, session: OwnAgent, shared_options: dict[str, str]) -> Roster:
+def call_roll(agreement: Agreement, session: OwnAgent, shared_options: dict[str, str]) -> Roster:
     """Check that the ranks were given the same options, and open a port if they span nodes."""
     name = session.address.node
 
@@ -95,8 +100,8 @@ def call_roll(board: Agreement, session: OwnAgent, shared_options: dict[str, str
             for option, value in shared_options.items():
                 if options.get(option) != value:
                     raise InvalidArgument(
-                        f"{option} is {value} on rank {board.ranks[0]} but {options.get(option)} on rank "
-                        f"{board.ranks[rank]}. Give every rank the same."
+                        f"{option} is {value} on rank {agreement.ranks[0]} but {options.get(option)} on rank "
+                        f"{agreement.ranks[rank]}. Give every rank the same."
                     )
         firsts: dict[str, _Answer] = {}
         for answer in answers:
@@ -115,12 +120,12 @@ def call_roll(board: Agreement, session: OwnAgent, shared_options: dict[str, str
     what = "open the Checkpointer"
     folder = session.address.stem.parent.stat()
     own = _Answer(name, _machine(), f"{folder.st_dev}:{folder.st_ino}", shared_options)
-    secret, nodes, machines = board.agree(own, count, (_Answer, tuple[str, int, int]), what)
+    secret, nodes, machines = agreement.agree(own, count, (_Answer, tuple[str, int, int]), what)
     if nodes == 1:
-        return Roster(group_by_node([own_node(name)] * board.size), secret)
+        return Roster(group_by_node([own_node(name)] * agreement.size), secret)
 
     def listen() -> Node:
-        host = listen_host(board.store.raw, one_machine=machines == 1)
+        host = listen_host(agreement.store.raw, one_machine=machines == 1)
         if machines > 1 and host.startswith(("127.", "::1")):
             raise InvalidArgument(
                 f"node {name} would listen on {host}, which the job's other machines cannot reach. Set "
@@ -128,5 +133,5 @@ def call_roll(board: Agreement, session: OwnAgent, shared_options: dict[str, str
             )
         return own_node(name, host, session.listen(host, secret))
 
-    node = board.all_or_none(listen, what, CheckpointError)
-    return Roster(board.agree(node, group_by_node, (Node, tuple[Node, ...]), what), secret)
+    node = agreement.all_or_none(listen, what, CheckpointError)
+    return Roster(agreement.agree(node, group_by_node, (Node, tuple[Node, ...]), what), secret)

@@ -82,7 +82,7 @@ def test_the_newest_step_stays_and_the_tier_comes_back_with_the_room(tmp_path, s
         (small_disk / "ballast").unlink()
         save_steps(ckpt, [8], THIRD).wait()
         assert committed(local_folder(small_disk / "ckpt")) == [1, 8]
-        eventually(lambda: not ckpt._session.pulse.faults)
+        eventually(lambda: not ckpt._session.health.faults)
 
 
 def test_a_full_disk_is_held_to_max_outage(tmp_path, small_disk, warned):

@@ -19,7 +19,7 @@ from tests.support.runs import NEVER, close_run, open_run, restore_and_check, sa
 
 
 def roster(me):
-    return me.ckpt._roster
+    return me.ckpt._world._roster
 
 
 def hangs_up(sock):

@@ -154,7 +154,7 @@ def test_retention_that_keeps_failing_warns_and_does_not_stop_training(tmp_path)
         ckpt.pin(1, "first")
         (tmp_path / "pins" / "pin-first" / "zarr.json").write_text("{")
         save_steps(ckpt, [2, 3]).wait()
-        eventually(lambda: any(fault.age_s > 0.001 for fault in ckpt._session.pulse.faults))
+        eventually(lambda: any(fault.age_s > 0.001 for fault in ckpt._session.health.faults))
         save_steps(ckpt, [4]).wait()
     assert sum("old steps cannot be deleted" in str(warning.message) for warning in caught) == 1
     assert committed(tmp_path) == [1, 2, 3, 4]

@@ -1,6 +1,7 @@
 """A training process. It makes a `Checkpointer`'s calls on the engine's `AgentSession`, without tensors."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError
@@ -9,7 +10,7 @@ from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import ProtocolError
-from tests.simulation.clock import Violation
+from tests.simulation.clock import ConditionDouble, Violation
 from tests.simulation.doubles import Sink
 from tests.simulation.machines import BACK_OFF_TICKS, Wire
 
@@ -117,7 +118,9 @@ class _Connection:
 class _SimulatedSession(AgentSession):
     def __init__(self, trainer):
         self._trainer = trainer
-        super().__init__(Sink(), None, 0)
+        new_lock = partial(ConditionDouble, trainer.cluster.clock)
+        super().__init__(Sink(), None, 0, new_lock(), new_lock)
+        self._attach()
 
     def _connect(self):
         return _Connection(self._trainer)
@@ -225,9 +228,7 @@ class Trainer:
 
     def _save(self, job, snapshot, geometry):
         cluster, session = self.cluster, self.session
-        for old, tracked in list(session.steps.items()):
-            if (tracked.abandoned or not tracked.status.pending) and not (tracked.held and tracked.held.slot):
-                del session.steps[old]
+        session.forget_settled()
         due = frozenset(tier for tier, every in cluster.every.items() if snapshot.step % every == 0)
         tracked = session.track(
             m.SnapshotStatus(snapshot, due.union(m.TIERS[: 1 + bool(job.peers)]), scheduled=due)

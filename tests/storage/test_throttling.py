@@ -174,7 +174,7 @@ def test_the_agent_reports_throttling_and_then_goes_on_from_the_chunks_it_has(s3
     with mc.Checkpointer(s3.url, storage_options=options) as ckpt:
         fault = proxy.inject("503", None, method="PUT", path="/c/1")
         handle = save_steps(ckpt, [1], SIZE)
-        eventually(lambda: any("SlowDown" in heard.message for heard in ckpt._session.pulse.faults))
+        eventually(lambda: any("SlowDown" in heard.message for heard in ckpt._session.health.faults))
         fault.stop()
         handle.wait("remote")
     assert chunk_requests(proxy, "PUT") == {"0": 1, "1": fault.fired + 1, "2": 1}

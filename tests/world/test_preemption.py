@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import mithril_ckpt as mc
 from mithril_ckpt.world.bounded_store import BoundedStore
-from mithril_ckpt.world.preemption import _Agreement
+from mithril_ckpt.world.preemption import _StopKey
 from tests.support.agents import eventually, is_running
 from tests.support.rank_calls import restore_own, save_own
 from tests.support.runs import NEVER, close_run, open_run
@@ -111,7 +111,7 @@ def test_ranks_agree_in_any_order_of_calls_and_rollbacks(seed):
         steps = [9]
         for _ in range(60):
             steps.append(dice.randrange(steps[-1]) if steps[-1] and dice.random() < 0.2 else steps[-1] + 1)
-        ranks = {rank: _Agreement(store, str(trial)) for rank in range(3)}
+        ranks = {rank: _StopKey(store, str(trial)) for rank in range(3)}
         calls, signal_at, furthest = [0, 0, 0], dice.randrange(10), None
         while ranks:
             rank = dice.choice(list(ranks))

@@ -1,0 +1,169 @@
+"""The one owner of who saves with this rank, under which claim, and up to which step.
+
+A *claim* makes a job the only writer of a run, for one epoch. A restore works out which claim comes next,
+but only the first save writes it to the root, so a process that merely reads fences nobody. That save also
+tells the agent who takes part (a `JobSpec`), until the next restore or the next generation of replicas.
+
+    state        job    claim               becomes
+    opened       None   None                resumed by `resume`; saving by `begin`, if the run is new
+    resumed      None   known, not written  saving by `begin`
+    saving       set    written             resumed by `resume`, with a new claim; regrouped by `join`
+    regrouped    None   the replicas' one   saving by `begin`, in the same epoch
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from mithril_ckpt.agent.rules.placement import repairs
+from mithril_ckpt.errors import InvalidArgument, warn
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.format.records import Claim
+from mithril_ckpt.options import Options
+from mithril_ckpt.state.place import Place
+from mithril_ckpt.storage.probe import probe
+from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire.messages import JobSpec, Repair
+from mithril_ckpt.world.agreement import Agreement
+from mithril_ckpt.world.preemption import Preemption
+from mithril_ckpt.world.replicas import Replicas
+from mithril_ckpt.world.roster import OwnAgent, Roster, call_roll
+
+
+class World:
+    """Only the training thread changes it. Any thread may read it, and call `fence`."""
+
+    def __init__(self, agreement: Agreement, agent: OwnAgent, root: Root, options: Options) -> None:
+        self.agreement, self._agent, self._root, self._settings = agreement, agent, root, options.settings
+        self._roster = call_roll(agreement, agent, options.shared())
+        self.place = Place(agreement.ranks, agreement.rank)
+        self.replicas: Replicas | None = None
+        self.job: JobSpec | None = None
+        self.last_step = -1
+        self.preemption = Preemption()
+        self.preempted = False  # What `should_stop` last said.
+        self.ends_early = False  # So what the job stores off schedule is extra, and its last step not final.
+        self.written_claim: Claim | None = None
+        self._next_claim: Claim | None = None
+        self._inherited: tuple[SnapshotId, ...] = ()
+
+    def check_may_save(self, step: int) -> None:
+        if step <= self.last_step:
+            raise InvalidArgument(
+                f"step {step} does not come after step {self.last_step}. Steps must increase; to go back, "
+                "call restore(step=...) first."
+            )
+        if self.replicas:
+            self.replicas.check_may_save()
+
+    def begin(self, claim_new_run: Callable[[], Claim]) -> None:
+        """At an epoch's or generation's first save: write the claim, and tell the agent who takes part."""
+        replicas, settings = self.replicas, self._settings
+        claim = self.replicas_claim() or self._next_claim or claim_new_run()
+        self._next_claim = claim = (replicas and replicas.shared_claim(claim)) or claim
+        roster = replicas.roster(self._agent.check_not_abandoned) if replicas else self._roster
+        if claim != self.written_claim:
+            self._write(claim)
+            if 1 < len(roster.nodes) <= settings.peers and self.place.rank == 0:
+                warn(f"peers={settings.peers}, but this job has only {len(roster.nodes)} nodes")
+        generation = replicas.generation if replicas else 0
+        job = JobSpec(claim, generation, roster.nodes, roster.secret, settings, self._inherited)
+        self._agent.begin(job, self.place.rank)
+        self.job = job
+
+    def advance_to(self, step: int) -> None:
+        self.last_step = step
+
+    def resume(self, claim: Claim, step: int, inherited: tuple[SnapshotId, ...]) -> None:
+        """After a restore of `step` (-1 in a new run). `inherited` stays in RAM until we have a step."""
+        self._inherited = inherited
+        if self.replicas:
+            # The group goes on in its epoch, where a step may be saved again only in a new generation.
+            self.replicas.shared_claim(claim)
+        else:
+            self._end_job("a restore began a new epoch")
+            self._next_claim, self.last_step = claim, step
+
+    def repair(self, receipts: Sequence[Receipt], in_ram: dict[int, list[str]]) -> None:
+        """Have this node's agent copy a restored step to the nodes that came back empty."""
+        nodes, settings, own = self._roster.nodes, self._settings, self._agent.address.node
+        if len(nodes) > 1 and settings.peers and any(node.ranks[0] == self.agreement.rank for node in nodes):
+            orders = [(receipts[r], to) for r, by, to in repairs(nodes, in_ram, settings.peers) if by == own]
+            self._agent.tell(Repair(orders, self._roster.secret, settings.peer_bytes_per_s))
+
+    def readable(self) -> Roster:
+        """The agents that may hold pieces of this run."""
+        return self.replicas.agents() if self.replicas else self._roster
+
+    def should_stop(self, step: int) -> bool:
+        replicas = self.replicas
+        store, key = (replicas.store, replicas.stop_key) if replicas else (self.agreement.store, "stop")
+        self.preempted = self.ends_early = self.preemption.should_stop(step, store, key)
+        return self.preempted
+
+    def note_ending(self, *, early: bool) -> None:
+        """A replica group knows why it ends, whichever of its ranks asked `should_stop`."""
+        self.ends_early = early
+
+    def close(self) -> None:
+        self.agreement.close()
+        if self.replicas:
+            self.replicas.store.caller.close()
+
+    # Replica groups.
+
+    def join(
+        self,
+        store: Any,
+        replica: int | None,
+        members: Sequence[int],
+        generation: int,
+        before_change: Callable[[], None],
+    ) -> None:
+        known = self.replicas if self.replicas and self.replicas.given_store is store else None
+        joined = (known or Replicas.meet(store, self.agreement, self._agent)).join(
+            replica, members, generation
+        )
+        if joined != self.replicas:
+            before_change()
+            self._end_job(f"generation {generation} began first")
+            self.replicas, self.place, self.last_step = joined, joined.place, -1
+
+    def joined(self, call: str) -> Replicas:
+        if (replicas := self.replicas) is None:
+            raise InvalidArgument(f"{call}() needs a replica group: call join() first")
+        return replicas
+
+    def replicas_claim(self) -> Claim | None:
+        return self.replicas.shared_claim() if self.replicas else None
+
+    def fence(self, replica: int, *, record: bool) -> None:
+        """End the waits for a replica: ours for its pieces, and its own. A `record` stops its next save."""
+        replicas = self.joined("fence")
+        is_other = replica in replicas.members and replica != replicas.replica
+        if is_other:
+            self._agent.abandon(f"replica {replica} was fenced")
+        if record:
+            replicas.record_fence(replica)
+        if is_other:
+            replicas.notify_fenced(replica)
+
+    def obey(self, is_fenced: Callable[[], bool]) -> None:
+        """For a group that keeps its own record of fences: ask it before each save."""
+        self.replicas = replace(self.joined("obey"), is_fenced=is_fenced)
+
+    def _end_job(self, reason: str) -> None:
+        self._agent.end_job(reason)
+        self.job = None
+
+    def _write(self, claim: Claim) -> None:
+        self._root.claim(claim)
+        if self.place.rank == 0:
+            self._root.make_groups(claim.run)
+            if (
+                claim.epoch == 1
+                and (found := probe(self._root.store)).writable
+                and not found.exclusive_create
+            ):
+                warn(str(found.error))
+        self.written_claim = claim
