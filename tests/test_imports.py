@@ -1,6 +1,7 @@
 """Imports point one way, as docs/internals/architecture.md says."""
 
 import ast
+import re
 from pathlib import Path
 
 import mithril_ckpt
@@ -54,3 +55,13 @@ def test_only_the_commands_import_more_of_the_agent_than_its_rules():
         if name.startswith("agent") and not name.startswith("agent.rules")
     ]
     assert inside == []
+
+
+def test_only_the_commands_import_typer_or_rich():
+    barred = [
+        f"{path.relative_to(PACKAGE)} imports {library}"
+        for path in PACKAGE.rglob("*.py")
+        for library in re.findall(r"(?m)^\s*(?:from|import) (typer|rich)\b", path.read_text())
+        if path.parent.name != "cli"
+    ]
+    assert barred == []

@@ -1,1 +1,1 @@
-"""An operator's numbers: goodput, work at risk, and checks of a machine."""
+"""What the `mithril` commands do, apart from arguments and printing. No typer and no rich."""

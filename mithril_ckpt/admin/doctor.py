@@ -3,26 +3,19 @@
 import os
 import resource
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from rich.filesize import decimal
-
+from mithril_ckpt.admin.wording import size
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.options import log_interval_s
 from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.tiers import shared_memory
-from mithril_ckpt.wire.local_agents import (
-    agents,
-    linger_s,
-    metrics_address,
-    socket_folder,
-    trainers_start_agents,
-)
+from mithril_ckpt.wire import local_agents
 
 Verdict = Literal["ok", "warning", "problem"]
 _SMALLEST_SLOT_BYTES = 2 << 20
@@ -38,12 +31,7 @@ class Finding:
 
 
 def check_machine() -> list[Finding]:
-    checks: dict[str, Callable[[], Iterator[Finding]]] = {
-        "copy paths": _copy_paths,
-        "memory": _memory,
-        "agents": _agents,
-        "settings": _settings,
-    }
+    checks = {"copy paths": _copy_paths, "memory": _memory, "agents": _agents, "settings": _settings}
     found: list[Finding] = []
     for name, check in checks.items():
         try:
@@ -68,12 +56,10 @@ def check_storage(name: str, where: str, options: Mapping[str, Any] | None = Non
     if not result.writable:
         return [Finding(name, "problem", str(result.error))]
     found = [Finding(name, "ok", f"{store.url} is writable")]
-    if name == "root":
-        check = "root: exclusive create"
-        if result.exclusive_create:
-            found.append(Finding(check, "ok", "honoured, so a stale job is fenced"))
-        else:
-            found.append(Finding(check, "problem", str(result.error)))
+    if name == "root" and result.exclusive_create:
+        found.append(Finding("root: exclusive create", "ok", "honoured, so a stale job is fenced"))
+    elif name == "root":
+        found.append(Finding("root: exclusive create", "problem", str(result.error)))
     if result.direct_io:
         found.append(Finding(f"{name}: direct I/O", "ok", "in use"))
     elif is_folder:
@@ -102,27 +88,27 @@ def judge_copy_paths(paths: Mapping[str, str]) -> Iterator[Finding]:
 
 def _memory() -> Iterator[Finding]:
     available, limit = min(shared_memory.allowances())
-    yield Finding("memory", "ok", f"{decimal(available)} free for slots, as {limit} allows")
+    yield Finding("memory", "ok", f"{size(available)} free for slots, as {limit} allows")
     for name, kind in (("-v", resource.RLIMIT_AS), ("-f", resource.RLIMIT_FSIZE)):
         if (nbytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            yield Finding(f"ulimit {name}", "warning", f"{decimal(nbytes)}; a slot must fit in that")
+            yield Finding(f"ulimit {name}", "warning", f"{size(nbytes)}; a slot must fit in that")
     shared_memory.Region.allocate(_SMALLEST_SLOT_BYTES).close()
     yield Finding("shared memory", "ok", "a slot can be allocated")
 
 
 def _agents() -> Iterator[Finding]:
-    folder = socket_folder()
+    folder = local_agents.socket_folder()
     if not os.access(folder, os.W_OK | os.X_OK):
         yield Finding("agents", "problem", f"{folder} is not writable. Set MITHRIL_SOCKET_DIR.")
         return
-    running = agents()
-    held = f", holding {decimal(sum(agent.held_bytes for agent in running))}" if running else ""
+    running = local_agents.agents()
+    held = f", holding {size(sum(agent.held_bytes for agent in running))}" if running else ""
     yield Finding("agents", "ok", f"{len(running)} running{held}; sockets in {folder}")
 
 
 def _settings() -> Iterator[Finding]:
-    address, interval_s = metrics_address(), log_interval_s()
+    address, interval_s = local_agents.metrics_address(), log_interval_s()
     log = f"event log every {interval_s:g} s" if interval_s else "no event log"
     metrics = f"metrics on {address[0]} port {address[1]}" if address else "no metrics"
-    starts = "" if trainers_start_agents() else "; trainers wait for `mithril agent`"
-    yield Finding("settings", "ok", f"agents linger {linger_s():g} s; {log}; {metrics}{starts}")
+    starts = "" if local_agents.trainers_start_agents() else "; trainers wait for `mithril agent`"
+    yield Finding("settings", "ok", f"agents linger {local_agents.linger_s():g} s; {log}; {metrics}{starts}")

@@ -1,8 +1,6 @@
 """All that this machine can see of a run: the root's event log, and what its own agents say. Reads only."""
 
 import time
-from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
@@ -20,10 +18,13 @@ _AGENT_PATIENCE_S = 5.0
 class Evidence:
     now_s: float
     pages: list[Page]
-    agents: dict[str, AgentEvents]
-    """By node."""
-    gaps: list[str]
-    """What could not be seen, in words."""
+    agents: dict[str, AgentEvents]  # By node.
+    gaps: list[str]  # What could not be seen, in words.
+
+    @property
+    def epoch(self) -> int:
+        """The last that has a page."""
+        return max((page.epoch for page in self.pages), default=0)
 
 
 def ask_agents(url: str) -> dict[str, AgentEvents]:
@@ -54,10 +55,10 @@ def gather(root: Root, *, last_epochs: int | None = None) -> Evidence:
             gaps.append(f"{error}. Its time is left out or counted as a restart.")
             return None
 
-    with ThreadPoolExecutor(root.lanes) as pool:
-        stored = [page for page in pool.map(read, names) if page]
+    stored = filter(None, root.at_once(read, names))
     fresh = [page for found in live.values() for page in found.pages if page.epoch in wanted]
-    pages = _newest_versions(page for page in (*stored, *fresh) if page.run == run)
+    versions = sorted((page for page in (*stored, *fresh) if page.run == run), key=lambda page: page.seen_s)
+    pages = list({page.token: page for page in versions}.values())  # The newest version of each.
     unlogged = sorted(wanted - {page.epoch for page in pages})
     claims = zip(unlogged, root.at_once(root.claim_of, unlogged), strict=True)
     if missing := [epoch for epoch, claim in claims if not (claim and claim.by_command)]:
@@ -67,7 +68,3 @@ def gather(root: Root, *, last_epochs: int | None = None) -> Evidence:
             "was failing, or the node was lost within a second."
         )
     return Evidence(time.time(), pages, {n: found for n, found in live.items() if found.run == run}, gaps)
-
-
-def _newest_versions(pages: Iterable[Page]) -> list[Page]:
-    return list({page.token: page for page in sorted(pages, key=lambda page: page.seen_s)}.values())

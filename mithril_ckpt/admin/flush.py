@@ -1,10 +1,20 @@
-"""`mithril pin` and `flush`. Neither claims an epoch, so neither fences a live run."""
+"""Copies a step to the root from this machine's tiers, for `mithril flush` and `mithril pin`.
+
+Neither claims an epoch, so neither fences a live run. A machine may hold only its own ranks' pieces of a
+step, which is then partial here.
+
+    Asked for     Within reach               flush
+    any step      all of it                  copies what the root lacks, and commits
+    a number      a part                     copies that part; the machine that comes last commits
+    the newest    a whole step and parts     takes the whole one, and names the newer partial steps
+    the newest    only parts                 fails: each machine might pick another step
+"""
 
 from collections.abc import Callable
 from contextlib import closing, suppress
 
 from mithril_ckpt.admin.sources import node_tiers
-from mithril_ckpt.convert.open_step import with_snapshot
+from mithril_ckpt.convert.open_step import Advance, with_snapshot
 from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, name_ranks
 from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
@@ -13,15 +23,14 @@ from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.tier import ReadableTier
 
-Advance = Callable[[int, int], None]
-Held = dict[SnapshotId, dict[Receipt, list[ReadableTier]]]
+_Pieces = dict[Receipt, list[ReadableTier]]
 
 
 def pin_step(
     sources: Sources, step: int | str | None, epoch: int | None, name: str, advance: Advance
 ) -> SnapshotId:
     def pin_it(catalog: Catalog, snapshot: SnapshotId) -> SnapshotId:
-        pinning.pin(catalog, snapshot, name, progress=_progress(catalog, snapshot, advance))
+        pinning.pin(catalog, snapshot, name, progress=copy_progress(catalog, snapshot, advance))
         return snapshot
 
     return with_snapshot(sources, step, epoch, pin_it)
@@ -30,6 +39,7 @@ def pin_step(
 def flush_step(
     sources: Sources, wanted: int | str | None, epoch: int | None, advance: Advance
 ) -> tuple[SnapshotId, bool, list[int]]:
+    """The step, whether anything had to be copied, and the newer steps that are partial here."""
     survey = Catalog.survey(sources)
     held = _held(survey)
     partial = [s for s in sorted(held) if epoch in (None, s.epoch) and not survey.tiers(s)]
@@ -38,40 +48,37 @@ def flush_step(
     matching = [s for s in (*held, *survey.snapshots()) if s.step == wanted and epoch in (None, s.epoch)]
 
     def flush_it(catalog: Catalog, snapshot: SnapshotId) -> tuple[SnapshotId, bool]:
-        pinning.flush(catalog, snapshot, progress=_progress(catalog, snapshot, advance))
+        pinning.flush(catalog, snapshot, progress=copy_progress(catalog, snapshot, advance))
         return snapshot, snapshot not in catalog.committed
 
     if matching and max(matching) in partial:
-        snapshot, copied = max(matching), True
-        _flush_share(survey, held[snapshot], advance)
-    elif partial and wanted is None and not survey.steps(survey.restorable()):
-        raise StepNotFound(f"no step is whole within reach. {hint(partial[-1].step)}")
-    else:
-        snapshot, copied = with_snapshot(sources, wanted, epoch, flush_it)
-    newer = sorted({s.step for s in partial if s > snapshot}) if wanted is None else []
-    return snapshot, copied, newer
+        _flush_share(survey, held[max(matching)], advance)
+        return max(matching), True, []
+    if partial and wanted is None and not survey.steps(survey.restorable()):
+        raise StepNotFound(f"no step is whole within reach. {partial_hint(partial[-1].step)}")
+    snapshot, copied = with_snapshot(sources, wanted, epoch, flush_it)
+    return snapshot, copied, sorted({s.step for s in partial if s > snapshot and wanted is None})
 
 
-def hint(step: int) -> str:
+def partial_hint(step: int) -> str:
     return f"This machine has part of step {step}: run flush --step {step} on every node."
 
 
-def _progress(catalog: Catalog, snapshot: SnapshotId, advance: Advance) -> Callable[[int], None]:
+def copy_progress(catalog: Catalog, snapshot: SnapshotId, advance: Advance) -> Callable[[int], None]:
     total_bytes = sum(receipt.geometry.image_bytes for receipt in catalog.choose(snapshot).receipts)
     return lambda nbytes: advance(nbytes, total_bytes)
 
 
-def _held(catalog: Catalog) -> Held:
-    held: Held = {}
+def _held(catalog: Catalog) -> dict[SnapshotId, _Pieces]:
+    held: dict[SnapshotId, _Pieces] = {}
     for _, tier in node_tiers(catalog.sources, catalog.run or ""):
-        # The survey has warned of a tier that fails.
-        with suppress(CheckpointError):
+        with suppress(CheckpointError):  # The survey has warned of a tier that fails.
             for receipt in tier.holdings(catalog.run or "").receipts:
                 held.setdefault(receipt.snapshot, {}).setdefault(receipt, []).append(tier)
     return held
 
 
-def _flush_share(catalog: Catalog, pieces: dict[Receipt, list[ReadableTier]], advance: Advance) -> None:
+def _flush_share(catalog: Catalog, pieces: _Pieces, advance: Advance) -> None:
     """Upload this machine's pieces. Whichever machine is last finds the step whole, and commits it."""
     root, first = catalog.root, next(iter(pieces))
     total_bytes = sum(receipt.geometry.image_bytes for receipt in pieces)

@@ -1,4 +1,23 @@
-"""`mithril gc`. It cannot see writers on other machines, so each rule here must hold beside one."""
+"""Decides what `mithril gc` may delete from a root, and deletes it.
+
+A job on another machine may be writing there. gc cannot see that job and takes no lock, so each rule must
+hold beside one. It touches only files that the engine names, and judges a step by the first row that fits:
+
+    The step                                                        Verdict
+    is committed, and within --keep (without --keep, all are)       stays
+    is pinned, or the newest epoch resumed from it and has no step  spared
+    is committed                                                    expired
+    is in the memory of an agent on this machine                    spared: it may be on its way
+    is newer than every committed step                              spared: it may yet be completed
+    can be restored without a commit record, and is within --keep   spared
+    is any other                                                    unfinished
+
+A temporary file goes unless it lies in an uncommitted or expired step, whose verdict it shares.
+
+An unfinished step looks just like a slow upload: after a crash, agents store their newest step first and
+older ones after it. So gc looks twice, a grace period apart, and deletes only what stood still. A pin or a
+resume that comes later still is caught by `Root.retire`, which looks for both before it deletes.
+"""
 
 import time
 from collections import defaultdict
@@ -11,16 +30,23 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.storage.store import final_name, is_temporary
-from mithril_ckpt.tiers.root import Root
 
 
 @dataclass
 class Garbage:
+    """The verdicts of one look at a root."""
+
     expired: list[SnapshotId] = field(default_factory=list)
     unfinished: list[SnapshotId] = field(default_factory=list)
     temporary: list[str] = field(default_factory=list)
     spared: dict[SnapshotId, str] = field(default_factory=dict)  # With the reason.
     files: dict[SnapshotId, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def spare(self, snapshot: SnapshotId, reason: str) -> None:
+        for doomed in (self.expired, self.unfinished):
+            if snapshot in doomed:
+                doomed.remove(snapshot)
+                self.spared[snapshot] = reason
 
 
 def collect(
@@ -28,11 +54,15 @@ def collect(
 ) -> Garbage:
     catalog = Catalog.survey(sources)
     garbage = _find(catalog, keep, keep_every)
+    if delete and (garbage.unfinished or garbage.temporary):
+        time.sleep(grace_s)
+        catalog = Catalog.survey(sources)
+        before, garbage = garbage, _find(catalog, keep, keep_every)
+        for snapshot in list(garbage.unfinished):
+            if snapshot not in before.unfinished or before.files[snapshot] != garbage.files[snapshot]:
+                garbage.spare(snapshot, "it is being written")
+        garbage.temporary = sorted(set(garbage.temporary) & set(before.temporary))
     if delete:
-        if garbage.unfinished or garbage.temporary:
-            time.sleep(grace_s)
-            catalog = Catalog.survey(sources)
-            garbage = _unchanged(garbage, _find(catalog, keep, keep_every))
         _delete(catalog, garbage)
     return garbage
 
@@ -40,7 +70,7 @@ def collect(
 def _find(catalog: Catalog, keep: int | None, keep_every: int | None) -> Garbage:
     root, garbage = catalog.root, Garbage()
     temporary = []
-    for key in _engine_keys(root, ""):
+    for key in filter(_is_ours, root.store.walk("")):
         group, _, rest = key.partition("/")
         snapshot = paths.parse_snapshot(rest.partition("/")[0]) if group == paths.SNAPSHOTS else None
         if snapshot:
@@ -50,12 +80,11 @@ def _find(catalog: Catalog, keep: int | None, keep_every: int | None) -> Garbage
     # After the files: a step that was committed meanwhile must not be taken for an unfinished one.
     committed = set(root.committed())
     expired = set(root.expired(keep, keep_every, catalog.highest_epoch, is_final=lambda _: True))
+    kept = committed - expired
     if expired:
-        _check_survivors(catalog, committed - expired)
+        _check_survivors(catalog, kept)
     in_use, newest = _in_use(catalog, committed), max(committed, default=None)
-    for snapshot in sorted({*garbage.files, *committed}):
-        if snapshot in committed and snapshot not in expired:
-            continue
+    for snapshot in sorted({*garbage.files, *committed} - kept):
         if snapshot in in_use:
             garbage.spared[snapshot] = in_use[snapshot]
         elif snapshot in committed:
@@ -71,26 +100,22 @@ def _find(catalog: Catalog, keep: int | None, keep_every: int | None) -> Garbage
     return garbage
 
 
-def _engine_keys(root: Root, folder: str) -> list[str]:
-    """The root's keys that the engine wrote or was writing. Anything else there is somebody's own."""
-
-    def is_ours(key: str) -> bool:
-        match final_name(key).split("/"):
-            case [paths.NODE]:
-                return True
-            case [group, paths.NODE]:
-                return group in paths.GROUPS
-            case [paths.EPOCHS, name, paths.NODE]:
-                return paths.parse_epoch(name) is not None
-            case [paths.COMMITS, name, paths.NODE]:
-                return paths.parse_snapshot(name) is not None
-            case [paths.PINS, name, paths.NODE]:
-                return paths.parse_pin(name) is not None
-            case [paths.SNAPSHOTS, name, *rest]:
-                return paths.parse_snapshot(name) is not None and paths.written_by_engine("/".join(rest))
-        return False
-
-    return list(filter(is_ours, root.store.walk(folder)))
+def _is_ours(key: str) -> bool:
+    """Whether the engine wrote the key, or was writing it. Anything else in a root is somebody's own."""
+    match final_name(key).split("/"):
+        case [paths.NODE]:
+            return True
+        case [group, paths.NODE]:
+            return group in paths.GROUPS
+        case [paths.EPOCHS, name, paths.NODE]:
+            return paths.parse_epoch(name) is not None
+        case [paths.COMMITS, name, paths.NODE]:
+            return paths.parse_snapshot(name) is not None
+        case [paths.PINS, name, paths.NODE]:
+            return paths.parse_pin(name) is not None
+        case [paths.SNAPSHOTS, name, *rest]:
+            return paths.parse_snapshot(name) is not None and paths.written_by_engine("/".join(rest))
+    return False
 
 
 def _in_use(catalog: Catalog, committed: set[SnapshotId]) -> dict[SnapshotId, str]:
@@ -120,24 +145,13 @@ def _check_survivors(catalog: Catalog, survivors: set[SnapshotId]) -> None:
                 ) from None
 
 
-def _unchanged(before: Garbage, now: Garbage) -> Garbage:
-    """After a crash, agents store their newest step first, so an older one may still be growing."""
-    for snapshot in list(now.unfinished):
-        if snapshot not in before.unfinished or before.files[snapshot] != now.files[snapshot]:
-            now.unfinished.remove(snapshot)
-            now.spared[snapshot] = "it is being written"
-    now.temporary = sorted(set(now.temporary) & set(before.temporary))
-    return now
-
-
 def _delete(catalog: Catalog, garbage: Garbage) -> None:
     root = catalog.root
     root.store.delete(garbage.temporary)  # Safe in any case: a live writer starts that file again.
     for snapshot in list(garbage.unfinished):
-        files = _engine_keys(root, paths.snapshot_folder(snapshot))
+        files = filter(_is_ours, root.store.walk(paths.snapshot_folder(snapshot)))
         if snapshot in root.committed() or not set(files) <= set(garbage.files[snapshot]):
-            garbage.unfinished.remove(snapshot)
-            garbage.spared[snapshot] = "it is being written"
+            garbage.spare(snapshot, "it is being written")
         else:
             root.retire([snapshot], epoch=catalog.highest_epoch)
     root.retire(garbage.expired, epoch=catalog.highest_epoch)
@@ -145,7 +159,4 @@ def _delete(catalog: Catalog, garbage: Garbage) -> None:
     needed = dict.fromkeys(root.resumed_after(catalog.highest_epoch), "the run has just resumed from it")
     needed |= {snapshot: f"it is pinned as {name}" for name, snapshot in root.pins().items()}
     for snapshot, reason in needed.items():
-        for doomed in (garbage.expired, garbage.unfinished):
-            if snapshot in doomed:
-                doomed.remove(snapshot)
-                garbage.spared[snapshot] = reason
+        garbage.spare(snapshot, reason)

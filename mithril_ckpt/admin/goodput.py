@@ -1,7 +1,20 @@
 """From the event log's pages to where every second of a run went. Pure.
 
-An epoch is one attempt at training. Its time up to the save of the step that a later epoch resumed from
-was useful, and the rest had to be replayed. Between two marks, steps are taken to be evenly spaced.
+An epoch is one attempt at training, and a mark is the time of one of its saves. Between two marks, steps
+are taken to be evenly spaced. `account` finds when and why each attempt ended, follows the resumes back from
+the last attempt to learn which steps were kept, and then cuts the run's time into spans:
+
+    Kind              From                                   To
+    training          the end of a restore                   the save that the run went on from
+    replay            that save                              the attempt's end
+    replica_recovery  a replica's fault                      the group's next step
+    restart           an attempt's end                       the next restore
+    paused            the same, if it ended with `close`     the next restore
+    restore           the call of `restore`                  its return
+
+Stalls for saving and the share of absent replicas are spread thinly over those spans, so they have none of
+their own: they are deducted from the totals. An attempt whose pages record no ending is still running if it
+is the last and a page is fresh. Otherwise its node was lost.
 """
 
 import math
@@ -9,13 +22,14 @@ from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import Literal
+from itertools import pairwise, zip_longest
+from operator import attrgetter
+from typing import Literal, get_args
 
 from mithril_ckpt.format.events import Ending, Mark, Page, Recovery, ReplicaFault, Start
 
 Kind = Literal["training", "replay", "restore", "restart", "replica_recovery", "paused"]
-KINDS: tuple[Kind, ...] = ("training", "replay", "restore", "restart", "replica_recovery", "paused")
+KINDS: tuple[Kind, ...] = get_args(Kind)
 DEDUCTIONS = ("stalls", "absent_replicas")
 _PLANNED = ("closed", "rollback")
 _MISSED_WRITES = 3
@@ -23,6 +37,7 @@ _CLOCK_SLACK_S = 5.0
 # SIGTERM to an agent explains an ending if it came this long before (a grace period) or after (the same
 # stroke). One that came later is only the scheduler clearing up after a crash.
 _SIGTERM_WINDOWS_S = {"kill": (120.0, 0.2), "node loss": (120.0, 0.2), "exception": (5.0, 0.0)}
+_time_of = attrgetter("at_s")
 
 
 @dataclass(frozen=True)
@@ -38,38 +53,34 @@ class Interruption:
     cause: str
     detail: str
     epoch: int
-    step: int | None
-    """The last one known to have been saved before it."""
-    resumed_step: int | None
-    """Where training went on from. None after a replica's fault, or if it has not gone on."""
-    lost_s: float
-    """Replay, restart and restore; or the time that the other replicas stood still."""
+    step: int | None  # The last one known to have been saved before it.
+    resumed_step: int | None  # None after a replica's fault, or if training has not gone on.
+    lost_s: float  # Replay, restart and restore; or the time that the other replicas stood still.
 
 
 @dataclass(frozen=True)
-class Account:
+class GoodputAccount:
     start_s: float
     end_s: float
     running: bool
-    interrupted: bool
-    """The last of the interruptions ended the last epoch."""
-    seconds: dict[str, float]
-    """By kind, and the deductions, which are taken out of the kinds. They add up to the whole."""
-    replayed_steps: int
-    """Up to each epoch's last save. How many came after that is not known, only their time."""
+    interrupted: bool  # The last of the interruptions ended the last epoch.
+    seconds: dict[str, float]  # By kind and by deduction. They add up to the whole.
+    replayed_steps: int  # Up to each epoch's last save. Of those after it, only the time is known.
     interruptions: list[Interruption]
     spans: list[Span]
-    curves: list[list[tuple[float, int]]]
-    """For each epoch, (time, step) in order."""
+    curves: list[list[tuple[float, int]]]  # For each epoch, (time, step) in order.
 
     @property
     def wall_s(self) -> float:
         """The time between a clean close and the next start is nobody's loss."""
         return self.end_s - self.start_s - self.seconds["paused"]
 
+    def share(self, name: str) -> float | None:
+        return self.seconds[name] / self.wall_s if self.wall_s > 0 and name != "paused" else None
+
     @property
     def goodput(self) -> float | None:
-        return self.seconds["training"] / self.wall_s if self.wall_s > 0 else None
+        return self.share("training")
 
     @property
     def mtbi_s(self) -> float | None:
@@ -78,6 +89,8 @@ class Account:
 
 @dataclass
 class _Attempt:
+    """One epoch. The `_find_*` functions fill in the fields that have defaults."""
+
     epoch: int
     start: Start
     marks: list[Mark]
@@ -97,20 +110,14 @@ class _Attempt:
         return self.start.resumed_from.step if self.start.resumed_from else 0
 
 
-def is_silent(page: Page, now_s: float) -> bool:
-    """Whether a page with no ending has missed so many writes that its node must be gone."""
-    return now_s - page.seen_s > _MISSED_WRITES * page.interval_s + _CLOCK_SLACK_S
-
-
-def account(pages: Iterable[Page], now_s: float) -> Account | None:
+def account(pages: Iterable[Page], now_s: float) -> GoodputAccount | None:
     """None if there are no pages."""
     attempts = _attempts(pages)
     if not attempts:
         return None
-    followers: list[_Attempt | None] = [*attempts[1:], None]
     step_s = _typical_step_s(attempts)
     start_s = clock_s = attempts[0].start.at_s - attempts[0].start.restore_s
-    for attempt, follower in zip(attempts, followers, strict=True):
+    for attempt, follower in zip_longest(attempts, attempts[1:]):
         attempt.start_s = max(clock_s, attempt.start.at_s)
         _find_end(attempt, follower, now_s, step_s)
         _find_pauses(attempt)
@@ -121,8 +128,8 @@ def account(pages: Iterable[Page], now_s: float) -> Account | None:
     seconds = dict.fromkeys((*KINDS, *DEDUCTIONS), 0.0) | {"restore": attempts[0].start_s - start_s}
     interruptions: list[Interruption] = []
     replayed_steps = 0
-    for attempt, follower in zip(attempts, followers, strict=True):
-        own, stalls = _divide(attempt, is_last=follower is None)
+    for attempt, follower in zip_longest(attempts, attempts[1:]):
+        own, stalls = _cut_into_spans(attempt, is_last=follower is None)
         own += _between(attempt, follower) if follower else []
         spent = {kind: sum(s.end_s - s.start_s for s in own if s.kind == kind) for kind in KINDS}
         for kind in KINDS:
@@ -138,7 +145,7 @@ def account(pages: Iterable[Page], now_s: float) -> Account | None:
         interruptions += _interruptions(attempt, follower, lost_s)
         if attempt.marks:
             replayed_steps += int(max(0, attempt.marks[-1].step - max(attempt.kept_step, attempt.base_step)))
-    return Account(
+    return GoodputAccount(
         start_s,
         clock_s,
         attempts[-1].cause is None,
@@ -161,7 +168,7 @@ def _attempts(pages: Iterable[Page]) -> list[_Attempt]:
             epoch,
             min(own, key=lambda page: (not page.marks, page.start.at_s)).start,
             sorted((mark for page in own for mark in page.marks), key=lambda mark: (mark.step, mark.at_s)),
-            sorted({fault for page in own for fault in page.faults}, key=lambda fault: fault.at_s),
+            sorted({fault for page in own for fault in page.faults}, key=_time_of),
             sorted((each for page in own for each in page.recoveries), key=_time_of),
             own,
         )
@@ -183,8 +190,9 @@ def _find_end(attempt: _Attempt, follower: _Attempt | None, now_s: float, step_s
     # A trainer that went while others worked on was one replica of a group. Marks are rounded.
     endings = [page.ending for page in pages if page.ending and page.ending.at_s >= worked_s - 1e-3]
     endings = [e for e in endings if e.cause in _PLANNED] or [e for e in endings if e.at_s >= seen_s - 1e-3]
-    ending = min(endings, key=lambda ending: ending.at_s, default=None)
-    if ending is None and follower is None and any(not is_silent(page, now_s) for page in unended):
+    ending = min(endings, key=_time_of, default=None)
+    is_fresh = any(now_s - p.seen_s <= _MISSED_WRITES * p.interval_s + _CLOCK_SLACK_S for p in unended)
+    if ending is None and follower is None and is_fresh:
         attempt.end_s = max(attempt.start_s, seen_s)
     else:
         last = max(pages, key=lambda page: page.seen_s)
@@ -196,20 +204,19 @@ def _find_end(attempt: _Attempt, follower: _Attempt | None, now_s: float, step_s
             if page.terminated_s and -before_s <= page.terminated_s - ending.at_s <= after_s:
                 attempt.cause, attempt.detail = "preemption", f"SIGTERM on node {page.node}"
         if follower and not endings:
-            _fill_in(attempt, follower, step_s, last.interval_s)
+            _extend_to_resumed_step(attempt, follower, step_s, last.interval_s)
     if follower and attempt.end_s > (limit_s := follower.start.at_s):
         if attempt.end_s > limit_s + _CLOCK_SLACK_S or attempt.detail.startswith("Fenced"):
             attempt.cause, attempt.detail = "takeover", f"epoch {follower.epoch} began while it ran"
         attempt.end_s, attempt.closing_s = max(attempt.start_s, limit_s), 0.0
         attempt.marks = [mark for mark in attempt.marks if mark.at_s <= limit_s]
-    clock_s, marks = attempt.start_s, []
-    for mark in attempt.marks:  # Clocks can step back, and differ between nodes.
+    clock_s = attempt.start_s
+    for index, mark in enumerate(attempt.marks):  # Clocks can step back, and differ between nodes.
         clock_s = min(max(clock_s, mark.at_s), attempt.end_s)
-        marks.append(Mark(mark.step, clock_s, mark.stalled_s))
-    attempt.marks = marks
+        attempt.marks[index] = Mark(mark.step, clock_s, mark.stalled_s)
 
 
-def _fill_in(attempt: _Attempt, follower: _Attempt, step_s: float, interval_s: float) -> None:
+def _extend_to_resumed_step(attempt: _Attempt, follower: _Attempt, step_s: float, interval_s: float) -> None:
     """A lost node's last marks went with it, but the next page says how far it had come.
 
     An epoch in between may have left a step and no page. Its few steps are credited here too.
@@ -224,13 +231,12 @@ def _fill_in(attempt: _Attempt, follower: _Attempt, step_s: float, interval_s: f
 
 
 def _find_pauses(attempt: _Attempt) -> None:
-    times_s = [mark.at_s for mark in attempt.marks]
     for fault in attempt.faults:
         index = bisect_left(attempt.recoveries, fault.at_s, key=_time_of)
-        later_steps = {mark.step for mark in attempt.marks[bisect_left(times_s, fault.at_s) :][:8]}
+        later = attempt.marks[bisect_left(attempt.marks, fault.at_s, key=_time_of) :][:8]
         if index < len(attempt.recoveries):
             attempt.pauses.append((fault, min(attempt.recoveries[index].at_s, attempt.end_s)))
-        elif len(later_steps) > 2:  # They went on, and the record of that was lost.
+        elif len({mark.step for mark in later}) > 2:  # They went on, and the record of that was lost.
             attempt.pauses.append((fault, fault.at_s))
         elif attempt.cause in (None, "closed") or attempt.detail.startswith("GroupStopped"):
             attempt.pauses.append((fault, attempt.end_s))
@@ -238,7 +244,7 @@ def _find_pauses(attempt: _Attempt) -> None:
 
 
 def _find_kept(attempts: Sequence[_Attempt]) -> None:
-    """Follow the line back from the last epoch. An epoch that it passes over was all lost."""
+    """Follow the resumes back from the last epoch. An epoch that they pass over was all lost."""
     parent = attempts[-1].start.resumed_from
     for attempt in reversed(attempts[:-1]):
         if parent is None or attempt.epoch > parent.epoch:
@@ -247,9 +253,9 @@ def _find_kept(attempts: Sequence[_Attempt]) -> None:
             attempt.kept_step, parent = parent.step, attempt.start.resumed_from
 
 
-def _divide(attempt: _Attempt, *, is_last: bool) -> tuple[list[Span], dict[str, float]]:
+def _cut_into_spans(attempt: _Attempt, *, is_last: bool) -> tuple[list[Span], dict[str, float]]:
     """An epoch's spans, and the stalls that fell in each kind."""
-    pauses = _united((max(fault.at_s, attempt.start_s), end_s) for fault, end_s in attempt.pauses)
+    pauses = _merge_overlapping((max(fault.at_s, attempt.start_s), end_s) for fault, end_s in attempt.pauses)
     starts_s = [start_s for start_s, _ in pauses]
 
     def is_paused(at_s: float) -> bool:
@@ -267,10 +273,8 @@ def _divide(attempt: _Attempt, *, is_last: bool) -> tuple[list[Span], dict[str, 
             cut_s = before.at_s + share * (mark.at_s - before.at_s)
             kept_stalls_s += share * stalled_s
     stalls_s += attempt.closing_s
-    all_kept = attempt.cause == "closed" and all(
-        mark.step <= attempt.kept_step for mark in attempt.marks[-1:]
-    )
-    if all_kept or (is_last and attempt.cause in (None, *_PLANNED)):
+    last_is_kept = not attempt.marks or attempt.marks[-1].step <= attempt.kept_step
+    if (attempt.cause == "closed" and last_is_kept) or (is_last and attempt.cause in (None, *_PLANNED)):
         cut_s, kept_stalls_s = attempt.end_s, stalls_s
 
     edges = sorted({attempt.start_s, cut_s, attempt.end_s, *(edge for pause in pauses for edge in pause)})
@@ -293,11 +297,7 @@ def _absent_share(attempt: _Attempt, spans: Sequence[Span]) -> float:
     return absent_s / training_s if training_s else 0.0
 
 
-def _time_of(event: Mark | Recovery) -> float:
-    return event.at_s
-
-
-def _united(intervals: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
+def _merge_overlapping(intervals: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:
     united: list[tuple[float, float]] = []
     for start_s, end_s in sorted(intervals):
         if united and start_s <= united[-1][1]:
@@ -316,10 +316,8 @@ def _between(attempt: _Attempt, follower: _Attempt) -> list[Span]:
 
 
 def _interruptions(attempt: _Attempt, follower: _Attempt | None, lost_s: float) -> list[Interruption]:
-    times_s = [mark.at_s for mark in attempt.marks]
-
     def step_at(at_s: float) -> int | None:
-        index = bisect_left(times_s, math.nextafter(at_s, math.inf))
+        index = bisect_right(attempt.marks, at_s, key=_time_of)
         return attempt.marks[index - 1].step if index else None
 
     found, counted_s = [], attempt.start_s
@@ -329,9 +327,8 @@ def _interruptions(attempt: _Attempt, follower: _Attempt | None, lost_s: float) 
         detail = f"replica {fault.replica}: {fault.detail}"
         step = step_at(end_s)  # The survivors save the last committed step before they go on.
         found.append(Interruption(fault.at_s, "fenced replica", detail, attempt.epoch, step, None, paused_s))
-    if attempt.cause in (None, *_PLANNED):
+    if attempt.cause is None or attempt.cause in _PLANNED:
         return found
-    assert attempt.cause
     at_s, cause, detail = attempt.end_s, attempt.cause, attempt.detail
     if found and detail.startswith("GroupStopped") and attempt.pauses[-1][1] == attempt.end_s:
         last = found.pop()

@@ -1,7 +1,6 @@
 """What `mithril ls` and `mithril inspect` show, as plain data. No torch."""
 
 from collections import defaultdict
-from concurrent.futures import ThreadPoolExecutor
 from math import prod
 from typing import Any
 
@@ -22,7 +21,7 @@ def identity(snapshot: SnapshotId) -> dict[str, int]:
 
 
 def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
-    pins, line = _pins(catalog.root), set(catalog.restorable())
+    pins, restorable = _pins(catalog.root), set(catalog.restorable())
     snapshots = {*catalog.snapshots(), *pins}
     if show_all and catalog.run:
         snapshots.update(catalog.root.started())
@@ -32,7 +31,7 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
     def describe(snapshot: SnapshotId) -> dict[str, Any]:
         try:
             receipts = catalog.choose(snapshot).receipts
-            status = "ok" if snapshot in line else "superseded"
+            status = "ok" if snapshot in restorable else "superseded"
         except Damaged:
             # Retention may have deleted it since the survey.
             lost = snapshot in catalog.committed and snapshot in catalog.root.committed()
@@ -46,8 +45,7 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
             "pins": pins.get(snapshot, []),
         }
 
-    with ThreadPoolExecutor(catalog.root.lanes) as pool:
-        described = list(pool.map(describe, sorted(snapshots)))
+    described = catalog.root.at_once(describe, sorted(snapshots))
     return [step for step in described if show_all or step["status"] != "partial" or step["pins"]]
 
 
@@ -66,24 +64,18 @@ def _pins(root: Root) -> dict[SnapshotId, list[str]]:
 def describe_step(opened: OpenStep, key: str | None) -> dict[str, Any]:
     prefix = () if key is None else opened.resolve(key)
     contents = Contents(opened.saved, prefix)
-    chosen, split = (
-        [tensor for tensor in opened.tensors if is_under(tensor.path, prefix)],
-        contents.split(),
-    )
-    tensors = [_describe(opened, tensor, is_under_any(tensor.path, split)) for tensor in chosen]
-    values = [{"name": name_of(leaf.path), **_value(leaf.node)} for leaf in contents.leaves()]
-    objects = [
-        {"name": name_of(path), "kind": tag, "class": name}
-        for path, (tag, name) in contents.classes().items()
-    ]
+    chosen = [tensor for tensor in opened.tensors if is_under(tensor.path, prefix)]
+    split, classes = contents.split(), contents.classes()
+    tensors = [_describe_tensor(opened, tensor, is_under_any(tensor.path, split)) for tensor in chosen]
+    values = [{"name": name_of(leaf.path), **_describe_value(leaf.node)} for leaf in contents.leaves()]
+    objects = [{"name": name_of(path), "kind": tag, "class": name} for path, (tag, name) in classes.items()]
     distinct = {tensor.alias_of or tensor.path: tensor for tensor in chosen}.values()
     elements, nbytes = sum(prod(t.shape) for t in distinct), sum(map(nbytes_of, distinct))
     whole = {"tiers": opened.tiers, "ranks": opened.saved.world, "elements": elements, "bytes": nbytes}
-    parts = {"tensors": tensors, "values": values, "objects": objects}
-    return {**identity(opened.snapshot), **whole, **parts}
+    return {**identity(opened.snapshot), **whole, "tensors": tensors, "values": values, "objects": objects}
 
 
-def _describe(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> dict[str, Any]:
+def _describe_tensor(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> dict[str, Any]:
     saved = opened.saved
     rank = next(rank for rank in saved.representatives if tensor.path in saved.manifest(rank).index)
     spread = saved.spread(rank, saved.stored(rank, saved.entry(rank, tensor.path)))
@@ -103,7 +95,7 @@ def _describe(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> dict[str
     }
 
 
-def _value(node: Node) -> dict[str, Any]:
+def _describe_value(node: Node) -> dict[str, Any]:
     """What JSON can hold has a `value`. Anything else has its `kind`, and a `text` if it is stored as one."""
     tag = tag_of(node)
     if not tag or tag in SEQUENCES:

@@ -59,16 +59,15 @@ def _local_dir(given: str) -> str:
 
 
 def require_run(root: Root) -> None:
-    where = root.where
+    where, cure = root.where, "Give the root that the Checkpointer was given."
     if where.startswith("/") and not os.path.isdir(where):
         fault = "is a file, not a run's folder" if os.path.exists(where) else "does not exist"
-        raise StepNotFound(f"{where} {fault}. Give the root that the Checkpointer was given.")
+        raise StepNotFound(f"{where} {fault}. {cure}")
     if not root.epochs() and not root.committed():
         names = [name for name in root.store.children("") if name not in (paths.NODE, *paths.GROUPS)]
-        holds = (
-            f"it holds {', '.join(names[:5])}{', ...' * (len(names) > 5)}" if names else "nothing is there"
-        )
-        raise StepNotFound(f"{where} is not a run: {holds}. Give the root that the Checkpointer was given.")
+        listed = ", ".join(names[:5]) + ", ..." * (len(names) > 5)
+        holds = f"it holds {listed}" if names else "nothing is there"
+        raise StepNotFound(f"{where} is not a run: {holds}. {cure}")
 
 
 def node_tiers(sources: Sources, run: str) -> list[tuple[TierName, ReadableTier]]:

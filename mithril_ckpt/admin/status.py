@@ -1,4 +1,8 @@
-"""What each tier holds now, and the work that a loss would cost."""
+"""What each tier holds now, and the work that a loss would cost.
+
+A tier's newest step comes from the best witness at hand: its own commit records if they can be listed from
+here ("storage"), else an agent on this machine ("agent"), else what the job last wrote to the root ("log").
+"""
 
 import os
 from collections.abc import Sequence
@@ -10,12 +14,13 @@ from typing import Literal
 
 from mithril_ckpt.admin.evidence import Evidence, ask_agents, gather
 from mithril_ckpt.admin.goodput import account
+from mithril_ckpt.admin.sources import require_run
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import history
 from mithril_ckpt.format.events import Mark, Page, Saved, Trouble, Vitals
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.root import Root, local_tier
-from mithril_ckpt.wire.messages import TIERS, AgentEvents
+from mithril_ckpt.wire.messages import TIERS
 
 Source = Literal["agent", "storage", "log"]
 # A node takes its own disk with it.
@@ -25,34 +30,27 @@ _EPOCHS_READ = 8
 
 @dataclass(frozen=True)
 class TierStatus:
-    step: int | None
-    """The newest that is complete there."""
+    step: int | None  # The newest that is complete there.
     epoch: int | None
-    age_s: float | None
-    """Since it was saved."""
+    age_s: float | None  # Since it was saved.
     backlog_steps: int | None
     source: Source
 
 
 @dataclass(frozen=True)
 class Risk:
-    tier: str | None
-    """Where the run would resume from. None: from its beginning."""
+    tier: str | None  # Where the run would resume from. None: from its beginning.
     step: int | None
-    steps: int
-    """Saved steps that would be lost."""
-    seconds: float | None
-    """Training that would be lost, unsaved steps included."""
+    steps: int  # Saved steps that would be lost.
+    seconds: float | None  # Training that would be lost, unsaved steps included.
 
 
 @dataclass(frozen=True)
 class RunStatus:
     root: str
-    state: str
-    """One of running, closed, interrupted and unknown."""
+    state: str  # One of running, closed, interrupted and unknown.
     detail: str
-    step: int | None
-    """The last one known to be saved."""
+    step: int | None  # The last one known to be saved.
     agents: list[str]
     tiers: dict[str, TierStatus]
     at_risk: dict[str, Risk]
@@ -87,6 +85,8 @@ def survey(root: Root, local_dirs: Sequence[str] = ()) -> RunStatus:
                 with suppress(StorageError):
                     found = [*history.lineage(local.committed(), claim_of, epochs), stored.get("local")]
                     stored["local"] = max(filter(None, found), default=None)
+    if not evidence.agents:
+        require_run(root)
     return assess(root.where, evidence, stored)
 
 
@@ -96,82 +96,70 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
     vitals, live = _freshest(evidence)
     state, detail = _state(evidence, live)
     running = state == "running"
-    source: Source = "agent" if live else "log"
+    is_current = live or running
 
-    newest: dict[str, tuple[Saved | None, Source]] = {}
+    newest: dict[str, Saved | None] = {}
+    tiers: dict[str, TierStatus] = {}
     for tier in TIERS:
-        told = vitals.newest.get(tier) if vitals else None
+        saved = vitals.newest.get(tier) if vitals else None
+        source: Source = "storage" if tier in stored else "agent" if live else "log"
         if tier in stored:
-            snapshot = stored[tier]
-            listed = Saved(snapshot, None) if snapshot else None
-            newest[tier] = told if told and told.snapshot == snapshot else listed, "storage"
-        elif vitals and tier in vitals.backlog_steps and (live or running or tier == "local"):
-            newest[tier] = told, source
-    dated = {tier: saved and _dated(saved, pages) for tier, (saved, _) in newest.items()}
+            if not (saved and saved.snapshot == stored[tier]):
+                saved = Saved(snapshot, None) if (snapshot := stored[tier]) else None
+        elif not (vitals and tier in vitals.backlog_steps and (is_current or tier == "local")):
+            continue
+        newest[tier] = saved = saved and _dated(saved, pages)
+        step, epoch = (saved.snapshot.step, saved.snapshot.epoch) if saved else (None, None)
+        age_s = saved.at_s and max(0.0, now_s - saved.at_s) if saved else None
+        backlog = vitals.backlog_steps.get(tier) if vitals and is_current else None
+        tiers[tier] = TierStatus(step, epoch, age_s, backlog, source)
     logged = [Saved(SnapshotId(p.epoch, 0, p.marks[-1].step), None) for p in pages if p.marks]
-    known = [*logged, *filter(None, (vitals.latest if vitals else None, *dated.values()))]
+    known = [*logged, *filter(None, (vitals.latest if vitals else None, *newest.values()))]
     latest = max(known, key=lambda saved: (saved.snapshot.epoch, saved.snapshot.step), default=None)
     latest = latest and _dated(latest, pages)
 
-    if not live:
-        if running and vitals:
-            unseen.append(
-                "This machine has no agent of the running job, so what is marked 'log' is as the job wrote "
-                f"it {now_s - vitals.at_s:.0f} s ago. Run this on one of its nodes for the present."
-            )
-        elif state != "closed":
-            unseen.append(
-                "This machine has no agent of the run, so it cannot see what other nodes still hold in "
-                "memory or on their disks. Less may be at risk than is shown."
-            )
-    elif not running and "peer" in newest:
+    if not live and running and vitals:
+        unseen.append(
+            "This machine has no agent of the running job, so what is marked 'log' is as the job wrote "
+            f"it {now_s - vitals.at_s:.0f} s ago. Run this on one of its nodes for the present."
+        )
+    elif not live and state != "closed":
+        unseen.append(
+            "This machine has no agent of the run, so it cannot see what other nodes still hold in "
+            "memory or on their disks. Less may be at risk than is shown."
+        )
+    elif live and not running and "peer" in newest:
         unseen.append("Memory and peer are as the job last reported them. Other nodes were not asked.")
 
-    def risk(tiers: Sequence[str]) -> Risk:
-        held = [(tier, saved) for tier in tiers if (saved := dated.get(tier))]
+    def risk(survivors: Sequence[str]) -> Risk:
+        held = [(tier, saved) for tier in survivors if (saved := newest.get(tier))]
         tier, saved = max(held, key=lambda pair: pair[1].snapshot, default=(None, None))
         began_s = min((page.start.at_s for page in pages), default=None)
         since_s, step = (saved.at_s, saved.snapshot.step) if saved else (began_s, None)
         until_s = latest.at_s if latest else None
         if running:  # What the log says of a tier is set against the time when it said so.
-            until_s = vitals.at_s if vitals and tier and newest[tier][1] == "log" else now_s
+            until_s = vitals.at_s if vitals and tier and tiers[tier].source == "log" else now_s
         steps = max(0, latest.snapshot.step - (step or 0)) if latest else 0
         seconds = max(0.0, until_s - since_s) if until_s and since_s else None
         return Risk(tier, step, steps, seconds if steps or running else 0.0)
 
-    def tier_status(tier: str) -> TierStatus:
-        saved, backlog = dated[tier], vitals.backlog_steps.get(tier) if vitals and (live or running) else None
-        if saved is None:
-            return TierStatus(None, None, None, backlog, newest[tier][1])
-        age_s = saved.at_s and max(0.0, now_s - saved.at_s)
-        return TierStatus(saved.snapshot.step, saved.snapshot.epoch, age_s, backlog, newest[tier][1])
-
     reporters = [*(found.vitals for found in evidence.agents.values()), *([vitals] if vitals else [])]
     errors = [each.last_error for each in reporters if each.last_error]
     error = max(errors, key=lambda error: (error.ongoing, error.at_s), default=None)
-    if error and not (live or running):
+    if error and not is_current:
         error = Trouble(error.at_s, error.node, error.tier, error.message)
-    return RunStatus(
-        where,
-        state,
-        detail,
-        latest.snapshot.step if latest else None,
-        sorted(evidence.agents),
-        {tier: tier_status(tier) for tier in newest},
-        {loss: risk(tiers) for loss, tiers in _SURVIVORS.items()},
-        error,
-        unseen,
-    )
+    step = latest.snapshot.step if latest else None
+    at_risk = {loss: risk(survivors) for loss, survivors in _SURVIVORS.items()}
+    return RunStatus(where, state, detail, step, sorted(evidence.agents), tiers, at_risk, error, unseen)
 
 
 def _freshest(evidence: Evidence) -> tuple[Vitals | None, bool]:
     """The best account of the tiers, and whether an agent gave it just now."""
-    epoch = max((page.epoch for page in evidence.pages), default=0)
-    current: list[AgentEvents] = [f for f in evidence.agents.values() if f.term and f.term[0] >= epoch]
+    current = [f for f in evidence.agents.values() if f.term and f.term[0] >= evidence.epoch]
     if current:
         best = max(current, key=lambda found: (found.term, found.vitals.writers > 0, _reach(found.vitals)))
         return best.vitals, True
-    logged = [page.vitals for page in evidence.pages if page.vitals and page.epoch == epoch]
+    logged = [page.vitals for page in evidence.pages if page.vitals and page.epoch == evidence.epoch]
     return max(logged, key=lambda vitals: (_reach(vitals), vitals.at_s), default=None), False
 
 
@@ -182,15 +170,12 @@ def _reach(vitals: Vitals) -> SnapshotId:
 def _state(evidence: Evidence, live: bool) -> tuple[str, str]:
     if live and any(found.vitals.writers for found in evidence.agents.values()):
         return "running", ""
-    epoch = max((page.epoch for page in evidence.pages), default=0)
-    last = account((page for page in evidence.pages if page.epoch == epoch), evidence.now_s)
+    last = account((page for page in evidence.pages if page.epoch == evidence.epoch), evidence.now_s)
     if last is None:
         return "unknown", ""
-    if last.running:
-        return "running", ""
     if last.interrupted:
         return "interrupted", f"{last.interruptions[-1].cause}: {last.interruptions[-1].detail}"
-    return "closed", ""
+    return "running" if last.running else "closed", ""
 
 
 def _dated(saved: Saved, pages: Sequence[Page]) -> Saved:
@@ -200,9 +185,9 @@ def _dated(saved: Saved, pages: Sequence[Page]) -> Saved:
         return saved
     own = [page for page in pages if page.epoch == epoch]
     marks = [mark for page in own for mark in page.marks]
-    marks += [
-        Mark(p.start.resumed_from.step if p.start.resumed_from else -1, p.start.at_s, 0) for p in own[:1]
-    ]
+    if own:
+        start = own[0].start
+        marks.append(Mark(start.resumed_from.step if start.resumed_from else -1, start.at_s, 0))
     for before, after in pairwise(sorted(marks, key=lambda mark: mark.step)):
         if before.step < step <= after.step:
             share = (step - before.step) / (after.step - before.step)

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from xml.etree.ElementTree import Element, SubElement, tostring
 
-from mithril_ckpt.admin.goodput import DEDUCTIONS, KINDS, Account, Kind
+from mithril_ckpt.admin.goodput import DEDUCTIONS, KINDS, GoodputAccount
 from mithril_ckpt.admin.wording import LABELS, duration, moment, spelled_out
 
 _WIDTH, _HEIGHT = 960, 440
@@ -12,7 +12,7 @@ _LEFT, _RIGHT, _TOP, _BOTTOM = 84, 930, 104, 300
 _BAND_TOP, _BAND_HEIGHT = 312, 22
 _INK, _FAINT, _GRID, _ALARM = "#1f2430", "#667085", "#e4e7ec", "#c0392b"
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-_COLOURS: dict[Kind, str] = {
+_COLOURS = {
     "training": "#009e73",
     "replay": "#e69f00",
     "restart": "#d55e00",
@@ -24,7 +24,7 @@ _CHAR_WIDTH = 7
 _TITLE_CHARS = 84
 
 
-def draw(account: Account, title: str) -> str:
+def draw(account: GoodputAccount, title: str) -> str:
     svg = Element("svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {_WIDTH} {_HEIGHT}", role="img")
     svg.attrib |= {"width": str(_WIDTH), "height": str(_HEIGHT), "font-size": "12"}
     svg.set("font-family", "Helvetica, Arial, DejaVu Sans, sans-serif")
@@ -43,12 +43,11 @@ def draw(account: Account, title: str) -> str:
     return tostring(svg, encoding="unicode") + "\n"
 
 
-def headline(account: Account) -> str:
+def headline(account: GoodputAccount) -> str:
     count = len(account.interruptions)
     goodput = "unknown" if account.goodput is None else f"{account.goodput:.1%}"
-    text = (
-        f"Goodput {goodput} over {duration(account.wall_s)}; {count or 'no'} interruption{'s' * (count != 1)}"
-    )
+    interruptions = f"{count or 'no'} interruption{'s' * (count != 1)}"
+    text = f"Goodput {goodput} over {duration(account.wall_s)}; {interruptions}"
     return f"{text}, one every {duration(account.mtbi_s)}" if account.mtbi_s else text
 
 
@@ -66,7 +65,7 @@ def _round_interval(extent: float, parts: int) -> float:
 
 
 class _Chart:
-    def __init__(self, svg: Element, account: Account) -> None:
+    def __init__(self, svg: Element, account: GoodputAccount) -> None:
         self._svg, self._account = svg, account
         self._extent_s = max(account.end_s - account.start_s, 1e-3)
         steps = [step for curve in account.curves for _, step in curve]
@@ -119,9 +118,8 @@ class _Chart:
             row = next((row for row in (0, 1) if free_x[row] <= centre - half), None)
             if row is not None:
                 free_x[row] = centre + half + 4
-                _add(
-                    group, "text", label, x=centre, y=_TOP - 11 - 14 * row, fill=_ALARM, text_anchor="middle"
-                )
+                y = _TOP - 11 - 14 * row
+                _add(group, "text", label, x=centre, y=y, fill=_ALARM, text_anchor="middle")
         if crowded:
             _add(self._svg, "text", "Interruptions", x=_RIGHT, y=_TOP - 20, fill=_ALARM, text_anchor="end")
 
@@ -132,16 +130,15 @@ class _Chart:
 
     def legend(self) -> None:
         account, y = self._account, _HEIGHT - 44
-        colours: dict[str, str] = {str(kind): colour for kind, colour in _COLOURS.items()}
         shown = [name for name in (*KINDS, *DEDUCTIONS) if account.seconds[name] > 0]
         for index, name in enumerate(shown):
             x, seconds = _LEFT + index * min(150, (_WIDTH - _LEFT) // len(shown)), account.seconds[name]
             # Deductions have no colour: they lie within the training and replay spans.
-            if name in colours:
-                _add(self._svg, "rect", x=x, y=y, width=12, height=12, fill=colours[name])
-            left = x + 17 * (name in colours)
+            if name in _COLOURS:
+                _add(self._svg, "rect", x=x, y=y, width=12, height=12, fill=_COLOURS[name])
+            left = x + 17 * (name in _COLOURS)
             _add(self._svg, "text", LABELS[name], x=left, y=y + 10, fill=_INK)
-            share = f", {seconds / account.wall_s:.1%}" if name != "paused" and account.wall_s > 0 else ""
+            share = "" if account.share(name) is None else f", {account.share(name):.1%}"
             _add(self._svg, "text", duration(seconds) + share, x=left, y=y + 26, fill=_FAINT)
 
     def _x(self, at_s: float) -> float:

@@ -1,28 +1,42 @@
-"""`mithril verify`. Each tier is read on its own, so that a good copy cannot hide a bad one."""
+"""Checks every copy of every step that this machine can reach, for `mithril verify`.
+
+A restore falls back from a bad copy to a good one, which hides damage. So here each tier is read on its own,
+and no fault ends the search. A copy is checked along its chain of checksums: the commit record lists the
+receipts, a receipt has its manifest's checksum, and a manifest those of the image's blocks.
+
+    What a tier holds of a step                                 Status
+    pieces that all pass, even if they are not all the step's   ok
+    a file that is missing, wrong or cannot be read             damaged
+    the same, but a live run has dropped the copy meanwhile     gone, which is no fault
+    neither a commit record nor a receipt                       not listed: it was never finished
+
+Faults in what belongs to no step (claims, pins and Zarr's groups) are listed apart.
+"""
 
 import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 from mithril_ckpt.admin.listing import identity
 from mithril_ckpt.admin.sources import node_tiers
+from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.manifest import decode_manifest
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim, Commit, Run
 from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import ReadableTier, check_window, checked_manifest
 
 
 @dataclass
-class _Copy:
+class _TierCopy:
     """What one tier holds of one snapshot."""
 
     name: str
@@ -38,15 +52,16 @@ class _Copy:
 
 
 def verify_run(
-    catalog: Catalog, step: int | str | None, epoch: int | None, advance: Callable[[int, int], None]
+    catalog: Catalog, step: int | str | None, epoch: int | None, advance: Advance
 ) -> tuple[list[dict[str, Any]], list[str]]:
+    """Each copy's result, and the other faults."""
     run, wanted = catalog.run or "", None
     if (step, epoch) != (None, None):
         wanted = set(catalog.candidates(step, epoch))
         if step is None:
             wanted = {snapshot for snapshot in catalog.snapshots() if snapshot.epoch == epoch}
     faults = _check_run_records(catalog.root, run)
-    copies: list[_Copy] = []
+    copies: list[_TierCopy] = []
     for name, tier in [*node_tiers(catalog.sources, run), ("remote", catalog.root)]:
         with _noting(faults):
             copies += _copies(name, tier, run, wanted)
@@ -55,13 +70,12 @@ def verify_run(
     total_bytes = sum(copy.nbytes for copy in copies)
     for copy in copies:
         _check_pieces(copy, lambda nbytes: advance(nbytes, total_bytes))
-    results = [_result(copy) for copy in sorted(copies, key=lambda copy: copy.snapshot)]
-    return results, faults
+    return [_result(copy) for copy in sorted(copies, key=lambda copy: copy.snapshot)], faults
 
 
 @contextmanager
 def _noting(faults: list[str]) -> Iterator[None]:
-    """One fault must not end the search for others. What cannot be read is not known to be good."""
+    """Notes a fault and goes on. What cannot be read is not known to be good."""
     try:
         yield
     except (Damaged, StorageError) as error:
@@ -71,17 +85,16 @@ def _noting(faults: list[str]) -> Iterator[None]:
 def _check_run_records(root: Root, run: str) -> list[str]:
     faults: list[str] = []
     stored = root.committed()
-    epochs = root.epochs()
-    for epoch in sorted({*epochs, *(snapshot.epoch for snapshot in stored)}):
+    for epoch in sorted({*root.epochs(), *(snapshot.epoch for snapshot in stored)}):
         with _noting(faults):
             claim = root.record(paths.claim(epoch), Claim)
             if claim is None or (claim.run, claim.epoch) != (run, epoch):
                 raise Damaged(f"{root.where}/{paths.claim(epoch)} is missing, or is another claim")
-            _check_node(root, paths.claim(epoch), records.EMPTY_GROUP)
+            _check_node(root, paths.claim(epoch))
     for name in root.names(paths.PINS, paths.parse_pin):
         with _noting(faults):
             snapshot = root.pinned(name)
-            _check_node(root, paths.pin(name), records.EMPTY_GROUP, required=False)
+            _check_node(root, paths.pin(name), required=False)
             if snapshot and snapshot not in stored and snapshot not in root.started():
                 raise Damaged(f"the pin {name!r} names {snapshot}, which is not in {root.where}")
     return faults
@@ -91,13 +104,15 @@ def _check_groups(tier: DurableTier, run: str, faults: list[str]) -> None:
     with _noting(faults):
         if tier.record(paths.NODE, Run) not in (None, Run(run)):
             raise Damaged(f"{tier.where}/{paths.NODE} names another run")
-        _check_node(tier, paths.NODE, records.EMPTY_GROUP, required=False)
+        _check_node(tier, paths.NODE, required=False)
     for group in paths.GROUPS:
         with _noting(faults):
-            _check_node(tier, f"{group}/{paths.NODE}", records.EMPTY_GROUP, required=False)
+            _check_node(tier, f"{group}/{paths.NODE}", required=False)
 
 
-def _check_node(tier: DurableTier, key: str, expected: bytes, *, required: bool = True) -> None:
+def _check_node(
+    tier: DurableTier, key: str, expected: bytes = records.EMPTY_GROUP, *, required: bool = True
+) -> None:
     """The part of a zarr.json that is outside our checksum, which only other Zarr readers use."""
     try:
         found = json.loads(tier.store.get(key, records.MAX_RECORD_BYTES))
@@ -112,11 +127,11 @@ def _check_node(tier: DurableTier, key: str, expected: bytes, *, required: bool 
         raise Damaged(f"{tier.where}/{key} is damaged: it is not the Zarr metadata that was written")
 
 
-def _copies(name: str, tier: ReadableTier, run: str, wanted: set[SnapshotId] | None) -> list[_Copy]:
+def _copies(name: str, tier: ReadableTier, run: str, wanted: set[SnapshotId] | None) -> list[_TierCopy]:
     if isinstance(tier, DurableTier):
         committed = set(tier.committed())
         snapshots = sorted(s for s in {*committed, *tier.started()} if wanted is None or s in wanted)
-        copies = [_Copy(name, tier, snapshot, snapshot in committed) for snapshot in snapshots]
+        copies = [_TierCopy(name, tier, snapshot, snapshot in committed) for snapshot in snapshots]
         for copy in copies:
             with _noting(copy.faults):
                 _check_records(copy, tier, run)
@@ -125,10 +140,10 @@ def _copies(name: str, tier: ReadableTier, run: str, wanted: set[SnapshotId] | N
     for receipt in tier.holdings(run).receipts:
         if wanted is None or receipt.snapshot in wanted:
             held[receipt.snapshot].append(receipt)
-    return [_Copy(name, tier, snapshot, receipts=receipts) for snapshot, receipts in held.items()]
+    return [_TierCopy(name, tier, snapshot, receipts=receipts) for snapshot, receipts in held.items()]
 
 
-def _check_records(copy: _Copy, tier: DurableTier, run: str) -> None:
+def _check_records(copy: _TierCopy, tier: DurableTier, run: str) -> None:
     """Fills in the receipts: those that the commit record promises, and any others beside an image."""
     snapshot, folder = copy.snapshot, paths.snapshot_folder(copy.snapshot)
     promised: dict[int, Receipt] = {}
@@ -137,13 +152,12 @@ def _check_records(copy: _Copy, tier: DurableTier, run: str) -> None:
             key = paths.commit(snapshot)
             commit = tier.record(key, Commit)
             listed = commit.receipts if commit else []
-            if {(r.run, r.snapshot) for r in listed} != {(run, snapshot)} or (
-                copy.name == "remote" and not whole(listed)
-            ):
+            is_short = copy.name == "remote" and not whole(listed)  # A local tier has only its node's.
+            if is_short or {(r.run, r.snapshot) for r in listed} != {(run, snapshot)}:
                 raise Damaged(f"{tier.where}/{key} is not the commit record of {snapshot}")
             promised = {receipt.rank: receipt for receipt in listed}
-            _check_node(tier, key, records.EMPTY_GROUP)
-            _check_node(tier, f"{folder}/{paths.NODE}", records.EMPTY_GROUP)
+            _check_node(tier, key)
+            _check_node(tier, f"{folder}/{paths.NODE}")
 
     def receipt_of(rank: int) -> Receipt | None:
         key, receipt = f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}", promised.get(rank)
@@ -157,11 +171,10 @@ def _check_records(copy: _Copy, tier: DurableTier, run: str) -> None:
         return receipt
 
     present = (rank for rank in map(paths.parse_rank, tier.store.children(folder)) if rank is not None)
-    with ThreadPoolExecutor(tier.lanes) as pool:
-        copy.receipts = list(filter(None, pool.map(receipt_of, sorted({*promised, *present}))))
+    copy.receipts = list(filter(None, tier.at_once(receipt_of, sorted({*promised, *present}))))
 
 
-def _check_pieces(copy: _Copy, advance: Callable[[int], None]) -> None:
+def _check_pieces(copy: _TierCopy, advance: Callable[[int], None]) -> None:
     for receipt in copy.receipts:
         with _noting(copy.faults):
             copy.faults += _piece_faults(copy.tier, receipt, advance)
@@ -169,7 +182,7 @@ def _check_pieces(copy: _Copy, advance: Callable[[int], None]) -> None:
 
 def _piece_faults(tier: ReadableTier, receipt: Receipt, advance: Callable[[int], None]) -> list[str]:
     chunk_bytes = receipt.geometry.chunk_bytes
-    with closing(tier.open(receipt)) as reader, ThreadPoolExecutor(tier.lanes) as pool:
+    with closing(tier.open(receipt)) as reader:
         crcs = decode_manifest(checked_manifest(reader.manifest(), receipt, tier.where)).crcs
 
         def chunk_faults(start: int) -> list[str]:
@@ -181,14 +194,11 @@ def _piece_faults(tier: ReadableTier, receipt: Receipt, advance: Callable[[int],
             advance(chunk_bytes)
             return faults
 
-        try:
-            starts = range(0, receipt.geometry.image_bytes, chunk_bytes)
-            return [fault for faults in pool.map(chunk_faults, starts) for fault in faults]
-        finally:
-            pool.shutdown(cancel_futures=True)
+        starts = range(0, receipt.geometry.image_bytes, chunk_bytes)
+        return [fault for faults in in_parallel(chunk_faults, starts, tier.lanes) for fault in faults]
 
 
-def _is_gone(copy: _Copy) -> bool:
+def _is_gone(copy: _TierCopy) -> bool:
     """Whether a live run dropped the copy while it was being read. Retention deletes the records first."""
     tier = copy.tier
     if not isinstance(tier, DurableTier):
@@ -200,7 +210,7 @@ def _is_gone(copy: _Copy) -> bool:
     return not keys or not due <= keys
 
 
-def _result(copy: _Copy) -> dict[str, Any]:
+def _result(copy: _TierCopy) -> dict[str, Any]:
     gone = False
     if copy.faults:
         with _noting(copy.faults):

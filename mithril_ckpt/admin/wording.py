@@ -1,4 +1,4 @@
-"""The words for names, durations, moments and kinds of time, shared by the tables and the picture."""
+"""The words for names, sizes, durations and kinds of time, shared by the tables and the picture."""
 
 from datetime import UTC, datetime
 
@@ -19,6 +19,17 @@ def duration(seconds: float) -> str:
         if seconds >= 2 * unit_s:
             return f"{seconds / unit_s:,.1f} {unit}"
     return f"{seconds:.1f} s" if seconds >= 1 or not seconds else f"{seconds * 1000:.0f} ms"
+
+
+def size(nbytes: int) -> str:
+    for power, prefix in reversed(list(enumerate("kMGTPEZY", 1))):
+        if nbytes >= 1000**power:
+            return f"{nbytes / 1000**power:,.1f} {prefix}B"
+    return counted(nbytes, "byte")
+
+
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def spelled_out(text: str) -> str:

@@ -5,21 +5,23 @@ import sys
 from typing import Annotated
 
 import typer
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
 
+from mithril_ckpt.admin.wait import wait_until_stored
+from mithril_ckpt.admin.wording import size
 from mithril_ckpt.cli.arguments import JsonOption
 from mithril_ckpt.cli.output import print_json
 from mithril_ckpt.errors import warn
+from mithril_ckpt.options import seconds
+from mithril_ckpt.storage import locations, mistyped_roots
+from mithril_ckpt.wire import local_agents
+from mithril_ckpt.wire.agent_start import take_over
 
 
 def agents(as_json: JsonOption = False) -> None:
     """List this machine's agents."""
-    from rich.console import Console
-    from rich.filesize import decimal
-    from rich.table import Table
-    from rich.text import Text
-
-    from mithril_ckpt.wire import local_agents
-
     found = local_agents.agents()
     if as_json:
         fields = ("pid", "node", "root", "held_bytes", "trainers")
@@ -29,7 +31,7 @@ def agents(as_json: JsonOption = False) -> None:
     else:
         table = Table("pid", "node", "root", "memory", "trainers", box=None)
         for agent in found:
-            cells = agent.pid, agent.node, agent.root, decimal(agent.held_bytes), agent.trainers
+            cells = agent.pid, agent.node, agent.root, size(agent.held_bytes), agent.trainers
             table.add_row(*(Text(str(cell), overflow="fold") for cell in cells))
         Console().print(table)
 
@@ -44,10 +46,8 @@ def agent(root: Annotated[str, typer.Argument(help="The run's root, as the train
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)
     from mithril_ckpt.agent.daemon import serve
-    from mithril_ckpt.wire.agent_start import take_over
-    from mithril_ckpt.wire.local_agents import Address, node_name
 
-    address = Address.of(_named(root), node_name())
+    address = local_agents.Address.of(_checked_url(root), local_agents.node_name())
     listener = take_over(address, lambda: _tell("waiting for the running agent to store what it holds"))
     print(f"agent of node {address.node} for {address.root}", flush=True)
     serve(listener, resident=True)
@@ -68,19 +68,13 @@ def wait(
     """
     for number in (signal.SIGTERM, signal.SIGUSR1):
         signal.signal(number, signal.SIG_IGN)
-    from mithril_ckpt.admin.wait import wait_until_stored
-    from mithril_ckpt.options import seconds
-
     timeout_s = None if timeout is None else seconds(timeout, "--timeout")
-    wait_until_stored(None if root is None else _named(root), timeout_s, _tell)
+    wait_until_stored(None if root is None else _checked_url(root), timeout_s, _tell)
 
 
-def _named(root: str) -> str:
+def _checked_url(root: str) -> str:
     """These commands have no credentials with which to see if a URL that looks wrong holds a run."""
-    from mithril_ckpt.storage import mistyped_roots
-    from mithril_ckpt.storage.locations import canonical
-
-    url = canonical(root)
+    url = locations.canonical(root)
     if not url.startswith("/") and (flaw := mistyped_roots.in_url(url)):
         warn(f"The root {flaw}")
     return url

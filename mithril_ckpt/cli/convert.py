@@ -7,47 +7,26 @@ import typer
 
 from mithril_ckpt.admin.listing import identity
 from mithril_ckpt.admin.sources import vacant_root
-from mithril_ckpt.cli import output
-from mithril_ckpt.cli.arguments import (
-    EpochOption,
-    JsonOption,
-    LocalDirs,
-    RootArgument,
-    StepOption,
-    StorageOptions,
-    open_sources,
-    parse_size,
-    parse_step,
-    parse_storage_options,
-)
+from mithril_ckpt.admin.wording import counted, size
+from mithril_ckpt.cli import arguments
+from mithril_ckpt.cli.output import print_result, progress_bar
 from mithril_ckpt.cli.signals import stopping_cleanly
 from mithril_ckpt.convert.atomic_output import local_path
 from mithril_ckpt.convert.open_step import open_step
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
 
-
-class Format(StrEnum):
-    safetensors = "safetensors"
-    zarr = "zarr"
-    dcp = "dcp"
-    torch = "torch"
-
-
-class Dtype(StrEnum):
-    bfloat16 = "bfloat16"
-    float16 = "float16"
-    float32 = "float32"
-    float64 = "float64"
+Format = StrEnum("Format", "safetensors zarr dcp torch")
+Dtype = StrEnum("Dtype", "bfloat16 float16 float32 float64")
 
 
 def export(
-    root: RootArgument,
+    root: arguments.RootArgument,
     out: Annotated[
         str, typer.Argument(metavar="OUT", help="A new folder; a new file for torch or NAME.safetensors.")
     ],
-    step: StepOption = None,
-    epoch: EpochOption = None,
+    step: arguments.StepOption = None,
+    epoch: arguments.EpochOption = None,
     key: Annotated[
         list[str] | None,
         typer.Option(help="Export only this key. By default all, but for safetensors model if it is there."),
@@ -59,40 +38,33 @@ def export(
     max_shard_size: Annotated[
         str, typer.Option(metavar="SIZE", help="The largest safetensors file, and so the memory needed.")
     ] = "2GB",
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Write a step as safetensors, Zarr, DCP or a torch.save file. OUT appears whole or not at all."""
-    target, max_shard_bytes = local_path(out, "OUT"), parse_size(max_shard_size, "--max-shard-size")
+    target, max_shard_bytes = local_path(out, "OUT"), arguments.parse_size(max_shard_size, "--max-shard-size")
     kind = kind or (Format.torch if target.suffix in (".pt", ".pth") else Format.safetensors)
     if key and len(key) > 1:
         raise InvalidArgument(
             "--key names one part of the state. Export each apart, or leave it out for all."
         )
-    sources = open_sources(root, storage_option, local_dir)
+    only_key, cast_to = key[0] if key else None, dtype and dtype.value
+    sources = arguments.open_sources(root, storage_option, local_dir)
     from mithril_ckpt.convert.export import export as export_step
 
     with (
         stopping_cleanly(),
-        open_step(sources, parse_step(step), epoch) as opened,
-        output.progress_bar("exporting") as advance,
+        open_step(sources, arguments.parse_step(step), epoch) as opened,
+        progress_bar("exporting") as advance,
     ):
-        done = export_step(
-            opened,
-            target,
-            kind.value,
-            key=key[0] if key else None,
-            dtype=dtype and dtype.value,
-            max_shard_bytes=max_shard_bytes,
-            progress=advance,
-        )
-    if as_json:
-        written = {"key": done.key, "tensors": done.tensors, "bytes": done.nbytes}
-        return output.print_json({**identity(opened.snapshot), "out": str(target), "format": kind, **written})
+        done = export_step(opened, target, kind.value, only_key, cast_to, max_shard_bytes, advance)
     what = opened.snapshot if done.key is None else f"{done.key} of {opened.snapshot}"
-    amount = f"{output.counted(done.tensors, 'tensor')}, {output.size(done.nbytes)}"
-    output.say(f"Exported {what} as {kind} ({amount}) to {target}")
+    print_result(
+        as_json,
+        {**identity(opened.snapshot), "out": str(target), "format": kind, **done._asdict()},
+        f"Exported {what} as {kind} ({counted(done.tensors, 'tensor')}, {size(done.bytes)}) to {target}",
+    )
 
 
 def import_(
@@ -114,21 +86,18 @@ def import_(
     trust_pickle: Annotated[
         bool, typer.Option("--trust-pickle", help="Read a DCP folder, which can run its author's code.")
     ] = False,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Start a new run from a safetensors, torch.save or DCP checkpoint."""
-    origin, options = local_path(source, "SOURCE"), parse_storage_options(storage_option)
+    origin, options = local_path(source, "SOURCE"), arguments.parse_storage_options(storage_option)
     target = vacant_root(root, options)
     from mithril_ckpt.convert.importing import read_foreign, save_as_run
 
-    with output.progress_bar("importing"):
+    with progress_bar("importing"):
         kind, state = read_foreign(origin, key=key, strip_prefix=strip_prefix, trust_pickle=trust_pickle)
         nbytes = save_as_run(state, target.where, step, options)
     keys = list(map(str, state))
-    if as_json:
-        return output.print_json(
-            {"root": target.where, "step": step, "format": kind, "keys": keys, "bytes": nbytes}
-        )
-    what = f"{', '.join(keys[:10])} from {kind} ({output.size(nbytes)})"
-    output.say(f"Imported {what} as step {step} of {target.where}")
+    what = f"{', '.join(keys[:10])} from {kind} ({size(nbytes)})"
+    result = {"root": target.where, "step": step, "format": kind, "keys": keys, "bytes": nbytes}
+    print_result(as_json, result, f"Imported {what} as step {step} of {target.where}")

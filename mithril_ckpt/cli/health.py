@@ -4,43 +4,35 @@ import time
 from collections import Counter
 from dataclasses import asdict, astuple
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import msgspec
 import typer
 
-from mithril_ckpt.admin.sources import machine_sources, require_run
-from mithril_ckpt.admin.wording import LABELS, duration, moment
-from mithril_ckpt.cli.arguments import (
-    JsonOption,
-    LocalDirs,
-    RootArgument,
-    StorageOptions,
-    open_sources,
-    parse_storage_options,
-)
-from mithril_ckpt.cli.output import counted, print_json, print_table, say
+from mithril_ckpt.admin.doctor import check_machine, check_storage
+from mithril_ckpt.admin.evidence import gather
+from mithril_ckpt.admin.goodput import GoodputAccount, account
+from mithril_ckpt.admin.sources import machine_sources
+from mithril_ckpt.admin.status import RunStatus, survey
+from mithril_ckpt.admin.timeline import draw, headline
+from mithril_ckpt.admin.wording import LABELS, counted, duration, moment
+from mithril_ckpt.cli import arguments
+from mithril_ckpt.cli.output import print_json, print_table, say
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.storage.locations import canonical
 
-if TYPE_CHECKING:
-    from mithril_ckpt.admin.status import RunStatus
 _LOSSES = {"process": "a process", "node": "a node", "cluster": "the cluster"}
-if TYPE_CHECKING:
-    from mithril_ckpt.admin.goodput import Account
 _INTERRUPTIONS_SHOWN = 20
 
 
 def doctor(
     root: Annotated[str | None, typer.Argument(metavar="[ROOT]", help="A folder or URL to try.")] = None,
     local_dir: Annotated[str | None, typer.Option(metavar="FOLDER", help="A local_dir to try.")] = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Check this machine's copy paths and memory, and a root. Exits with 1 on a real problem."""
-    from mithril_ckpt.admin.doctor import check_machine, check_storage
-
-    options = parse_storage_options(storage_option)
+    options = arguments.parse_storage_options(storage_option)
     if local_dir is not None and not (local_dir.strip() and canonical(local_dir).startswith("/")):
         raise InvalidArgument("--local-dir must be a folder on this machine")
     storage = [] if root is None else check_storage("root", root, options)
@@ -55,46 +47,35 @@ def doctor(
 
 
 def status(
-    root: RootArgument,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    root: arguments.RootArgument,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Show each tier's newest step, and the work at risk if a process, a node or the cluster is lost now."""
-    from mithril_ckpt.admin.status import survey
-
-    sources = machine_sources(root, parse_storage_options(storage_option), local_dir or (), must_exist=False)
+    options = arguments.parse_storage_options(storage_option)
+    sources = machine_sources(root, options, local_dir or (), must_exist=False)
     found = survey(sources.root, sources.local_dirs)
-    if not found.agents:
-        require_run(sources.root)
     if as_json:
         print_json(msgspec.to_builtins(found))
     else:
         _show_status(found)
 
 
-def _show_status(found: "RunStatus") -> None:
+def _show_status(found: RunStatus) -> None:
     at = "" if found.step is None else f" at step {found.step:,}"
     state = "in an unknown state" if found.state == "unknown" else found.state
     say(f"{found.root}: {state}{at}" + (f" ({found.detail})" if found.detail else ""))
-    tiers = [
-        (
-            name,
-            "none" if tier.step is None else f"{tier.step:,}",
-            "-" if tier.step is None else "unknown" if tier.age_s is None else duration(tier.age_s),
-            "-" if tier.backlog_steps is None else counted(tier.backlog_steps, "step"),
-            tier.source,
-        )
-        for name, tier in found.tiers.items()
-    ]
-    risks = [
-        (
-            _LOSSES[loss],
-            "the beginning" if risk.step is None else f"step {risk.step:,} ({risk.tier})",
-            counted(risk.steps, "step") + (f", {duration(risk.seconds)}" if risk.seconds else ""),
-        )
-        for loss, risk in found.at_risk.items()
-    ]
+    tiers, risks = [], []
+    for name, tier in found.tiers.items():
+        step = "none" if tier.step is None else f"{tier.step:,}"
+        age = "-" if tier.step is None else "unknown" if tier.age_s is None else duration(tier.age_s)
+        backlog = "-" if tier.backlog_steps is None else counted(tier.backlog_steps, "step")
+        tiers.append((name, step, age, backlog, tier.source))
+    for loss, risk in found.at_risk.items():
+        back_to = "the beginning" if risk.step is None else f"step {risk.step:,} ({risk.tier})"
+        work = counted(risk.steps, "step") + (f", {duration(risk.seconds)}" if risk.seconds else "")
+        risks.append((_LOSSES[loss], back_to, work))
     print()
     print_table(("tier", "newest step", "age", "backlog", "seen in"), tiers)
     print()
@@ -111,17 +92,13 @@ def _show_status(found: "RunStatus") -> None:
 
 
 def report(
-    root: RootArgument,
+    root: arguments.RootArgument,
     svg: Annotated[Path | None, typer.Option(metavar="FILE", help="Draw the timeline here.")] = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Show a run's goodput, its interruptions, and where the lost time went."""
-    from mithril_ckpt.admin.evidence import gather
-    from mithril_ckpt.admin.goodput import account
-    from mithril_ckpt.admin.timeline import draw
-
-    store = open_sources(root, storage_option).root
+    store = arguments.open_sources(root, storage_option).root
     evidence = gather(store)
     found = account(evidence.pages, evidence.now_s)
     if found is None:
@@ -143,34 +120,22 @@ def report(
         _show_goodput(found, store.where, evidence.gaps, svg)
 
 
-def _show_goodput(found: "Account", where: str, gaps: list[str], svg: Path | None) -> None:
-    from mithril_ckpt.admin.timeline import headline
-
+def _show_goodput(found: GoodputAccount, where: str, gaps: list[str], svg: Path | None) -> None:
     say(f"{where}: {moment(found.start_s)} to {moment(found.end_s)} UTC{', running' * found.running}")
     say(headline(found))
     times = [
-        (
-            label,
-            duration(found.seconds[name]),
-            f"{found.seconds[name] / found.wall_s:.1%}" if name != "paused" and found.wall_s > 0 else "-",
-        )
+        (label, duration(found.seconds[name]), "-" if (part := found.share(name)) is None else f"{part:.1%}")
         for name, label in LABELS.items()
         if found.seconds[name] or name not in ("paused", "replica_recovery", "absent_replicas")
     ]
     print()
     print_table(("spent on", "time", "share"), times)
     print()
-    if found.interruptions:
-        rows = [
-            (
-                moment(each.at_s),
-                each.cause,
-                *("-" if step is None else f"{step:,}" for step in (each.step, each.resumed_step)),
-                duration(each.lost_s),
-                each.detail,
-            )
-            for each in found.interruptions[-_INTERRUPTIONS_SHOWN:]
-        ]
+    rows = []
+    for each in found.interruptions[-_INTERRUPTIONS_SHOWN:]:
+        steps = ("-" if step is None else f"{step:,}" for step in (each.step, each.resumed_step))
+        rows.append((moment(each.at_s), each.cause, *steps, duration(each.lost_s), each.detail))
+    if rows:
         print_table(("when (UTC)", "cause", "last save", "resumed from", "lost", "detail"), rows)
         print()
     if len(found.interruptions) > _INTERRUPTIONS_SHOWN:

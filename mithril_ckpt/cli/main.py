@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.cli import agents, bench, convert, demo, health, maintenance, plan, reading, replicas
+from mithril_ckpt.cli import agents, bench, convert, health, maintenance, plan, reading, replicas
+from mithril_ckpt.demo import restarts
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 
 app = typer.Typer(
@@ -25,37 +26,28 @@ def _show_version(asked: bool) -> None:
         raise typer.Exit
 
 
+_VERSION = typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit.")
+
+
 @app.callback()
-def _options(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version and exit."),
-    ] = False,
-) -> None:
+def _options(version: Annotated[bool, _VERSION] = False) -> None:
     """Typer takes the program's own options from a callback."""
 
 
-app.command()(demo.demo)
-app.command()(health.doctor)
-app.command()(health.status)
-app.command()(health.report)
-app.command()(reading.ls)
-app.command()(reading.inspect)
-app.command()(reading.verify)
-app.command()(maintenance.pin)
-app.command()(maintenance.unpin)
-app.command()(maintenance.flush)
-app.command()(maintenance.rollback)
-app.command()(maintenance.gc)
-app.command()(convert.export)
-app.command("import")(convert.import_)
-app.command(context_settings=replicas.RUN_SETTINGS)(replicas.run)
-app.command()(replicas.store)
-app.command()(agents.agents)
-app.command()(agents.agent)
-app.command()(agents.wait)
-app.command()(plan.plan)
-app.command()(bench.bench)
+def demo() -> None:
+    """Kill a small training run and resume it: from memory, from storage, and on a warm spare."""
+    raise typer.Exit(0 if restarts.show_all() else 1)
+
+
+for _command in (  # In the order of --help.
+    *(demo, health.doctor, health.status, health.report, reading.ls, reading.inspect, reading.verify),
+    *(maintenance.pin, maintenance.unpin, maintenance.flush, maintenance.rollback, maintenance.gc),
+    *(convert.export, convert.import_, replicas.run, replicas.store),
+    *(agents.agents, agents.agent, agents.wait, plan.plan, bench.bench),
+):
+    # Everything after the name of `run`'s script is the script's, even what looks like one of our options.
+    _settings = {"allow_interspersed_args": _command is not replicas.run}
+    app.command(_command.__name__.rstrip("_"), context_settings=_settings)(_command)
 
 
 def main() -> None:

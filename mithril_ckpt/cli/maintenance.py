@@ -1,27 +1,18 @@
 """`mithril pin`, `unpin`, `flush`, `rollback` and `gc`: they change which steps a root holds."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from mithril_ckpt.admin.flush import flush_step, hint, pin_step
+from mithril_ckpt.admin.flush import copy_progress, flush_step, partial_hint, pin_step
 from mithril_ckpt.admin.gc import Garbage, collect
 from mithril_ckpt.admin.listing import identity
 from mithril_ckpt.admin.rollback import roll_back
-from mithril_ckpt.cli import output
-from mithril_ckpt.cli.arguments import (
-    EpochOption,
-    JsonOption,
-    LocalDirs,
-    RootArgument,
-    StepOption,
-    StorageOptions,
-    open_sources,
-    parse_step,
-)
+from mithril_ckpt.admin.wording import counted
+from mithril_ckpt.cli import arguments
+from mithril_ckpt.cli.output import print_json, print_result, progress_bar, say
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format import paths
-from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.options import seconds
 from mithril_ckpt.restore.catalog import Catalog
 
@@ -30,85 +21,81 @@ _STEPS_NAMED = 10
 
 
 def pin(
-    root: RootArgument,
+    root: arguments.RootArgument,
     step: Annotated[str, typer.Argument(metavar="STEP", help="A step's number, or another pin's name.")],
     name: NameArgument,
-    epoch: EpochOption = None,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    epoch: arguments.EpochOption = None,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Name a step, copy it to the root if it is not there, and exempt it from retention."""
     paths.pin(name)
-    with output.progress_bar("pinning") as advance:
-        sources = open_sources(root, storage_option, local_dir)
-        snapshot = pin_step(sources, parse_step(step), epoch, name, advance)
-    if as_json:
-        output.print_json({"name": name, **identity(snapshot)})
-    else:
-        output.say(f"Pinned {snapshot} as {name}")
+    with progress_bar("pinning") as advance:
+        sources = arguments.open_sources(root, storage_option, local_dir)
+        snapshot = pin_step(sources, arguments.parse_step(step), epoch, name, advance)
+    print_result(as_json, {"name": name, **identity(snapshot)}, f"Pinned {snapshot} as {name}")
 
 
 def unpin(
-    root: RootArgument, name: NameArgument, storage_option: StorageOptions = None, as_json: JsonOption = False
+    root: arguments.RootArgument,
+    name: NameArgument,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Remove a pin, which leaves its step to retention again."""
-    open_sources(root, storage_option).root.unpin(name)
-    if as_json:
-        output.print_json({"name": name})
-    else:
-        output.say(f"Removed the pin {name}")
+    arguments.open_sources(root, storage_option).root.unpin(name)
+    print_result(as_json, {"name": name}, f"Removed the pin {name}")
 
 
 def flush(
-    root: RootArgument,
-    step: StepOption = None,
-    epoch: EpochOption = None,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    root: arguments.RootArgument,
+    step: arguments.StepOption = None,
+    epoch: arguments.EpochOption = None,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Copy a step from this machine's memory or local tier to the root.
 
     For a step that is spread over several machines, run it on each of them with the same --step.
     """
-    sources, wanted = open_sources(root, storage_option, local_dir), parse_step(step)
-    with output.progress_bar("flushing") as advance:
+    sources, wanted = arguments.open_sources(root, storage_option, local_dir), arguments.parse_step(step)
+    with progress_bar("flushing") as advance:
         snapshot, copied, newer = flush_step(sources, wanted, epoch, advance)
     if as_json:
-        return output.print_json({**identity(snapshot), "copied": copied, "newer_partial_steps": newer})
+        return print_json({**identity(snapshot), "copied": copied, "newer_partial_steps": newer})
     where = sources.root.where
-    output.say(f"Copied {snapshot} to {where}" if copied else f"{where} has {snapshot} already")
+    say(f"Copied {snapshot} to {where}" if copied else f"{where} has {snapshot} already")
     if newer:
-        output.say(hint(newer[-1]))
+        say(partial_hint(newer[-1]))
 
 
 def rollback(
-    root: RootArgument,
+    root: arguments.RootArgument,
     step: Annotated[str, typer.Option(metavar="N|PIN", help="The step to resume from, or a pin's name.")],
-    epoch: EpochOption = None,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    epoch: arguments.EpochOption = None,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Have the next start resume from an older step, once. A job that is running stops with Fenced."""
-    wanted = parse_step(step)
-    catalog = Catalog.survey(open_sources(root, storage_option, local_dir))
+    wanted = arguments.parse_step(step)
+    catalog = Catalog.survey(arguments.open_sources(root, storage_option, local_dir))
     snapshot = catalog.candidates(wanted, epoch)[0]
-    total_bytes = sum(receipt.geometry.image_bytes for receipt in catalog.choose(snapshot).receipts)
-    with output.progress_bar("storing") as advance:
-        superseded = roll_back(catalog, snapshot, lambda nbytes: advance(nbytes, total_bytes))
+    with progress_bar("storing") as advance:
+        superseded = roll_back(catalog, snapshot, copy_progress(catalog, snapshot, advance))
     if as_json:
-        return output.print_json({**identity(snapshot), "superseded": list(map(identity, superseded))})
-    output.say(f"The next start resumes from {snapshot}. A job that is still running stops with Fenced.")
+        return print_json({**identity(snapshot), "superseded": list(map(identity, superseded))})
+    say(f"The next start resumes from {snapshot}. A job that is still running stops with Fenced.")
     if superseded:
         steps = [str(other.step) for other in superseded]
         listed = ", ".join(steps if len(steps) <= _STEPS_NAMED else ["...", *steps[-_STEPS_NAMED:]])
-        output.say(f"Superseded: {listed}. To undo this: {catalog.rollback_command(superseded[-1])}")
+        say(f"Superseded: {listed}. To undo this: {catalog.rollback_command(superseded[-1])}")
 
 
 def gc(
-    root: RootArgument,
+    root: arguments.RootArgument,
     delete: Annotated[bool, typer.Option("--delete", help="Delete. Without this, only list.")] = False,
     keep: Annotated[
         int | None,
@@ -120,42 +107,36 @@ def gc(
     grace: Annotated[
         float, typer.Option(metavar="SECONDS", help="Unfinished writes must stand still for this long.")
     ] = 5.0,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """List or delete unfinished steps and temporary files in the root, and old steps past --keep."""
     grace_s = seconds(grace, "--grace", zero=True)
     if keep_every and not keep:
         raise InvalidArgument("--keep-every only spares steps from --keep. Give both, or neither.")
-    sources = open_sources(root, storage_option, local_dir)
+    sources = arguments.open_sources(root, storage_option, local_dir)
     garbage = collect(sources, keep, keep_every, delete=delete, grace_s=grace_s)
-    _show_garbage(garbage, deleted=delete, as_json=as_json)
+    if not as_json:
+        return _show_garbage(garbage, deleted=delete)
+    steps = {
+        kind: [{**identity(snapshot), "files": len(garbage.files[snapshot])} for snapshot in snapshots]
+        for kind, snapshots in (("expired", garbage.expired), ("unfinished", garbage.unfinished))
+    }
+    spared = [{**identity(snapshot), "reason": reason} for snapshot, reason in garbage.spared.items()]
+    print_json({"deleted": delete, **steps, "temporary": garbage.temporary, "spared": spared})
 
 
-def _show_garbage(garbage: Garbage, *, deleted: bool, as_json: bool) -> None:
-    def described(snapshots: list[SnapshotId]) -> list[dict[str, Any]]:
-        return [{**identity(snapshot), "files": len(garbage.files[snapshot])} for snapshot in snapshots]
-
-    if as_json:
-        return output.print_json(
-            {
-                "deleted": deleted,
-                "expired": described(garbage.expired),
-                "unfinished": described(garbage.unfinished),
-                "temporary": garbage.temporary,
-                "spared": [{**identity(s), "reason": reason} for s, reason in garbage.spared.items()],
-            }
-        )
+def _show_garbage(garbage: Garbage, *, deleted: bool) -> None:
     verb = "Deleted" if deleted else "Would delete"
     for why, snapshots in (("past --keep", garbage.expired), ("unfinished", garbage.unfinished)):
         for snapshot in snapshots:
-            output.say(f"{verb} {snapshot}: {why}, {output.counted(len(garbage.files[snapshot]), 'file')}")
+            say(f"{verb} {snapshot}: {why}, {counted(len(garbage.files[snapshot]), 'file')}")
     for key in garbage.temporary:
-        output.say(f"{verb} {key}: temporary")
+        say(f"{verb} {key}: temporary")
     for snapshot, reason in garbage.spared.items():
-        output.say(f"Spared {snapshot}: {reason}")
+        say(f"Spared {snapshot}: {reason}")
     if not (garbage.expired or garbage.unfinished or garbage.temporary):
-        output.say("Nothing to delete.")
+        say("Nothing to delete.")
     elif not deleted:
-        output.say("This was a dry run. Add --delete to do it.")
+        say("This was a dry run. Add --delete to do it.")

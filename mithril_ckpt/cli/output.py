@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from rich.console import Console
-from rich.filesize import decimal
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -30,12 +29,8 @@ def print_json(value: object) -> None:
     print(json.dumps(value, indent=2))
 
 
-def size(nbytes: int) -> str:
-    return decimal(nbytes)
-
-
-def counted(number: int, noun: str, plural: str = "") -> str:
-    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+def print_result(as_json: bool, value: object, line: str) -> None:
+    print(json.dumps(value, indent=2) if as_json else printable(line))
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

@@ -1,10 +1,12 @@
 """`mithril plan`: compare ways of recovering on a modelled fleet."""
 
 import re
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from typing import Annotated, Any
 
 import typer
+from rich.console import Console
+from rich.table import Table
 
 from mithril_ckpt.admin.wording import duration
 from mithril_ckpt.cli.arguments import JsonOption
@@ -58,32 +60,14 @@ def plan(
     """Model a fleet's goodput under three ways of recovering, and suggest save intervals."""
     if replica_gpus is None:
         replica_gpus = max(1, min(_REPLICA_GPUS, gpus // 2))
+    # Each field of the model has an option of the same name.
     try:
-        fleet = Fleet(
-            gpus=gpus,
-            mtbi_s=_mtbi_s(gpus, days, gpu_hours_between, interruptions, mtbi_s),
-            wide_share=wide_share,
-            node_gpus=node_gpus,
-            spare_gpus=spare_gpus,
-            repair_s=repair_s,
-            host_gb_s=host_gb_s,
-            network_gb_s=network_gb_s,
-            storage_gb_s=storage_gb_s,
-        )
-        job = Job(
-            replica_gpus=replica_gpus,
-            state_gb=state_gb,
-            step_s=step_s,
-            save_overhead_s=save_overhead_s,
-            detect_s=detect_s,
-            restart_s=restart_s,
-            fence_s=fence_s,
-            spares=spares,
-            blocking_storage=blocking_storage,
-        )
+        mtbi_s = _mtbi_s(gpus, days, gpu_hours_between, interruptions, mtbi_s)
+        given = locals()
+        fleet = Fleet(**{field.name: given[field.name] for field in fields(Fleet)})
+        job = Job(**{field.name: given[field.name] for field in fields(Job)})
         outcomes = compare(fleet, job, days, seed)
     except InvalidArgument as error:
-        # The model names its fields; each has an option of the same name.
         message = re.sub(r"^\w+(?= is )", lambda name: "--" + name[0].replace("_", "-"), str(error))
         raise typer.BadParameter(message) from None
     if as_json:
@@ -112,9 +96,6 @@ def _duration(seconds: float) -> str:
 
 
 def _print_table(fleet: Fleet, job: Job, days: float, outcomes: list[Outcome]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     def cells(outcome: Outcome) -> dict[str, str]:
         shares, lost = outcome.shares, outcome.gpu_hours_lost
         save, store = outcome.save_every_steps, outcome.storage_every_steps

@@ -7,17 +7,9 @@ import typer
 
 from mithril_ckpt.admin.listing import describe_step, list_steps
 from mithril_ckpt.admin.verify import verify_run
-from mithril_ckpt.cli import output
-from mithril_ckpt.cli.arguments import (
-    EpochOption,
-    JsonOption,
-    LocalDirs,
-    RootArgument,
-    StepOption,
-    StorageOptions,
-    open_sources,
-    parse_step,
-)
+from mithril_ckpt.admin.wording import counted, size
+from mithril_ckpt.cli import arguments
+from mithril_ckpt.cli.output import print_json, print_table, progress_bar, say
 from mithril_ckpt.convert.open_step import open_step
 from mithril_ckpt.restore.catalog import Catalog
 
@@ -26,67 +18,63 @@ _FAULTS_SHOWN = 5
 
 
 def ls(
-    root: RootArgument,
+    root: arguments.RootArgument,
     show_all: Annotated[bool, typer.Option("--all", help="Also list steps that are not whole.")] = False,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """List a run's steps, oldest first, with their tiers and pins."""
-    catalog = Catalog.survey(open_sources(root, storage_option, local_dir))
+    catalog = Catalog.survey(arguments.open_sources(root, storage_option, local_dir))
     steps = list_steps(catalog, show_all=show_all)
     if as_json:
-        output.print_json(steps)
+        print_json(steps)
     elif not steps:
-        output.say(
-            f"{catalog.root.where} is a run with no whole step within reach; try --local-dir or --all."
-        )
+        say(f"{catalog.root.where} is a run with no whole step within reach; try --local-dir or --all.")
     else:
-        output.print_table(
-            ("step", "epoch", "status", "tiers", "ranks", "size", "pins"), map(_step_row, steps)
-        )
+        print_table(("step", "epoch", "status", "tiers", "ranks", "size", "pins"), map(_step_row, steps))
 
 
 def _step_row(step: dict[str, Any]) -> list[object]:
     epoch = f"{step['epoch']} (generation {step['generation']})" if step["generation"] else step["epoch"]
-    size = output.size(step["bytes"]) if step["bytes"] else ""
+    stored = size(step["bytes"]) if step["bytes"] else ""
     tiers, pins = ", ".join(step["tiers"]), ", ".join(step["pins"])
-    return [step["step"], epoch, step["status"], tiers, step["ranks"] or "", size, pins]
+    return [step["step"], epoch, step["status"], tiers, step["ranks"] or "", stored, pins]
 
 
 def inspect(
-    root: RootArgument,
-    step: StepOption = None,
-    epoch: EpochOption = None,
+    root: arguments.RootArgument,
+    step: arguments.StepOption = None,
+    epoch: arguments.EpochOption = None,
     key: Annotated[str | None, typer.Option(help="Only what is under this key, such as model.")] = None,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Show a step's tensors and plain values, without reading any tensor."""
-    with open_step(open_sources(root, storage_option, local_dir), parse_step(step), epoch) as opened:
+    sources = arguments.open_sources(root, storage_option, local_dir)
+    with open_step(sources, arguments.parse_step(step), epoch) as opened:
         found = describe_step(opened, key)
     if as_json:
-        return output.print_json(found)
+        return print_json(found)
     tensors, values, objects = found["tensors"], found["values"], found["objects"]
-    elements, nbytes = found["elements"], found["bytes"]
-    ranks, tiers = output.counted(opened.saved.world, "rank"), ", ".join(opened.tiers)
-    amounts = output.counted(len(tensors), "tensor"), output.counted(elements, "element"), output.size(nbytes)
-    output.say(f"{opened.snapshot}, saved by {ranks}, in {tiers}: {', '.join(amounts)}")
+    ranks, tiers = counted(opened.saved.world, "rank"), ", ".join(opened.tiers)
+    amounts = counted(len(tensors), "tensor"), counted(found["elements"], "element"), size(found["bytes"])
+    say(f"{opened.snapshot}, saved by {ranks}, in {tiers}: {', '.join(amounts)}")
     if tensors:
         print()
-        output.print_table(("tensor", "dtype", "shape", "size", "stored"), map(_tensor_row, tensors))
+        print_table(("tensor", "dtype", "shape", "size", "stored"), map(_tensor_row, tensors))
     if values:
         print()
-        output.print_table(("value", ""), ((value["name"], _brief(value)) for value in values))
+        print_table(("value", ""), ((value["name"], _brief(value)) for value in values))
     if objects:
         print()
-        output.print_table(("object", "class"), ((one["name"], one["class"]) for one in objects))
+        print_table(("object", "class"), ((one["name"], one["class"]) for one in objects))
 
 
 def _tensor_row(tensor: dict[str, Any]) -> list[object]:
     stored = f"tied to {tensor['tied_to']}" if tensor["tied_to"] else tensor["stored"]
-    return [tensor["name"], tensor["dtype"], tensor["shape"], output.size(tensor["bytes"]), stored]
+    return [tensor["name"], tensor["dtype"], tensor["shape"], size(tensor["bytes"]), stored]
 
 
 def _brief(value: dict[str, Any]) -> str:
@@ -98,22 +86,22 @@ def _brief(value: dict[str, Any]) -> str:
 
 
 def verify(
-    root: RootArgument,
+    root: arguments.RootArgument,
     step: Annotated[
         str | None, typer.Option(metavar="N|PIN", help="A step's number or a pin's name; by default all.")
     ] = None,
-    epoch: EpochOption = None,
-    local_dir: LocalDirs = None,
-    storage_option: StorageOptions = None,
-    as_json: JsonOption = False,
+    epoch: arguments.EpochOption = None,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    as_json: arguments.JsonOption = False,
 ) -> None:
     """Check every checksum of every copy within reach. Exits with 1 if anything is damaged."""
-    catalog = Catalog.survey(open_sources(root, storage_option, local_dir))
-    with output.progress_bar("verifying") as advance:
-        results, faults = verify_run(catalog, parse_step(step), epoch, advance)
+    catalog = Catalog.survey(arguments.open_sources(root, storage_option, local_dir))
+    with progress_bar("verifying") as advance:
+        results, faults = verify_run(catalog, arguments.parse_step(step), epoch, advance)
     intact = not faults and all(result["status"] != "damaged" for result in results)
     if as_json:
-        output.print_json({"ok": intact, "copies": results, "record_faults": faults})
+        print_json({"ok": intact, "copies": results, "record_faults": faults})
     else:
         _show_copies(results, faults)
     if not intact:
@@ -122,20 +110,18 @@ def verify(
 
 def _show_copies(results: list[dict[str, Any]], record_faults: list[str]) -> None:
     if results:
-        output.print_table(
-            ("step", "epoch", "tier", "pieces", "size", "status", "where"), map(_copy_row, results)
-        )
+        print_table(("step", "epoch", "tier", "pieces", "size", "status", "where"), map(_copy_row, results))
     for faults in (record_faults, *(result["faults"] for result in results)):
         for fault in faults[:_FAULTS_SHOWN]:
-            output.say(fault)
+            say(fault)
         if len(faults) > _FAULTS_SHOWN:
-            output.say(f"and {len(faults) - _FAULTS_SHOWN} more, which --json lists")
+            say(f"and {len(faults) - _FAULTS_SHOWN} more, which --json lists")
     statuses = [result["status"] for result in results]
-    intact = output.counted(statuses.count("ok"), "copy", "copies")
-    others = f"; {output.counted(len(record_faults), 'other fault')}" if record_faults else ""
-    output.say(f"{intact} intact, {statuses.count('damaged')} damaged{others}.")
+    intact = counted(statuses.count("ok"), "copy", "copies")
+    others = f"; {counted(len(record_faults), 'other fault')}" if record_faults else ""
+    say(f"{intact} intact, {statuses.count('damaged')} damaged{others}.")
 
 
-def _copy_row(result: dict[str, Any]) -> list[object]:
-    pieces, size = f"{result['pieces']} of {result['ranks'] or '?'}", output.size(result["bytes"])
-    return [result["step"], result["epoch"], result["tier"], pieces, size, result["status"], result["where"]]
+def _copy_row(copy: dict[str, Any]) -> list[object]:
+    pieces, nbytes = f"{copy['pieces']} of {copy['ranks'] or '?'}", size(copy["bytes"])
+    return [copy["step"], copy["epoch"], copy["tier"], pieces, nbytes, copy["status"], copy["where"]]

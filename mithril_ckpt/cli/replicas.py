@@ -10,9 +10,6 @@ import typer
 
 from mithril_ckpt.wire.descriptor_limit import raise_descriptor_limit
 
-# Everything after the script's name is the script's, even what looks like one of our options.
-RUN_SETTINGS = {"allow_interspersed_args": False}
-
 
 def run(
     script: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The training script.")],

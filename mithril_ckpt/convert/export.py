@@ -2,17 +2,16 @@
 
 import json
 from collections import OrderedDict
-from collections.abc import Callable
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from mithril_ckpt.convert.atomic_output import publishing
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.importing import HARMLESS
-from mithril_ckpt.convert.open_step import OpenStep, name_of, nbytes_of
+from mithril_ckpt.convert.open_step import Advance, OpenStep, name_of, nbytes_of
 from mithril_ckpt.convert.per_rank import NOTE, note_of
 from mithril_ckpt.convert.selection import ExportSelection
 from mithril_ckpt.convert.zarr_layout import ZarrLayout
@@ -20,26 +19,21 @@ from mithril_ckpt.errors import InvalidArgument, StorageError, UnsupportedState,
 from mithril_ckpt.format.tree import show
 from mithril_ckpt.restore.saved_state import SavedTensor
 
-Progress = Callable[[int, int], None]
-"""Takes the bytes just written, and the total."""
 
-
-@dataclass(frozen=True)
-class Exported:
+class Exported(NamedTuple):
     key: str | None
     tensors: int
-    nbytes: int
+    bytes: int
 
 
 def export(
     step: OpenStep,
     out: Path,
     kind: str,
-    *,
     key: str | None,
     dtype: str | None,
     max_shard_bytes: int,
-    progress: Progress,
+    advance: Advance,
 ) -> Exported:
     if kind == "safetensors":
         require("safetensors", "an export to safetensors")
@@ -51,7 +45,7 @@ def export(
         raise InvalidArgument(f"{what} has no tensors, and {kind} holds nothing else. Use --format torch.")
     written = selection.distinct() if kind in ("safetensors", "torch") else selection.tensors
     total_bytes = sum(map(nbytes_of, written))
-    selection.progress = lambda nbytes: progress(nbytes, total_bytes)
+    selection.progress = lambda nbytes: advance(nbytes, total_bytes)
     one_file = kind == "torch" or (kind == "safetensors" and out.suffix == ".safetensors")
     with publishing(out, folder=not one_file) as draft:
         if kind == "safetensors":
@@ -78,6 +72,7 @@ def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes:
     # As the library's `save_model` does: a tied tensor is stored once, and the metadata names its twins.
     owners = selection.owners()
     twins = [(names[path], owner) for path, owner in owners.items() if owner != path]
+    per_rank = [tensor.path for tensor in selection.tensors if selection.is_private(tensor)]
     shards = _shards(selection.distinct(), max_shard_bytes)
     weight_map = {}
     for number, shard in enumerate(shards, 1):
@@ -85,9 +80,7 @@ def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes:
         file = draft if max_shard_bytes is None else draft / f"model{suffix}.safetensors"
         here = {tensor.path for tensor in shard}
         metadata = {name: names[owner] for name, owner in twins if owner in here} | {"format": "pt"}
-        if private := [
-            [names[t.path]] for t in selection.tensors if owners[t.path] in here and selection.is_private(t)
-        ]:
+        if private := [[names[path]] for path in per_rank if owners[path] in here]:
             metadata[NOTE] = note_of(private)
         try:
             save_file({names[tensor.path]: selection.whole(tensor) for tensor in shard}, file, metadata)
@@ -160,7 +153,5 @@ def _write_torch(selection: ExportSelection, draft: Path) -> None:
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
     if needed := sorted(torch.serialization.get_unsafe_globals_in_checkpoint(draft)):
         harmless = {f"{kind.__module__}.{kind.__qualname__}" for kind in HARMLESS}
-        refused = (
-            "" if harmless.issuperset(needed) else " `mithril import` refuses it, but takes --format dcp."
-        )
-        warn(f"the file holds {', '.join(needed)}, so torch.load needs weights_only=False.{refused}")
+        cure = "" if harmless.issuperset(needed) else " `mithril import` refuses it, but takes --format dcp."
+        warn(f"the file holds {', '.join(needed)}, so torch.load needs weights_only=False.{cure}")

@@ -25,6 +25,7 @@ from mithril_ckpt.restore.transfer import transfer
 
 T = TypeVar("T")
 Bytes = NDArray[np.uint8]
+Advance = Callable[[int, int], None]  # Of a progress bar: takes the bytes just done, and the total.
 _TRIES_BESIDE_A_WRITER = 10
 
 

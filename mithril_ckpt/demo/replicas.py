@@ -37,7 +37,7 @@ def _digests(events: Events) -> dict[int, str]:
     return {event["replica"]: event["digest"] for event in events if event["kind"] == "finished"}
 
 
-class _Rank:
+class _ForkedRank:
     """Forked from a server that has imported torch, which saves each rank a few seconds."""
 
     def __init__(self, environment: dict[str, str], folder: Path, kill_at: int) -> None:
@@ -57,13 +57,17 @@ def _run(folder: Path, kill_at: int) -> Events:
     folder.mkdir()
     launcher.logger.setLevel(logging.ERROR)  # The timeline says the same.
     layout = launcher.GroupShape(_REPLICAS, spares=1 if kill_at else 0)
-    job = launcher.Launcher(lambda env: _Rank(env, folder, kill_at), layout, refill=False, max_restarts=0)
+    job = launcher.Launcher(
+        lambda env: _ForkedRank(env, folder, kill_at), layout, refill=False, max_restarts=0
+    )
     if code := job.run():
         raise CheckpointError(f"the demo's replicas ended with status {code}; their errors are above")
     return [json.loads(line) for line in (folder / "events").read_text().splitlines()]
 
 
 class _Journal(logging.Handler):
+    """A file of events that all replicas append to: the demo's own, and the engine's log records."""
+
     def __init__(self, path: Path) -> None:
         super().__init__()
         self.path = path
@@ -113,9 +117,7 @@ def _train(environment: dict[str, str], folder: Path, kill_at: int) -> None:
                 optimizer.step()
                 scheduler.step()
                 journal.note(kind="committed", replica=job.replica, step=step)
-    tensors = [
-        *model.state_dict().values(),
-        *(t for p in model.parameters() for t in optimizer.state[p].values()),
-    ]
+    moments = (tensor for p in model.parameters() for tensor in optimizer.state[p].values())
+    tensors = [*model.state_dict().values(), *moments]
     digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
     journal.note(kind="finished", replica=job.replica, digest=digest)

@@ -14,13 +14,16 @@ from pathlib import Path
 from typing import Any
 
 from mithril_ckpt.demo import replicas
+from mithril_ckpt.demo.replicas import Events
 from mithril_ckpt.errors import CheckpointError
+from mithril_ckpt.wire.agent_listener import Listener
+from mithril_ckpt.wire.local_agents import Address, agents
 
 _STEPS, _KILLED_AT = 30, 17
-Events = list[dict[str, Any]]
 
 
 def show_all() -> bool:
+    """All four parts. True if each run ended exactly as one without a fault."""
     with tempfile.TemporaryDirectory(prefix="mithril-demo-") as name:
         folder = Path(name).resolve()
         try:
@@ -75,9 +78,6 @@ def _train(folder: Path | None, kill_at: int = 0, with_agent: bool = False) -> E
 
 
 def _kill_agents(folder: Path) -> None:
-    from mithril_ckpt.wire.agent_listener import Listener
-    from mithril_ckpt.wire.local_agents import Address, agents
-
     for agent in agents():
         if Path(agent.root).is_relative_to(folder):
             with suppress(ProcessLookupError):
@@ -95,13 +95,10 @@ def _one(events: Events, name: str) -> dict[str, Any]:
 
 def _show_saves(events: Events) -> None:
     first, *saves = (event for event in events if event["event"] == "saved")
-    stall_ms, step_ms = (
-        1000 * statistics.median(save[key] for save in saves) for key in ("save_s", "step_s")
-    )
-    print(
-        f"   save stalls a {step_ms:.0f} ms step by {stall_ms:.1f} ms "
-        f"(median; first save {1000 * first['save_s']:.0f} ms)"
-    )
+    stall_ms = 1000 * statistics.median(save["save_s"] for save in saves)
+    step_ms = 1000 * statistics.median(save["step_s"] for save in saves)
+    detail = f"median; first save {1000 * first['save_s']:.0f} ms"
+    print(f"   save stalls a {step_ms:.0f} ms step by {stall_ms:.1f} ms ({detail})")
     print(f"   killed after step {saves[-1]['step']}", flush=True)
 
 
