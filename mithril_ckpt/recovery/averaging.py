@@ -1,14 +1,13 @@
 """Averaging gradients across replicas, in a process group that lasts one generation.
 
 Gloo cannot cancel a collective, and a group's destructor waits for those still pending. So gradients are
-reduced in buffers of our own, and a thread of its own (the lane) builds the group, waits for it and drops
+reduced in buffers of our own, and a thread of its own builds the group, waits for it and drops
 it. The training thread can walk away at any moment and leave all three behind.
 """
 
 import ctypes
 import os
 import queue
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +22,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.threads import background
 
 BUCKET_BYTES = 32 << 20
 # One bucket travels while the next is filled.
@@ -51,7 +51,10 @@ class _Bucket:
 
 
 class Exchange:
-    """Connects in the background at once, so that the first step's forward pass hides the cost."""
+    """Owns one generation's process group, which only its thread waits for. The training thread calls it.
+
+    It connects in the background at once, so that the first step's forward pass hides the cost.
+    """
 
     def __init__(
         self,
@@ -62,7 +65,7 @@ class Exchange:
         wait: Callable[[Future[Any]], bool],
         outdated: Callable[[], bool],
     ) -> None:
-        """`wait` blocks until a future is done, or returns false to give up. The lane asks `outdated`."""
+        """`wait` blocks until a future is done, or returns false to give up. Our thread asks `outdated`."""
         self._size = size
         self._device = device
         self._wait, self._outdated = wait, outdated
@@ -70,8 +73,7 @@ class Exchange:
         self._abandoned = self._aborted = self._closing = False
         self._free: dict[torch.dtype, list[torch.Tensor]] = {}
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._lane = threading.Thread(target=self._serve, name="mithril-exchange", daemon=True)
-        self._lane.start()
+        self._thread = background("mithril-exchange", self._serve)
         self._connected = self._submit(lambda: self._connect(open_store(), index) if size > 1 else None)
 
     def average(self, parameters: Sequence[torch.Tensor]) -> None:
@@ -97,15 +99,15 @@ class Exchange:
         self._jobs.put(None)
 
     def close(self) -> None:
-        """End the lane even if a peer is stuck: a thread that wakes in torch as Python exits aborts it."""
+        """End the thread even if a peer is stuck: one that wakes in torch as Python exits aborts it."""
         self.abandon()
         if not self.ended(_CLOSE_PATIENCE_S):
             self._closing = True
             self.ended(_CLOSE_PATIENCE_S)
 
     def ended(self, timeout_s: float = 0.0) -> bool:
-        self._lane.join(timeout_s)
-        return not self._lane.is_alive()
+        self._thread.join(timeout_s)
+        return not self._thread.is_alive()
 
     def _launch(self, parameters: list[torch.Tensor]) -> _Bucket:
         sizes = [_local(parameter).numel() for parameter in parameters]

@@ -15,7 +15,7 @@ _EVERY = 128
 _TENSORS, _BYTES = 16, 1024
 
 
-class Drift:
+class DriftCheck:
     """Compares a sample with the first replica's, early and then now and again. It never waits for it."""
 
     def __init__(self, monitor: Monitor, me: RankId) -> None:
@@ -38,7 +38,7 @@ class Drift:
         if step % _EVERY == 0 or step.bit_count() == 1:
             sample = _sample(parameters)
             self._sampled = step, sample
-            self._monitor.post(lambda board: board.deposit(self._me, "sample", step, sample))
+            self._monitor.post(lambda keys: keys.deposit(self._me, "sample", step, sample))
 
 
 def _sample(parameters: Sequence[torch.Tensor]) -> bytes:

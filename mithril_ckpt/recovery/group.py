@@ -14,7 +14,7 @@ from mithril_ckpt.checkpointer import Checkpointer, world_of
 from mithril_ckpt.errors import GroupStopped, InvalidArgument, warn
 from mithril_ckpt.recovery import private_state
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed, device_for
-from mithril_ckpt.recovery.drift import Drift
+from mithril_ckpt.recovery.drift import DriftCheck
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.private_backups import ABSENT_KEY, PrivateBackups
 from mithril_ckpt.recovery.private_state import State
@@ -132,7 +132,7 @@ class ReplicaGroup:
         self._phase = "aborted"
         try:
             with self._incarnation.doing(Activity.WAITING):
-                self._monitor.wait(lambda: True)
+                self._monitor.wait(lambda: True)  # Raises if this replica is fenced.
                 if self._monitor.view.generation != self._view.generation:
                     return False
                 self._backups.propose(self._step + 1)
@@ -189,7 +189,7 @@ class ReplicaGroup:
         self._monitor = self._incarnation.monitor
         self._backups = PrivateBackups(state, self._monitor, self._incarnation.me)
         self._regroup = Regroup(ckpt, state, settings, self._incarnation, self._backups)
-        self._drift = Drift(self._monitor, self._incarnation.me)
+        self._drift = DriftCheck(self._monitor, self._incarnation.me)
         try:
             self._regroup.prepare()
             self._incarnation.enrol()
@@ -268,7 +268,7 @@ class ReplicaGroup:
         self._drift.after(self._step, self._view, self._trained.shared)
         if save and not self._incarnation.warm:
             self._regroup.warm_up(self._view)
-        self._incarnation.warm = True
+        self._incarnation.note_first_step()
         if self._ckpt.stats()["saves"] != self._saves:  # The loop has saved this step itself.
             if ABSENT_KEY in self._backups.to_save():
                 warn(
@@ -298,9 +298,9 @@ class ReplicaGroup:
         found = {
             id(p): (name, p) for module in modules for name, p in module.named_parameters() if p.requires_grad
         }
-        if not found.keys() <= set(map(id, self._trained.parameters)):
+        if not found.keys() <= self._trained.parameter_ids:
             self._trained = trained_in(self._state)
-            if strays := found.keys() - set(map(id, self._trained.parameters)):
+            if strays := found.keys() - self._trained.parameter_ids:
                 raise InvalidArgument(
                     f"Parameter {min(found[stray][0] for stray in strays)!r} is not in the group's state, "
                     "so a spare would train without it. Put its module directly in the state."

@@ -84,6 +84,10 @@ class GroupKeys:
         """`view`, unless it is a later attempt's: to those of this one, its end is the last that happens."""
         return view if view.attempt == self._attempt else _decode(self._store.get(f"{self._attempt}/ended"))
 
+    def has_gone_on_without(self, name: str) -> bool:
+        view = self.own(self.read())
+        return bool(view.seats) and name not in view.names
+
     def update(self, rule: Callable[[View], View]) -> View:
         """Apply a rule to the newest view. Returns the view that then stands."""
         view = self.read()

@@ -1,16 +1,17 @@
-"""This rank's part in one incarnation: enrolling, watching its neighbours, and being watched."""
+"""This rank's part in one launch of a replica: enrolling, watching its neighbours, and being watched."""
 
 import os
 import secrets
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, cast
 
 import torch
 import torch.distributed as dist
 
-from mithril_ckpt.checkpointer import Checkpointer
+from mithril_ckpt.checkpointer import Checkpointer, world_of
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.recovery import store
 from mithril_ckpt.recovery.group_keys import GroupKeys
@@ -28,35 +29,43 @@ _NAME_BYTES = 512
 
 
 class Incarnation:
+    """Owns this rank's name in the group, its connections, and the pulse that shows that it is at work.
+
+    `pulse`, `changed` and `fenced` run on the monitor's threads, `mark` on any, the rest on the training one.
+    """
+
     def __init__(self, ckpt: Checkpointer, settings: GroupSettings, device: torch.device) -> None:
         self._ckpt, self._settings, self._device = ckpt, settings, device
         self._marks, self._activity = 0, Activity.WORKING
         self._following: list[str] = []
         self.warm = False
-        board = self._connect()
-        self.name, self._attempt = self._agree_on_name(board)
+        keys = self._connect()
+        self.name, self._attempt = self._agree_on_name(keys)
         self.me = (self.name, settings.rank)
-        board.close()
-        board = self._connect(self._attempt)
-        view = board.own(board.read())
+        keys.close()
+        keys = self._connect(self._attempt)
+        view = keys.own(keys.read())
         if view.policy != settings.policy:
             raise InvalidArgument(
                 f"This process has {settings.policy}, but the group at {settings.store} has {view.policy}. "
                 "Give all replicas and spares the same options and ranks, and each job its own store."
             )
-        self.ckpt_store = self.open_store("ckpt")
+        own = self._connect(self._attempt)
+        self.ckpt_store = own.scope("ckpt")
         self.join(None, range(settings.policy.replicas), 0)
+        # From the store, not the monitor: a rank that wakes from a freeze may save before that has caught up.
+        world_of(ckpt).obey(partial(own.has_gone_on_without, self.name))
         self.monitor = Monitor(self.me, view, self, settings.stuck_after_s)
         self._watch = ckpt.watch(self._lost, lease=settings.lease_s)
-        self.monitor.start(board, self._connect(self._attempt))
+        self.monitor.start(keys, self._connect(self._attempt))
 
     def enrol(self) -> None:
         """Offer this incarnation to the group. Call it when this rank is ready to be restored into."""
 
-        def introduce(board: GroupKeys) -> None:
-            board.publish(self.me, "watch", self._watch.address)
-            board.beat(self.me, self.pulse(0))
-            board.read()  # Writes are not acknowledged; a read shows that they have landed.
+        def introduce(keys: GroupKeys) -> None:
+            keys.publish(self.me, "watch", self._watch.address)
+            keys.beat(self.me, self.pulse(0))
+            keys.read()  # Writes are not acknowledged; a read shows that they have landed.
 
         self.monitor.call(introduce)
         _broadcast_after_all(b"")
@@ -69,7 +78,7 @@ class Incarnation:
         line = b""
         if self._settings.rank == 0:
             epoch = max((step.epoch for step in self._ckpt.steps()), default=0)
-            line = b"yes" * (epoch > self.monitor.call(lambda board: board.origin(epoch)))
+            line = b"yes" * (epoch > self.monitor.call(lambda keys: keys.origin(epoch)))
         return bool(_broadcast_after_all(line))
 
     def open_store(self, scope: str) -> store.GroupStore:
@@ -80,6 +89,9 @@ class Incarnation:
         self._ckpt.join(
             cast(dist.Store, self.ckpt_store), replica=replica, members=members, generation=generation
         )
+
+    def note_first_step(self) -> None:
+        self.warm = True
 
     def mark(self) -> None:
         self._marks += 1
@@ -109,20 +121,20 @@ class Incarnation:
         collectives = world._get_sequence_number_for_group() if world is not None else 0  # type: ignore[attr-defined]
         return Pulse(beats, self._marks, self._activity, collectives, self.warm)
 
-    def changed(self, old: View, new: View, board: GroupKeys) -> None:
+    def changed(self, old: View, new: View, keys: GroupKeys) -> None:
         if (old.seats, old.spares, old.stage) == (new.seats, new.spares, new.stage):
             return
         names = new.names
         if old.seat_of(self.name) and new.seat_of(self.name):
             for seat in old.seats:
                 if seat.name not in names:
-                    self._ckpt.fence(seat.replica)
+                    world_of(self._ckpt).fence(seat.replica, record=False)
         following = []
         if self.name in names and new.stage is not Stage.ENDED:
             at = names.index(self.name)
             following = (names[at + 1 :] + names[:at])[:_NEIGHBOURS]
         if following != self._following:
-            addresses = board.collect([(name, self._settings.rank) for name in following], "watch")
+            addresses = keys.collect([(name, self._settings.rank) for name in following], "watch")
             self._following = following
             self._watch.follow(dict(zip(following, addresses, strict=True)))
 
@@ -150,11 +162,11 @@ class Incarnation:
         connection = store.connect(settings.store, settings.spare_timeout_s)
         return GroupKeys(connection, attempt, max(settings.stuck_after_s, store.LEAST_SILENCE_S))
 
-    def _agree_on_name(self, board: GroupKeys) -> tuple[str, int]:
+    def _agree_on_name(self, keys: GroupKeys) -> tuple[str, int]:
         line = b""
         if self._settings.rank == 0:
             node = (os.environ.get("MITHRIL_NODE") or socket.gethostname())[:100]
-            attempt = board.begin(self._settings.policy).attempt
+            attempt = keys.begin(self._settings.policy).attempt
             line = f"{attempt} {node}:{os.getpid()}:{secrets.token_hex(4)}".encode()
         number, name = _broadcast_after_all(line).decode().split(" ", 1)
         return name, int(number)

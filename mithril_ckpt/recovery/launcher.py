@@ -85,16 +85,18 @@ class LaunchedReplica:
 
 
 class Launcher:
+    """Owns the replicas' processes. One thread calls `run`, and only reads the group's view."""
+
     def __init__(
-        self, spawn: Spawn, layout: GroupShape, *, refill: bool = True, max_restarts: int = 3
+        self, spawn: Spawn, shape: GroupShape, *, refill: bool = True, max_restarts: int = 3
     ) -> None:
         self.running: dict[int, LaunchedReplica] = {}
         self.view: View | None = None
         self._spawn = spawn
-        self._layout = layout
+        self._shape = shape
         self._refill = refill
         self._max_restarts = max_restarts
-        self._devices = _devices(layout)
+        self._devices = _devices(shape)
         self._stop = threading.Event()
         self._preempting = self._deferred = False
         self._furthest_step = 0
@@ -129,13 +131,13 @@ class Launcher:
 
     def _attempt(self, server: TCPStore) -> int | str:
         """The job's exit code, or the reason to restart it."""
-        board, self._address, self._crashes, worst = GroupKeys(server), store.address_of(server), 0, 0
-        board.refuse_requeues()  # A spare that is still starting when the job ends is no new job.
-        for index in range(self._layout.nodes):
+        keys, self._address, self._crashes, worst = GroupKeys(server), store.address_of(server), 0, 0
+        keys.refuse_requeues()  # A spare that is still starting when the job ends is no new job.
+        for index in range(self._shape.nodes):
             self._launch(index)
         while not self._stop.wait(_POLL_S):
-            codes = {index: incarnation.poll() for index, incarnation in self.running.items()}
-            view = self.view = board.peek()
+            codes = {index: replica.poll() for index, replica in self.running.items()}
+            view = self.view = keys.peek()
             self._follow(view)
             ended = view is not None and view.stage is Stage.ENDED
             if view is not None and (view.attempt or view.failure):
@@ -168,12 +170,12 @@ class Launcher:
             self._furthest_step, self._crashes, self._restarts = view.step or 0, 0, 0
         if self._preempting and view.stage is not Stage.ENDED:
             self._pass_on_preemption(view)
-        for incarnation in self.running.values():
-            if incarnation.fenced_at is not None:
-                if time.monotonic() - incarnation.fenced_at > _FENCED_GRACE_S:
-                    incarnation.kill()
-            elif any(incarnation.is_named(fault.name) for fault in view.faults):
-                incarnation.fenced_at = time.monotonic()
+        for replica in self.running.values():
+            if replica.fenced_at is not None:
+                if time.monotonic() - replica.fenced_at > _FENCED_GRACE_S:
+                    replica.kill()
+            elif any(replica.is_named(fault.name) for fault in view.faults):
+                replica.fenced_at = time.monotonic()
 
     def _pass_on_preemption(self, view: View) -> None:
         """The signal would kill a rank that has yet to call `should_stop`, and one rank is enough."""
@@ -186,7 +188,7 @@ class Launcher:
 
     def _replace(self, index: int, gone: LaunchedReplica, code: int) -> bool:
         self._crashes += 1
-        if self._crashes > 2 * self._layout.nodes:
+        if self._crashes > 2 * self._shape.nodes:
             return False
         how = f"signal {-code}" if code < 0 else f"exit code {code}"
         logger.warning("%s ended with %s%s.", gone.node, how, "; starting a spare there" * self._refill)
@@ -196,15 +198,15 @@ class Launcher:
 
     def _launch(self, index: int) -> None:
         # A node keeps its name, so that a new incarnation finds the agent and the memory of the last.
-        node, ranks, rendezvous = f"{socket.gethostname()}-{index}", self._layout.ranks, store.serve()
+        node, ranks, rendezvous = f"{socket.gethostname()}-{index}", self._shape.ranks, store.serve()
         env = {
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
             **NCCL_ENVIRONMENT,
             **os.environ,
             "MITHRIL_STORE": self._address,
-            "MITHRIL_REPLICAS": str(self._layout.replicas),
-            "MITHRIL_REPLICA": str(index) if index < self._layout.replicas else "spare",
+            "MITHRIL_REPLICAS": str(self._shape.replicas),
+            "MITHRIL_REPLICA": str(index) if index < self._shape.replicas else "spare",
             "MITHRIL_NODE": node,
             "MITHRIL_HOST": "127.0.0.1",
             "MASTER_ADDR": rendezvous.host,
@@ -215,9 +217,9 @@ class Launcher:
         }
         if self._devices:
             env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices[index * ranks : (index + 1) * ranks])
-        self.running[index] = incarnation = LaunchedReplica(node, [], rendezvous)
+        self.running[index] = replica = LaunchedReplica(node, [], rendezvous)
         for rank in map(str, range(ranks)):
-            incarnation.ranks.append(self._spawn({**env, "RANK": rank, "LOCAL_RANK": rank}))
+            replica.ranks.append(self._spawn({**env, "RANK": rank, "LOCAL_RANK": rank}))
 
     def _drain(self, code: int) -> int:
         """Let the ranks leave by themselves."""
@@ -233,8 +235,8 @@ class Launcher:
         _send(os.killpg, ranks, signal.SIGCONT)
         while ranks and time.monotonic() < deadline:
             time.sleep(_POLL_S)
-            for incarnation in self.running.values():
-                incarnation.poll()
+            for replica in self.running.values():
+                replica.poll()
             before, ranks = ranks, self._alive()
             # What a rank leaves behind goes at once: later, its group's number may be another's.
             _send(os.killpg, [pid for pid in before if pid not in ranks], signal.SIGKILL)
@@ -243,7 +245,7 @@ class Launcher:
         self.running = {}
 
     def _alive(self) -> list[int]:
-        return [pid for incarnation in self.running.values() for pid in incarnation.alive()]
+        return [pid for replica in self.running.values() for pid in replica.alive()]
 
 
 def _catches(pid: int, number: int) -> bool:
@@ -259,11 +261,11 @@ def _send(kill: Callable[[int, int], None], pids: list[int], number: int) -> Non
             kill(pid, number)
 
 
-def _devices(layout: GroupShape) -> list[str]:
+def _devices(shape: GroupShape) -> list[str]:
     """The GPUs to deal out to the nodes, if there are enough."""
     count = torch.cuda.device_count()
-    if 0 < count < layout.nodes * layout.ranks:
-        logger.warning("%d ranks will share %d GPUs, which NCCL refuses.", layout.nodes * layout.ranks, count)
+    if 0 < count < shape.nodes * shape.ranks:
+        logger.warning("%d ranks will share %d GPUs, which NCCL refuses.", shape.nodes * shape.ranks, count)
         return []
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     return (visible.split(",") if visible else [str(device) for device in range(count)])[:count]

@@ -25,6 +25,8 @@ _HEAVY_BYTES = 8 << 20
 
 
 class PrivateBackups:
+    """Owns the copies of private state in this process. It belongs to the training thread."""
+
     def __init__(self, state: State, monitor: Monitor, me: RankId) -> None:
         self._state, self._monitor, self._me = state, monitor, me
         # Votes carry only what differs from this, so a large constant buffer is sent once.
@@ -57,8 +59,8 @@ class PrivateBackups:
         """Keep the state that a replica had at the end of `step`."""
         rank = (seat.name, self._me[1])
 
-        def withdraw(board: GroupKeys) -> list[bytes | None]:
-            return [board.withdraw(rank, *which) for which in (("base", 0), ("vote", step), ("end", step))]
+        def withdraw(keys: GroupKeys) -> list[bytes | None]:
+            return [keys.withdraw(rank, *which) for which in (("base", 0), ("vote", step), ("end", step))]
 
         base, vote, end = self._monitor.call(withdraw)
         if base is None or vote is None:
@@ -114,7 +116,7 @@ class PrivateBackups:
                 CheckpointWarning,
                 stacklevel=1,
             )
-        self._monitor.post(lambda board: board.deposit(self._me, what, step, data))
+        self._monitor.post(lambda keys: keys.deposit(self._me, what, step, data))
 
 
 def _decode(data: bytes) -> Units:

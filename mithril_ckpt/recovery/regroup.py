@@ -29,6 +29,8 @@ _OTHERS_FAULTS = (Damaged, SnapshotDropped, StepNotFound, StorageError, Timeout)
 
 
 class Regroup:
+    """Owns the number of the round that this rank votes in next. It belongs to the training thread."""
+
     def __init__(
         self,
         ckpt: Checkpointer,
@@ -49,7 +51,7 @@ class Regroup:
     def prepare(self) -> None:
         """In a spare, allocate what a restore and the snapshots after it will need, once that is known."""
         self._looked_at = self._monitor.view.step
-        description = self._monitor.call(lambda board: board.withdraw(self._anyone, "moments", 0))
+        description = self._monitor.call(lambda keys: keys.withdraw(self._anyone, "moments", 0))
         if description is not None:
             self._prepared = True
             with self._incarnation.doing(Activity.SAVING):
@@ -60,7 +62,7 @@ class Regroup:
         """Call after the first step, when the optimizer has its state: a fault must find memory ready."""
         if self._speaks_for(opening, any_rank=True):
             description = spare_memory.describe_moments(self._state)
-            self._monitor.post(lambda board: board.deposit(self._anyone, "moments", 0, description))
+            self._monitor.post(lambda keys: keys.deposit(self._anyone, "moments", 0, description))
         with self._incarnation.doing(Activity.SAVING):
             self._ckpt.reserve(self._backups.to_save())
 
@@ -165,15 +167,12 @@ class Regroup:
                 return False
         return self.vote(opening, stage)
 
-    def _join(self, replica: int | None, members: list[int], generation: int) -> None:
-        self._incarnation.join(replica, members, generation)
-
     def _meet(self, opening: View, seat: Seat) -> None:
         # The Checkpointer sees up to two worlds in a generation: the donors alone, and then everyone.
         if opening.step is None:
-            self._join(seat.replica, opening.members, 2 * opening.generation)
+            self._incarnation.join(seat.replica, opening.members, 2 * opening.generation)
         elif seat.synced:
-            self._join(seat.replica, opening.donors, 2 * opening.generation)
+            self._incarnation.join(seat.replica, opening.donors, 2 * opening.generation)
             self._backups.release(opening.donors)
             for vacated in opening.vacated:
                 self._backups.take_in(vacated, opening.step)
@@ -219,7 +218,7 @@ class Regroup:
                 fields: dict[str, Any] = {"replica": seat.replica, "step": step, "donors": opening.donors}
                 message = f"Restored replica {seat.replica} at step {step} from replicas {opening.donors}."
                 report("restored", message, seconds=restored.seconds, bytes=nbytes, **fields)
-        self._join(seat.replica, opening.members, 2 * opening.generation + 1)
+        self._incarnation.join(seat.replica, opening.members, 2 * opening.generation + 1)
 
     def _restore(self, step: int | str | None, replica: int, *, resuming: bool = False) -> Restored | None:
         wanted = WithOptionalKey(self._state, ABSENT_KEY)

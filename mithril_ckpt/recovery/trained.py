@@ -14,6 +14,7 @@ class Trained(NamedTuple):
     parameters: list[torch.Tensor]
     # Those of them that a snapshot takes to be equal on all replicas.
     shared: list[torch.Tensor]
+    parameter_ids: frozenset[int]
 
 
 def trained_in(state: Mapping[Any, Any]) -> Trained:
@@ -24,4 +25,5 @@ def trained_in(state: Mapping[Any, Any]) -> Trained:
         if isinstance(tensor, torch.nn.Parameter) or id(tensor) in walk.owned
     ]
     shared = [tensor for tensor, scope in found if scope.role != "per_rank"]
-    return Trained(walk.optimizers, [tensor for tensor, _ in found], shared)
+    parameters = [tensor for tensor, _ in found]
+    return Trained(walk.optimizers, parameters, shared, frozenset(map(id, parameters)))

@@ -16,6 +16,7 @@ import msgspec
 
 from mithril_ckpt._native import memory_file
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.threads import background
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.lifeline import Lifeline
 from mithril_ckpt.wire.messages import Done, Heartbeat, Node, ShareLifeline, WatchTrainer
@@ -43,9 +44,7 @@ class Watch:
         try:
             lifeline = Lifeline(descriptor)
             lifeline.initialize()
-            threading.Thread(
-                target=self._hold, args=(lifeline, taken), name="mithril-life", daemon=True
-            ).start()
+            background("mithril-life", self._hold, lifeline, taken)
             taken.wait()
             agent.send(ShareLifeline(token), [descriptor])
             agent.expect(Done)
@@ -67,9 +66,7 @@ class Watch:
         fresh = {name: _Followed(address) for name, address in wanted.items() if name not in kept}
         self._followed = kept | fresh
         for name, followed in fresh.items():
-            threading.Thread(
-                target=self._listen, args=(name, followed), name="mithril-watch", daemon=True
-            ).start()
+            background("mithril-watch", self._listen, name, followed)
 
     def close(self) -> None:
         """Stop following. To those who follow this rank, it has exited."""

@@ -80,7 +80,7 @@ def test_a_replica_that_leaves_frees_the_one_that_waits(pair):
         stays.average([parameter(1)])
 
 
-def test_closing_ends_the_lane_though_a_peer_is_stuck(pair):
+def test_closing_ends_the_thread_though_a_peer_is_stuck(pair):
     waits, stuck, give_up = pair
     until(lambda: waits._connected.done() and stuck._connected.done(), "the connection")
     give_up.set()
@@ -109,7 +109,7 @@ def test_a_collective_that_fails_only_at_its_last_wait_is_a_failed_link(pair, mo
                 outcome.result()
 
 
-def test_the_lane_aborts_nccl_by_itself_when_the_generation_ends():
+def test_the_thread_aborts_nccl_by_itself_when_the_generation_ends():
     over, aborts = threading.Event(), []
     exchange = Exchange(dist.HashStore, 0, 1, torch.device("cuda"), lambda future: True, over.is_set)
     exchange._group = fake_nccl = SimpleNamespace(abort=lambda: aborts.append(over.is_set()))

@@ -166,6 +166,17 @@ def test_a_save_by_the_loop_says_that_it_lacks_an_absent_replica(server, tmp_pat
                 ckpt.save(step, state)
 
 
+def test_a_replica_that_the_view_has_fenced_cannot_save(server, ckpt, model):
+    state, keys = {"model": model}, GroupKeys(server)
+    with pytest.raises(mc.Fenced), mc.ReplicaGroup(ckpt, state) as job:
+        next(job.steps(2))
+        keys.update(lambda view: replace(view, seats=(membership.Seat(0, "successor", synced=True),)))
+        saves = ckpt.stats()["saves"]
+        with pytest.raises(mc.Fenced, match="replica 0 was fenced"):
+            ckpt.save(1, state)
+        assert ckpt.stats()["saves"] == saves
+
+
 def test_a_group_of_a_newer_release_is_refused(server, ckpt, model):
     board = GroupKeys(server)
     board.begin(GroupPolicy(replicas=1, minimum=1, ranks=1, save_every=100))
