@@ -1,7 +1,9 @@
-"""The code in the README and the quickstart runs, and links between pages lead somewhere."""
+"""The code in the README and the guides runs, and links between pages lead somewhere."""
 
+import json
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -15,14 +17,43 @@ PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
 pytestmark = pytest.mark.filterwarnings("ignore:save.. waited")
 
 
-def run_code_of(page, **names):
-    for block in re.findall(r"```python\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL):
+def code_of(page):
+    return re.findall(r"```python\n(.*?)```", (PROJECT / page).read_text(), re.DOTALL)
+
+
+def examples(guide):
+    return code_of(f"docs/guides/{guide}.md")
+
+
+def run_code(*blocks, **names):
+    for block in blocks:
         exec(block, names)
     return names
 
 
-def test_the_readme_saves_and_resumes(tmp_path, monkeypatch):
+def run_code_of(page, **names):
+    return run_code(*code_of(page), **names)
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+def _run_in_fork(blocks, folder, environment, result):
+    os.chdir(folder)
+    os.environ.update(environment)
+    return {"result": eval(result, run_code(*blocks))}
+
+
+@pytest.fixture
+def run_apart(zygote, tmp_path):
+    """Runs code that changes its process, such as its signal handlers, and evaluates `result` after it."""
+    launch = zygote.launcher(__name__, "_run_in_fork")
+    return lambda *blocks, result="None", **env: launch(1, blocks, tmp_path, env, result)[0]["result"]
+
+
+def test_the_readme_saves_and_resumes():
     for total in (2, 4):
         run = Training(total)
         names = run_code_of(
@@ -32,17 +63,16 @@ def test_the_readme_saves_and_resumes(tmp_path, monkeypatch):
     assert committed("runs/7") == [2, 4]
 
 
-def test_the_quickstart_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_the_first_guide_runs():
     assert run_code_of("docs/guides/first-run.md")["weights"].keys() == {"weight", "bias"}
     assert committed("runs/first") == [100, 150, 200]
     assert mc.load("runs/first")["tokens"] == 1600
+    arrays = run_code_of("docs/guides/export.md")  # It reads the same run.
+    assert arrays["rows"].shape == (8, 64) and arrays["moment"].shape == (64, 64)
 
 
 def test_the_move_from_torch_save_carries_a_job_over(tmp_path):
-    before, after, carry = re.findall(
-        r"```python\n(.*?)```", (PROJECT / "docs/guides/from-torch-save.md").read_text(), re.S
-    )[:3]
+    before, after, carry = examples("from-torch-save")
     shared = {"os": os, "torch": torch, "mc": mc, "path": tmp_path / "last.pt", "root": tmp_path / "run"}
 
     def names(run, **more):
@@ -55,6 +85,67 @@ def test_the_move_from_torch_save_carries_a_job_over(tmp_path):
     assert new.digest() == old.digest()
     exec(after, names(new, total=2))
     assert committed(shared["root"]) == [2]
+
+
+def test_the_guide_to_many_gpus_runs_on_one_rank(run_apart):
+    torchrun = {"RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    run_apart(examples("many-gpus")[0], **torchrun, GLOO_SOCKET_IFNAME="lo")
+    assert committed("runs/ddp") == [50, 100]
+
+
+def test_the_script_for_schedulers_runs(run_apart):
+    run_apart(examples("schedulers")[0])
+    assert committed("runs/preempted") == [500, 1000]
+
+
+def test_the_s3_guide_stores_its_last_step(s3, run_apart):
+    run_apart(examples("s3")[0].replace("s3://bucket", s3.url), **s3.env)
+    assert committed(f"{s3.url}/run-7", s3.options)[-1] == 20
+
+
+def test_the_guide_to_going_back_hides_the_later_steps(capsys):
+    run_code(examples("go-back")[0])
+    offered = json.loads(capsys.readouterr().out)
+    assert {20, 45} <= set(offered) and 35 not in offered
+    assert mc.load("runs/spike")["weights"][0] == 20
+
+
+@pytest.mark.parametrize(("example", "rate"), [(1, 0.5), (2, 0.5 * 0.9**2)], ids=["constant", "scheduled"])
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
+def test_the_learning_rate_can_be_changed_after_a_restore(example, rate):
+    old, new = Training(), Training()
+    for _ in range(4):
+        old.step()
+    with mc.Checkpointer("run") as ckpt:
+        ckpt.save(4, old.state)
+        schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.9)
+        names = {"ckpt": ckpt, "state": new.state, "optimizer": new.optimizer, "make_scheduler": schedule}
+        run_code(examples("go-back")[example], new_lr=0.5, **names)
+    assert new.optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_dcp_guide_saves_and_resumes():
+    for _ in range(2):
+        assert run_code(examples("dcp")[0])["state"]["weights"][0] == 20
+    assert committed("runs/dcp") == [10, 20]
+
+
+def test_the_lightning_guide_runs(run_apart):
+    run_apart(examples("lightning")[0])
+    assert committed("runs/lightning") == [10, 20]
+
+
+def test_the_transformers_guide_runs_and_changes_the_rate(zygote, run_apart):
+    zygote.load("mithril_ckpt.integrations.transformers", "transformers.models.gpt2.modeling_gpt2")
+    script, callback = examples("transformers")
+    run_apart(script)
+    assert committed("runs/trainer") == [10, 20]
+    longer = script.replace("max_steps=20", "max_steps=21, learning_rate=0.5").replace(
+        "checkpointer=ckpt).train()", "checkpointer=ckpt, callbacks=[UseScriptRate]).train()"
+    )
+    run_apart(callback, longer)
+    assert mc.load("runs/trainer")["optim"]["param_groups"][0]["initial_lr"] == 0.5
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))
