@@ -144,7 +144,7 @@ class Checkpointer:
         step = count(step, "step", 0)
         self._restored_keys.saving(state)
         world.check_may_save(step)
-        writer.land()
+        writer.hand_over()
         if world.job:
             writer.alerts.check()
         writer.alerts.review()
@@ -178,7 +178,7 @@ class Checkpointer:
         started_s, world, replicas = time.perf_counter(), self._world, self._world.replicas
         if replica is None and replicas:
             replica = replicas.replica
-        self._writer.land()
+        self._writer.hand_over()
         if world.job and not replicas and not self._session.error:
             self._writer.waiter.drain()
         replica = None if replica is None else count(replica, "replica", 0)
@@ -211,7 +211,7 @@ class Checkpointer:
     def reserve(self, state: Mapping[Any, Any]) -> None:
         """Allocate, fault in and pin the slots that `state` needs, ahead of the first `save`."""
         self._check_open()
-        self._writer.land()
+        self._writer.hand_over()
         self._writer.reserve(self._capturer.capture(state), ahead=True)
 
     def steps(self) -> list[Step]:
@@ -255,7 +255,7 @@ class Checkpointer:
         if latest and latest.status.snapshot.step == step:
             self._writer.make_durable()
         elif latest and not self._session.error:
-            self._writer.land()
+            self._writer.hand_over()
             self._writer.waiter.drain(("memory",))
         try:
             self._pin(step, name)
@@ -276,7 +276,7 @@ class Checkpointer:
         Parameters, optimizer state and `Replicated` values are then stored once, split among the members.
         """
         self._check_open()
-        self._world.join(store, replica, members, generation, before_change=self._writer.land)
+        self._world.join(store, replica, members, generation, before_change=self._writer.hand_over)
         if self._world.place != self._capturer.place:
             self._capturer = Capturer(self._world.place, self._options.overlap)
 
@@ -320,7 +320,7 @@ class Checkpointer:
         started_s = time.perf_counter()
         try:
             rescue, loss = self._writer.finish()
-            self._reporter.farewell(started_s)
+            self._reporter.leaving(started_s)
             self._session.leave(rescue=rescue)
             if loss:
                 raise loss
@@ -364,7 +364,7 @@ class Checkpointer:
     def _let_go(self, *, elsewhere: bool) -> None:
         """Of everything but the session."""
         try:
-            self._reporter.farewell()
+            self._reporter.leaving()
             self._writer.close(elsewhere=elsewhere)
         finally:
             self._copier.close()
@@ -399,7 +399,7 @@ class Checkpointer:
 
     def _catalog(self) -> Catalog:
         self._check_open()
-        self._writer.land_everywhere()
+        self._writer.hand_over_everywhere()
         sources = self._sources()
         # One rank may ask after the others have closed, which leaves the newest step in the root.
         if sources.others and self._root.committed():

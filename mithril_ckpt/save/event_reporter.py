@@ -49,7 +49,7 @@ class EventReporter:
             raise InvalidArgument(f"share must be more than 0 and at most 1, not {share!r}")
         self._enter_for_group(LogEntry(recovery=Recovery(time.time(), float(share))))
 
-    def farewell(self, closing_since_s: float | None = None) -> None:
+    def leaving(self, closing_since_s: float | None = None) -> None:
         """Say why this trainer is about to go. An error's text may hold secrets, so it is left out."""
         errors = _errors(uncaught=closing_since_s is None)
         error = next((error for error in errors if _identify(error) not in self._old_errors), None)

@@ -30,7 +30,7 @@ class SaveHandle:
     def wait_copied(self) -> None:
         """Return once this rank's state may change. Only `overlap=True` ever has to wait."""
         started_s = time.perf_counter()
-        self._pending.land()
+        self._pending.hand_over()
         self._count_wait(started_s)
         if "memory" in self._tracked.status.failed:
             self._waiter.reached(self._tracked, "memory")
@@ -42,7 +42,7 @@ class SaveHandle:
         """
         limit_s = None if timeout is None else seconds(timeout, "timeout", zero=True)
         wanted, started_s = self._named(tier), time.perf_counter()
-        self._pending.land()
+        self._pending.hand_over()
         snapshot = self._tracked.status.snapshot
         self._waiter.until(lambda: self._finished(wanted), lambda: (snapshot, self._awaited(wanted)), limit_s)
         self._count_wait(started_s)

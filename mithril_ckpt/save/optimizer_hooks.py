@@ -20,6 +20,8 @@ class _Hooked:
 
 
 class StepHooks:
+    """Owns the hooks on the optimizers. It belongs to the training thread, but for `abandon`."""
+
     def __init__(self, guard: Callable[[], None]) -> None:
         self._guard = guard
         self._hooked: dict[int, _Hooked] = {}

@@ -56,7 +56,7 @@ class PendingSnapshot:
         if (work := self._work) and work[1][-1].done():
             self.guard()
 
-    def land(self) -> None:
+    def hand_over(self) -> None:
         """Return once the agent has been handed the snapshot."""
         with uninterrupted():
             self._check()
@@ -67,8 +67,8 @@ class PendingSnapshot:
         if (work := self._work) and not self.on_device and threading.get_ident() == self._saver:
             self._quiet = work[1][-1].done()
 
-    def land_from_elsewhere(self, timeout_s: float) -> None:
-        """`land`, for a thread that cannot tell what the training one is doing. Others wait `timeout_s`."""
+    def hand_over_from_elsewhere(self, timeout_s: float) -> None:
+        """`hand_over`, for a thread that cannot see what the training one does. Others wait `timeout_s`."""
         if (work := self._work) is None:
             return
         capture, copies, _, _ = work

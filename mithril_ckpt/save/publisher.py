@@ -34,7 +34,7 @@ class Publisher:
 
     def _serve(self) -> None:
         while pending := self._next():
-            pending.land_from_elsewhere(self._timeout_s)
+            pending.hand_over_from_elsewhere(self._timeout_s)
             del pending
 
     def _next(self) -> PendingSnapshot | None:

@@ -84,25 +84,25 @@ class Writer:
                     self._publisher = self._publisher or Publisher(self._session, self._options.timeout_s)
                     self._publisher.follow(pending)
             else:
-                pending.land()
+                pending.hand_over()
         self.saves += 1
         self.bytes_saved += capture.geometry.image_bytes
         handle = SaveHandle(pending, self.waiter, self._options)
         self.waiter.add_handle(handle, pending.tracked)
         return handle
 
-    def land(self) -> None:
+    def hand_over(self) -> None:
         if self._pending:
-            self._pending.land()
+            self._pending.hand_over()
             self._pending = None
 
     def note_quiet(self) -> None:
         if pending := self._pending:
             pending.note_quiet()
 
-    def land_everywhere(self) -> None:
-        """`land`, and give the other ranks a moment to do so. It is no error if they do not."""
-        self.land()
+    def hand_over_everywhere(self) -> None:
+        """`hand_over`, and give the other ranks a moment to do so. It is no error if they do not."""
+        self.hand_over()
         if self._publisher and (latest := self._session.latest()):
             with self._session.changed:
                 self._session.changed.wait_for(
@@ -112,7 +112,7 @@ class Writer:
 
     def make_durable(self, *, closing: bool = False) -> Tracked | None:
         """Send the newest complete step to every tier, and wait. No rank can have freed its slot yet."""
-        self.land()
+        self.hand_over()
         self.waiter.drain(("memory",))
         newest = self._session.latest("memory")
         if newest and not newest.abandoned:
@@ -135,8 +135,8 @@ class Writer:
         """Let go of the state. `elsewhere` is for a thread other than the one that trains."""
         try:
             if elsewhere and self._pending:
-                self._pending.land_from_elsewhere(self._options.timeout_s)
-            self.land()
+                self._pending.hand_over_from_elsewhere(self._options.timeout_s)
+            self.hand_over()
             if self._publisher:
                 self._publisher.close()
             if elsewhere:
