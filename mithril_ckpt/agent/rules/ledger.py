@@ -1,4 +1,30 @@
-"""What one agent holds and owes: which pieces must stay in RAM, and where each goes next. Pure."""
+"""What one agent holds and owes: which pieces must stay in RAM, and where each goes next. Pure.
+
+A piece is one rank's part of a snapshot: saved on this node (`own`), or a copy for a peer. The agent's
+threads tell the ledger what has happened, and ask it what to do next (`next_write`, `next_copy`, ...).
+
+The *floor* is the job's newest snapshot that is complete in its safest RAM tier: at the peers, if it has any.
+A restart falls back on it, so its pieces are *protected*, as are those of later snapshots that have not
+failed there. Until a new job has a floor, what it may resume from is protected too (`kept`). A slot is free
+once its piece is not protected and no write needs it. An upload can go by way of the local tier, so that a
+slow root holds no slot; such snapshots are the *backlog*, which has a limit.
+
+For each durable tier, a piece is:
+
+    State   Meaning                            Event                                        Next
+    idle    Nobody wants it there              Its snapshot becomes pending there, if own   owed
+                                               `rescue`                                     owed
+    owed    This agent has to write it there   `stored`                                     done
+                                               `lose`, or `displace` by another job         waived
+                                               It stops being pending, and is not rescued   idle
+    done    It is there                        Local only: the snapshot is complete, and    sealed
+                                               this node has written its commit record
+    waived  It will never be written there
+
+A *rescue* stores pieces without the coordinator, after a crash or when another job begins. The agent then
+commits a snapshot by itself if it finds every rank's piece. `settle` forgets a piece that has no slot, is
+owed nowhere, and about which the job expects no more news.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -25,20 +51,20 @@ Arrival = tuple[SnapshotId, int, TierName]
 
 
 class Ledger:
+    """Owns an agent's pieces, slots and statuses. Any thread may call it, under the agent's lock."""
+
     def __init__(self, min_backlog_steps: int = MIN_BACKLOG_STEPS) -> None:
         self.run: str | None = None
         self.job: JobSpec | None = None
         self.statuses = StatusTable()
         self.pool = SlotPool(self)
         self.pieces: dict[tuple[SnapshotId, int], Piece] = {}
-        # The job's newest snapshot that is complete in its safest RAM tier.
         self.floor: SnapshotId | None = None
         self.backlog_limit = self._min_backlog_steps = min_backlog_steps
         # Rescued snapshots to commit if they turn out whole, with their world size.
         self.uncommitted: dict[TierName, dict[SnapshotId, int]] = {tier: {} for tier in DURABLE}
         # Snapshots that were on the local tier only to be uploaded from there, or that it has given up on.
         self.staged: set[SnapshotId] = set()
-        # Snapshots of earlier jobs that stay in RAM until this one has a floor.
         self.kept: set[SnapshotId] = set()
         self._term: tuple[int, int] | None = None
         self._safest: TierName = "memory"
@@ -60,6 +86,7 @@ class Ledger:
                 snapshots.clear()
 
     def begin(self, job: JobSpec) -> None:
+        """Switch to a newer job. What was owed to the old one is rescued."""
         self.serve(job.claim.run)
         kept = set(job.inherited)
         if self.job and self.job.claim.epoch == job.claim.epoch:
@@ -72,7 +99,7 @@ class Ledger:
         self.rescue(everything=False)
         for slot in self.pool.slots.values():
             # One that is filling too: the old job's copy that lands there may have to stay.
-            if isinstance(slot.owner, tuple):
+            if isinstance(slot.owner, tuple):  # For peer copies.
                 slot.owner = None
         self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
         self._newest, self._term, self._safest = None, job.term, "peer" if job.peers else "memory"
@@ -97,7 +124,7 @@ class Ledger:
             piece = self.hold(held.receipt, held.manifest, slots.get(held.slot or -1), own=True)
             # Sealed again, a snapshot that retention has deleted since would get a record.
             piece.replayed, piece.sealed = True, piece.snapshot in sealed
-            if not self._current(piece):
+            if not self._is_current(piece):
                 if begin.kept is None and piece.snapshot.epoch == begin.job.claim.epoch:
                     self.keep(piece.snapshot)
                 self.rescue(everything=False, only=[piece])
@@ -108,7 +135,7 @@ class Ledger:
         pending = self.statuses[piece.snapshot].pending
         if failed := frozenset(TIERS) if "memory" in pending else pending & {"peer"}:
             reason = f"the slot of rank {piece.receipt.rank} was lost with its agent"
-            self.statuses.merge(SnapshotStatus(piece.snapshot, failed=failed, reason=reason))
+            self.statuses.fail(piece.snapshot, failed, reason)
 
     def learn(self, news: StatusChanged) -> None:
         self.statuses.merge(news.status)
@@ -135,7 +162,7 @@ class Ledger:
 
     def doubt_copies(self, rank: int, node: str) -> None:
         for piece in self.pieces.values():
-            if piece.slot and piece.receipt.rank == rank and self._current(piece):
+            if piece.slot and piece.receipt.rank == rank and self._is_current(piece):
                 piece.copied_to.discard(node)
                 piece.done.discard("peer")
 
@@ -149,18 +176,14 @@ class Ledger:
     def _tell_losses(self, piece: Piece) -> None:
         """Again after every event: `close` or a timed schedule may bind the step only after the loss."""
         for tier in piece.losses.keys() & self.statuses[piece.snapshot].pending:
-            self.statuses.merge(
-                SnapshotStatus(piece.snapshot, failed=frozenset({tier}), reason=piece.losses[tier])
-            )
+            self.statuses.fail(piece.snapshot, [tier], piece.losses[tier])
 
     def rescue(self, *, everything: bool, only: Iterable[Piece] | None = None) -> None:
         """Stop counting on the coordinator for what is owed, or for everything in RAM."""
         for piece in self.pieces.values() if only is None else only:
             status = self.statuses[piece.snapshot]
-            if (
-                "memory" in status.failed - status.complete
-            ):  # If it was once whole, copies may make it so again.
-                continue
+            if "memory" in status.failed - status.complete:
+                continue  # It was never whole. If it once was, copies may make it so again.
             tiers = self._durable if everything and piece.slot else self._bound(piece)
             for tier in tiers - status.complete - piece.rescue:
                 piece.rescue.add(tier)
@@ -171,7 +194,7 @@ class Ledger:
         """A successor has taken over from a running writer: only its ancestors are still worth storing."""
         self.rescue(everything=False)
         for piece in self.pieces.values():
-            if self._current(piece) and (resumed_from is None or piece.snapshot > resumed_from):
+            if self._is_current(piece) and (resumed_from is None or piece.snapshot > resumed_from):
                 piece.waived.update(DURABLE)
                 for snapshots in self.uncommitted.values():
                     snapshots.pop(piece.snapshot, None)
@@ -195,11 +218,11 @@ class Ledger:
                 self._newest = max(status.snapshot, self._newest or status.snapshot)
                 if self._safest in status.complete:
                     self.floor = max(status.snapshot, self.floor or status.snapshot)
-        for piece in self.pieces.values() if self.floor and job.peers else ():
-            overtaken = self.floor and piece.snapshot < self.floor and self._current(piece)
-            if overtaken and "peer" in self.statuses[piece.snapshot].pending:
-                reason = "a newer step reached the peers first"
-                self.statuses.merge(SnapshotStatus(piece.snapshot, failed=frozenset({"peer"}), reason=reason))
+        if self.floor and job.peers:
+            for piece in self.pieces.values():
+                overtaken = piece.snapshot < self.floor and self._is_current(piece)
+                if overtaken and "peer" in self.statuses[piece.snapshot].pending:
+                    self.statuses.fail(piece.snapshot, ["peer"], "a newer step reached the peers first")
         self._floor_version = self.statuses.version
 
     # Questions.
@@ -215,8 +238,8 @@ class Ledger:
 
     def is_awaited(self, piece: Piece) -> bool:
         """Whether the job has yet to hear that the piece is everywhere it is bound."""
-        unfinished = self.statuses[piece.snapshot].pending or self._unsealed(piece)
-        return piece.own and self._current(piece) and bool(unfinished)
+        unfinished = self.statuses[piece.snapshot].pending or self._is_unsealed(piece)
+        return piece.own and self._is_current(piece) and bool(unfinished)
 
     def has_stored_own(self, snapshot: SnapshotId, tier: TierName, ranks: int) -> bool:
         """Whether that many of this node's own pieces of the snapshot are in the tier."""
@@ -289,18 +312,15 @@ class Ledger:
 
     def next_copy(self, rank: int, node: str) -> Piece | None:
         """The peer has room only for the oldest pieces that are still protected."""
-        pieces = [
-            piece
-            for piece in self.pieces.values()
-            if piece.own and piece.receipt.rank == rank and self._current(piece) and self.is_protected(piece)
-        ]
+        of_rank = [piece for piece in self.pieces.values() if piece.own and piece.receipt.rank == rank]
+        pieces = [piece for piece in of_rank if self._is_current(piece) and self.is_protected(piece)]
         pieces.sort(key=lambda piece: piece.snapshot)
         wanted = (p for p in pieces[:COPIES_PER_RANK] if node not in p.copied_to and "peer" not in p.waived)
         return next(wanted, None)
 
     def next_seal(self) -> list[Piece]:
         """This node's pieces of the oldest snapshot that is complete on the local tier but not recorded."""
-        if not (unsealed := [piece.snapshot for piece in self.pieces.values() if self._unsealed(piece)]):
+        if not (unsealed := [piece.snapshot for piece in self.pieces.values() if self._is_unsealed(piece)]):
             return []
         oldest = min(unsealed)
         return [piece for piece in self.pieces.values() if piece.own and piece.snapshot == oldest]
@@ -334,7 +354,7 @@ class Ledger:
         piece = self.pieces.get((status.snapshot, rank))
         # An earlier job's piece, or one given up on, may have been forgotten before there was a record.
         forgotten = "local" in status.failed or not (self.job and self.job.wrote(status.snapshot))
-        if self._unsealed(piece) if piece else forgotten:
+        if self._is_unsealed(piece) if piece else forgotten:
             return replace(status, complete=status.complete - {"local"})
         return status
 
@@ -349,13 +369,13 @@ class Ledger:
                 return piece.snapshot, "local" if "local" in owed and not (full or passing) else "remote"
         for piece in pieces:
             for tier in ("memory", "peer"):
-                if self._current(piece) and tier in self.statuses[piece.snapshot].pending:
+                if self._is_current(piece) and tier in self.statuses[piece.snapshot].pending:
                     return piece.snapshot, tier
         return None
 
     # Rules.
 
-    def _current(self, piece: Piece) -> bool:
+    def _is_current(self, piece: Piece) -> bool:
         return piece.term == self._term
 
     def _is_urgent(self, piece: Piece) -> bool:
@@ -371,20 +391,20 @@ class Ledger:
         """`close` sends the newest step to every tier, and has to hear if a piece of it is gone."""
         return piece.own and piece.snapshot == self._newest
 
-    def _unsealed(self, piece: Piece) -> bool:
+    def _is_unsealed(self, piece: Piece) -> bool:
         return piece.own and not piece.sealed and "local" in self.statuses[piece.snapshot].complete
 
     def is_inherited(self, piece: Piece) -> bool:
         if self.job is None:
             return True
         ahead = piece.snapshot in self.kept and (self.floor is None or piece.snapshot >= self.floor)
-        return ahead and not self._current(piece)
+        return ahead and not self._is_current(piece)
 
     def is_protected(self, piece: Piece) -> bool:
         """The newest complete snapshot stays, and so does every one that may yet replace it."""
         if piece.slot is None or piece.receipt.run != self.run:
             return False
-        if not self._current(piece):
+        if not self._is_current(piece):
             return self.is_inherited(piece)
         status = self.statuses[piece.snapshot]
         if self._safest in status.failed - status.complete:
