@@ -11,6 +11,7 @@ from mithril_ckpt.format.manifest import Box
 
 # Rows of (target, byte offset in the target, position in the image, bytes).
 Runs = NDArray[np.int64]
+Crcs = NDArray[np.uint32]  # A checksum for each block of an image.
 
 
 class Reads:

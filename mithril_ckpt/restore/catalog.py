@@ -147,9 +147,8 @@ class Catalog:
                     "`resume_from` or `step=` from the script."
                 )
             steps = [snapshot.step for snapshot in reversed(self.restorable()[:10])]
-            raise StepNotFound(
-                f"{where} does not have {' of '.join(asked)}; its newest steps are {steps}.{hint}"
-            )
+            wanted = " of ".join(asked)
+            raise StepNotFound(f"{where} does not have {wanted}; its newest steps are {steps}.{hint}")
         if snapshots and not found:
             raise StepNotFound(
                 f"{where} was rolled back to {self._rollback_target()}, and no tier within reach has that "

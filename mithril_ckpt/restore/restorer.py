@@ -107,21 +107,17 @@ class Restorer:
         `begun` is the snapshot that other keys of the state came from, so that no other will do.
         """
         started_s, agreement = time.perf_counter(), self._agreement
-        decisions = self._decisions(running, begun)
+        request, decisions = (self._step, self._epoch), self._decisions(running, begun)
 
         def decide(requests: list[_Request]) -> Decision:
-            if len(asked := set(requests)) > 1:
-                raise InvalidArgument(
-                    f"the ranks asked for different (step, epoch): {sorted(asked, key=str)}"
-                )
+            if len(asked := sorted(set(requests), key=str)) > 1:
+                raise InvalidArgument(f"the ranks asked for different (step, epoch): {asked}")
             return next(decisions)
 
         while True:
             # A rank that waits for a throttling root is not stuck, and will say why if it gives up.
             with while_backing_off(agreement.beat):
-                decision = agreement.agree(
-                    (self._step, self._epoch), decide, (_Request, Decision), "call restore"
-                )
+                decision = agreement.agree(request, decide, (_Request, Decision), "call restore")
             if decision.choice is None:
                 return decision, None
             try:
@@ -138,7 +134,7 @@ class Restorer:
 
     def _decisions(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Decision]:
         """Runs on rank 0. Asked for the next one only after the last one turned out damaged."""
-        token, sources = secrets.token_hex(16), self._sources
+        token, sources, where = secrets.token_hex(16), self._sources, self._sources.root.where
         step = self._step if running and self._epoch in (None, running.epoch) else None
         if running and isinstance(step, int) and (choice := Catalog.of_running_job(sources, running, step)):
             yield Decision(choice, running)
@@ -159,9 +155,7 @@ class Restorer:
                 )
             if not candidates or len(tried) > 1000:
                 asked = "every checkpoint" if self._step is None else f"step {self._step}"
-                raise Damaged(
-                    f"{asked} of {sources.root.where} is damaged: {'; and '.join(self._faults[:3])}"
-                )
+                raise Damaged(f"{asked} of {where} is damaged: {'; and '.join(self._faults[:3])}")
             for snapshot in [begun] if begun else candidates:
                 tried.add(snapshot)
                 try:

@@ -126,12 +126,10 @@ class SavedState:
                 # Boxes that are exactly the ones due cannot overlap, so counting elements proves coverage.
                 due = [one[:2] for one in stored_patches(spread, coordinate, entry.shape, entry.line, nbytes)]
                 form = (theirs.dtype, theirs.shape, self.spread(holder, theirs))
-                if form != (entry.dtype, entry.shape, spread) or due != [
-                    (b.offset, b.shape) for b in theirs.boxes
-                ]:
-                    raise Damaged(
-                        f"ranks {rank} and {holder} disagree about {show(entry.path)}; use another step"
-                    )
+                stored = [(box.offset, box.shape) for box in theirs.boxes]
+                if form != (entry.dtype, entry.shape, spread) or due != stored:
+                    where = show(entry.path)
+                    raise Damaged(f"ranks {rank} and {holder} disagree about {where}; use another step")
                 for box in theirs.boxes:
                     if common := common_elements(box, patch):
                         found.append((holder, box))

@@ -6,10 +6,9 @@ from itertools import chain, zip_longest
 from typing import Protocol
 
 import numpy as np
-from numpy.typing import NDArray
 
 from mithril_ckpt.format.boxes import Span
-from mithril_ckpt.format.byte_runs import Runs, clip
+from mithril_ckpt.format.byte_runs import Crcs, Runs, clip
 from mithril_ckpt.format.pieces import Geometry
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.storage.parallel import in_parallel
@@ -21,7 +20,7 @@ class Sink(Protocol):
     """A `TensorSink`, or a stand-in that fills an array without torch."""
 
     def scatter(
-        self, window: memoryview, window_start: int, runs: Runs, block_bytes: int, crcs: NDArray[np.uint32]
+        self, window: memoryview, window_start: int, runs: Runs, block_bytes: int, crcs: Crcs
     ) -> list[int]: ...
 
 

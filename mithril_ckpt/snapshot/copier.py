@@ -12,10 +12,10 @@ from operator import methodcaller
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import InvalidArgument, SnapshotDropped
+from mithril_ckpt.format.byte_runs import Crcs
 from mithril_ckpt.snapshot.backends import Transfer, hold_back
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, Batch, CopyPlan, Located, Table, make_plan
 from mithril_ckpt.snapshot.devices import Devices
@@ -115,13 +115,7 @@ class Copier:
         return nodes.pop() if len(nodes) == 1 else None
 
     def start(
-        self,
-        batch: Batch,
-        memory: memoryview,
-        block_bytes: int,
-        crcs: NDArray[np.uint32],
-        *,
-        background: bool,
+        self, batch: Batch, memory: memoryview, block_bytes: int, crcs: Crcs, *, background: bool
     ) -> Copy:
         """Fill the batch's range of `memory`, and its blocks' entries in `crcs`, which covers the image.
 
@@ -175,7 +169,7 @@ def _plan_for(batch: Batch, located: Located, indexes: Table) -> CopyPlan:
 
 
 def _copy_from_host(
-    gather: Callable[..., _native.Gather], plan: CopyPlan, crcs: NDArray[np.uint32] | None, workers: int
+    gather: Callable[..., _native.Gather], plan: CopyPlan, crcs: Crcs | None, workers: int
 ) -> _native.Gather:
     # Without workers the copy ends before `start` returns, so nothing can swap a storage under it.
     return gather(crcs, plan.runs, plan.layouts, workers, plan.storages() if workers else plan)

@@ -7,11 +7,10 @@ from operator import methodcaller
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.format.byte_runs import clip
+from mithril_ckpt.format.byte_runs import Crcs, clip
 from mithril_ckpt.snapshot.backends import Transfer, UploadPlan
 from mithril_ckpt.snapshot.copy_plan import Table
 from mithril_ckpt.snapshot.devices import Devices
@@ -54,7 +53,7 @@ class TensorSink:
             self._bounces.put(_Bounce())
 
     def scatter(
-        self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: NDArray[np.uint32]
+        self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: Crcs
     ) -> list[int]:
         """Copy `runs` out of `window`, and return the image's indexes of the bad blocks that they touch.
 
@@ -84,7 +83,7 @@ class TensorSink:
             raise CheckpointError(self._failure)
 
     def _scatter_in_parts(
-        self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: NDArray[np.uint32]
+        self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: Crcs
     ) -> list[int]:
         window = window.cast("B")
         self._check(runs, window_start, len(window), block_bytes)

@@ -16,6 +16,7 @@ from mithril_ckpt.state.tensors import (
     extent_of,
     is_dtensor,
     local_tensor,
+    overlaps_among,
 )
 from mithril_ckpt.state.walk import Walk
 
@@ -109,11 +110,7 @@ class Forms:
 
     def _find_overlaps(self, found: FoundTensors) -> set[int]:
         starts = np.array(found.addresses, np.int64)
-        order = np.argsort(starts)
-        starts, stops = starts[order], (starts + self._extents)[order]
-        inside = starts[1:] < np.maximum.accumulate(stops)[:-1]
-        around = stops[:-1] > starts[1:]
-        return {*order[1:][inside].tolist(), *order[:-1][around].tolist()}
+        return overlaps_among(starts, starts + self._extents)
 
     def matches(self, found: FoundTensors) -> bool:
         if (found.origins, found.kinds, found.owned, found.specs) != self._signature:

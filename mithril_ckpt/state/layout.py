@@ -19,10 +19,7 @@ from mithril_ckpt.snapshot.copy_plan import Batch, TensorScan
 from mithril_ckpt.state.found_tensors import Forms, FoundTensors
 from mithril_ckpt.state.meshes import Holders, Meshes, MeshPosition
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import (
-    DTYPE_NAMES,
-    order_of,
-)
+from mithril_ckpt.state.tensors import DTYPE_NAMES, order_of
 
 ALIGN_BYTES = 64
 # A CPU tensor this small costs less to copy now than to guard, and it is often a counter.

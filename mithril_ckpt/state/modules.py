@@ -2,7 +2,7 @@
 
 import inspect
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from itertools import chain, repeat
@@ -22,6 +22,16 @@ WRAPPER_NAMES = _SELF_HIDING | {"_orig_mod"}
 
 def without_wrappers(key: str) -> str:
     return ".".join(name for name in key.split(".") if name not in WRAPPER_NAMES)
+
+
+def as_named_in(live: Mapping[Any, Any], keys: Iterable[Any]) -> list[Any]:
+    """Keys of a module's `state_dict`, with the names that the live module's wrappers add, and no others."""
+    keys = list(keys)
+    if live.keys() >= set(keys):
+        return keys
+    own = {without_wrappers(key): key for key in live if type(key) is str}
+    named = [k if k in live or type(k) is not str else own.get(without_wrappers(k), k) for k in keys]
+    return named if len(set(named)) == len(keys) else keys
 
 
 @cache

@@ -81,6 +81,14 @@ def extent_of(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.element_size()
 
 
+def overlaps_among(starts: Any, stops: Any) -> set[int]:
+    """The indexes of the ranges of addresses that overlap another."""
+    order = np.argsort(starts)
+    starts, stops = starts[order], stops[order]
+    inside, around = starts[1:] < np.maximum.accumulate(stops)[:-1], stops[:-1] > starts[1:]
+    return {*order[1:][inside].tolist(), *order[:-1][around].tolist()}
+
+
 def check_storable(tensor: torch.Tensor, path: Path) -> None:
     if tensor.is_meta:
         problem = (

@@ -166,10 +166,8 @@ class TreeBuilder(ABC):
         wraps = tensor_subclasses.is_wrapper(tensor, keep_class=scope.optimizer_state and not sharded)
         if not wraps and not (sharded and scope.shards_apart and tensor_subclasses.is_uneven(tensor, path)):
             # A parameter's attributes are its module's to save.
-            is_exempt = (
-                sharded or isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "__tensor_flatten__")
-            )
-            if not is_exempt and (lost := numbers_in(tensor)):
+            is_bare = not isinstance(tensor, torch.nn.Parameter) and not hasattr(tensor, "__tensor_flatten__")
+            if not sharded and is_bare and (lost := numbers_in(tensor)):
                 warn(f"{show(path)} is saved without its attributes {lost}; keep any that change elsewhere")
             return self._tensor(tensor, path, scope)
         self.taken_apart.append(tensor)

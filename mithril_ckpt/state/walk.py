@@ -50,6 +50,12 @@ class _Parameters(NamedTuple):
     unsaved: set[int]
 
 
+def check_is_dict(state: object, kind: type) -> None:
+    if not isinstance(state, kind):
+        given = type(state).__name__
+        raise InvalidArgument(f"the state must be a dict, such as {{'model': model}}, not a {given}")
+
+
 def is_stateful(value: Any) -> bool:
     methods = (getattr(value, name, None) for name in ("state_dict", "load_state_dict"))
     try:
@@ -74,10 +80,7 @@ class Walk(TreeBuilder):
     """Runs in its constructor, on the training thread. `tree` is a frozen copy, and `tensors` are live."""
 
     def __init__(self, state: Mapping[Any, Any], joined: bool, memos: dict[Path, Memo]) -> None:
-        if not isinstance(state, Mapping):
-            raise InvalidArgument(
-                f"the state must be a dict, such as {{'model': model}}, not a {type(state).__name__}"
-            )
+        check_is_dict(state, Mapping)
         super().__init__(memos)
         self.optimizers: list[Optimizer] = []
         self.owned: set[int] = set()  # The ids of the tensors that those step.

@@ -15,7 +15,7 @@ import torch
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
-from mithril_ckpt.restore.planning.live_values import GENERATOR_SETTERS
+from mithril_ckpt.restore.planning.plain_values import GENERATOR_SETTERS
 from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.markers import RNG
 from mithril_ckpt.state.modules import named_modules
@@ -30,9 +30,8 @@ def keep_attributes(undo: ExitStack, objects: Iterable[Any]) -> None:
         undo.callback(_reclass, one, type(one))
         for container in (vars(one), *vars(one).values()):
             if isinstance(container, dict | list | set):
-                undo.callback(
-                    _refill, container, dict(container) if isinstance(container, dict) else list(container)
-                )
+                members = dict(container) if isinstance(container, dict) else list(container)
+                undo.callback(_refill, container, members)
 
 
 def _reclass(one: Any, kind: type) -> None:

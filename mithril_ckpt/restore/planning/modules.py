@@ -1,4 +1,4 @@
-"""Plans the restore of modules."""
+"""Plans the restore of modules, and of their gradients."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -13,33 +13,32 @@ from torch.nn.parameter import is_lazy
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, label, malformed, show, tag_of
 from mithril_ckpt.restore.planning.bitsandbytes import SETTINGS, load_scales
-from mithril_ckpt.restore.planning.live_values import as_named_in, part_for
+from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.load_hooks import keep_module
 from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead, Mode, resolve
+from mithril_ckpt.restore.planning.planner import MISSING, UNEXPECTED, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.targets import difference
-from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.state.master_weights import unheld
-from mithril_ckpt.state.modules import ModuleSurvey, metadata_of, state_dict_of
+from mithril_ckpt.state.modules import ModuleSurvey, as_named_in, metadata_of, parameters_of, state_dict_of
 from mithril_ckpt.state.plain_values import decode_whole
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
-from mithril_ckpt.state.tensors import DTYPE_NAMES, is_dtensor
+from mithril_ckpt.state.tensors import DTYPE_NAMES, TORCH_DTYPES, is_dtensor
 
 _RESIZABLE = Mode(hint=True, module=True)
-_MISSING, _UNEXPECTED = "is not in the checkpoint", "is in the checkpoint, but not in the module"
 
 
-def unwrapped(values: ValuePlanner, item: Item, live: Any) -> Item | None:
+def unwrapped(planner: BasePlanner, item: Item, live: Any) -> Item | None:
     """The mapping inside an item's wrappers; None, with the mismatch noted, if there is none to use."""
-    while not values.contested(item):
+    while not planner.contested(item):
         tag = tag_of(item.node)
         if tag in MAPPINGS:
             return item
         if tag not in WRAPPERS:
-            values.mismatch(item.path, f"is a {type(live).__name__}, but no state_dict was saved", None)
+            planner.mismatch(item.path, f"is a {type(live).__name__}, but no state_dict was saved", None)
             break
-        item = values.items.inner(item)
+        item = planner.items.inner(item)
     return None
 
 
@@ -54,17 +53,15 @@ def _metadata(item: Item) -> dict[Any, Any]:
     return found
 
 
-def plan_modules(
-    values: ValuePlanner, live: Any, modules: list[Module], item: Item
-) -> tuple[Any, dict[int, str]]:
-    """Also gives the canonical name of each parameter. `Merged` stages take only their own keys."""
-    loaders = [_ModuleLoader(values, module, item.path) for module in modules]
-    if mapping := unwrapped(values, item, live):
-        saved = values.items.members(mapping)
+def plan_modules(planner: BasePlanner, live: Any, modules: list[Module], item: Item) -> AfterRead:
+    """`Merged` stages take only their own keys."""
+    loaders = [_ModuleLoader(planner, module, item.path) for module in modules]
+    if mapping := unwrapped(planner, item, live):
+        saved = planner.items.members(mapping)
         wanted: set[Part] = set().union(*(loader.state for loader in loaders))
         if tag_of(item.node) == "merged" and not wanted <= saved.keys() and not item.rivals:
-            mapping = values.items.inner(values.items.widened(item))
-            saved = values.items.members(mapping) | saved
+            mapping = planner.items.inner(planner.items.widened(item))
+            saved = planner.items.members(mapping) | saved
         for loader in loaders:
             loader.plan(mapping, saved, is_stage=not isinstance(live, Module))
 
@@ -74,56 +71,101 @@ def plan_modules(
         return live
 
     names = {one: name for each in reversed(loaders) for one, name in each.names.items()}
-    return AfterRead(load), names
+    planner.parameter_names.append((item.path, names))
+    return AfterRead(load)
 
 
-def excused_keys(
-    values: ValuePlanner, modules: list[Module], hint: Mapping[Any, Any], item: Item
-) -> set[Any]:
-    """The keys of `hint` and `item` that may differ, because the module whose state this is sees to them."""
-    members = values.items.members(item)
+def plan_gradients(planner: BasePlanner, live: Any, item: Item) -> Any:
+    mapping = unwrapped(planner, item, live)
+    if mapping is None:
+        return live
+    saved = planner.items.members(mapping)
+    gradients: list[tuple[torch.nn.Parameter, Any]] = []
+    parameters = parameters_of(live.model)
+    parts = [part_for(name, item.path) for name in parameters]
+    if planner.are_renamed(parts, list(saved)):
+        parts = list(saved)
+    for part, parameter in zip(parts, parameters.values(), strict=True):
+        child = saved.pop(part, None)
+        if child is None:
+            planner.mismatch((*item.path, part), MISSING, None)
+        elif planner.contested(child):
+            continue
+        elif child.node is None or tag_of(child.node) == "composite":
+            gradients.append((parameter, planner.plan(None, child, HINT)))
+        elif child.node != TENSOR or is_lazy(parameter):
+            planner.mismatch(child.path, "is no gradient of this parameter", None)
+        else:
+            entry, gradient = planner.targets.entry(child), parameter.grad
+            dtype = getattr(parameter, "grad_dtype", parameter.dtype) or TORCH_DTYPES.get(entry.dtype)
+            if why := difference(torch.empty(parameter.shape, dtype=dtype, device="meta"), entry):
+                planner.mismatch(child.path, why, None)
+                continue
+            usable = gradient is not None and not difference(gradient, entry)
+            if not usable or not planner.targets.fill(gradient, child, entry, tied=False):
+                gradient = planner.targets.make(child, entry, parameter.device, parameter)
+            gradients.append((parameter, gradient))
+    for part in saved:
+        planner.mismatch((*item.path, part), UNEXPECTED, None)
+
+    def assign() -> Any:
+        for parameter, gradient in gradients:
+            parameter.grad = resolve(gradient)
+        return live
+
+    return AfterRead(assign)
+
+
+def excused_keys(planner: BasePlanner, owner: Any, hint: Mapping[Any, Any], item: Item) -> set[Any]:
+    """The keys of `hint`, the state of one of `owner`'s modules, that its load hooks let differ."""
+    members = planner.items.members(item)
     saved = dict(zip(as_named_in(hint, members), members.values(), strict=True))
-    if saved.keys() == hint.keys() and all(fits(values, hint[key], one) for key, one in saved.items()):
+    if saved.keys() == hint.keys() and all(fits(planner, hint[key], one) for key, one in saved.items()):
         return set()
-    module = _source_of(hint, modules, item.path)
+    module = _source_of(hint, _modules_of(owner), item.path)
     if module is None or not (survey := ModuleSurvey(module)).hooked:
         return set()
-    loader = _ModuleLoader(values, module, item.path, hint)
+    loader = _ModuleLoader(planner, module, item.path, hint)
     judged = loader.judge(item, {survey.canonical(key): one for key, one in saved.items()}, False)
-    free = {part for part in judged if (*item.path, part) not in values.mismatches}
+    free = {part for part in judged if (*item.path, part) not in planner.mismatches}
     free |= {key for key in map(survey.canonical, saved.keys() & hint.keys()) if loader.is_free(key)}
     return {key for key in (*saved, *hint) if survey.canonical(key) in free}
+
+
+def _modules_of(owner: Any) -> list[torch.nn.Module]:
+    """Those among its attributes, or in short lists and dicts there. A long one is a data set."""
+    found = list(getattr(owner, "__dict__", {}).values())
+    for one in found[:]:
+        if type(one) in (dict, list, tuple) and len(one) <= 256:
+            found += one.values() if type(one) is dict else one
+    return [one for one in found if issubclass(type(one), torch.nn.Module)]
 
 
 def _source_of(hint: Mapping[Any, Any], modules: list[Module], path: Path) -> Module | None:
     """Of the modules with its keys, such as a student and a teacher, the one that has most of its memory."""
     tensors = {key: value for key, value in hint.items() if torch.is_tensor(value)}
     states = ((module, state_dict_of(module, path)) for module in modules)
-    strangers = {
-        module: len(unheld(tensors, list(filter(torch.is_tensor, state.values()))))
-        for module, state in states
-        if state.keys() == hint.keys()
-    }
-    return min(strangers, key=strangers.__getitem__, default=None)
+    held = {m: list(filter(torch.is_tensor, own.values())) for m, own in states if own.keys() == hint.keys()}
+    return min(held, key=lambda module: len(unheld(tensors, held[module])), default=None)
 
 
 def _layer_of(part: Part) -> str:
     return str(part).rpartition(".")[0]
 
 
-def fits(values: ValuePlanner, live: Any, item: Item) -> bool:
+def fits(planner: BasePlanner, live: Any, item: Item) -> bool:
     if item.node != TENSOR or not torch.is_tensor(live) or is_lazy(live):
         return True
-    return not difference(live, values.targets.entry(item))
+    return not difference(live, planner.targets.entry(item))
 
 
 class _ModuleLoader:
     """One module's restore. Its tables are keyed by canonical name."""
 
     def __init__(
-        self, values: ValuePlanner, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
+        self, planner: BasePlanner, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
     ) -> None:
-        self._values, self._module, self._path, self._survey = values, module, path, ModuleSurvey(module)
+        self._planner, self._module, self._path, self._survey = planner, module, path, ModuleSurvey(module)
         state, canonical = hint or state_dict_of(module, path), self._survey.canonical
         self._keys = {part_for(canonical(raw), path): raw for raw in state}
         self.state = {part: state[raw] for part, raw in self._keys.items()}
@@ -135,7 +177,7 @@ class _ModuleLoader:
 
     def judge(self, mapping: Item, saved: dict[Part, Item], is_stage: bool) -> set[Part]:
         """The keys that do not match, and on which the module's own load has had its say."""
-        self._mapping, can_read = mapping, self._values.items.saved.read
+        self._mapping, can_read = mapping, self._planner.items.saved.read
         doubts = self._doubts(saved, is_stage) if self._survey.hooked and can_read else set()
         if not doubts or self._rehearse(saved, doubts):
             return doubts
@@ -143,14 +185,14 @@ class _ModuleLoader:
         return set()
 
     def plan(self, mapping: Item, saved: dict[Part, Item], is_stage: bool) -> None:
-        values, judged = self._values, self.judge(mapping, saved, is_stage)
+        planner, judged = self._planner, self.judge(mapping, saved, is_stage)
         for part in saved:
             if part in judged:
-                if (*self._path, part) not in values.mismatches:
-                    self._planned[part] = values.plan(ABSENT, saved[part], HINT)
+                if (*self._path, part) not in planner.mismatches:
+                    self._planned[part] = planner.plan(ABSENT, saved[part], HINT)
                 self._plain = False
             elif part not in self.state and not is_stage:
-                values.mismatch((*self._path, part), _UNEXPECTED, None)
+                planner.mismatch((*self._path, part), UNEXPECTED, None)
         for part, value in self.state.items():
             if part not in judged:
                 self._planned[part] = self._plan_one(part, value, saved)
@@ -160,8 +202,8 @@ class _ModuleLoader:
         if child is None and self._twin_was_saved(part, saved):
             return value
         if child is None:
-            return self._values.mismatch((*self._path, part), _MISSING, value)
-        planned = self._values.plan(value, child, _RESIZABLE if self.is_free(part) else FIXED)
+            return self._planner.mismatch((*self._path, part), MISSING, value)
+        planned = self._planner.plan(value, child, _RESIZABLE if self.is_free(part) else FIXED)
         # With nothing to do but copy each tensor onto itself, load_state_dict would only cost time.
         in_place = planned is value or (child.node != TENSOR and is_wrapper(value) and not self.is_free(part))
         self._plain = self._plain and in_place and member is not None and member.tensor_id == id(value)
@@ -183,32 +225,28 @@ class _ModuleLoader:
     def _doubts(self, saved: dict[Part, Item], is_stage: bool) -> set[Part]:
         """The keys that do not match, though a hook might see to that. A stage knows only its own layers."""
         layers = set(map(_layer_of, self.state)) | {p[:-1] for p in self._survey.hooked}
-        doubts = {
-            part for part in saved.keys() - self.state.keys() if not is_stage or _layer_of(part) in layers
-        }
+        doubts = {p for p in saved.keys() - self.state.keys() if not is_stage or _layer_of(p) in layers}
         for part, value in self.state.items():
             child = saved.get(part)
             if child is None:
                 if not self._twin_was_saved(part, saved):
                     doubts.add(part)
-            elif not self.is_free(part) and not fits(self._values, value, child):
+            elif not self.is_free(part) and not fits(self._planner, value, child):
                 doubts.add(part)
         hooked = tuple(self._survey.hooked)
         return {part for part in doubts if isinstance(part, str) and part.startswith(hooked)}
 
     def _rehearse(self, saved: dict[Part, Item], doubts: set[Part]) -> bool:
         """Whether the module's own load takes those keys. What it then still lacks or refuses is noted."""
-        values, module, survey = self._values, self._module, self._survey
+        planner, module, survey = self._planner, self._module, self._survey
         scope = tuple(p for p in survey.hooked if any(str(part).startswith(p) for part in doubts))
         own = state_dict_of(module, self._path)  # Not the hint's values, which the load would copy in.
         state = {part: own[raw] for part, raw in self._keys.items() if part not in doubts}
         for part, value in self.state.items():
             if is_dtensor(value):
-                values.targets.examples.setdefault(tuple(value.shape), []).append(
-                    ((*self._path, part), value)
-                )
+                planner.targets.add_example((*self._path, part), value)
         read = [p for p in saved if p in doubts or (p in state and str(p).startswith(scope))]
-        staged = values.read_now(*(saved[part] for part in read))
+        staged = planner.read_now(*(saved[part] for part in read))
         lazy = {part for part, value in state.items() if is_lazy(value)}
         state |= {part: one for part, one in zip(read, staged, strict=True) if part not in lazy}
         # The hooks must see an old layer's version as it was saved, even if that is none.
@@ -224,23 +262,22 @@ class _ModuleLoader:
                 after = {survey.canonical(k): v for k, v in state_dict_of(module, self._path).items()}
             except Exception:
                 return False
-            values.rehearsals.push(undo.pop_all())
+            planner.rehearsals.push(undo.pop_all())
         self.names = ModuleSurvey(module).parameter_names
-        values.renamed |= (doubts - saved.keys()) - set(missing)
-        refused = dict.fromkeys(missing, _MISSING) | dict.fromkeys(unexpected, _UNEXPECTED)
+        planner.renamed |= (doubts - saved.keys()) - set(missing)
+        refused = dict.fromkeys(missing, MISSING) | dict.fromkeys(unexpected, UNEXPECTED)
         for part in [p for p in saved if p in doubts and p in after]:  # torch casts, and we do not.
             if saved[part].node == TENSOR and torch.is_tensor(after[part]):
-                entry = values.targets.entry(saved[part])
+                entry = planner.targets.entry(saved[part])
                 if DTYPE_NAMES[after[part].dtype] != entry.dtype:
-                    values.mismatch(saved[part].path, str(difference(after[part], entry)), None)
+                    planner.mismatch(saved[part].path, str(difference(after[part], entry)), None)
         for key, why in refused.items():
-            if self._survey.overrides_load:  # It has chosen to go on without them.
-                values.skipped.append(label((*self._path, key)))
-                values.warnings.append(
-                    f"{show((*self._path, key))} {why}; the module's own load let that pass"
-                )
+            path = (*self._path, key)
+            if survey.overrides_load:  # It has chosen to go on without them.
+                planner.skipped.append(label(path))
+                planner.warnings.append(f"{show(path)} {why}; the module's own load let that pass")
             else:
-                values.mismatch((*self._path, key), why, None)
+                planner.mismatch(path, why, None)
         return True
 
     def _call(self, state: dict[Part, Any], guard: bool) -> tuple[list[Any], list[Any]]:
@@ -250,17 +287,15 @@ class _ModuleLoader:
         keys = {part: self._keys.get(part) or survey.raw(part) for part in state if part not in scales}
         given: Any = OrderedDict((key, _detached(state[part])) for part, key in keys.items())
         given._metadata = {k: versions.get(survey.canonical(k), v) for k, v in self._metadata.items()}
-        guarded = self._values.targets.guarded if guard and survey.has_own_loader else ()
+        guarded = self._planner.targets.guarded if guard and survey.has_own_loader else ()
         filled = {id(given[key]) for part, key in keys.items() if id(state[part]) in guarded}
         found: list[Any] = []
-        # A module may save keys that it will not load, or the reverse, and so fail a strict load of its own.
-        load = (
-            module.load_state_dict if survey.overrides_load else partial(module.load_state_dict, strict=False)
-        )
-        if survey.overrides_load and not guard:
-            module.register_load_state_dict_post_hook(lambda _, keys: found.append(keys))  # Undone later.
-        result = loading(self._path, load, given, filled)
-        found += [] if survey.overrides_load else [result]
+        if survey.overrides_load:
+            if not guard:
+                module.register_load_state_dict_post_hook(lambda _, keys: found.append(keys))  # Undone later.
+            loading(self._path, module.load_state_dict, given, filled)
+        else:  # A module may save keys that it will not load, or the reverse, and so fail a strict load.
+            found.append(loading(self._path, partial(module.load_state_dict, strict=False), given, filled))
         missing, unexpected = ([survey.canonical(k) for keys in found for k in keys[side]] for side in (0, 1))
         return [key for key in missing if key in self.state or key not in survey.members], unexpected
 

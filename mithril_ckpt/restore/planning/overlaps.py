@@ -12,7 +12,7 @@ import torch
 from msgspec import Struct
 
 from mithril_ckpt.format.tree import Path
-from mithril_ckpt.state.tensors import extent_of
+from mithril_ckpt.state.tensors import extent_of, overlaps_among
 
 
 class FilledMemory(Struct, gc=False):
@@ -27,11 +27,8 @@ def _stops(filled: Sequence[FilledMemory]) -> list[int]:
 
 def overlapping(filled: Sequence[FilledMemory]) -> set[Path]:
     """The paths that share memory with a module's tensor, or with one that was planned before them."""
-    if len(filled) < 2:
-        return set()
     starts, stops = np.array([one.address for one in filled]), np.array(_stops(filled))
-    order = np.argsort(starts)
-    if not (starts[order][1:] < np.maximum.accumulate(stops[order])[:-1]).any():
+    if not overlaps_among(starts, stops):
         return set()
     firm, found = np.array([one.path is None for one in filled]), set()
     for at, one in enumerate(filled):

@@ -1,9 +1,10 @@
-"""The words that all planners share: a value that is due later, no value, and how strict to be."""
+"""What a planner is given and gives back: no value, a value that is due later, and how strict to be."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from msgspec import Struct
 
 from mithril_ckpt.format.manifest import Entry
 from mithril_ckpt.restore.planning.saved_items import Item
@@ -11,17 +12,18 @@ from mithril_ckpt.restore.planning.saved_items import Item
 ABSENT: Any = object()
 
 
-class AfterRead:
+class AfterRead(Struct):
     """A value that can only be made, or a change that may only be made, once the bytes have landed."""
 
-    __slots__ = ("get",)
-
-    def __init__(self, get: Callable[[], Any]) -> None:
-        self.get = get
+    get: Callable[[], Any]
 
 
 def resolve(planned: Any) -> Any:
     return planned.get() if type(planned) is AfterRead else planned
+
+
+def resolve_all(planned: dict[Any, Any]) -> dict[Any, Any]:
+    return {key: value for key, one in planned.items() if (value := resolve(one)) is not ABSENT}
 
 
 class Mode(NamedTuple):
@@ -38,4 +40,5 @@ class Mode(NamedTuple):
     parameter: Any = None
 
 
-HINT, FIXED = Mode(hint=True), Mode(module=True)
+HINT = Mode(hint=True)
+FIXED = Mode(module=True)  # Filled in place, or else a mismatch.

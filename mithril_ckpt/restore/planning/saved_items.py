@@ -5,32 +5,19 @@ ranks' values for that path travel with it as rivals, which have to agree with i
 """
 
 from collections.abc import Sequence
-from itertools import islice
 
 from msgspec import Struct
 
-from mithril_ckpt.format.tree import (
-    ARRAYS,
-    MAPPINGS,
-    PAYLOADS,
-    SEQUENCES,
-    TENSOR,
-    WRAPPERS,
-    Node,
-    Part,
-    Path,
-    children,
-    inner,
-    malformed,
-    tag_of,
-    to_agree_on,
-)
+from mithril_ckpt.format import tree
+from mithril_ckpt.format.tree import WRAPPERS, Node, Part, Path, children, inner, malformed, tag_of
 from mithril_ckpt.restore.saved_state import SavedState
 
-_CONTAINERS = MAPPINGS | SEQUENCES
+_CONTAINERS = tree.MAPPINGS | tree.SEQUENCES
 
 
 class Item(Struct, gc=False):
+    """One rank's saved value at a path."""
+
     rank: int
     node: Node
     path: Path
@@ -48,9 +35,6 @@ class Items:
     def all_keys(self) -> list[Part]:
         ranks = self.saved.representatives
         return list(dict.fromkeys(key for rank in ranks for key in self.saved.manifest(rank).top))
-
-    def first_keys(self, count: int) -> list[Part]:
-        return list(islice(self.saved.manifest(self.source_rank or 0).top, count))
 
     def top(self, key: Part) -> Item | None:
         if self.source_rank is not None:
@@ -71,11 +55,11 @@ class Items:
     def _needs_no_rivals(self, item: Item) -> bool:
         """True of most models, so fine-tuning reads few manifests even if all ranks' loaders differ."""
         tag = tag_of(item.node)
-        if tag not in MAPPINGS:
+        if tag not in tree.MAPPINGS:
             return tag in ("replicated", "per_rank", "rng")
         shared = False
         for member in self.members(item).values():
-            if member.node != TENSOR:
+            if member.node != tree.TENSOR:
                 return False
             entry = self.saved.entry(item.rank, member.path)
             spread = self.saved.spread(item.rank, entry)
@@ -135,7 +119,7 @@ class Items:
             if tag_of(rival) != tag:
                 continue
             for part, node in children(rival, path).items():
-                if item.pooled and tag in SEQUENCES:
+                if item.pooled and tag in tree.SEQUENCES:
                     if all(member.node != node for member in members.values()):
                         members[len(members)] = Item(other, node, (*path, part))
                 elif part in members:
@@ -156,8 +140,8 @@ class Items:
             return bool(item.pooled) or children(item.node, path).keys() == children(node, path).keys()
         if tag in WRAPPERS:
             return True
-        if tag not in ARRAYS and not (tag in PAYLOADS and item.node[-1] is None):
-            return bool(to_agree_on(item.node) == to_agree_on(node))
+        if tag not in tree.ARRAYS and not (tag in tree.PAYLOADS and item.node[-1] is None):
+            return bool(tree.to_agree_on(item.node) == tree.to_agree_on(node))
         return item.node == node and self._identity(item.rank, path) == self._identity(rank, path)
 
     def _identity(self, rank: int, path: Path) -> object:

@@ -6,8 +6,8 @@ from typing import Any
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, label, show, tag_of
 from mithril_ckpt.restore.planning.live_values import holds, is_data, is_owner, key_for, part_for
 from mithril_ckpt.restore.planning.planned import HINT, AfterRead, Mode, resolve
+from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
-from mithril_ckpt.restore.planning.values import ValuePlanner
 
 # At a top-level key, takes whatever was saved, as None does; but after a resize rank 0 speaks for all.
 OWN_OR_FIRST: Any = object()
@@ -38,15 +38,15 @@ class Selection(dict[Any, Any]):
         self.partial = partial
 
 
-def plan_selection(values: ValuePlanner, state: Selection) -> AfterRead:
-    selector, tops = _Selector(values, state.partial), {}
+def plan_selection(planner: BasePlanner, state: Selection) -> AfterRead:
+    selector, tops = _Selector(planner, state.partial), {}
     for key in state:
-        if item := values.items.top(part_for(key, ())) or values.items.top(str(key)):
+        if item := planner.items.top(part_for(key, ())) or planner.items.top(str(key)):
             tops[item.path[0]] = item
     selector.visit(state, tops, ())
     # Last, because new DTensors are sharded like the live ones that have been seen.
     for container, key, item in selector.wholes:
-        selector.planned.append((container, key, _whole(values, container[key], item)))
+        selector.planned.append((container, key, _whole(planner, container[key], item)))
 
     def assign() -> None:
         for container, key, planned in selector.planned:
@@ -56,8 +56,8 @@ def plan_selection(values: ValuePlanner, state: Selection) -> AfterRead:
     return AfterRead(assign)
 
 
-def _whole(values: ValuePlanner, live: Any, item: Item) -> AfterRead:
-    planned = values.plan(live, item, HINT)
+def _whole(planner: BasePlanner, live: Any, item: Item) -> AfterRead:
+    planned = planner.plan(live, item, HINT)
     return AfterRead(lambda: _unflattened(resolve(planned), live))
 
 
@@ -103,8 +103,8 @@ def _is_hollow(value: Any) -> bool:
 
 
 class _Selector:
-    def __init__(self, values: ValuePlanner, partial: bool) -> None:
-        self._values, self._items, self._partial = values, values.items, partial
+    def __init__(self, planner: BasePlanner, partial: bool) -> None:
+        self._planner, self._items, self._partial = planner, planner.items, partial
         self.planned: list[tuple[Any, Any, Any]] = []
         self.wholes: list[tuple[Any, Any, Item]] = []
 
@@ -124,16 +124,18 @@ class _Selector:
                 or (wraps and path and _is_by_parameter(live))
             ):
                 self.wholes.append((container, key, item))
-            elif _is_branch(live) and (branch := self._opened(item)):
+            elif _is_branch(live) and (branch := self._container(item)):
+                if tag_of(branch.node) in MAPPINGS:
+                    branch.pooled = 1  # Pipeline stages save different keys.
                 self.visit(live, self._items.members(branch), branch.path)
             elif _is_hollow(live):
                 self.wholes.append((container, key, item))
             else:
-                self.planned.append((container, key, self._values.plan(live, item, Mode())))
+                self.planned.append((container, key, self._planner.plan(live, item, Mode())))
 
     def _note_unread(self, module_state: Any, saved: dict[str, Item], path: Path) -> None:
         if unread := sorted(saved.keys() - set(map(str, module_state))):
-            self._values.warnings.append(
+            self._planner.warnings.append(
                 f"{show(path)} has no place for {len(unread)} of the values that its module saved, such as "
                 f"{unread[0]!r}, so dcp.load leaves them out"
             )
@@ -144,25 +146,17 @@ class _Selector:
             return False
         names = {name for group in live["param_groups"] for name in dict(group).get("params", ())}
         groups = self._members(self._members(item).get("param_groups")).values()
-        listed = [
-            one.node for group in groups for one in self._members(self._members(group).get("params")).values()
-        ]
-        return bool(groups) and (
-            str not in map(type, names) or sorted(map(str, listed)) == sorted(map(str, names))
-        )
+        lists = (self._members(self._members(group).get("params")) for group in groups)
+        saved = sorted(str(one.node) for listed in lists for one in listed.values())
+        return bool(groups) and (str not in map(type, names) or saved == sorted(map(str, names)))
 
-    def _members(self, item: Item | None) -> dict[Part, Item]:
+    def _container(self, item: Item | None) -> Item | None:
         while item and tag_of(item.node) in _TRANSPARENT:
             item = self._items.inner(item)
-        return self._items.members(item) if item and tag_of(item.node) in MAPPINGS | SEQUENCES else {}
+        return item if item and tag_of(item.node) in MAPPINGS | SEQUENCES else None
 
-    def _opened(self, item: Item) -> Item | None:
-        while tag_of(item.node) in _TRANSPARENT:
-            item = self._items.inner(item)
-        if tag_of(item.node) in MAPPINGS:
-            item.pooled = 1  # Pipeline stages save different keys.
-            return item
-        return item if tag_of(item.node) in SEQUENCES else None
+    def _members(self, item: Item | None) -> dict[Part, Item]:
+        return self._items.members(container) if (container := self._container(item)) else {}
 
     def _elsewhere(self, path: Path) -> Item | None:
         found = (self._items.locate(rank, path) for rank in self._items.saved.representatives)
@@ -172,6 +166,6 @@ class _Selector:
         if _is_hollow(live):
             return
         if self._partial:
-            self._values.skipped.append(label(path))
+            self._planner.skipped.append(label(path))
         else:
-            self._values.mismatch(path, "is not in the checkpoint", None)
+            self._planner.mismatch(path, "is not in the checkpoint", None)

@@ -4,7 +4,7 @@ A rank takes the saved shard that covers the same part of the whole as its own. 
 cut and joined from the others, where it is certain how their inner tensors divide.
 """
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
@@ -13,13 +13,11 @@ from mithril_ckpt.format.boxes import StoredShape
 from mithril_ckpt.format.pieces import Count
 from mithril_ckpt.format.tree import TENSOR, malformed, tag_of
 from mithril_ckpt.restore.planning.planned import ABSENT, AfterRead, Mode, resolve
+from mithril_ckpt.restore.planning.planner import NO_EXAMPLE, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.tensor_subclasses import refill
 from mithril_ckpt.state.tensor_subclasses import is_wrapper, patches_of, unwrap, wrap
 from mithril_ckpt.state.tensors import PLAIN, TORCH_DTYPES, is_dtensor
-
-if TYPE_CHECKING:
-    from mithril_ckpt.restore.planning.values import ValuePlanner
 
 _Patch = tuple[StoredShape, StoredShape]  # Offset and shape.
 
@@ -36,39 +34,37 @@ class _Uncuttable(Exception):
     pass
 
 
-def plan_shard(values: "ValuePlanner", live: Any, item: Item, mode: Mode) -> Any:
+def plan_shard(planner: BasePlanner, live: Any, item: Item, mode: Mode) -> Any:
     own, path = _parse(item), item.path
     fixed = isinstance(live, torch.Tensor) and not mode.hint
     if fixed and live.shape != own.shape:
-        return values.mismatch(path, f"has the shape {tuple(live.shape)}, but {own.shape} was saved", live)
+        return planner.mismatch(path, f"has the shape {tuple(live.shape)}, but {own.shape} was saved", live)
     if is_dtensor(live):
-        values.targets.examples.setdefault(tuple(live.shape), []).append((path, live))
-    models = (live, mode.parameter, values.targets.example(own.shape, path) if mode.hint else None)
+        planner.targets.add_example(path, live)
+    models = (live, mode.parameter, planner.targets.example(own.shape, path) if mode.hint else None)
     like = next((one for one in models if torch.is_tensor(one) and one.shape == own.shape), None)
     wanted: list[_Patch] = [((0,) * len(own.shape), own.shape)]
     if is_dtensor(like):
         wanted = [(tuple(offset), tuple(shape)) for offset, shape in patches_of(like, path)]
-    elif like is None and mode.hint and values.place and len(values.place.ranks) > 1:
-        return values.mismatch(path, values.NO_EXAMPLE, live)
-    local, known = live._local_tensor if is_dtensor(live) else live, len(values.mismatches)
-    shards = [own] if own.patches == wanted and values.items.source_rank is not None else _all(values, item)
+    elif like is None and mode.hint and planner.place and len(planner.place.ranks) > 1:
+        return planner.mismatch(path, NO_EXAMPLE, live)
+    local, known = live._local_tensor if is_dtensor(live) else live, len(planner.mismatches)
+    shards = [own] if own.patches == wanted and planner.items.source_rank is not None else _all(planner, item)
     try:
         if len({shard.mesh for shard in shards}) > 1:
             raise _Uncuttable("it was saved on several meshes")
-        same = next((shard for shard in shards if shard.patches == wanted), None)
-        planned = (
-            values.plan(local, same.item, mode)
-            if same
-            else _recut(values, local, shards, wanted, like, fixed)
-        )
+        if same := next((shard for shard in shards if shard.patches == wanted), None):
+            planned = planner.plan(local, same.item, mode)
+        else:
+            planned = _recut(planner, local, shards, wanted, like, fixed)
     except _Uncuttable as error:
-        if values.place:
+        if planner.place:
             why = f"cannot be sharded anew, because {error} (restore it at the layout that saved it)"
-            return values.mismatch(path, why, live)
-        values.unjoined.append(path)
-        pieces = [(shard.patches, values.plan(None, shard.item, mode)) for shard in shards]
+            return planner.mismatch(path, why, live)
+        planner.unjoined.append(path)
+        pieces = [(shard.patches, planner.plan(None, shard.item, mode)) for shard in shards]
         return AfterRead(lambda: [{"patches": patches, "local": resolve(one)} for patches, one in pieces])
-    if len(values.mismatches) > known:
+    if len(planner.mismatches) > known:
         return live
 
     def build() -> Any:
@@ -91,13 +87,12 @@ def _parse(item: Item) -> _Shard:
     return _Shard(Item(item.rank, item.node[1], item.path), *details)
 
 
-def _all(values: "ValuePlanner", item: Item) -> list[_Shard]:
+def _all(planner: BasePlanner, item: Item) -> list[_Shard]:
     """One of each."""
-    found = (values.items.located(rank, item.path, "shard") for rank in values.items.saved.representatives)
+    found = (planner.items.located(rank, item.path, "shard") for rank in planner.items.saved.representatives)
     shards = [_parse(item), *map(_parse, filter(None, found))]
-    return sorted(
-        {(shard.mesh, *shard.patches): shard for shard in reversed(shards)}.values(), key=lambda s: s.patches
-    )
+    distinct = {(shard.mesh, *shard.patches): shard for shard in reversed(shards)}
+    return sorted(distinct.values(), key=lambda shard: shard.patches)
 
 
 def _as_dtensor(local: Any, like: Any, dtype: torch.dtype) -> Any:
@@ -110,7 +105,7 @@ def _as_dtensor(local: Any, like: Any, dtype: torch.dtype) -> Any:
 
 
 def _recut(
-    values: "ValuePlanner", live: Any, shards: list[_Shard], wanted: list[_Patch], like: Any, fixed: bool
+    planner: BasePlanner, live: Any, shards: list[_Shard], wanted: list[_Patch], like: Any, fixed: bool
 ) -> Any:
     """Reads now, because only the shards' values can tell whether they join."""
     whole, shards = shards[0].shape, [shard for shard in shards if shard.patches]
@@ -118,7 +113,7 @@ def _recut(
     dims = {dim for _, shape in patches for dim, length in enumerate(shape) if length != whole[dim]}
     if len(dims) != 1 or len(patches) != len(shards) + 1 or not wanted:
         raise _Uncuttable("it is not cut into one run along one dimension")
-    if values.items.saved.read is None:
+    if planner.items.saved.read is None:
         raise _Uncuttable("this reader takes one shard at a time")
     (dim,), (offset, shape) = dims, wanted[0]
     spans = [(s.patches[0][0][dim] - offset[dim], s.patches[0][1][dim], s) for s in shards]
@@ -129,21 +124,18 @@ def _recut(
         raise _Uncuttable("its shards are not all of one kind")
     first, device = cuts[0][0].item, torch.device("cpu") if like is None else like.device
     if first.node == TENSOR and not fixed:
-        plain = [(values.read_now(shard.item)[0], start, stop) for shard, start, stop in cuts]
+        plain = [(planner.read_now(shard.item)[0], start, stop) for shard, start, stop in cuts]
         return torch.cat([one.narrow(dim, start, stop - start) for one, start, stop in plain], dim).to(device)
-    kind = values.classes.find(str(first.node[-1]), live) if tag_of(first.node) == "subclass" else None
+    kind = planner.classes.find(str(first.node[-1]), live) if tag_of(first.node) == "subclass" else None
     template = unwrap(live) if type(live) is kind and is_wrapper(live, True) else None
     if kind is None or (fixed and template is None):
         raise _Uncuttable("the class of its shards is not the live one")
     hint = {"context": template["context"]} if template else ABSENT
-    pieces = [
-        (values.read_now(values.items.inner(s.item), hint=hint)[0], start, stop) for s, start, stop in cuts
-    ]
+    pieces = [(planner.read_now(planner.items.inner(s.item), hint=hint)[0], a, b) for s, a, b in cuts]
     parts = _join(kind, pieces, template, dim, torch.Size(shape))
     if not fixed or template is None:
-        return wrap(
-            kind, parts | {"tensors": {name: one.to(device) for name, one in parts["tensors"].items()}}
-        )
+        moved = {name: one.to(device) for name, one in parts["tensors"].items()}
+        return wrap(kind, parts | {"tensors": moved})
     if _forms(parts) != _forms(template):
         raise _Uncuttable("its parts have other shapes or dtypes here")
 

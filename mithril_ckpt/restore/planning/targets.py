@@ -15,17 +15,10 @@ from mithril_ckpt.restore.planning.overlaps import FilledMemory, neighbours, ove
 from mithril_ckpt.restore.planning.planned import AfterRead
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.saved_state import SavedState
+from mithril_ckpt.state import tensors
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
-from mithril_ckpt.state.tensors import (
-    DTYPE_NAMES,
-    PLAIN,
-    TORCH_DTYPES,
-    check_storable,
-    is_dtensor,
-    local_tensor,
-    order_of,
-)
+from mithril_ckpt.state.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES, is_dtensor, local_tensor, order_of
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -62,9 +55,8 @@ def _empty(
             return torch.empty_permuted(shape, order, dtype=dtype, device=device)
         return torch.empty(shape, dtype=dtype, device=device)
     except RuntimeError as error:
-        raise OutOfMemory(
-            f"there is no room on {device} for {show(path)}, of shape {shape}: {error}"
-        ) from None
+        why = f"there is no room on {device} for {show(path)}, of shape {shape}: {error}"
+        raise OutOfMemory(why) from None
 
 
 def _copy(target: torch.Tensor, scratch: torch.Tensor) -> None:
@@ -80,6 +72,8 @@ def _copy(target: torch.Tensor, scratch: torch.Tensor) -> None:
 
 
 class Targets:
+    """Owns a plan's `reads`, and the `tensors` that they fill, so that no memory is written twice."""
+
     def __init__(self, saved: SavedState) -> None:
         self.tensors: list[torch.Tensor] = []
         self.reads = Reads()
@@ -117,10 +111,12 @@ class Targets:
             return False
         return order_of(live) != entry.order and self.knows_order(item)
 
+    def add_example(self, path: Path, dtensor: Any) -> None:
+        self.examples.setdefault(tuple(dtensor.shape), []).append((path, dtensor))
+
     def example(self, shape: Shape, path: Path) -> Any:
         """An optimizer's state has its parameter's name in its path, or else its shape will do."""
-        examples = self.examples.get(shape)
-        if not examples:
+        if not (examples := self.examples.get(shape)):
             return None
         return next((live for own, live in reversed(examples) if own[-1] in path), examples[0][1])
 
@@ -144,13 +140,13 @@ class Targets:
             local = local_tensor(live, path)
             if is_dtensor(live):
                 patches = local_patches(live._spec, tuple(local.shape), path)
-                self.examples.setdefault(entry.shape, []).append((path, live))
+                self.add_example(path, live)
         try:
             address = local.data_ptr()
         except RuntimeError:
             address = 0
         if not address or local.is_nested:
-            check_storable(local, path)
+            tensors.check_storable(local, path)
             return True
         if entry.alias is not None:
             entry = self._saved.stored(item.rank, entry)
@@ -158,7 +154,7 @@ class Targets:
         claim = self._claims.get(address)
         if claim is None:
             self._claims[address] = (local, entry, None if tied else path)
-        elif _same_view(claim[0], local):
+        elif claim[0] is local or _view_of(claim[0]) == _view_of(local):
             if claim[1] is entry:
                 self._written.append(live)
                 return True
@@ -282,11 +278,8 @@ def _same_bytes(one: torch.Tensor, other: torch.Tensor) -> bool:
     return torch.equal(*(t.as_strided(t.shape, (1,)).view(torch.uint8) for t in flat))
 
 
-def _same_view(one: torch.Tensor, other: torch.Tensor) -> bool:
-    return one is other or all(
-        get(one) == get(other)
-        for get in (lambda t: (t.shape, t.dtype, t.device), torch.Tensor.stride, torch.Tensor.is_conj)
-    )
+def _view_of(tensor: torch.Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.device, tensor.stride(), tensor.is_conj()
 
 
 def _like(like: Any, shape: Shape, dtype: torch.dtype, path: Path, order: Shape | None) -> torch.Tensor:
