@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 OPTION = "mithril_aws_files"
-"""The storage option that carries them. s3fs never sees it."""
+"""The storage option that carries them."""
 
 _FOLDER = "PWD"
 _SESSION_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "credentials_file", "AWS_CONFIG_FILE": "config_file"}
@@ -26,7 +26,18 @@ _COMPANIONS = (
     *("AWS_ROLE_ARN", "AWS_ROLE_SESSION_NAME"),
     *("AWS_CONTAINER_CREDENTIALS_FULL_URI", "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI"),
 )
-_RUN_IN_FOLDER = "import os, sys; os.chdir(sys.argv[1]); os.execvp(sys.argv[2], sys.argv[2:])"
+# botocore runs a `credential_process` in this process's folder, and would wait for it for ever.
+_RUN_IN_FOLDER = """
+import subprocess, sys
+folder, timeout_s, *command = sys.argv[1:]
+try:
+    done = subprocess.run(command, cwd=folder or None, timeout=float(timeout_s), capture_output=True)
+except subprocess.TimeoutExpired:
+    sys.exit(f"no progress for {timeout_s} s")
+sys.stdout.buffer.write(done.stdout)
+sys.stderr.buffer.write(done.stderr)
+sys.exit(done.returncode)
+"""
 
 
 def of_this_process() -> dict[str, str]:
@@ -40,15 +51,14 @@ def of_this_process() -> dict[str, str]:
     return found
 
 
-def apply(handed: Mapping[str, str], session: Any, region: str | None) -> None:
-    """Point a new aiobotocore session at what `of_this_process` gave."""
+def apply(handed: Mapping[str, str], session: Any, region: str | None, timeout_s: float) -> None:
+    """Point a new botocore session at what `of_this_process` gave. `timeout_s` bounds credential helpers."""
     plain = (_FOLDER, *_COMPANIONS)  # The folder may be on a hung mount, so it is looked at only if needed.
     seen = {name: value for name, value in handed.items() if name in plain or os.path.exists(value)}
     for name in _SESSION_FILES.keys() & seen:
         session.set_config_variable(_SESSION_FILES[name], seen[name])
-    if _FOLDER in seen:
-        for profile in session.full_config["profiles"].values():
-            _anchor(profile, seen[_FOLDER])
+    for profile in session.full_config["profiles"].values():
+        _anchor(profile, seen.get(_FOLDER, ""), timeout_s)
     if _BUNDLE in seen and not session.get_config_variable("ca_bundle"):
         session.set_config_variable("ca_bundle", seen[_BUNDLE])
     if any(seen.get(name) not in (None, os.environ.get(name)) for name in (*_PROVIDER_FILES, _WEB_TOKEN)):
@@ -57,12 +67,14 @@ def apply(handed: Mapping[str, str], session: Any, region: str | None) -> None:
         _replace_providers(session, seen)
 
 
-def _anchor(profile: dict[str, Any], folder: str) -> None:
+def _anchor(profile: dict[str, Any], folder: str, timeout_s: float) -> None:
+    """Make the relative paths in a profile mean `folder`."""
     for name in ("ca_bundle", "web_identity_token_file"):
         if profile.get(name) and os.path.exists(path := os.path.join(folder, profile[name])):
             profile[name] = path
-    if (command := profile.get("credential_process")) and os.path.isdir(folder):
-        prefix = shlex.join([sys.executable, "-I", "-S", "-c", _RUN_IN_FOLDER, folder])
+    if command := profile.get("credential_process"):
+        folder = folder if os.path.isdir(folder) else ""
+        prefix = shlex.join([sys.executable, "-I", "-S", "-c", _RUN_IN_FOLDER, folder, f"{timeout_s:g}"])
         profile["credential_process"] = f"{prefix} {command}"
 
 

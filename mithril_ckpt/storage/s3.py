@@ -4,21 +4,31 @@ import base64
 import hashlib
 import io
 import os
-from collections.abc import AsyncIterator, Callable
+import re
+from collections.abc import Callable
+from contextlib import closing
+from functools import partial
 from typing import Any
 
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.storage.retry import NO_QUOTA, NO_SPACE
-from mithril_ckpt.storage.s3_client import Request, S3Client, broken_pin
-from mithril_ckpt.storage.s3_reads import read_range
+from mithril_ckpt.storage.s3_client import S3Client, broken_pin
 
-_SLICE_BYTES = 512 << 10
+_SLICE_BYTES = 1 << 20  # A reply is copied into place in slices that stay in the CPU's cache.
 _SMALL_BYTES = 256 << 10
 _CHECKSUM_HEADERS = ("content-md5", "x-amz-checksum-", "x-amz-sdk-checksum-")
+_EXPRESS_SUFFIXES = ("--x-s3", "--xa-s3")  # Of S3 Express's buckets and their access points.
 
 # How two libraries that do not fit each other fail.
 _MISFITS = (ImportError, AttributeError, TypeError, LookupError, NameError, ValueError)
 _RENEWABLE = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
+# The codes that AWS's SDKs take for throttling.
+_THROTTLING = {
+    *("SlowDown", "Throttling", "ThrottlingException", "ThrottledException", "TooManyRequestsException"),
+    *("RequestThrottled", "RequestThrottledException", "RequestLimitExceeded", "BandwidthLimitExceeded"),
+    *("LimitExceededException", "ProvisionedThroughputExceededException", "EC2ThrottledException"),
+    *("TransactionInProgressException", "PriorRequestNotComplete"),
+}
 _TRANSIENT = {
     *("InternalError", "ServiceUnavailable", "RequestTimeout", "OperationAborted", "BadDigest"),
     *("ConditionalRequestConflict", "IncompleteBody"),
@@ -41,22 +51,22 @@ _CURES = {
 
 
 class S3Driver:
-    """One plain request per object: no multipart uploads, no caches, and no call that makes a bucket."""
+    """The `Driver` for s3://. It owns an `S3Client`, and any thread may call it.
+
+    One plain request per object: no multipart uploads, no caches, and no call that makes a bucket.
+    """
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._bucket, _, path = url.removeprefix("s3://").partition("/")
         self._prefix = f"{path}/" if path else ""
-        self._client = S3Client(options, _adjust_headers)
+        self._client = S3Client(options, partial(_adjust_headers, self._bucket.endswith(_EXPRESS_SUFFIXES)))
 
     def write(self, key: str, data: bytes | memoryview, **condition: str) -> None:
-        # Released on return, so that an abandoned upload cannot keep a slot mapped or go on reading it.
+        # Released on return, so that the traceback of a failed upload cannot keep a slot mapped.
         with memoryview(data) as outer, outer.cast("B") as view:
-
-            async def put(request: Request) -> None:
-                body = bytes(view) if len(view) <= _SMALL_BYTES else _Upload(view, request.advanced)
-                await request.call("put_object", **self._object(key), Body=body, **condition)
-
-            self._client.run(put)
+            is_long = len(view) > _SMALL_BYTES
+            body = _ViewReader(view) if is_long else bytes(view)
+            self._client.call("put_object", long_upload=is_long, **self._object(key), Body=body, **condition)
 
     def write_unless_taken(self, key: str, data: bytes) -> None:
         try:
@@ -67,50 +77,42 @@ class S3Driver:
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
         parts: list[bytes] = []
-        found = _if_there(lambda: self._download(key, None, limit_bytes, lambda _, part: parts.append(part)))
+        found = self._download(key, None, limit_bytes, lambda _, part: parts.append(part))
         return None if found is None else b"".join(parts)
 
     def read(self, key: str, offset: int, scratch: memoryview) -> int | None:
         with scratch.cast("B") as view:
-            span = self._object(key) | _range(offset, len(view))
 
             def fill(at: int, part: bytes) -> None:
                 view[at : at + len(part)] = part
 
-            def download() -> int:
-                count = read_range(*self._client.run(lambda r: r.sign("get_object", **span)), offset, view)
-                return self._download(key, offset, len(view), fill) if count is None else count
-
-            return _if_there(download)
+            return self._download(key, offset, len(view), fill)
 
     def keys(self, folder: str, deep: bool) -> list[str]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
-
-        async def pages(request: Request) -> list[str]:
-            query = {"Bucket": self._bucket, "Prefix": prefix} | ({} if deep else {"Delimiter": "/"})
-            found: list[str] = []
-            while True:
-                page = await request.call("list_objects_v2", **query)
-                # A gateway's own "200 OK" parses as a listing with nothing in it.
-                if "IsTruncated" not in page:
-                    raise ConnectionError("the reply is not an S3 listing")
-                # Keys that end in a slash are the folder markers that consoles make.
-                found += [item["Key"] for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
-                found += [item["Prefix"][:-1] for item in page.get("CommonPrefixes", ())]
-                if not page["IsTruncated"]:
-                    return [key[len(prefix) :] for key in found if len(key) > len(prefix)]
-                if page.get("NextContinuationToken") in (None, query.get("ContinuationToken")):
-                    raise ConnectionError("the listing breaks off with no way to go on")
-                query["ContinuationToken"] = page["NextContinuationToken"]
-
-        return self._client.run(pages)
+        query: dict[str, Any] = {"Prefix": prefix} if deep else {"Prefix": prefix, "Delimiter": "/"}
+        found: list[str] = []
+        # Not botocore's paginator, which takes a listing that breaks off for a whole one.
+        while True:
+            page = self._client.call("list_objects_v2", Bucket=self._bucket, **query)
+            # A gateway's own "200 OK" parses as a listing with nothing in it.
+            if "IsTruncated" not in page:
+                raise ConnectionError("the reply is not an S3 listing")
+            # Keys that end in a slash are the folder markers that consoles make.
+            found += [item["Key"] for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
+            found += [item["Prefix"][:-1] for item in page.get("CommonPrefixes", ())]
+            if not page["IsTruncated"]:
+                return [key[len(prefix) :] for key in found if len(key) > len(prefix)]
+            if page.get("NextContinuationToken") in (None, query.get("ContinuationToken")):
+                raise ConnectionError("the listing breaks off with no way to go on")
+            query["ContinuationToken"] = page["NextContinuationToken"]
 
     def delete(self, keys: list[str]) -> None:
         batch = {"Objects": [{"Key": self._prefix + key} for key in keys], "Quiet": True}
-        reply = self._client.run(lambda r: r.call("delete_objects", Bucket=self._bucket, Delete=batch))
+        reply = self._client.call("delete_objects", Bucket=self._bucket, Delete=batch)
         refused = [item for item in reply.get("Errors", ()) if item.get("Code") != "NoSuchKey"]
         if refused:
-            worst = min(refused, key=lambda item: _may_pass(item.get("Code") or ""))
+            worst = min(refused, key=lambda item: _is_transient(item.get("Code") or ""))
             raise _KeysRefused(worst, len(refused))
 
     def explain(self, error: Exception) -> tuple[str, str, bool]:
@@ -120,8 +122,9 @@ class S3Driver:
             return cause, cure, False
         if isinstance(error, ImportError):
             return cause, "Repair the S3 libraries: pip install --upgrade s3fs aiobotocore.", False
-        import aiohttp
         from botocore import exceptions
+        from botocore.parsers import ResponseParserError
+        from urllib3.exceptions import HTTPError
 
         if self.is_throttling(error):
             return cause, _CHECK_SERVICE, True
@@ -139,90 +142,73 @@ class S3Driver:
         if code in _CURES:
             return cause, _CURES[code], False
         if code or status:
-            transient = _may_pass(code) or status in (408, 409) or status >= 500
+            transient = _is_transient(code) or status in (408, 409) or status >= 500
             return cause, _CHECK_SERVICE if transient or status == 404 else _CHECK_OPTIONS, transient
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             return cause, "Name the authority's certificate in AWS_CA_BUNDLE.", False
-        from botocore.parsers import ResponseParserError
-
-        network = (OSError, aiohttp.ClientError, exceptions.ConnectionError, exceptions.HTTPClientError)
+        network = (OSError, HTTPError, exceptions.ConnectionError, exceptions.HTTPClientError)
         if isinstance(error, (*network, exceptions.IncompleteReadError, ResponseParserError)):
             return cause, _CHECK_SERVICE, True
         return cause, _CHECK_OPTIONS, False
 
     def is_throttling(self, error: Exception) -> bool:
         code, status, _ = _refusal(error)
-        return status == 429 or bool(code and _is_throttling(code))
+        return status == 429 or _is_throttling(code)
 
     def _object(self, key: str) -> dict[str, str]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     def _download(
         self, key: str, offset: int | None, limit_bytes: int, take: Callable[[int, bytes], None]
-    ) -> int:
-        async def stream(request: Request) -> int:
-            span = {} if offset is None else _range(offset, limit_bytes)
-            reply = await request.call("get_object", **self._object(key), **span)
-            body, done = reply["Body"], 0
-            async with body:
-                if offset and not reply.get("ContentRange", "").startswith(f"bytes {offset}-"):
-                    raise ConnectionError("the reply is not the range that was asked for")
-                while done < limit_bytes and (part := await body.read(min(_SLICE_BYTES, limit_bytes - done))):
-                    take(done, part)
-                    done += len(part)
-                    request.advanced()
-            return done
-
-        return self._client.run(stream)
-
-
-def _range(offset: int, nbytes: int) -> dict[str, str]:
-    return {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
-
-
-def _if_there(download: Callable[[], int]) -> int | None:
-    try:
-        return download()
-    except Exception as error:
-        code, status, _ = _refusal(error)
-        if code == "NoSuchKey":  # a bare 404 may be a gateway's, or be about the bucket
-            return None
-        if status == 416:
-            return 0
-        raise
+    ) -> int | None:
+        """Call `take(at, part)` for each slice. Returns the bytes taken, or None if there is no object."""
+        span: dict[str, Any] = (
+            {} if offset is None else {"Range": f"bytes={offset}-{offset + limit_bytes - 1}"}
+        )
+        try:
+            reply = self._client.call("get_object", **self._object(key), **span)
+        except Exception as error:
+            code, status, _ = _refusal(error)
+            if code == "NoSuchKey":  # A bare 404 may be a gateway's, or be about the bucket.
+                return None
+            if status == 416:  # The range starts past the end.
+                return 0
+            raise
+        with closing(reply["Body"]) as body:
+            sent = re.match(r"bytes (\d+)-(\d+)/", reply.get("ContentRange", ""))
+            if offset and (not sent or int(sent[1]) != offset):
+                raise ConnectionError("the reply is not the range that was asked for")
+            done = 0
+            while done < limit_bytes and (part := body.read(min(_SLICE_BYTES, limit_bytes - done))):
+                take(done, part)
+                done += len(part)
+        # botocore notices this only in a reply that has a Content-Length.
+        if sent and done < min(limit_bytes, int(sent[2]) + 1 - int(sent[1])):
+            raise ConnectionError("the reply broke off")
+        return done
 
 
-class _Upload:
-    """A body that botocore takes for a file, and that aiohttp sends in slices with no thread hop."""
+class _ViewReader:
+    """A file over a memoryview, for botocore to upload. `io.BytesIO` would copy all of it first."""
 
-    def __init__(self, view: memoryview, advanced: Callable[[], None]) -> None:
-        self._view = view
-        self._advanced = advanced
+    def __init__(self, view: memoryview) -> None:
+        self.view = view
         self._at = 0
 
     def __len__(self) -> int:
-        return len(self._view)
+        return len(self.view)
 
     def tell(self) -> int:
         return self._at
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._at = offset + (0, self._at, len(self._view))[whence]
+        self._at = offset + (0, self._at, len(self.view))[whence]
         return self._at
 
-    def crc32c(self) -> int:
-        return crc32c(self._view)
-
     def read(self, size: int | None = -1) -> bytes:
-        part = bytes(self._view[self._at : None if size is None or size < 0 else self._at + size])
+        part = bytes(self.view[self._at : None if size is None or size < 0 else self._at + size])
         self._at += len(part)
-        self._advanced()
         return part
-
-    async def __aiter__(self) -> AsyncIterator[bytes]:
-        self.seek(0)
-        while part := self.read(_SLICE_BYTES):
-            yield part
 
 
 class _KeysRefused(Exception):
@@ -244,17 +230,14 @@ def _refusal(error: Exception) -> tuple[str, int, str]:
 
 
 def _is_throttling(code: str) -> bool:
-    from botocore.retries.standard import RetryContext, ThrottledRetryableChecker
-
-    reply = {"Error": {"Code": code.removeprefix("KMS.")}}  # S3 passes on the refusals of KMS.
-    return bool(ThrottledRetryableChecker().is_retryable(RetryContext(1, parsed_response=reply)))
+    return code.removeprefix("KMS.") in _THROTTLING  # S3 passes on the refusals of KMS.
 
 
-def _may_pass(code: str) -> bool:
+def _is_transient(code: str) -> bool:
     return code in _TRANSIENT or _is_throttling(code)
 
 
-def _adjust_headers(request: Any, **_: object) -> None:
+def _adjust_headers(is_express: bool, request: Any, **_: object) -> None:
     """Give a body a checksum for the service to check: one only, since R2 refuses two."""
     if request.method not in ("PUT", "POST"):
         return
@@ -264,10 +247,10 @@ def _adjust_headers(request: Any, **_: object) -> None:
         del headers["Expect"]  # A small body is not worth the wait for 100 Continue.
     # botocore's own: on every bulk delete, and on an upload if the user has asked for one.
     given = [name for name in headers if name.lower().startswith(_CHECKSUM_HEADERS)]
-    if request.context.get("endpoint_properties", {}).get("backend") == "S3Express":
+    if is_express:
         # It refuses an MD5, and takes a CRC32C, which is cheap enough for chunks too.
-        if not given and isinstance(body, bytes | _Upload):
-            crc = crc32c(body) if isinstance(body, bytes) else body.crc32c()
+        if not given and isinstance(body, bytes | _ViewReader):
+            crc = crc32c(body if isinstance(body, bytes) else body.view)
             headers["x-amz-checksum-crc32c"] = base64.b64encode(crc.to_bytes(4)).decode()
     # Some S3 look-alikes refuse a bulk delete that has only the newer checksums.
     elif isinstance(body, bytes) and (request.method == "POST" or not given):

@@ -6,6 +6,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -17,7 +18,6 @@ from mithril_ckpt.storage import retry
 from mithril_ckpt.storage.bucket import BucketStore
 from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.probe import probe
-from mithril_ckpt.storage.s3 import S3Driver
 from tests.support.proxy import FaultyProxy
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY, https_moto_server, minio_binary, new_bucket
 
@@ -109,6 +109,15 @@ def test_a_stall_ends_and_lets_go_of_the_slot(bucket, proxy, kind, monkeypatch):
     assert bucket.keys() == ["run/c"]
 
 
+@on_moto
+def test_an_upload_may_pause_for_longer_than_the_connect_timeout(bucket, proxy, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES_S", ())
+    store = through(bucket, proxy, config_kwargs={"connect_timeout": 0.1, "read_timeout": 30})
+    pause = proxy.inject("500", when=lambda _: time.sleep(2))  # botocore sends the body after 1 s.
+    store.stage("c", memoryview(bytes(16 << 20)))
+    assert not pause.fired and bucket.keys() == ["run/c"]
+
+
 def test_nothing_listening_is_transient(s3):
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
@@ -178,6 +187,15 @@ def test_a_chunk_is_one_plain_put_with_the_users_extra_arguments(bucket, proxy):
     assert store.children("") == ["c"]
 
 
+@on_moto
+def test_options_mean_what_they_do_to_s3fs(bucket, proxy):
+    through(bucket, proxy, key=None, username="other", requester_pays=True).put("a", b"")
+    through(bucket, proxy, anon=True, default_block_size=1, config_kwargs={"connector_args": {}}).children("")
+    paid, anonymous = (seen.headers for seen in proxy.requests)
+    assert paid["x-amz-request-payer"] == "requester" and "Credential=other/" in paid["authorization"]
+    assert "authorization" not in anonymous
+
+
 @on_minio
 def test_the_service_checks_records_and_on_request_chunks(bucket, proxy):
     for data, config in [(b"record", {}), (CHUNK, {"request_checksum_calculation": "when_supported"})]:
@@ -221,6 +239,17 @@ def test_expired_credentials_are_read_again(bucket, proxy, tmp_path, monkeypatch
     issue("new")
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(store.get, "aaaa", [1] * 4)) == [b"x"] * 4
+
+
+def test_a_credential_process_that_hangs_is_given_up(s3, tmp_path, monkeypatch):
+    monkeypatch.setattr(retry, "PAUSES_S", ())
+    (tmp_path / "config").write_text("[profile job]\ncredential_process=sleep 600")
+    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    timeouts = {"connect_timeout": 0.2, "read_timeout": 0.3}
+    store = open_store(s3.url, {"profile": "job", "endpoint_url": s3.endpoint, "config_kwargs": timeouts})
+    with pytest.raises(StorageError, match=r"no progress for 0\.5 s") as caught:
+        store.children("")
+    assert caught.value.transient
 
 
 @on_moto
@@ -300,7 +329,6 @@ def test_chunks_are_read_over_tls_with_the_users_authority_alone(tmp_path, monke
         bucket = new_bucket(endpoint)
         store, scratch = BucketStore(f"{bucket.url}/run", bucket.options), memoryview(bytearray(len(CHUNK)))
         store.put("chunk", CHUNK)
-        monkeypatch.setattr(S3Driver, "_download", None)  # No second try through the asynchronous client.
         assert store.read("chunk", 0, scratch) == CHUNK
         with pytest.raises(FileNotFoundError):
             store.read("absent", 0, scratch)

@@ -97,7 +97,7 @@ def test_only_throttling_is_waited_for_and_only_until_the_timeout(s3, proxy, opt
     for kind in ("reset", "unavailable", "gateway_502"):
         with proxy.outage(kind) as outage, pytest.raises(StorageError):
             Root.at(s3.url, options, timeout_s=1e6).epochs()
-        assert 5 <= outage.fired <= 10  # aiohttp repeats a request whose connection was reset.
+        assert 5 <= outage.fired <= 10
     monkeypatch.setattr(bucket, "_WARN_AFTER_S", 0)
     started_s = time.monotonic()
     with (
