@@ -1,6 +1,5 @@
 """From the root that a user gives to its one spelling, and to the store behind it."""
 
-import math
 import os
 import re
 from collections.abc import Mapping
@@ -9,9 +8,10 @@ from urllib.parse import unquote
 
 from mithril_ckpt.errors import InvalidArgument, StorageError, warn
 from mithril_ckpt.format import paths
-from mithril_ckpt.storage import aws_files, mistyped_roots
+from mithril_ckpt.storage import mistyped_roots
 from mithril_ckpt.storage.credentials import with_absolute_paths, with_aws_environment, with_google_key_file
 from mithril_ckpt.storage.disk import DiskStore
+from mithril_ckpt.storage.option_checks import checked_options, with_fsspec_config
 from mithril_ckpt.storage.store import Store
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+._-]*)://(.*)", re.DOTALL)
@@ -24,7 +24,6 @@ _IN_PROCESS = {
     *("memory", "data", "reference", "dask", "pyscript", "dir", "generic", "asyncwrapper", "async_wrapper"),
     *("simplecache", "filecache", "blockcache", "cached", "zip", "tar", "libarchive"),
 }
-_MAX_OPTION_DEPTH = 16
 _LOCAL_TIER = re.compile(r"[0-9a-f]{32}-[0-9a-f]{12}")
 
 
@@ -75,7 +74,7 @@ def open_store(
 ) -> Store:
     """The store at `root`. Nothing is read, written or connected to until it is used, bar a near miss."""
     url = canonical(root)
-    store = store_at(url, _with_fsspec_config(url, storage_options), timeout_s)
+    store = store_at(url, with_fsspec_config(url, storage_options), timeout_s)
     if not url.startswith("/") and (flaw := mistyped_roots.in_url(url)):
         _refuse_unless_in_use(store, flaw)
     return store
@@ -85,7 +84,7 @@ def store_at(
     url: str, storage_options: Mapping[str, Any] | None = None, timeout_s: float | None = None
 ) -> Store:
     """The store at a canonical `url`. Opening it makes no call on that place, which may be a hung mount."""
-    options = _checked_options(storage_options)
+    options = checked_options(storage_options)
     if url.startswith("/"):
         return DiskStore(url)
     from mithril_ckpt.storage.bucket import BucketStore
@@ -100,7 +99,7 @@ def portable_options(url: str, storage_options: Mapping[str, Any] | None = None)
     over the agent's socket only, never on a command line or in a file.
     """
     url = canonical(url)
-    options: dict[str, Any] = with_absolute_paths(_with_fsspec_config(url, storage_options))
+    options: dict[str, Any] = with_absolute_paths(with_fsspec_config(url, storage_options))
     if url.startswith("gs://"):
         return with_google_key_file(options)
     return with_aws_environment(options) if url.startswith("s3://") else options
@@ -185,43 +184,3 @@ def _remote_url(protocol: str, rest: str) -> str:
             f"The root's protocol {protocol}:// is unknown. Check its spelling, or install its fsspec plugin."
         )
     return f"{protocol}://{'/' * rest.startswith('/')}{'/'.join(parts)}"
-
-
-def _with_fsspec_config(url: str, given: Mapping[str, Any] | None) -> dict[str, Any]:
-    options = _checked_options(given)
-    if url.startswith("/"):
-        return options
-    from fsspec.config import conf
-
-    return _checked_options(conf.get(url.partition(":")[0], {}) | options)
-
-
-def _checked_options(given: Mapping[str, Any] | None) -> dict[str, Any]:
-    if given is not None and not isinstance(given, Mapping):
-        raise InvalidArgument(f"storage_options must be a dict, not {type(given).__name__}.")
-    checked: dict[str, Any] = _plain(dict(given or {}), "storage_options", 0)
-    for name in ("client_kwargs", "config_kwargs", "s3_additional_kwargs", aws_files.OPTION):
-        if not isinstance(checked.get(name) or {}, dict):
-            raise InvalidArgument(f"storage_options[{name!r}] must be a dict.")
-    config = checked.get("config_kwargs") or {}
-    for name, kind in (("s3", dict), ("connect_timeout", int | float), ("read_timeout", int | float)):
-        if not isinstance(config.get(name), kind | None):
-            wanted = "a dict" if kind is dict else "a number of seconds"
-            raise InvalidArgument(f"storage_options['config_kwargs'][{name!r}] must be {wanted}.")
-    return checked
-
-
-def _plain(value: object, place: str, depth: int) -> Any:
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
-        return value
-    if isinstance(value, os.PathLike):
-        return os.path.abspath(os.fsdecode(value))
-    if depth < _MAX_OPTION_DEPTH:
-        if isinstance(value, list | tuple):
-            return [_plain(item, f"{place}[{index}]", depth + 1) for index, item in enumerate(value)]
-        if isinstance(value, Mapping) and all(isinstance(name, str) for name in value):
-            return {name: _plain(item, f"{place}[{name!r}]", depth + 1) for name, item in value.items()}
-    raise InvalidArgument(
-        f"{place} ({type(value).__name__}) cannot be sent to the agent as JSON. "
-        "Use strings, finite numbers, lists, and dicts with string keys."
-    )
