@@ -4,6 +4,7 @@ import errno
 import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from mithril_ckpt.errors import CheckpointError, StorageError, warn
@@ -45,6 +46,7 @@ class Driver(Protocol):
 class BucketStore:
     """The `Store` protocol over a canonical URL. It connects on first use, and again after a fork.
 
+    It owns a `Driver`, and adds the retries and the messages. Any thread may call it.
     A throttled request is tried again for `timeout_s`, or by default for a moment.
     """
 
@@ -140,10 +142,8 @@ class BucketStore:
     def delete(self, keys: Iterable[str]) -> None:
         checked = [check_key(key) for key in dict.fromkeys(keys)]
         for start in range(0, len(checked), _KEYS_PER_DELETE):
-            self._delete(checked[start : start + _KEYS_PER_DELETE])
-
-    def _delete(self, batch: list[str]) -> None:
-        self._retrying("delete from", "", lambda: self._driver.delete(batch))
+            batch = checked[start : start + _KEYS_PER_DELETE]
+            self._retrying("delete from", "", partial(self._driver.delete, batch))
 
     def _held_if_throttled(self, error: Exception, key: str, limit_bytes: int) -> bytes | None:
         """R2 takes one write a second to a key. Ranks that write the same record need not queue for it."""

@@ -34,7 +34,10 @@ _OCCUPIED = (errno.ENOTEMPTY, errno.EEXIST)
 
 
 class DiskStore:
-    """The `Store` protocol over a folder, which is made by the first write and never removed."""
+    """The `Store` protocol over a folder, which is made by the first write and never removed.
+
+    It keeps no state but its path, so any thread or process may call it.
+    """
 
     concurrency = 4
 

@@ -13,13 +13,16 @@ _AZURE = ("abfs", "abfss", "az")
 # Here a write is atomic and folders are only prefixes; `makedirs` could make a bucket.
 _OBJECT_STORES = {*_AZURE, "gs", "gcs", "oci", "oss", "tos", "cos", "lakefs", "memory"}
 # Google answers 410 and 499 for an upload that it lost or cancelled, which can be started again.
-_PASSING = (408, 409, 410, 429, 499)
+_TRANSIENT_STATUSES = (408, 409, 410, 429, 499)
 _RACE_TRIES = 20
-_CHECK = "Check the service, the root and storage_options."
+_CHECK_SERVICE = "Check the service, the root and storage_options."
 
 
 class FilesystemDriver:
-    """Object stores are written directly; file systems with real folders, by write and rename."""
+    """The `Driver` for other protocols. It owns one plugin instance for each process, which threads share.
+
+    Object stores are written directly; file systems with real folders, by write and rename.
+    """
 
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._url = url
@@ -132,12 +135,12 @@ class FilesystemDriver:
         if status in (401, 403):
             return cause, "Check the credentials, and let them read, write, delete and list objects.", False
         if status:
-            return cause, _CHECK, status in _PASSING or status >= 500
+            return cause, _CHECK_SERVICE, status in _TRANSIENT_STATUSES or status >= 500
         if isinstance(error, OSError):
             return explain_os_error(error)
         if isinstance(error, ImportError):
             return cause, "Install the fsspec plugin for this protocol.", False
-        return cause, _CHECK, not isinstance(error, TypeError | ValueError | NotImplementedError)
+        return cause, _CHECK_SERVICE, not isinstance(error, TypeError | ValueError | NotImplementedError)
 
     def is_throttling(self, error: Exception) -> bool:
         return _http_status(error) == 429 or getattr(error, "error_code", None) == "ServerBusy"  # Azure's.

@@ -17,6 +17,8 @@ _RACERS = 3
 
 @dataclass(frozen=True)
 class Probe:
+    """What `probe` found out about a store."""
+
     writable: bool
     """An object could be written, read back and deleted."""
     exclusive_create: bool

@@ -10,9 +10,10 @@ import logging
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import suppress
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
@@ -36,8 +37,10 @@ _CLIENT_ARGUMENTS = {
     "token": "aws_session_token",
     "endpoint_url": "endpoint_url",
 }
-# These tune s3fs's files, caches and event loop, and mean nothing here.
-_S3FS_ONLY = {
+_NOT_FOR_THE_SESSION = {
+    *(*_CLIENT_ARGUMENTS, "use_ssl", "client_kwargs", "config_kwargs"),
+    *("anon", "requester_pays", "s3_additional_kwargs", aws_files.OPTION),
+    # The rest tune s3fs's files, caches and event loop, and mean nothing here.
     *("default_block_size", "default_fill_cache", "default_cache_type", "version_aware", "cache_regions"),
     *("max_concurrency", "fixed_upload_size", "local_expiry_check", "asynchronous", "loop", "session"),
     *("use_listings_cache", "listings_expiry_time", "max_paths", "skip_instance_cache"),
@@ -47,79 +50,72 @@ _AIOBOTOCORE_ONLY = {"connector_args", "http_session_cls", "warm_up_loader_cache
 _in_request = ContextVar("in_request", default=False)
 
 
+@dataclass
+class _Login:
+    """A botocore session with the credentials that it found, and its clients by `long_upload`."""
+
+    session: Any = None
+    options: dict[str, Any] = field(default_factory=dict)  # With this process's fsspec configuration.
+    clients: dict[bool, Any] = field(default_factory=dict)
+    lock: threading.Lock = field(default_factory=threading.Lock)  # Clients are thread-safe; a session is not.
+
+
 class S3Client:
-    """Owns one botocore session for each process that uses it. Any thread may call it."""
+    """Owns the botocore clients of each process that uses it, made on first use. Any thread may call it."""
 
     def __init__(self, options: dict[str, Any], before_signing: Callable[..., None]) -> None:
         self._options = options
         self._before_signing = before_signing
-        # By process id: a forked child must use neither its parent's sockets nor its locks.
-        self._sessions: dict[int, _Session] = {}
+        # By process id: a forked child must use neither its parent's sockets nor its lock.
+        self._logins: dict[int, _Login] = {}
 
     def call(self, method: str, *, long_upload: bool = False, **parameters: Any) -> Any:
         """One try at botocore's `method`, with those of the user's extra arguments that it takes."""
         token = _in_request.set(True)
         try:
-            session = self._sessions.get(os.getpid()) or self._sessions.setdefault(
-                os.getpid(), _Session(self._options, self._before_signing)
-            )
-            client = session.client(long_upload)
+            login = self._logins.setdefault(os.getpid(), _Login())
+            with login.lock:
+                client = login.clients.get(long_upload) or self._add_client(login, long_upload)
             operation = client.meta.service_model.operation_model(client.meta.method_to_api_mapping[method])
-            extra = {name: v for name, v in session.extra.items() if name in operation.input_shape.members}
+            extra = _extra_arguments(login.options, operation.input_shape.members)
             return getattr(client, method)(**extra | parameters)
         finally:
             _in_request.reset(token)
 
     def renew(self) -> None:
         """Look for credentials afresh before the next request."""
-        self._sessions.pop(os.getpid(), None)
+        self._logins.pop(os.getpid(), None)
 
-
-class _Session:
-    """The credentials found at the first request, and the clients that sign with them. For any thread."""
-
-    def __init__(self, options: dict[str, Any], before_signing: Callable[..., None]) -> None:
-        from fsspec.config import conf
-
-        self._config = _config(options.get("config_kwargs") or {})
-        options = conf.get("s3", {}) | conf.get("s3a", {}) | options
-        rest = {name: value for name, value in options.items() if name not in {*_S3FS_ONLY, "config_kwargs"}}
-        self.extra = {"RequestPayer": "requester"} if rest.pop("requester_pays", False) else {}
-        self.extra |= rest.pop("s3_additional_kwargs", None) or {}
-        self._handed_files = rest.pop(aws_files.OPTION, None) or {}
-        self._anonymous = rest.pop("anon", False)
-        self._client_arguments = _pop_client_arguments(rest)
-        self._session_arguments = rest  # `profile`, and any mistyped name, which botocore refuses.
-        self._before_signing = before_signing
-        self._botocore: Any = None
-        self._clients: dict[bool, Any] = {}
-        self._lock = threading.Lock()  # botocore's clients are safe for threads, but its sessions are not.
-
-    def client(self, long_upload: bool) -> Any:
-        with self._lock:
-            if long_upload not in self._clients:
-                self._clients[long_upload] = self._new_client(long_upload)
-            return self._clients[long_upload]
-
-    def _new_client(self, long_upload: bool) -> Any:
+    def _add_client(self, login: _Login, long_upload: bool) -> Any:
         from botocore import UNSIGNED
         from botocore.config import Config
-        from botocore.session import Session
+        from fsspec.config import conf
 
-        config = self._config | ({"signature_version": UNSIGNED} if self._anonymous else {})
+        options = login.options = conf.get("s3", {}) | conf.get("s3a", {}) | self._options
+        config = _config(self._options.get("config_kwargs") or {})
+        if options.get("anon"):
+            config["signature_version"] = UNSIGNED
         stall_s = min(config["connect_timeout"] + config["read_timeout"], LONGEST_WAIT_S)
         if long_upload:  # urllib3 sends a body under the connect timeout, which is too short for a busy link.
             config["connect_timeout"] = stall_s
-        if self._botocore is None:
-            _hide_debug_records()
-            session = Session(**self._session_arguments)
-            session.register_component("data_loader", _service_models())
-            aws_files.apply(self._handed_files, session, self._client_arguments.get("region_name"), stall_s)
-            self._botocore = session
-        client = self._botocore.create_client("s3", config=Config(**config), **self._client_arguments)
+        login.session = login.session or _new_session(options, stall_s)
+        client = login.session.create_client("s3", config=Config(**config), **_client_arguments(options))
         client.meta.events.register("before-sign.s3", self._before_signing)
-        weakref.finalize(self, client.close).atexit = False
+        weakref.finalize(login, client.close).atexit = False
+        login.clients[long_upload] = client
         return client
+
+
+def _new_session(options: dict[str, Any], stall_s: float) -> Any:
+    from botocore.session import Session
+
+    _hide_debug_records()
+    # What is left is `profile`, and any mistyped name, which botocore refuses.
+    session = Session(**{name: value for name, value in options.items() if name not in _NOT_FOR_THE_SESSION})
+    session.register_component("data_loader", _service_models())
+    region = (options.get("client_kwargs") or {}).get("region_name")
+    aws_files.apply(options.get(aws_files.OPTION) or {}, session, region, stall_s)
+    return session
 
 
 def _config(given: dict[str, Any]) -> dict[str, Any]:
@@ -133,13 +129,19 @@ def _config(given: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _pop_client_arguments(options: dict[str, Any]) -> dict[str, Any]:
-    """Take the arguments of `create_client` out of `options`."""
-    arguments = {"use_ssl": options.pop("use_ssl", True)} | (options.pop("client_kwargs", None) or {})
+def _client_arguments(options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `create_client`."""
+    arguments = {"use_ssl": options.get("use_ssl", True)} | (options.get("client_kwargs") or {})
     for option, name in _CLIENT_ARGUMENTS.items():
-        if (value := options.pop(option, None)) is not None and arguments.setdefault(name, value) != value:
+        if (value := options.get(option)) is not None and arguments.setdefault(name, value) != value:
             raise TypeError(f"{option} contradicts another option that sets {name}")
     return arguments
+
+
+def _extra_arguments(options: dict[str, Any], accepted: Container[str]) -> dict[str, Any]:
+    extra = {"RequestPayer": "requester"} if options.get("requester_pays") else {}
+    extra |= options.get("s3_additional_kwargs") or {}
+    return {name: value for name, value in extra.items() if name in accepted}
 
 
 @cache

@@ -124,10 +124,10 @@ def test_portable_options_work_in_a_process_with_another_environment(s3, monkeyp
 def test_opening_imports_nothing_heavy_and_touches_nothing(tmp_path):
     code = """
 import sys
-from mithril_ckpt.tiers import probe, roots
-roots.open_store(sys.argv[1])
+from mithril_ckpt.storage import locations, probe
+locations.open_store(sys.argv[1])
 assert not {"fsspec", "torch", "numpy"} & set(sys.modules)
-roots.open_store("s3://bucket/run")
+locations.open_store("s3://bucket/run")
 assert not {"s3fs", "botocore", "torch", "numpy"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", code, tmp_path / "run"], check=True)
