@@ -59,13 +59,15 @@ class S3Driver:
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._bucket, _, path = url.removeprefix("s3://").partition("/")
         self._prefix = f"{path}/" if path else ""
-        self._client = S3Client(options, partial(_adjust_headers, self._bucket.endswith(_EXPRESS_SUFFIXES)))
+        self._is_express = self._bucket.endswith(_EXPRESS_SUFFIXES)
+        self._client = S3Client(options, partial(_adjust_headers, self._is_express))
 
     def write(self, key: str, data: bytes | memoryview, **condition: str) -> None:
         # Released on return, so that the traceback of a failed upload cannot keep a slot mapped.
         with memoryview(data) as outer, outer.cast("B") as view:
-            is_long = len(view) > _SMALL_BYTES
-            body = _ViewReader(view) if is_long else bytes(view)
+            body = bytes(view) if len(view) <= _SMALL_BYTES else _ViewReader(view)
+            # S3 Express is in the node's own zone, and a second client would open a second session there.
+            is_long = isinstance(body, _ViewReader) and not self._is_express
             self._client.call("put_object", long_upload=is_long, **self._object(key), Body=body, **condition)
 
     def write_unless_taken(self, key: str, data: bytes) -> None:
@@ -155,7 +157,7 @@ class S3Driver:
         code, status, _ = _refusal(error)
         return status == 429 or _is_throttling(code)
 
-    def _object(self, key: str) -> dict[str, str]:
+    def _object(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
 
     def _download(
