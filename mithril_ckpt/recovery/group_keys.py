@@ -38,10 +38,14 @@ class _Format(msgspec.Struct):
     format: int
 
 
+def other_release(protocol: int) -> UnsupportedFormat:
+    return UnsupportedFormat(f"The group uses protocol {protocol}. Run one release on all replicas.")
+
+
 def _decode(record: bytes) -> View:
     try:
         if (found := msgspec.json.decode(record, type=_Format).format) > membership.FORMAT:
-            raise UnsupportedFormat(f"The group uses protocol {found}. Run one release on all replicas.")
+            raise other_release(found)
         return msgspec.json.decode(record, type=View)
     except msgspec.DecodeError as error:
         raise Damaged(f"The group's record in the store is malformed ({error}). Restart the store.") from None

@@ -13,6 +13,7 @@ from mithril_ckpt.errors import (
     warn,
 )
 from mithril_ckpt.recovery import spare_memory
+from mithril_ckpt.recovery.group_keys import other_release
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.log_records import report
 from mithril_ckpt.recovery.private_backups import ABSENT_KEY, PrivateBackups
@@ -73,6 +74,8 @@ class Regroup:
             assert seat is not None
             self.round = opening.round
             for stage in membership.agenda(opening):
+                if stage not in (Stage.MEET, Stage.RESUME) and opening.format != membership.FORMAT:
+                    raise other_release(opening.format)  # No sooner: the record may be a dead job's.
                 if stage is Stage.RUN:
                     self._backups.release(opening.members)
                     return opening
@@ -168,11 +171,10 @@ class Regroup:
         return self.vote(opening, stage)
 
     def _meet(self, opening: View, seat: Seat) -> None:
-        # The Checkpointer sees up to two worlds in a generation: the donors alone, and then everyone.
         if opening.step is None:
-            self._incarnation.join(seat.replica, opening.members, 2 * opening.generation)
+            self._incarnation.join(seat.replica, opening.members, opening.generation)
         elif seat.synced:
-            self._incarnation.join(seat.replica, opening.donors, 2 * opening.generation)
+            self._incarnation.join(seat.replica, opening.donors, opening.donors_generation)
             self._backups.release(opening.donors)
             for vacated in opening.vacated:
                 self._backups.take_in(vacated, opening.step)
@@ -218,7 +220,7 @@ class Regroup:
                 fields: dict[str, Any] = {"replica": seat.replica, "step": step, "donors": opening.donors}
                 message = f"Restored replica {seat.replica} at step {step} from replicas {opening.donors}."
                 report("restored", message, seconds=restored.seconds, bytes=nbytes, **fields)
-        self._incarnation.join(seat.replica, opening.members, 2 * opening.generation + 1)
+        self._incarnation.join(seat.replica, opening.members, opening.generation)
 
     def _restore(self, step: int | str | None, replica: int, *, resuming: bool = False) -> Restored | None:
         wanted = WithOptionalKey(self._state, ABSENT_KEY)

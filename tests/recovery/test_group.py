@@ -181,9 +181,24 @@ def test_a_group_of_a_newer_release_is_refused(server, ckpt, model):
     board = GroupKeys(server)
     board.begin(GroupPolicy(replicas=1, minimum=1, ranks=1, save_every=100))
     with pytest.raises(mc.UnsupportedFormat, match="one release"):
-        board.update(lambda view: replace(view, format=2))
+        board.update(lambda view: replace(view, format=membership.FORMAT + 1))
     with pytest.raises(mc.UnsupportedFormat, match="one release"):
         mc.ReplicaGroup(ckpt, {"model": model})
+
+
+@pytest.mark.parametrize("step", [None, 0])
+def test_an_older_releases_record_is_refused_only_if_that_release_has_resumed(server, ckpt, model, step):
+    keys = GroupKeys(server)
+    keys.begin(GroupPolicy(replicas=1, minimum=1, ranks=1, save_every=100))
+    with mc.ReplicaGroup(ckpt, {"model": model}) as job:
+        seats = (replace(keys.read().seats[0], synced=step is not None),)
+        version = keys.update(lambda view: replace(view, format=1, step=step, seats=seats)).version
+        job._monitor.wait(lambda: job._monitor.view.version >= version)
+        if step is None:
+            assert [step for step in job.steps(2) if job.commit(model)] == [1, 2]
+        else:
+            with pytest.raises(mc.UnsupportedFormat, match=r"protocol 1\. Run one release"):
+                next(job.steps(2))
 
 
 def test_a_store_whose_job_has_ended_cannot_silently_skip_a_longer_one(server, tmp_path, model):

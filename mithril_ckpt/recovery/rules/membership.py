@@ -34,7 +34,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-FORMAT = 1
+FORMAT = 2
 MAX_RETRIES = 3
 FAULTS_KEPT = 16
 
@@ -136,6 +136,11 @@ class View(Struct, frozen=True):
     @property
     def donors(self) -> list[int]:
         return [seat.replica for seat in self.seats if seat.synced]
+
+    @property
+    def donors_generation(self) -> int:
+        """Saving as the donors alone is a membership of its own, so it has the number before this one."""
+        return self.generation - (self.donors != self.members)
 
     @property
     def voters(self) -> int:
@@ -264,7 +269,7 @@ def advance(view: View, generation: int, round: int, found: Collection[int | Non
         case Stage.MEET:
             return replace(view, stage=agenda(view)[1], vacated=())
         case Stage.RESUME:
-            return _resumed(view, set(found))
+            return _resumed(replace(view, format=FORMAT), set(found))
         case Stage.OFFER:
             return replace(view, stage=Stage.FETCH)
         case Stage.FETCH:
@@ -326,7 +331,8 @@ def _regroup(view: View) -> View:
     doubtful = (view.needs_all or view.only_spares) and view.step is None
     least = view.policy.replicas if doubtful else view.policy.minimum
     enough = view.closing or (not view.due and len(view.seats) >= least)
-    return replace(view, generation=view.generation + 1, stage=Stage.MEET if enough else Stage.GATHER)
+    generation = view.generation + 1 + (view.step is not None and view.donors != view.members)
+    return replace(view, generation=generation, stage=Stage.MEET if enough else Stage.GATHER)
 
 
 def _give_up(view: View, failure: str) -> View:

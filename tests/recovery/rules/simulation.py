@@ -32,6 +32,7 @@ class World:
         self.votes = Counter()
         self.found = defaultdict(list)
         self.snapshots = {}
+        self.savers = {}
         self.gradients = defaultdict(set)
         self.history = {}
         self.collectives = defaultdict(list)
@@ -136,6 +137,7 @@ class Rank:
         self.world, self.name, self.rank, self.wants = world, name, rank, wants
         self.weights = (name,)
         self.view = world.view
+        self.joined = 0
 
     def run(self):
         world, rules = self.world, self.world.rules
@@ -179,6 +181,10 @@ class Rank:
 
     def act(self, stage, opening, seat):
         world = self.world
+        if stage is Stage.FETCH or (stage is Stage.MEET and opening.step is None):
+            self.join(opening.generation, opening.seats)
+        elif stage is Stage.MEET and seat.synced:
+            self.join(opening.donors_generation, [seat for seat in opening.seats if seat.synced])
         if stage is not Stage.MEET:
             world.took_part.add(self.name)
             world.collectives[self.name, self.rank].append((stage, opening.generation))
@@ -194,6 +200,12 @@ class Rank:
             assert (opening.generation, self.rank) in world.snapshots, "nothing was offered"
             self.weights = world.snapshots[opening.generation, self.rank]
         return None
+
+    def join(self, generation, seats):
+        """What `Checkpointer.join` requires."""
+        assert generation > self.joined, "a rank joined a generation that was not newer"
+        assert self.world.savers.setdefault(generation, seats) == seats, "one generation had two memberships"
+        self.joined = generation
 
     def take_step(self, opening, step):
         world = self.world
