@@ -88,7 +88,7 @@ def coordination(world):
                     if tier == "remote":
                         records.encode_group(Commit(receipts))
                     agent.coordinator.acknowledge(snapshot, tier)
-                agent.take_pulse()
+                agent.health.refresh()
             for link in links:
                 msgspec.msgpack.encode(link.news())
         assert agent.ledger.statuses[snapshot].complete == frozenset(TIERS)

@@ -1,1 +1,18 @@
-"""The process that owns a node's slots and moves them to slower tiers. No torch."""
+"""The process that owns a node's slots and moves them to slower tiers. No torch.
+
+Its threads share one `Agent`, under one lock. The decisions are in `rules/`.
+
+    Thread                          Module            Work
+    main                            lifetime          Refreshes the health, and decides when to exit
+    accept, connection              listeners         One for each socket; `daemon` routes the requests
+    trainer, trainer exit           trainer_session   Sends a trainer its news; notices its death
+    coordinator link, link          coordinator_link  Receive from and send to the coordinator
+    rank R to NODE, repair          replication       Copy slots to peers
+    TIER write, commit, retention   workers           Three for the local tier and three for the remote
+    successor check                 successor_check   Asks the root whether another job has the run
+    event log, inquiry, metrics     event_log, metrics
+"""
+
+import logging
+
+log = logging.getLogger(__name__)

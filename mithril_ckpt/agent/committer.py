@@ -7,7 +7,7 @@ from mithril_ckpt.agent.disk_space import with_room
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.successor_check import SuccessorCheck
-from mithril_ckpt.agent.worker import Task
+from mithril_ckpt.agent.threads import Task
 from mithril_ckpt.errors import StorageError, name_ranks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
@@ -16,6 +16,8 @@ from mithril_ckpt.wire.messages import JobSpec, TierName
 
 
 class Committer:
+    """The work of a tier's commit thread."""
+
     def __init__(self, agent: Agent, tier: TierName, successor_check: SuccessorCheck) -> None:
         self._agent, self._tier, self._successor_check = agent, tier, successor_check
         self.commits = 0  # Acknowledged and rescued ones; retention runs after each.
@@ -37,7 +39,7 @@ class Committer:
         return None
 
     def _acknowledge_local(self, coordinator: Coordinator, snapshots: list[SnapshotId]) -> None:
-        """One look serves them all: steps may come faster than the root answers."""
+        """One check serves them all: steps may come faster than the root answers."""
         self._successor_check.check_now()
         with self._agent.change():
             if not self._agent.successor and self._agent.coordinator is coordinator:
@@ -69,7 +71,7 @@ class Committer:
                 self._agent.displace(successor)
 
     def _is_extra(self, snapshot: SnapshotId) -> bool:
-        with self._agent.changed:
+        with self._agent.lock:
             return self._agent.ledger.is_extra(snapshot, self._tier)
 
     def _check_shared(self, job: JobSpec, root: Root, receipts: list[Receipt]) -> None:
@@ -90,7 +92,7 @@ class Committer:
         self, target: DurableTier | None, run: str, snapshot: SnapshotId, uncommitted: dict[SnapshotId, int]
     ) -> None:
         """Nobody is told: the record only helps the next restore, which can also do without it."""
-        with self._agent.changed:
+        with self._agent.lock:
             # Taken out first, so that a piece stored meanwhile puts it back for another look.
             world = uncommitted.pop(snapshot, None)
         if not target or not world:
@@ -107,7 +109,7 @@ class Committer:
             else:
                 with_room(self._agent, target, commit)
         except BaseException:
-            with self._agent.changed:
+            with self._agent.lock:
                 if run == self._agent.ledger.run:
                     uncommitted[snapshot] = world
             raise

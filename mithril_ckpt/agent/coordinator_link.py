@@ -1,23 +1,23 @@
 """The link between each agent and the coordinator: receipts go up, and statuses go both ways."""
 
-import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
+from threading import Condition
+from typing import TYPE_CHECKING
 
-from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.ledger import Arrival
-from mithril_ckpt.agent.threads import needing_threads
-from mithril_ckpt.agent.worker import back_off
+from mithril_ckpt.agent.threads import back_off, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout, name_ranks
-from mithril_ckpt.threads import background
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
 from mithril_ckpt.wire.messages import Announce, Done, Follow, JobHealth, JobSpec, Message, Report
 
-_JOB_WAIT_S = 1.0
+if TYPE_CHECKING:
+    from mithril_ckpt.agent.agent import Agent
+
 _BACKOFF_STEPS = 5  # The coordinator's agent comes back within moments, or the job ends.
 
 
-def keep_linked(agent: Agent, job: JobSpec) -> None:
+def keep_linked(agent: "Agent", job: JobSpec) -> None:
     """Stay linked to the job's coordinator for as long as the job is this agent's."""
     first = job.nodes[0]
     while agent.job is job and not agent.successor:
@@ -25,20 +25,16 @@ def keep_linked(agent: Agent, job: JobSpec) -> None:
             with closing(Channel.dial(first, job.secret, HANDSHAKE_TIMEOUT_S)) as channel:
                 channel.call(Follow(job.claim.run, job.term, agent.node), Done)
                 channel.socket.settimeout(None)
-                with agent.changed:
-                    agent.report("memory", "link", None)
+                agent.health.report("memory", "link", None)
                 with closing(Uplink(agent, job)) as link:
                     _duplex(channel, link, lambda: link.hear(channel.expect(Announce)))
         except (OSError, CheckpointError) as error:
             where = f"node {first.name} ({name_ranks(first.ranks)})"
             failure = CheckpointError(f"no link to the coordinator on {where}: {error}")
-            with agent.changed:
-                failures = agent.report("memory", "link", failure) if agent.job is job else 0
-            back_off(min(max(failures, 1), _BACKOFF_STEPS))
+            back_off(min(max(agent.health.report("memory", "link", failure, job), 1), _BACKOFF_STEPS))
 
 
-def serve_link(agent: Agent, channel: Channel, request: Follow) -> None:
-    """Serve one follower."""
+def serve_link(agent: "Agent", channel: Channel, request: Follow) -> None:
     with closing(Downlink(agent, request)) as link:
         channel.send(Done())
         _duplex(channel, link, lambda: link.hear(channel.expect(Report)))
@@ -58,8 +54,7 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
                 channel.send(message)
         channel.interrupt()
 
-    with needing_threads():
-        sender = background("link", send_news)
+    sender = start_thread("link", send_news)
     try:
         while True:
             hear()
@@ -72,9 +67,9 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
 
 
 class Uplink:
-    """A follower's end, without the socket."""
+    """The end of a node that does not coordinate, without the socket. Only `news` needs the lock held."""
 
-    def __init__(self, agent: Agent, job: JobSpec) -> None:
+    def __init__(self, agent: "Agent", job: JobSpec) -> None:
         self._agent, self._job, self.woken = agent, job, agent.changed
         self._arrivals: set[Arrival] = set()
         self._version = self._seen = 0
@@ -88,7 +83,7 @@ class Uplink:
                 for status in news.statuses:
                     ledger.statuses.merge(status)
             if agent.job is self._job:
-                agent.heard[self] = news.health
+                agent.health.hear(self, news.health)
                 if news.health.successor:
                     agent.displace(news.health.successor)
 
@@ -96,76 +91,101 @@ class Uplink:
         agent = self._agent
         if agent.job is not self._job:
             return True
-        table = agent.ledger.statuses
+        table, latest = agent.ledger.statuses, (agent.health.of_node, self._seen)
         statuses, arrivals = table.since(self._version), agent.ledger.arrivals(self._arrivals)
-        if not statuses and not arrivals and self._last == (agent.health, self._seen):
+        if not statuses and not arrivals and self._last == latest:
             return False
-        self._version, self._last = table.version, (agent.health, self._seen)
-        return Report(statuses, arrivals, agent.health, self._seen)
+        self._version, self._last = table.version, latest
+        return Report(statuses, arrivals, *latest)
 
     def close(self) -> None:
-        with self._agent.changed:
-            self._agent.heard.pop(self, None)
+        with self._agent.lock:
+            self._agent.health.forget_link(self)
 
 
 class Downlink:
-    """The coordinator's end, without the socket. It outlasts the job, so that the last news still arrives."""
+    """The coordinator's end, likewise. It outlasts the job, so that the last news still arrives."""
 
-    def __init__(self, agent: Agent, request: Follow) -> None:
-        ledger = agent.ledger
-
-        def begun() -> bool:
-            return ledger.run == request.run and ledger.job is not None and ledger.job.term >= request.term
-
-        with agent.changed:
-            if not agent.changed.wait_for(begun, _JOB_WAIT_S):
+    def __init__(self, agent: "Agent", request: Follow) -> None:
+        with agent.lock:
+            if not (job := agent.await_job(request.run, request.term)):
                 raise Timeout("its ranks have not saved a step")
-            if not ledger.job or ledger.job.term > request.term or not agent.coordinator:
+            if job.term > request.term or not agent.coordinator:
                 raise Fenced("it serves a newer epoch or generation")
-            self._agent, self._job, self._table = agent, ledger.job, ledger.statuses
-            self._version, self.woken = 0, threading.Condition(agent.lock)
-            self._pulse: JobHealth | None = None
-            agent.followers[self] = 0
-            agent.announcers.add(self.woken)
+            self._agent, self._job, self._table = agent, job, agent.ledger.statuses
+            self._version, self.woken = 0, agent.downlinks.add()
+            self._health: JobHealth | None = None
 
     def hear(self, report: Report) -> None:
-        agent, table = self._agent, self._table
+        agent, table, successor = self._agent, self._table, report.health.successor
         with agent.lock:
-            if agent.followers[self] != report.seen:
-                agent.followers[self] = report.seen
-                agent.confirmed.notify_all()
+            agent.downlinks.confirm(self.woken, report.seen)
             if agent.job is not self._job or not (coordinator := agent.coordinator):
                 return
             before = table.version, len(coordinator.ready)
             for status in report.statuses:
                 table.merge(status)
             agent.tally(report.arrivals)
-            agent.heard[self] = report.health
+            agent.health.hear(self, report.health)
             # Most reports only add to a tally, which concerns no other thread.
-            if (
-                before != (table.version, len(coordinator.ready))
-                or report.health.successor != agent.successor
-            ):
+            if before != (table.version, len(coordinator.ready)) or successor != agent.successor:
                 with agent.change():
-                    if report.health.successor:
-                        agent.displace(report.health.successor)
+                    if successor:
+                        agent.displace(successor)
 
     def news(self) -> Announce | bool:
         agent, table, job = self._agent, self._table, self._agent.job
         if agent.ledger.statuses is not table:
             return True
-        pulse = agent.pulse
+        health = agent.health.of_job
         if job is not self._job:
-            pulse = JobHealth(successor=job.claim if job and job.claim != self._job.claim else None)
-        if table.version == self._version and pulse == self._pulse:
+            health = JobHealth(successor=job.claim if job and job.claim != self._job.claim else None)
+        if table.version == self._version and health == self._health:
             return False
-        statuses, self._version, self._pulse = table.since(self._version), table.version, pulse
-        return Announce(statuses, pulse, table.version)
+        statuses, self._version, self._health = table.since(self._version), table.version, health
+        return Announce(statuses, health, table.version)
 
     def close(self) -> None:
-        agent = self._agent
-        with agent.lock:
-            del agent.followers[self]
-            agent.heard.pop(self, None)
-            agent.announcers.remove(self.woken)
-            agent.confirmed.notify_all()
+        with self._agent.lock:
+            self._agent.health.forget_link(self)
+            self._agent.downlinks.remove(self.woken)
+
+
+class Downlinks:
+    """Owns when the coordinator's links wake, and what each has confirmed. Call with the agent's lock.
+
+    There is a link per node. Woken at every change, they would cost nodes squared, so each has a condition.
+    """
+
+    def __init__(self, agent: "Agent") -> None:
+        self._agent = agent
+        self._links: set[Condition] = set()
+        self._seen: dict[Condition, int] = {}  # A version of the status table.
+        self._confirmed = agent.system.condition(agent.lock)
+        self._announced: tuple[object, ...] = ()
+
+    def add(self) -> Condition:
+        self._links.add(link := self._agent.system.condition(self._agent.lock))
+        self._seen[link] = 0
+        return link
+
+    def remove(self, link: Condition) -> None:
+        self._links.remove(link)
+        del self._seen[link]
+        self._confirmed.notify_all()
+
+    def wake_for_news(self) -> None:
+        ledger, health = self._agent.ledger, self._agent.health.of_job
+        if (news := (ledger.job, ledger.statuses, ledger.statuses.version, health)) != self._announced:
+            self._announced = news
+            for link in self._links:
+                link.notify()
+
+    def confirm(self, link: Condition, version: int) -> None:
+        if self._seen[link] != version:
+            self._seen[link] = version
+            self._confirmed.notify_all()
+
+    def await_confirmed(self, timeout_s: float) -> None:
+        ledger, seen = self._agent.ledger, self._seen.values()
+        self._confirmed.wait_for(lambda: all(one >= ledger.statuses.version for one in seen), timeout_s)

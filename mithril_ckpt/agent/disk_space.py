@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from contextlib import suppress
 
-from mithril_ckpt.agent.agent import MAKING_ROOM, Agent
+from mithril_ckpt.agent.agent import Agent
+from mithril_ckpt.agent.health import MAKING_ROOM
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import SnapshotId
@@ -29,16 +30,13 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
         local.delete(snapshot)
         deleted.add(snapshot)
         if snapshot not in unfinished:
-            with agent.changed:
-                notice = (
-                    f"{local.where} has room for fewer steps than `keep`, so older ones are deleted early."
-                )
-                agent.report("local", MAKING_ROOM, StorageError(notice, transient=True))
+            notice = f"{local.where} has room for fewer steps than `keep`, so older ones are deleted early."
+            agent.health.report("local", MAKING_ROOM, StorageError(notice, transient=True))
 
 
 def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:
     """Steps that will never be complete here, and complete ones but the tip. None awaits upload."""
-    with agent.changed:
+    with agent.lock:
         job = agent.job if local is agent.local and not agent.successor else None
     if job is None:
         return set(), set()
@@ -46,7 +44,7 @@ def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[Snaps
     epoch = job.claim.epoch
     # Superseded steps too.
     expired |= committed.difference(history.lineage(committed, {epoch: job.claim}.get, [epoch]))
-    with agent.changed:
+    with agent.lock:
         ledger = agent.ledger
         spare = expired.union(filter(ledger.is_left_over, started - committed))
         spare -= ledger.in_use() | ledger.uploading(job)  # Nodes may share the folder.

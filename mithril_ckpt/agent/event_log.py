@@ -15,13 +15,14 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from mithril_ckpt.agent.agent import Agent, Trainer, log
-from mithril_ckpt.agent.threads import OutOfThreads, needing_threads
+from mithril_ckpt.agent import log
+from mithril_ckpt.agent.agent import Agent
+from mithril_ckpt.agent.threads import OutOfThreads, needing_threads, start_thread
+from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.vitals import VitalsSampler
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.events import Ending, Page, Recovery, ReplicaFault, Trail
 from mithril_ckpt.storage.credentials import redact
-from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel
@@ -52,24 +53,24 @@ class _Draft:
 
 
 class EventLog:
-    """It has a lock of its own, which is never held while waiting for the agent's or for the root."""
+    """Owns the pages. Any thread may call it: its lock is never held while waiting for the agent's or I/O."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.sampler = VitalsSampler(agent)
         self.stalled_s = 0.0
         self._changed = threading.Condition()
-        self._open: dict[Trainer, _Draft] = {}
+        self._open: dict[TrainerSession, _Draft] = {}
         self._drafts: deque[_Draft] = deque(maxlen=_PAGES_KEPT)
-        self._exits: dict[Trainer, m.LogExit] = {}
+        self._exits: dict[TrainerSession, m.LogExit] = {}
         self._first_gone: tuple[tuple[int, int], Ending] | None = None  # With its job's term.
         self._terminated_s: float | None = None
         self._writing = False
         self._overdue = False  # Somebody has waited in vain for the write that is under way.
         self._root: tuple[object, Root] | None = None
-        background("event log", self._run)
+        start_thread("event log", self._run)
 
-    def hear(self, trainer: Trainer, message: m.OpenLog | m.LogEntry | m.LogExit) -> None:
+    def hear(self, trainer: TrainerSession, message: m.OpenLog | m.LogEntry | m.LogExit) -> None:
         with self._changed:
             draft = self._open.get(trainer)
             if isinstance(message, m.LogExit):
@@ -85,9 +86,9 @@ class EventLog:
             elif draft:
                 self._note(trainer, draft, message)
 
-    def trainer_gone(self, trainer: Trainer, *, closing: bool) -> None:
+    def trainer_gone(self, trainer: TrainerSession, *, closing: bool) -> None:
         """The trainer has gone. One that did not say why was killed."""
-        with self._agent.changed:
+        with self._agent.lock:
             self.sampler.sample()
         with self._changed:
             notice = self._exits.pop(trainer, None) or m.LogExit("closed" if closing else "kill")
@@ -101,8 +102,8 @@ class EventLog:
             if draft := self._open.pop(trainer, None):
                 self._close(draft, ending)
                 if job and ending.cause in ("kill", "exception"):
-                    with suppress(OutOfThreads), needing_threads():  # The page then names this rank.
-                        background("inquiry", self._inquire, draft, job)
+                    with suppress(OutOfThreads):  # The page then names this rank.
+                        start_thread("inquiry", self._inquire, draft, job)
         if draft and closing:
             self.flush()  # Nothing should write to the root once `close` has returned.
 
@@ -124,7 +125,7 @@ class EventLog:
                 self._overdue = True
 
     def answer(self, request: m.GetEvents) -> m.AgentEvents:
-        with self._agent.changed:
+        with self._agent.lock:
             vitals, job, run = self.sampler.sample(), self._agent.job, self._agent.ledger.run
         with self._changed:
             first = self._first_gone
@@ -134,7 +135,7 @@ class EventLog:
 
     # With the lock.
 
-    def _begin(self, trainer: Trainer, opening: m.OpenLog) -> None:
+    def _begin(self, trainer: TrainerSession, opening: m.OpenLog) -> None:
         if any(draft.opening.claim.run != opening.claim.run for draft in self._drafts):
             self._drafts.clear()  # Their root was deleted.
         self._open[trainer] = draft = _Draft(opening)
@@ -143,7 +144,7 @@ class EventLog:
         self._drafts.append(draft)
         self._changed.notify_all()
 
-    def _note(self, trainer: Trainer, draft: _Draft, entry: m.LogEntry) -> None:
+    def _note(self, trainer: TrainerSession, draft: _Draft, entry: m.LogEntry) -> None:
         if fault := entry.fault:
             detail = redact(fault.detail, draft.opening.storage_options)[:_DETAIL_CHARS]
             draft.faults.append(replace(fault, detail=detail))

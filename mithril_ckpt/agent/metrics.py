@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from mithril_ckpt.agent.agent import Agent, log
+from mithril_ckpt.agent import log
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.event_log import EventLog
-from mithril_ckpt.format.events import Trouble
 
 if TYPE_CHECKING:
     from prometheus_client import Metric
@@ -44,7 +44,8 @@ def _listen(agent: Agent, address: tuple[str, int]) -> socket.socket:
             if not said:
                 message = f"cannot listen where MITHRIL_METRICS says: {error.strerror}. Set a free address."
                 log.warning("%s", message)
-                agent.last_error, said = Trouble(time.time(), agent.node, "metrics", message), True
+                agent.health.note_error("metrics", message)
+                said = True
             time.sleep(_RETRY_S)
 
 
@@ -56,11 +57,11 @@ class _Collector:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
         agent = self._agent
-        with agent.changed:
+        with agent.lock:
             vitals = self._events.sampler.sample()
-            held_bytes = sum(region.nbytes for region in agent.regions.values())
-            faults, epoch = agent.pulse.faults, agent.job.claim.epoch if agent.job else None
-            failures = dict(agent.failures)
+            held_bytes = agent.memory.held_bytes()
+            faults, epoch = agent.health.of_job.faults, agent.job.claim.epoch if agent.job else None
+            failures = dict(agent.health.failures)
         # A path may hold bytes that are not UTF-8, and the format may not.
         names = [os.fsencode(name).decode(errors="replace") for name in (agent.url, agent.node)]
 

@@ -3,7 +3,9 @@
 from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.errors import Damaged
+from mithril_ckpt.errors import Damaged, StorageError
+from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.server import PieceServer
 from mithril_ckpt.tiers.tier import Reader
 from mithril_ckpt.wire.channel import Channel
@@ -16,11 +18,11 @@ def piece_server(agent: Agent, channel: Channel) -> PieceServer:
 
 def list_pieces(agent: Agent, request: Survey) -> Holdings:
     if request.tier == "local":
-        found = [tier.holdings(request.run) for tier in agent.local_tiers(request.run)]
+        found = [tier.holdings(request.run) for tier in _local_tiers(agent, request.run)]
         return Holdings(
             [r for one in found for r in one.receipts], [s for one in found for s in one.committed]
         )
-    with agent.changed:
+    with agent.lock:
         pieces = agent.ledger.pieces.values() if agent.ledger.run == request.run else ()
         return Holdings([piece.receipt for piece in pieces if piece.slot])
 
@@ -28,9 +30,26 @@ def list_pieces(agent: Agent, request: Survey) -> Holdings:
 def open_piece(agent: Agent, request: Open) -> Reader:
     receipt = request.receipt
     if request.tier == "local":
-        return agent.open_local(receipt)
-    with agent.changed:
+        return open_local(agent, receipt)
+    with agent.lock:
         piece = agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
-        if piece and piece.receipt == receipt and (slot := agent.lease(piece)):
+        if piece and piece.receipt == receipt and (slot := agent.memory.lease(piece)):
             return slot
     raise Damaged(f"{receipt} is no longer in the memory of node {agent.node}")
+
+
+def open_local(agent: Agent, receipt: Receipt) -> Reader:
+    doubtful = None
+    for tier in _local_tiers(agent, receipt.run):
+        try:
+            if receipt in tier.receipts(receipt.run, receipt.snapshot):
+                return tier.open(receipt)
+        except StorageError:
+            doubtful = doubtful or tier  # Only a record may be unreadable; the checksums will tell.
+    if doubtful:
+        return doubtful.open(receipt)
+    raise Damaged(f"{receipt} is not in the local tier of node {agent.node}")
+
+
+def _local_tiers(agent: Agent, run: str) -> list[DurableTier]:
+    return [agent.system.local_tier(local_dir, agent.url, run) for local_dir in reversed(agent.local_dirs)]

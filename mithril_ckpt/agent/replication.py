@@ -3,15 +3,15 @@
 from contextlib import closing
 from functools import partial
 
-from mithril_ckpt.agent.agent import Agent, log
+from mithril_ckpt.agent import log
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.placement import peers_of
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot
-from mithril_ckpt.agent.threads import background_when_possible
-from mithril_ckpt.agent.worker import back_off
+from mithril_ckpt.agent.threads import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, PeerTier, receive_image
-from mithril_ckpt.tiers.shared_memory import Region, slot_bytes_for
+from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.tiers.tier import Unreachable, checked_crcs
 from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
@@ -28,12 +28,14 @@ def start_senders(agent: Agent, job: JobSpec) -> None:
     ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
     for peer in peers_of(job.nodes, agent.node, job.peers):
         for rank in ranks:
-            background_when_possible(
+            agent.system.start_when_possible(
                 f"rank {rank} to {peer.name}", _PeerSender(agent, job, rank, peer, pacer).run
             )
 
 
 class _PeerSender:
+    """Owns the connection for one rank and one peer, and has a thread of its own."""
+
     def __init__(self, agent: Agent, job: JobSpec, rank: int, peer: Node, pacer: Pacer) -> None:
         self._agent, self._job, self._rank, self._peer = agent, job, rank, peer
         self._tier = _peer_tier(peer, job.secret, pacer)
@@ -55,16 +57,14 @@ class _PeerSender:
             except CheckpointError as error:
                 self._hang_up()
                 failure = error
-            with agent.changed:
-                activity = f"copy of rank {self._rank} to {self._peer.name}"
-                failures = agent.report("peer", activity, failure) if agent.job is self._job else 0
-            if failures:
+            activity = f"copy of rank {self._rank} to {self._peer.name}"
+            if failures := agent.health.report("peer", activity, failure, self._job):
                 back_off(failures)
         self._tier.close()
 
     def _next(self) -> Piece | None:
         agent = self._agent
-        with agent.changed:
+        with agent.lock:
             while agent.job is self._job and not agent.successor:
                 if self._tier.has_hung_up():
                     self._hang_up()
@@ -76,7 +76,7 @@ class _PeerSender:
     def _hang_up(self) -> None:
         """The peer's agent may have died with our copies, so offer them all again."""
         self._tier.close()
-        with self._agent.changed:
+        with self._agent.lock:
             if self._agent.job is self._job:
                 self._agent.ledger.doubt_copies(self._rank, self._peer.name)
 
@@ -95,12 +95,10 @@ def _peer_tier(node: Node, secret: str, pacer: Pacer, *, repair: bool = False) -
 def _copy(agent: Agent, piece: Piece, peer: PeerTier) -> bool:
     """False if the piece has left its slot."""
     peer.connect()
-    with agent.changed:
-        slot = agent.lease(piece)
-    if slot is None:
+    if (slot := agent.memory.lease(piece)) is None:
         return False
     with closing(slot):
-        peer.put(piece.receipt, slot, f"the memory of node {agent.node}", lambda _: agent.advance())
+        peer.put(piece.receipt, slot, f"the memory of node {agent.node}", lambda _: agent.health.advance())
     return True
 
 
@@ -108,7 +106,7 @@ def repair(agent: Agent, request: Repair) -> None:
     """Best effort: the next peer-complete step restores redundancy in any case."""
     pacer = Pacer(request.bytes_per_s)
     for receipt, node in request.orders:
-        with agent.changed:
+        with agent.lock:
             piece = agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
         try:
             if piece and piece.receipt == receipt:
@@ -126,7 +124,7 @@ def receive(agent: Agent, channel: Channel, offer: Push) -> None:
     if slot := slot_for(agent, offer):
         landed = False
         try:
-            receive_image(channel, agent.regions[slot.id].view, receipt, crcs, where)
+            receive_image(channel, agent.memory.regions[slot.id].view, receipt, crcs, where)
             landed = True
         finally:
             finish_copy(agent, offer, slot, landed=landed)
@@ -139,7 +137,7 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
 
 def finish_copy(agent: Agent, offer: Push, slot: Slot, *, landed: bool) -> None:
     with agent.change() as ledger:
-        slot.filling = False
+        agent.memory.end_write(slot)
         if landed and ledger.run == offer.receipt.run and not _holds(agent, offer.receipt):
             piece = ledger.hold(offer.receipt, offer.manifest, slot, own=False)
             if agent.orphaned and not offer.repair:
@@ -161,22 +159,17 @@ def _slot_for_copy(agent: Agent, receipt: Receipt) -> Slot | None:
     """None if the copy is not needed. Raises `Timeout` to have the sender offer it again."""
     owner, ledger = ("copy", receipt.rank), agent.ledger
     term = receipt.snapshot.epoch, receipt.snapshot.generation
-
-    def begun() -> bool:
-        return ledger.run == receipt.run and ledger.job is not None and ledger.job.term >= term
-
-    with agent.changed:
-        if not agent.changed.wait_for(begun, _OFFER_WAIT_S):
+    with agent.lock:
+        if not (job := agent.await_job(receipt.run, term)):
             raise Timeout(f"node {agent.node} is not part of this job yet")
-        job = ledger.job
-        if not job or job.term > term:
+        if job.term > term:
             raise Fenced(f"node {agent.node} refused {receipt}: it serves a newer epoch or generation")
         if _is_needless(agent, receipt):
             return None
         fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= receipt.geometry.image_bytes]
     if len(fitting) < COPIES_PER_RANK:
-        agent.reserve(owner, COPIES_PER_RANK, slot_bytes_for(receipt.geometry.image_bytes))
-    with agent.changed:
+        agent.memory.reserve(owner, COPIES_PER_RANK, slot_bytes_for(receipt.geometry.image_bytes))
+    with agent.lock:
         slot = agent.changed.wait_for(lambda: ledger.job is job and ledger.pool.grant(owner), _OFFER_WAIT_S)
     if not slot:
         raise Timeout(f"node {agent.node} has no free slot yet")
@@ -187,12 +180,11 @@ def _slot_for_repair(agent: Agent, receipt: Receipt) -> Slot | None:
     with agent.change() as ledger:
         if ledger.run != receipt.run and agent.writers():
             raise Fenced(f"node {agent.node} refused {receipt}: it serves another run")
-        agent.serve(receipt.run)
+        agent.switch_run(receipt.run)
         if _is_needless(agent, receipt):
             return None
         ledger.keep(receipt.snapshot)
-    region = Region.allocate(slot_bytes_for(receipt.geometry.image_bytes))
-    with agent.changed:
-        slot = agent.adopt(region, None)
-        slot.filling = True
+    region = agent.system.allocate_region(slot_bytes_for(receipt.geometry.image_bytes))
+    with agent.lock:
+        agent.memory.start_write(slot := agent.memory.adopt(region, None))
     return slot

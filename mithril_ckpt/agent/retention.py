@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from mithril_ckpt.agent.agent import MAKING_ROOM, Agent
+from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.committer import Committer
 from mithril_ckpt.agent.disk_space import list_steps
-from mithril_ckpt.agent.worker import Task
+from mithril_ckpt.agent.health import MAKING_ROOM
+from mithril_ckpt.agent.threads import Task
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
@@ -34,22 +35,22 @@ class LocalRetention:
         return partial(self._prune, agent.local, agent.job, self._committer.commits, set(agent.ledger.staged))
 
     def _prune(self, local: DurableTier, job: JobSpec, commits: int, staged: set[SnapshotId]) -> None:
-        with self._agent.changed:
+        with self._agent.lock:
             is_final = self._agent.ledger.finals().__contains__
         with _never_fatal():
             committed, _, expired = list_steps(local, job, keep=job.settings.keep, is_final=is_final)
-            with self._agent.changed:
+            with self._agent.lock:
                 in_use = self._agent.ledger.in_use()
             for snapshot in sorted({*expired, *staged.difference(committed)} - in_use):
                 local.delete(snapshot)
             if self._tidied is not job:
                 local.tidy()
                 self._tidied = job
-        with self._agent.changed:
+        with self._agent.lock:
             self._commits, self._spared = commits, in_use.intersection(expired)
             self._agent.ledger.staged -= staged
             if expired & committed:  # There was room for more than `keep`.
-                self._agent.report("local", MAKING_ROOM, None)
+                self._agent.health.report("local", MAKING_ROOM, None)
 
 
 class RemoteRetention:
@@ -68,18 +69,18 @@ class RemoteRetention:
 
     def _prune(self, root: Root, job: JobSpec, commits: int) -> None:
         agent, settings, epoch = self._agent, job.settings, job.claim.epoch
-        with agent.changed:
+        with agent.lock:
             is_final = agent.ledger.finals().__contains__
         with _never_fatal():
             expired = set(root.expired(settings.keep, settings.keep_every, epoch, is_final=is_final))
-            with agent.changed:
+            with agent.lock:
                 ledger = agent.ledger
                 expired -= ledger.uploading(job)
                 expired -= {
                     piece.snapshot for piece in ledger.pieces.values() if "remote" in ledger.owed(piece)
                 }
             if expired and not root.successor(job.claim):
-                root.retire(sorted(expired), agent.advance, epoch=epoch)
+                root.retire(sorted(expired), agent.health.advance, epoch=epoch)
             if self._tidied is not job:
                 root.tidy()
                 self._tidied = job

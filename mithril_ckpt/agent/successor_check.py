@@ -1,35 +1,34 @@
 """Watches the root for a successor's claim, so that a stale job stops even if it only saves to memory."""
 
 import threading
-import time
 
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.threads import needing_threads
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Claim
-from mithril_ckpt.threads import background
 
 _INTERVAL_S = 5.0
 _PATIENCE_S = 2.0
 
 
 class SuccessorCheck:
+    """Owns what the root last answered, under a lock of its own. `run` needs a thread."""
+
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self._turn = threading.Condition()
         self._asked = self._answered = 0
         self._reachable = True
         self._missing_since_s: float | None = None
-        background("successor check", self._run)
 
     def run_is_deleted(self) -> bool:
         """Whether the root has answered for some time that the job's claim is not there."""
         since_s = self._missing_since_s
-        return since_s is not None and time.monotonic() - since_s > 1.5 * _INTERVAL_S
+        return since_s is not None and self._agent.system.monotonic() - since_s > 1.5 * _INTERVAL_S
 
     def check_now(self) -> None:
-        """Look now, and wait for the answer unless the root is down: the local tier must outlast that."""
+        """Check now, and wait for the answer unless the root is down: the local tier must outlast that."""
         with self._turn:
             self._asked += 1
             asked = self._asked
@@ -37,14 +36,14 @@ class SuccessorCheck:
             if not self._turn.wait_for(lambda: self._answered >= asked or not self._reachable, _PATIENCE_S):
                 self._reachable = False
 
-    def _run(self) -> None:
+    def run(self) -> None:
         while True:
             with self._turn:
                 self._turn.wait_for(lambda: self._asked > self._answered, _INTERVAL_S)
                 asked = self._asked
             try:
                 with needing_threads():
-                    self._check()
+                    self.check()
                 reachable = True
             except CheckpointError as error:
                 reachable = isinstance(error, StorageError) and not error.transient
@@ -52,9 +51,9 @@ class SuccessorCheck:
                 self._answered, self._reachable = asked, reachable
                 self._turn.notify_all()
 
-    def _check(self) -> None:
+    def check(self) -> None:
         agent = self._agent
-        with agent.changed:
+        with agent.lock:
             root, job, coordinates, alone = agent.root, agent.job, agent.coordinator, not agent.trainers
         missing_since_s, self._missing_since_s = self._missing_since_s, None
         if not root or not job:
@@ -62,7 +61,7 @@ class SuccessorCheck:
         if alone:
             claim = root.record(paths.claim(job.claim.epoch), Claim)
             if claim is None or claim.run != job.claim.run:
-                self._missing_since_s = missing_since_s or time.monotonic()
+                self._missing_since_s = missing_since_s or self._agent.system.monotonic()
         if coordinates and (successor := root.successor(job.claim)):
             with agent.change():
                 if agent.job is job:

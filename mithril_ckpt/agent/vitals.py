@@ -80,11 +80,11 @@ class VitalsSampler:
     def _last_error(self) -> Trouble | None:
         agent = self._agent
         # Without trainers, a missing coordinator or peer is no news.
-        faults = [fault for fault in agent.pulse.faults if fault.tier in DURABLE or agent.writers()]
+        faults = [fault for fault in agent.health.of_job.faults if fault.tier in DURABLE or agent.writers()]
         if faults:
             fault = faults[0]
             found = Trouble(time.time() - fault.age_s, fault.node, fault.tier, fault.message, ongoing=True)
-        elif past := [trouble for trouble in (agent.last_error, self._dropped) if trouble]:
+        elif past := [trouble for trouble in (agent.health.last_error, self._dropped) if trouble]:
             found = max(past, key=lambda trouble: trouble.at_s)
         else:
             return None

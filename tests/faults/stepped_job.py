@@ -11,9 +11,7 @@ import torch
 import mithril_ckpt as mc
 from mithril_ckpt.admin.rollback import roll_back
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.committer import Committer
-from mithril_ckpt.agent.flusher import Flusher
-from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
+from mithril_ckpt.agent.workers import activities
 from mithril_ckpt.format import pieces
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.restore import pinning
@@ -111,13 +109,11 @@ class SteppedJob:
 
     def start_agent(self):
         self._agent = agent = Agent(f"{self._top}/run", "node")
-        agent.local_dirs = [f"{self._top}/local"]
         with agent.change():
+            agent.use_local_dir(f"{self._top}/local")
             agent.begin(self._job)
-        self._picks = []
-        for tier, retention in zip(DURABLE, (LocalRetention, RemoteRetention), strict=True):
-            committer = Committer(agent, tier, _SuccessorCheckDouble())
-            self._picks += [Flusher(agent, tier).pick, committer.pick, retention(agent, committer).pick]
+        check = _SuccessorCheckDouble()
+        self._picks = [pick for tier in DURABLE for pick in activities(agent, tier, check).values()]
 
     def save(self, step, tiers=DURABLE, *, crash=False, replayed=False):
         """With `crash`, the trainers die at once and the agent rescues the step."""
@@ -129,7 +125,7 @@ class SteppedJob:
             for rank in range(WORLD):
                 receipt, manifest, region = _piece(step, rank)
                 receipt = msgspec.structs.replace(receipt, run=self._job.claim.run, snapshot=snapshot)
-                ledger.hold(receipt, manifest, agent.adopt(region, self), own=True).replayed = replayed
+                ledger.hold(receipt, manifest, agent.memory.adopt(region, self), own=True).replayed = replayed
             if crash:
                 ledger.rescue(everything=True)
         while any([self._take_turn(pick, snapshot) for pick in self._picks]):  # noqa: C419
@@ -153,7 +149,7 @@ class SteppedJob:
 
     def _take_turn(self, pick, snapshot):
         def attempt():
-            with self._agent.changed:
+            with self._agent.lock:
                 task = pick()
             if task:
                 task()

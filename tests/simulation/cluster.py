@@ -16,7 +16,6 @@ from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node
 from tests.simulation import doubles
 from tests.simulation.clock import Clock, ConditionDouble, Violation
 from tests.simulation.doubles import (
-    RegionDouble,
     RootDouble,
     SerialCatalog,
     SourcesDouble,
@@ -53,7 +52,7 @@ class Cluster:
     alive = True  # As the process of the threads that no crash ends.
 
     def __init__(self, seed, log, incidents):
-        doubles.current.cluster, RegionDouble.ids = self, itertools.count(1)
+        doubles.current.cluster, self.slot_ids = self, itertools.count(1)
         self.rng = rng = random.Random(seed)
         self.clock, self._log = Clock(rng, _TICKS_LIMIT), log
         self.changed = ConditionDouble(self.clock)
@@ -308,7 +307,7 @@ class Cluster:
     def _agent_sigterm(self, machine):
         if process := machine.process:
             with process.agent.change() as ledger:
-                process.agent.leaving = True
+                process.agent.set_leaving(True)
                 ledger.rescue(everything=True)
             while process.alive and ledger.rescuing():
                 yield (process.agent.changed, machine.turned)

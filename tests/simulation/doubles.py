@@ -1,13 +1,13 @@
-"""Test doubles for storage and shared memory. The rules in `Root`, `Catalog` and `Sources` are inherited."""
+"""Test doubles for machines and storage. The rules in `Root`, `Catalog` and `Sources` are inherited."""
 
-import itertools
 import math
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from mithril_ckpt.agent import agent, coordinator_link, flusher, reads, replication, trainer_session
+from mithril_ckpt.agent import reads
+from mithril_ckpt.agent.system import System
 from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Pin
@@ -38,14 +38,48 @@ class Sink:
 class RegionDouble:
     """A slot's memory. `content` is the receipt of the image in it."""
 
-    ids = itertools.count(1)
-
-    def __init__(self, nbytes, numa_node=None):
-        self.id, self.nbytes, self.content, self.writer = next(self.ids), nbytes, None, None
+    def __init__(self, slot_id, nbytes):
+        self.id, self.nbytes, self.content, self.writer = slot_id, nbytes, None, None
 
     @property
     def fd(self):
         return self
+
+
+class SystemDouble(System):
+    """A machine of the cluster, as its agent sees it."""
+
+    log = require_memory = start_when_possible = Sink()  # The simulation starts its own threads.
+    min_backlog_steps = BACKLOG_STEPS
+
+    def __init__(self, machine):
+        self._machine, self._cluster = machine, machine.cluster
+
+    def monotonic(self):
+        return self._cluster.clock.now
+
+    def condition(self, lock=None):
+        return ConditionDouble(self._cluster.clock)
+
+    lock = condition
+
+    def peer_process(self, socket):
+        return next(self._cluster.clock.numbers)
+
+    def allocate_region(self, nbytes, numa_node=None):
+        return RegionDouble(next(self._cluster.slot_ids), nbytes)
+
+    def map_region(self, region):
+        return region
+
+    def root(self, url, storage_options):
+        return self._cluster.root
+
+    def local_tier(self, local_dir, url, run):
+        return self._machine.disk
+
+    def disk_usage(self, path):
+        return SimpleNamespace(free=0)
 
 
 def check_content(reader, receipt):
@@ -231,7 +265,7 @@ class MemoryDouble:
     def open(self, receipt):
         process = self._machine.process
         piece = process and process.agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
-        if reader := piece and process.agent.lease(piece):
+        if reader := piece and process.agent.memory.lease(piece):
             return reader
         raise Damaged(f"{receipt} is no longer in {self.where}")
 
@@ -258,51 +292,19 @@ class SerialCatalog(Catalog):
 
 @contextmanager
 def installed():
-    """Cut the engine off from threads, time, memory and storage."""
+    """Cut the trainer's session off from threads."""
     nothing = Sink()
-
-    def now():
-        return current.cluster.clock.now
 
     def condition(lock=None):
         return ConditionDouble(current.cluster.clock)
 
-    threading = SimpleNamespace(Condition=condition, RLock=condition, Lock=condition)
-    time = SimpleNamespace(monotonic=now, time=now)
-    regions = SimpleNamespace(allocate=RegionDouble)
     doubles = {
-        agent: {
-            "threading": threading,
-            "time": time,
-            "log": nothing,
-            "Region": regions,
-            "require_memory": nothing,
-            "Root": SimpleNamespace(at_canonical=lambda *_: current.cluster.root),
-            "local_tier": lambda *_: current.cluster.clock.running.process.machine.disk,
-        },
-        agent_session: {
-            "threading": threading,
-            "interruptible_condition": condition,
-            "uninterrupted": nullcontext,
-            "background": nothing,
-            "linger_s": nothing,
-            "metrics_address": nothing,
-        },
-        flusher: {
-            "log": nothing,
-            "shutil": SimpleNamespace(disk_usage=lambda _: SimpleNamespace(free=0)),
-            "MIN_BACKLOG_STEPS": BACKLOG_STEPS,
-        },
-        coordinator_link: {"threading": threading},
-        replication: {"Region": regions, "start_senders": nothing},
-        trainer_session: {
-            "background_when_possible": nothing,
-            "peer_process": lambda _: next(current.cluster.clock.numbers),
-            "Region": lambda region: region,
-        },
+        "threading": SimpleNamespace(Condition=condition, RLock=condition, Lock=condition),
+        "interruptible_condition": condition,
+        "uninterrupted": nullcontext,
+        "background": nothing,
+        "linger_s": nothing,
+        "metrics_address": nothing,
     }
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(agent.Trainer, "__hash__", lambda trainer: trainer.pid))
-        for module, names in doubles.items():
-            stack.enter_context(patch.multiple(module, **names))
+    with patch.multiple(agent_session, **doubles):
         yield

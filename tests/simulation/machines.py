@@ -1,22 +1,18 @@
 """A node and its agent. The agent is the engine's own; only the loops of its threads are rewritten here."""
 
 from collections import deque
-from types import SimpleNamespace
 
 from mithril_ckpt.agent import replication
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.committer import Committer
 from mithril_ckpt.agent.coordinator_link import Downlink, Uplink
-from mithril_ckpt.agent.flusher import Flusher
-from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
-from mithril_ckpt.agent.rules.ledger import Ledger
 from mithril_ckpt.agent.rules.placement import peers_of
 from mithril_ckpt.agent.rules.slots import SlotPool
 from mithril_ckpt.agent.successor_check import SuccessorCheck
+from mithril_ckpt.agent.workers import activities
 from mithril_ckpt.errors import CheckpointError, Fenced, StorageError, Timeout
 from mithril_ckpt.wire.messages import Follow, Push
 from tests.simulation.clock import ConditionDouble, Violation
-from tests.simulation.doubles import BACKLOG_STEPS, TierDouble, check_content
+from tests.simulation.doubles import SystemDouble, TierDouble, check_content
 
 BACK_OFF_TICKS = 60
 
@@ -75,22 +71,19 @@ class Wire:
 class AgentProcess:
     def __init__(self, machine):
         self.machine, self.cluster, self.alive = machine, machine.cluster, True
-        self.agent = agent = Agent("the root", machine.name, Ledger(BACKLOG_STEPS))
+        self.agent = agent = Agent("the root", machine.name, SystemDouble(machine))
         self.wires, self.links = [], []
         self._clock, self._changed = self.cluster.clock, (agent.changed,)
         self._job = None
         agent.ledger.pool._empty = self._empty
         for tier in self.cluster.durable:
-            committer = Committer(agent, tier, self)
-            retention = (LocalRetention if tier == "local" else RemoteRetention)(agent, committer)
-            workers = {"write": Flusher(agent, tier), "commit": committer, "retention": retention}
-            for activity, worker in workers.items():
-                self._clock.start(f"{tier} {activity}", self, self._work(tier, activity, worker.pick))
+            for activity, pick in activities(agent, tier, self).items():
+                self._clock.start(f"{tier} {activity}", self, self._work(tier, activity, pick))
 
     def check_now(self):
         """The check for a successor, on the caller's thread."""
         try:
-            SuccessorCheck._check(SimpleNamespace(_agent=self.agent, _missing_since_s=None))
+            SuccessorCheck(self.agent).check()
         except StorageError:
             self.cluster.referee.looked_in_vain = True
 
@@ -126,7 +119,7 @@ class AgentProcess:
             except CheckpointError as error:
                 failure = error
             with agent.change():
-                failures = agent.report(tier, activity, failure)
+                failures = agent.health.report(tier, activity, failure)
             self.cluster.referee.observe(self)
             if failures:
                 yield BACK_OFF_TICKS
@@ -150,8 +143,8 @@ class AgentProcess:
 
         def report(message):
             downlink.hear(message)
-            if message.health.faults or coordinator.agent.pulse.faults:
-                coordinator.agent.take_pulse()
+            if message.health.faults or coordinator.agent.health.of_job.faults:
+                coordinator.agent.health.refresh()
             self.cluster.referee.observe(coordinator)
 
         def end(link, wire):
@@ -203,7 +196,7 @@ class AgentProcess:
         """True if the sender hears that the peer holds the piece."""
         offer = Push(piece.receipt, b"", repair)
         if slot := replication.slot_for(peer.agent, offer):
-            source, region = self.agent.lease(piece), peer.agent.regions[slot.id]
+            source, region = self.agent.memory.lease(piece), peer.agent.memory.regions[slot.id]
             if region.writer:
                 raise Violation(f"a copy of {piece.receipt} got a slot that is being written")
             region.content, region.writer = None, self

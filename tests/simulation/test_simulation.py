@@ -112,7 +112,7 @@ BROKEN_RULES = {
     "a pin does not wait for a delete": (Root, "is_retiring", _nothing, "pin", "pinned"),
     "nobody looks for a successor": (Root, "successor", _nothing, "takeover", "successor's claim"),
     "nothing is rescued after a crash": (Ledger, "rescue", _nothing, "preemption", "restore gave"),
-    "a change wakes no link": (Agent, "_wake", _wake_no_link, "outage", "stuck"),
+    "a change wakes no link": (Agent, "wake", _wake_no_link, "outage", "stuck"),
 }
 
 

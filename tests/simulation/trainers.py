@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from mithril_ckpt.agent.trainer_session import TrainerSession
-from mithril_ckpt.errors import CheckpointError, Fenced, StorageError
+from mithril_ckpt.errors import Fenced, StorageError
 from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
@@ -48,8 +48,8 @@ class _Connection:
         self.up = Wire(clock, "trainer", self.process, self._handle, self._detach)
         self._down = Wire(clock, "status", trainer, self._hear, lambda: trainer.session._replace_agent())
         self.process.wires.append(self._down)
-        self._agent.trainers.add(self._session._trainer)
-        self._agent.local_dirs = [trainer.cluster.settings.local_dir]
+        self._agent.attach(self._session)
+        self._agent.use_local_dir(trainer.cluster.settings.local_dir)
         clock.start("speaker", self.process, self._speak())
 
     socket = readable = None
@@ -64,7 +64,7 @@ class _Connection:
         self._handle(message)
 
     def expect(self, kind):
-        if isinstance(reply := self._session._trainer.outbox.pop(0)[0], m.Failure):
+        if isinstance(reply := self._session.news()[0], m.Failure):
             raise reply.error()
 
     def take_descriptors(self):
@@ -75,7 +75,7 @@ class _Connection:
         self.up.close()
 
     def flush(self):
-        while news := self._session._news():
+        while news := self._session.news():
             self._down.send(news)
 
     def _handle(self, message):
@@ -83,9 +83,7 @@ class _Connection:
             self._clean = True
             return
         try:
-            self._session._handle(message)
-        except CheckpointError as error:
-            self._session._reply(m.Failure.of(error))
+            self._session.handle(message)
         except ProtocolError:
             # A fenced trainer tells a new agent nothing, and may yet hand back the slot that it was writing.
             if not isinstance(self._trainer.session.error, Fenced):
@@ -99,7 +97,8 @@ class _Connection:
         self._trainer.cluster.referee.observe(self.process)
 
     def _detach(self):
-        self._session._detach(clean=self._clean)
+        with self._agent.change():
+            self._agent.detach(self._session, clean=self._clean)
 
     def _speak(self):
         changed = (self._agent.changed,)

@@ -1,0 +1,117 @@
+"""The sockets that an agent accepts on: a Unix one for its own machine, and TCP ones for other nodes."""
+
+import errno
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import NoReturn
+
+from mithril_ckpt.agent import log
+from mithril_ckpt.agent.threads import OutOfThreads, needing_threads, start_thread, start_when_possible
+from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.wire.agent_listener import Listener
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.local_agents import peer_process
+from mithril_ckpt.wire.messages import Done, Failure, Listen
+
+_PAUSE_S = 0.1
+_SECRETS_KEPT = 16
+_HANDSHAKES_AT_ONCE = 64
+
+
+class Listeners:
+    """Owns the sockets and the jobs' secrets, under a lock of its own. Any thread may call it.
+
+    Each connection gets a thread, which calls `serve` once the other end has shown who it is.
+    """
+
+    def __init__(self, unix: Listener, serve: Callable[[Channel], None]) -> None:
+        self._unix, self._serve = unix, serve
+        self._lock = threading.RLock()
+        self._accepting: socket.socket | None = None
+        self._tcp: list[socket.socket] = []
+        self._ports: dict[str, int] = {}
+        self._secrets: list[str] = []
+        self._handshakes = threading.Semaphore(_HANDSHAKES_AT_ONCE)
+
+    def stay_reachable(self) -> None:
+        """Accept on the Unix socket, which is made again if the folder was cleaned."""
+        with self._lock, suppress(OSError, CheckpointError):
+            if self._unix.renew():
+                log.warning("the socket was removed, and has been made again")
+            if self._accepting is not (sock := self._unix.socket):
+                start_thread("accept", self._accept, sock)
+                self._accepting = sock
+
+    def listen(self, request: Listen) -> int:
+        host = request.host
+        with self._lock:
+            others = [secret for secret in self._secrets if secret != request.secret]
+            self._secrets = [*others, request.secret][-_SECRETS_KEPT:]
+            if host in self._ports and request.port in (0, self._ports[host]):
+                return self._ports[host]
+            family = socket.AF_INET6 if ":" in host else socket.AF_INET
+            try:
+                listener = socket.create_server((host, request.port), family=family, backlog=4096)
+            except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
+                raise InvalidArgument(
+                    f"the agent of node {self._unix.address.node} cannot listen on {host}: {error}. Set "
+                    "MITHRIL_HOST to an address of this machine that the other nodes can reach."
+                ) from None
+            port = self._ports[host] = int(listener.getsockname()[1])
+            self._tcp.append(listener)
+        start_when_possible("accept", self._accept, listener)
+        return port
+
+    def exit(self, status: int, replacements: list[Channel]) -> NoReturn:
+        """End the process. Its address goes to the first replacement that takes it, or is given up."""
+        with self._lock:
+            for listener in self._tcp:  # The next agent must listen on the same ports.
+                listener.shutdown(socket.SHUT_RDWR)
+            for replacement in replacements:
+                with suppress(OSError):
+                    replacement.send(Done(), self._unix.descriptors)
+                    break
+            else:
+                self._unix.vacate(keep_log=status != 0)
+            sys.stderr.flush()
+            os._exit(status)
+
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
+            try:
+                channel = Channel(listener.accept()[0])
+            except OSError as error:
+                if error.errno == errno.EINVAL:  # It was shut down.
+                    return listener.close()
+                log.warning("cannot accept a connection: %s", error)
+                time.sleep(_PAUSE_S)
+                continue
+            if not channel.is_local:
+                self._handshakes.acquire()
+            try:
+                start_thread("connection", self._admit, channel)
+            except OutOfThreads as error:  # The caller tries again.
+                log.warning("cannot serve a connection: %s", error)
+                if not channel.is_local:
+                    self._handshakes.release()
+                channel.close()
+
+    def _admit(self, channel: Channel) -> None:
+        with closing(channel), suppress(OSError):
+            try:
+                if channel.is_local:
+                    peer_process(channel.socket)
+                else:
+                    try:
+                        channel.admit(self._secrets)
+                    finally:
+                        self._handshakes.release()
+                with needing_threads():  # Out here, since it may have cut a transfer short.
+                    self._serve(channel)
+            except CheckpointError as error:
+                channel.send(Failure.of(error))
