@@ -1,6 +1,6 @@
 """What a restore or a load tells its caller: why it refused, or what it left out."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from mithril_ckpt.errors import StateMismatch
@@ -39,47 +39,44 @@ def refusal(plan: BasePlanner) -> StateMismatch:
     )
 
 
-def of_restore(plan: BasePlanner, place: Place) -> list[str]:
-    notices, saved = [], plan.items.saved.world
+def of_restore(plan: BasePlanner, place: Place) -> Iterator[str]:
+    saved = plan.items.saved.world
     if plan.mismatches:
         none = "" if plan.targets.tensors else ", and loaded no tensor"
-        notices.append(f"strict=False left out what does not match{none}: {_mismatches(plan)}")
+        yield f"strict=False left out what does not match{none}: {_mismatches(plan)}"
     if plan.others_left:
-        notices.append(
+        yield (
             f"{saved} ranks saved {_paths(plan.others_left)}, and there are now {place.world}: the values "
             "of the ranks that are gone were left out"
         )
     if plan.unsaved:
-        notices.append(f"rank {place.rank} saved no {_paths(plan.unsaved)}, and keeps what it has")
+        yield f"rank {place.rank} saved no {_paths(plan.unsaved)}, and keeps what it has"
     if plan.spread_out:
-        notices.append(
+        yield (
             f"{_paths(plan.spread_out)} is private to each rank here, but the checkpoint has one value, as "
             f"an imported one does: all {place.world} ranks got it. Leave its key out to keep their own."
         )
-    return notices
 
 
-def of_load(plan: BasePlanner) -> list[str]:
-    notices = []
+def of_load(plan: BasePlanner) -> Iterator[str]:
     if plan.clashes:
-        notices.append(
+        yield (
             f"stages of mc.Merged saved different values as {show(plan.clashes[0])} and under "
             f"{len(plan.clashes) - 1} more names. Only the lowest rank's are loaded; stages must keep the "
             "whole model's names."
         )
     if plan.others_left:
-        notices.append(
+        yield (
             f"ranks saved values of their own as {_paths(plan.others_left)}. Only the lowest rank's are "
             "loaded; keys= can leave them out."
         )
     if plan.unjoined:
-        notices.append(
+        yield (
             f"the shards of {_paths(plan.unjoined)} cannot be joined, so each is loaded as a list of shards"
         )
     for name in dict.fromkeys(plan.classless.values()):
         paths = [path for path, own in plan.classless.items() if own == name]
-        notices.append(
+        yield (
             f"{_paths(paths)} is loaded as plain data. For the {short_name(name)} that was saved, "
             f"{cure_for(name)}."
         )
-    return notices

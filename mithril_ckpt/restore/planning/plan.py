@@ -51,7 +51,7 @@ class RestorePlan:
         return result
 
 
-class _Loader(ValuePlanner):
+class _LoadPlanner(ValuePlanner):
     """Gives an object's state as its `state_dict` did, for a `load_state_dict` that takes no other key."""
 
     def plan(self, live: Any, item: Item, mode: Mode) -> Any:
@@ -168,11 +168,10 @@ def plan_load(saved: SavedState, keys: Sequence[Any] | None) -> RestorePlan:
     if isinstance(keys, str | bytes):
         raise InvalidArgument(f"keys is a list of top-level keys; write keys=[{keys!r}]")
     items = Items(saved, None)
-    planner = _Loader(items, None)
+    planner = _LoadPlanner(items, None)
     planned, mode = {}, Mode()
     for part in items.all_keys() if keys is None else [part_for(key, ()) for key in keys]:
-        item = items.top(part)
-        if item is None:
+        if (item := items.top(part)) is None:
             raise StateMismatch(f"{show((part,))} {notices.no_such_key(items)}")
         planned[planner.key_for(part, (), None)] = planner.plan(None, item, mode)
     planner.warnings += notices.of_load(planner)
