@@ -3,6 +3,7 @@
 import secrets
 import time
 from contextlib import suppress
+from itertools import count
 
 from mithril_ckpt.errors import CheckpointError, Fenced
 from mithril_ckpt.format import history
@@ -29,21 +30,13 @@ def roll_back(
     guard = f"rollback to {snapshot.epoch}.{snapshot.generation}.{snapshot.step}"
     try:
         pinning.pin(catalog, snapshot, guard, progress=progress, clock=clock)
-        epoch = catalog.highest_epoch + 1
-        while not _claims(catalog, Claim(run, epoch, token, snapshot, rollback=True, by_command=True)):
-            epoch += 1
+        for epoch in count(catalog.highest_epoch + 1):
+            with suppress(Fenced):  # A job has started since the survey. The rollback comes after it.
+                root.claim(Claim(run, epoch, token, snapshot, rollback=True, by_command=True))
+                break
     except BaseException:
         with suppress(CheckpointError):
             root.unpin(guard, missing_ok=True)
         raise
     root.unpin(guard, missing_ok=True)
     return sorted({*before} - {*after})
-
-
-def _claims(catalog: Catalog, claim: Claim) -> bool:
-    """False if a job has started since the survey. The rollback then comes after that job."""
-    try:
-        catalog.root.claim(claim)
-    except Fenced:
-        return False
-    return True

@@ -1,5 +1,6 @@
 """What an agent's threads share."""
 
+import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -14,7 +15,7 @@ from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import JobSpec, TierName
+from mithril_ckpt.wire.messages import Description, Fence, JobSpec, TierName
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.trainer_session import TrainerSession
@@ -75,6 +76,18 @@ class Agent:
             self.memory.sweep()
         for trainer in self.writers():
             trainer.grant_slot()
+
+    def describe(self) -> Description:
+        with self.lock:
+            held_bytes, trainers = self.memory.held_bytes(), len(self.trainers)
+            return Description(os.getpid(), self.node, self.url, held_bytes, trainers, self.local_dirs)
+
+    def fence(self, request: Fence) -> None:
+        with self.change():
+            for trainer in self.writers():
+                then = trainer.job and trainer.job.generation == request.generation
+                if then and trainer.rank in request.ranks:
+                    trainer.fence(request.reason)
 
     # With the lock.
 

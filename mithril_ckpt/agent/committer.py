@@ -3,7 +3,7 @@
 from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.disk_space import with_room
+from mithril_ckpt.agent.retention import with_room
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.successor_check import SuccessorCheck

@@ -104,7 +104,7 @@ class Uplink:
 
 
 class Downlink:
-    """The coordinator's end, likewise. It outlasts the job, so that the last news still arrives."""
+    """The coordinator's end, without the socket. It outlasts the job, so that the last news still arrives."""
 
     def __init__(self, agent: "Agent", request: Follow) -> None:
         with agent.lock:

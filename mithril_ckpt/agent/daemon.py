@@ -91,7 +91,7 @@ class Daemon:
                 TrainerSession(agent, self, channel).run(message)
                 raise ConnectionAbortedError
             case m.Describe() if channel.is_local:
-                channel.send(self._describe())
+                channel.send(agent.describe())
             case m.StoreHeld() if channel.is_local:
                 channel.send(self.lifetime.store_held(channel, message))
             case m.TakeOver() if channel.is_local:
@@ -107,17 +107,7 @@ class Daemon:
             case m.WatchTrainer():
                 self.heartbeats.report(channel, message)
             case m.Fence():
-                with agent.change():
-                    for trainer in agent.writers():
-                        then = trainer.job and trainer.job.generation == message.generation
-                        if then and trainer.rank in message.ranks:
-                            trainer.fence(message.reason)
+                agent.fence(message)
                 channel.send(m.Done())
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__}")
-
-    def _describe(self) -> m.Description:
-        agent = self.agent
-        with agent.lock:
-            held_bytes, trainers = agent.memory.held_bytes(), len(agent.trainers)
-            return m.Description(os.getpid(), agent.node, agent.url, held_bytes, trainers, agent.local_dirs)

@@ -27,7 +27,7 @@ from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel
 
-_SETTLE_S = 1.0
+_FLUSH_WAIT_S = 1.0
 _FIRST_WAIT_S = 1.0
 _NOTES_PER_PAGE = 256
 _PAGES_KEPT = 64
@@ -63,7 +63,7 @@ class EventLog:
         self._open: dict[TrainerSession, _Draft] = {}
         self._drafts: deque[_Draft] = deque(maxlen=_PAGES_KEPT)
         self._exits: dict[TrainerSession, m.LogExit] = {}
-        self._first_gone: tuple[tuple[int, int], Ending] | None = None  # With its job's term.
+        self._first_gone: dict[object, Ending] = {}  # By term, for one job only.
         self._terminated_s: float | None = None
         self._writing = False
         self._overdue = False  # Somebody has waited in vain for the write that is under way.
@@ -87,7 +87,7 @@ class EventLog:
                 self._note(trainer, draft, message)
 
     def trainer_gone(self, trainer: TrainerSession, *, closing: bool) -> None:
-        """The trainer has gone. One that did not say why was killed."""
+        """One that did not say why was killed."""
         with self._agent.lock:
             self.sampler.sample()
         with self._changed:
@@ -95,10 +95,9 @@ class EventLog:
             where = f"rank {trainer.rank} on node {self._agent.node}"
             detail = f"{notice.detail}, {where}" if notice.detail else where
             ending = Ending(notice.cause, time.time(), detail[:_DETAIL_CHARS], notice.stalled_s)
-            job, first = trainer.job, self._first_gone
-            if job and ending.cause != "closed":
-                rivals = [first[1]] if first and first[0] == job.term else []
-                self._first_gone = job.term, min([*rivals, ending], key=_precedence)
+            if (job := trainer.job) and ending.cause != "closed":
+                first = self._first_gone.get(job.term, ending)
+                self._first_gone = {job.term: min(first, ending, key=_precedence)}
             if draft := self._open.pop(trainer, None):
                 self._close(draft, ending)
                 if job and ending.cause in ("kill", "exception"):
@@ -116,20 +115,19 @@ class EventLog:
     def flush(self) -> None:
         """Give pages that are due a moment to reach the root."""
 
-        def settled() -> bool:
+        def flushed() -> bool:
             due = any(draft.due_s <= time.monotonic() for draft in self._drafts)
             return self._overdue or not (self._writing or due)
 
         with self._changed:
-            if not self._changed.wait_for(settled, _SETTLE_S):
+            if not self._changed.wait_for(flushed, _FLUSH_WAIT_S):
                 self._overdue = True
 
     def answer(self, request: m.GetEvents) -> m.AgentEvents:
         with self._agent.lock:
             vitals, job, run = self.sampler.sample(), self._agent.job, self._agent.ledger.run
         with self._changed:
-            first = self._first_gone
-            gone = first[1] if first and first[0] == request.term else None
+            gone = self._first_gone.get(request.term)
             pages = [self._page(draft) for draft in self._drafts] if request.term is None else []
         return m.AgentEvents(run, job.term if job else None, vitals, pages, gone)
 
@@ -236,9 +234,7 @@ class EventLog:
             endings = [ending for ending in pool.map(ask, others) if ending]
         time.sleep(_KILL_HEAD_START_S)
         with self._changed:
-            if self._first_gone and self._first_gone[0] == job.term:
-                endings.append(self._first_gone[1])
-            first = min([own, *endings], key=_precedence)
+            first = min([own, *endings, self._first_gone.get(job.term, own)], key=_precedence)
             if (first.cause, first.detail) != (own.cause, own.detail):
                 draft.ending = replace(own, cause=first.cause, detail=first.detail)
                 self._hurry(draft)

@@ -4,9 +4,9 @@ from contextlib import closing, suppress
 from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.disk_space import with_room
 from mithril_ckpt.agent.health import OUT_OF_ROOM
 from mithril_ckpt.agent.reads import open_local
+from mithril_ckpt.agent.retention import with_room
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.threads import Task
 from mithril_ckpt.errors import Damaged, Fenced
@@ -34,9 +34,9 @@ class Flusher:
         return (lambda: self._write(piece, target)) if piece and target else None
 
     def _write(self, piece: Piece, target: DurableTier) -> None:
-        agent, lost, full = self._agent, None, None
+        agent, tier, lost, full = self._agent, self._tier, None, None
         try:
-            if self._tier == "local":
+            if tier == "local":
                 if full := with_room(agent, target, partial(self._store, piece, target)):
                     lost = f"the disk of node {agent.node} is full. {full}".removesuffix(".")
                     if piece.own:
@@ -46,19 +46,17 @@ class Flusher:
             else:
                 return
         except (Damaged, Fenced) as error:
-            agent.system.log.warning("gave up on the %s tier: %s", self._tier, error)
+            agent.system.log.warning("gave up on the %s tier: %s", tier, error)
             lost = str(error)
-        room = self._room_for_backlog(piece, target) if self._tier == "local" else None
+        room = self._room_for_backlog(piece, target) if tier == "local" else None
         with agent.change() as ledger:
             if lost:
-                ledger.lose(piece, self._tier, lost)
+                ledger.lose(piece, tier, lost)
             else:
-                ledger.stored(piece, self._tier)
+                ledger.stored(piece, tier)
             if full:
                 agent.health.report("local", OUT_OF_ROOM, full)
-            elif self._tier == "local" and ledger.has_stored_own(
-                piece.snapshot, "local", len(agent.writers())
-            ):
+            elif tier == "local" and ledger.has_stored_own(piece.snapshot, "local", len(agent.writers())):
                 # Not sooner: there may be room for only some of the ranks.
                 agent.health.report("local", OUT_OF_ROOM, None)
             if room is not None:
@@ -109,9 +107,8 @@ class Flusher:
             ledger = self._agent.ledger
             others = (other for other in ledger.pieces.values() if other.snapshot != piece.snapshot)
             blocks = any(self._tier in ledger.owed(other) for other in others)
-        return blocks and self._unreadable[piece] >= (
-            _READ_ATTEMPTS_IF_TRANSIENT if error.transient else _READ_ATTEMPTS
-        )
+        attempts = _READ_ATTEMPTS_IF_TRANSIENT if error.transient else _READ_ATTEMPTS
+        return blocks and self._unreadable[piece] >= attempts
 
     def _put(self, piece: Piece, source: Reader, where: str, target: Tier) -> None:
         def progress(chunks: int) -> None:

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent import log
@@ -61,51 +61,33 @@ class _Collector:
             vitals = self._events.sampler.sample()
             held_bytes = agent.memory.held_bytes()
             faults, epoch = agent.health.of_job.faults, agent.job.claim.epoch if agent.job else None
-            failures = dict(agent.health.failures)
+            failures = {tier: agent.health.failures[tier] for tier in vitals.backlog_steps}
+        stalled_s = self._events.stalled_s
         # A path may hold bytes that are not UTF-8, and the format may not.
         names = [os.fsencode(name).decode(errors="replace") for name in (agent.url, agent.node)]
 
-        def family(name: str, text: str, values: "float | dict[str, float] | None") -> "Metric":
+        def family(name: str, text: str, values: float | Mapping[str, float] | None) -> "Metric":
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            labels = ["root", "node", "tier"] if isinstance(values, dict) else ["root", "node"]
+            labels = ["root", "node", "tier"] if isinstance(values, Mapping) else ["root", "node"]
             metric = kind(f"mithril_{name}", text, labels=labels)
-            if isinstance(values, dict):
+            if isinstance(values, Mapping):
                 for tier, value in values.items():
                     metric.add_metric([*names, tier], value)
             elif values is not None:
                 metric.add_metric(names, values)
             return metric
 
-        tiers, newest = vitals.backlog_steps, vitals.newest
+        tiers, latest = vitals.backlog_steps, vitals.latest.snapshot.step if vitals.latest else None
+        steps = {tier: saved.snapshot.step for tier, saved in vitals.newest.items()}
+        times = {tier: saved.at_s for tier, saved in vitals.newest.items() if saved.at_s}
+        outages = {tier: max((f.age_s for f in faults if f.tier == tier), default=0) for tier in tiers}
         yield family("writers", "Trainers on this node that are saving.", vitals.writers)
         yield family("held_bytes", "Host memory in slots.", held_bytes)
         yield family("epoch", "The epoch that the job writes under.", epoch)
-        yield family(
-            "saved_step", "The last step saved.", vitals.latest.snapshot.step if vitals.latest else None
-        )
-        yield family(
-            "complete_step",
-            "The newest step that is complete in the tier on all ranks.",
-            {tier: saved.snapshot.step for tier, saved in newest.items()},
-        )
-        yield family(
-            "complete_step_timestamp_seconds",
-            "When that step was saved.",
-            {tier: saved.at_s for tier, saved in newest.items() if saved.at_s},
-        )
-        yield family("backlog_steps", "Steps on their way to the tier.", dict(tiers))
-        yield family(
-            "outage_seconds",
-            "How long the tier has been failing, on any node of the job.",
-            {tier: max((f.age_s for f in faults if f.tier == tier), default=0) for tier in tiers},
-        )
-        yield family(
-            "failures_total",
-            "Failed attempts of this agent in the tier.",
-            {tier: failures.get(tier, 0) for tier in tiers},
-        )
-        yield family(
-            "stall_seconds_total",
-            "Time that the job's first rank stood still to save.",
-            self._events.stalled_s,
-        )
+        yield family("saved_step", "The last step saved.", latest)
+        yield family("complete_step", "The newest step that is complete in the tier on all ranks.", steps)
+        yield family("complete_step_timestamp_seconds", "When that step was saved.", times)
+        yield family("backlog_steps", "Steps on their way to the tier.", tiers)
+        yield family("outage_seconds", "How long the tier has been failing, on any node of the job.", outages)
+        yield family("failures_total", "Failed attempts of this agent in the tier.", failures)
+        yield family("stall_seconds_total", "Time that the job's first rank stood still to save.", stalled_s)

@@ -19,23 +19,15 @@ def piece_server(agent: Agent, channel: Channel) -> PieceServer:
 def list_pieces(agent: Agent, request: Survey) -> Holdings:
     if request.tier == "local":
         found = [tier.holdings(request.run) for tier in _local_tiers(agent, request.run)]
-        return Holdings(
-            [r for one in found for r in one.receipts], [s for one in found for s in one.committed]
-        )
-    with agent.lock:
-        pieces = agent.ledger.pieces.values() if agent.ledger.run == request.run else ()
-        return Holdings([piece.receipt for piece in pieces if piece.slot])
+        receipts = [receipt for one in found for receipt in one.receipts]
+        return Holdings(receipts, [snapshot for one in found for snapshot in one.committed])
+    return Holdings(agent.memory.receipts(request.run))
 
 
 def open_piece(agent: Agent, request: Open) -> Reader:
-    receipt = request.receipt
-    if request.tier == "local":
-        return open_local(agent, receipt)
-    with agent.lock:
-        piece = agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
-        if piece and piece.receipt == receipt and (slot := agent.memory.lease(piece)):
-            return slot
-    raise Damaged(f"{receipt} is no longer in the memory of node {agent.node}")
+    return (
+        open_local(agent, request.receipt) if request.tier == "local" else agent.memory.open(request.receipt)
+    )
 
 
 def open_local(agent: Agent, receipt: Receipt) -> Reader:

@@ -28,9 +28,8 @@ def start_senders(agent: Agent, job: JobSpec) -> None:
     ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
     for peer in peers_of(job.nodes, agent.node, job.peers):
         for rank in ranks:
-            agent.system.start_when_possible(
-                f"rank {rank} to {peer.name}", _PeerSender(agent, job, rank, peer, pacer).run
-            )
+            sender = _PeerSender(agent, job, rank, peer, pacer)
+            agent.system.start_when_possible(f"rank {rank} to {peer.name}", sender.run)
 
 
 class _PeerSender:

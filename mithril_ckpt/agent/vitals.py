@@ -15,7 +15,7 @@ _MESSAGE_CHARS = 600
 
 
 class VitalsSampler:
-    """Sampled on the agent's tick, so a save pays nothing. Call the methods with the agent's lock."""
+    """Samples on the agent's tick, so a save pays nothing. Call the methods with the agent's lock."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -75,7 +75,7 @@ class VitalsSampler:
                 self._dropped = Trouble(now_s, self._agent.node, "memory", message)
         self._version = table.version
         if len(self._saved_s) > _TIMES_KEPT:
-            self._saved_s = {f.snapshot: self._saved_s.get(f.snapshot) for f in table}
+            self._saved_s = {status.snapshot: self._saved_s.get(status.snapshot) for status in table}
 
     def _last_error(self) -> Trouble | None:
         agent = self._agent

@@ -22,8 +22,9 @@ Pick = Callable[[], Task | None]
 
 def activities(agent: Agent, tier: TierName, successor_check: SuccessorCheck) -> dict[str, Pick]:
     committer = Committer(agent, tier, successor_check)
-    retention = (LocalRetention if tier == "local" else RemoteRetention)(agent, committer)
-    return {"write": Flusher(agent, tier).pick, "commit": committer.pick, PRUNING: retention.pick}
+    retention = (LocalRetention if tier == "local" else RemoteRetention)(agent)
+    write, prune = Flusher(agent, tier).pick, lambda: retention.pick(committer.commits)
+    return {"write": write, "commit": committer.pick, PRUNING: prune}
 
 
 class DurableWorkers:
@@ -77,21 +78,22 @@ class DurableWorkers:
 
     def unstored(self) -> Unstored:
         """What the root still lacks of the steps that were rescued, or of all once the trainers are gone."""
-        agent, ledger = self._agent, self._agent.ledger
-        training = bool(agent.writers())
-        owing = [
-            p for p in ledger.pieces.values() if "remote" in ledger.owed(p) and (p.rescue or not training)
-        ]
-        snapshots = {piece.snapshot for piece in owing} | ledger.uncommitted["remote"].keys()
+        agent, ledger, job = self._agent, self._agent.ledger, self._agent.job
+        training, pieces = bool(agent.writers()), ledger.pieces.values()
+        snapshots = {p.snapshot for p in pieces if "remote" in ledger.owed(p) and (p.rescue or not training)}
+        snapshots |= ledger.uncommitted["remote"].keys()
         done = not (snapshots or self._is_committing("remote") or self._has_unread_news())
-        newest = max((piece.snapshot for piece in ledger.pieces.values() if piece.slot), default=None)
-        lost = any(piece.snapshot == newest and "remote" in piece.losses for piece in ledger.pieces.values())
+        newest = max((piece.snapshot for piece in pieces if piece.slot), default=None)
+        lost = any(piece.snapshot == newest and "remote" in piece.losses for piece in pieces)
         lost_step = newest.step if newest and lost and not agent.successor else None
         fault = next((f for f in agent.health.of_node.faults if f.tier == "remote" and not f.pruning), None)
-        if fault and agent.job:
-            fault = replace(fault, message=redact(fault.message, agent.job.settings.storage_options))
+        fault = (
+            replace(fault, message=redact(fault.message, job.settings.storage_options))
+            if fault and job
+            else None
+        )
         steps = sorted({snapshot.step for snapshot in snapshots})
-        return Unstored(done, steps, agent.health.progress, fault if agent.job else None, lost_step)
+        return Unstored(done, steps, agent.health.progress, fault, lost_step)
 
     def _has_unread_news(self) -> bool:
         """A trainer's last step, or its death, may still be in its socket."""
