@@ -89,8 +89,9 @@ class GroupKeys:
         return view if view.attempt == self._attempt else _decode(self._store.get(f"{self._attempt}/ended"))
 
     def has_gone_on_without(self, name: str) -> bool:
+        """False of the last replica to leave, which may still save what it has."""
         view = self.own(self.read())
-        return bool(view.seats) and name not in view.names
+        return name not in view.names and bool(view.seats or view.faults[-1].name != name)
 
     def update(self, rule: Callable[[View], View]) -> View:
         """Apply a rule to the newest view. Returns the view that then stands."""

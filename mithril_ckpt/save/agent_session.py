@@ -51,7 +51,7 @@ class Tracked:
 class AgentSession:
     """Owns the connection, the mapped slots, and all that the agent has said of this trainer's steps.
 
-    Only its own methods and its listening thread change the public attributes. Any thread may read them
+    Only its own methods and its listening thread change it. Any thread may read what the agent has said
     under `changed`, which is notified of each change.
     """
 
@@ -85,8 +85,8 @@ class AgentSession:
         self._kept: list[SnapshotId] | None = None  # None while the slots are not this job's.
         self._reply: m.Message | None = None
         self._asked: tuple[m.Message, int] | None = None  # The last request, and `restarts` at the time.
-        self._ended = False
-        self._dead = False
+        self._ended = False  # If the connection breaks now, no other agent is started.
+        self._dead = False  # No reply will come.
         self._deaths = 0  # In a row, of agents that were all `_stuck_at` the same work.
         self._stuck_at: object = None
         self._attached_s, self._log_bytes, self._deaths_log_bytes = 0.0, 0, 0

@@ -37,6 +37,10 @@ class StepHooks:
             hook = torch.compiler.disable(self._before_step)  # A compiled step must still run it.
             self._hooked[key] = _Hooked(wanted[key], wanted[key].register_step_pre_hook(hook))
 
+    def close(self) -> None:
+        self.attach([])
+        self._guard = lambda: None  # Or a cycle would keep a closed Checkpointer's store alive.
+
     def abandon(self) -> None:
         """Detach, from a thread that cannot tell whether an optimizer is going through its hooks."""
         hooked, self._hooked = self._hooked, {}

@@ -145,7 +145,7 @@ class Writer:
         finally:
             if elsewhere:
                 self._hooks.abandon()
-            self._hooks.attach([])
+            self._hooks.close()
             while self._pinned:
                 self._copier.unpin(self._pinned.popitem()[1])
 

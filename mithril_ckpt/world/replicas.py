@@ -144,6 +144,7 @@ class Replicas:
     def check_may_save(self) -> None:
         if self.replica is None:
             raise InvalidArgument("a spare has nothing to save. Join as a replica first.")
+        # The key is for `Checkpointer.fence`, which a script may call inside a `ReplicaGroup` too.
         if int(self.store.peek(f"fenced/{self.replica}") or -1) >= self.generation or self.is_fenced():
             raise Fenced(self._fenced(self.replica))
 

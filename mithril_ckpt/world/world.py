@@ -4,11 +4,10 @@ A *claim* makes a job the only writer of a run, for one epoch. A restore works o
 but only the first save writes it to the root, so a process that merely reads fences nobody. That save also
 tells the agent who takes part (a `JobSpec`), until the next restore or the next generation of replicas.
 
-    state        job    claim               becomes
-    opened       None   None                resumed by `resume`; saving by `begin`, if the run is new
-    resumed      None   known, not written  saving by `begin`
-    saving       set    written             resumed by `resume`, with a new claim; regrouped by `join`
-    regrouped    None   the replicas' one   saving by `begin`, in the same epoch
+    Call     Alone                                     As a replica
+    begin    Writes the claim, and sets `job`          The same, with the claim that the replicas share
+    resume   Ends `job`; the next one has a new claim  Proposes the shared claim; `job` goes on
+    join     Becomes a replica                         Ends `job`; the next one is in the same epoch
 """
 
 from collections.abc import Callable, Sequence
@@ -31,7 +30,7 @@ from mithril_ckpt.world.roster import OwnAgent, Roster, call_roll
 
 
 class World:
-    """Only the training thread changes it. Any thread may read it, and call `fence`."""
+    """Only the training thread changes it. Any thread may read it, `fence` and `close`."""
 
     def __init__(self, agreement: Agreement, agent: OwnAgent, root: Root, options: Options) -> None:
         self.agreement, self._agent, self._root, self._settings = agreement, agent, root, options.settings

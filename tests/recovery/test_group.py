@@ -3,6 +3,7 @@
 import signal
 import subprocess
 import threading
+from functools import partial
 from itertools import islice
 
 import psutil
@@ -175,6 +176,17 @@ def test_a_replica_that_the_view_has_fenced_cannot_save(server, ckpt, model):
         with pytest.raises(mc.Fenced, match="replica 0 was fenced"):
             ckpt.save(1, state)
         assert ckpt.stats()["saves"] == saves
+
+
+def test_only_the_last_replica_to_leave_may_still_save(server):
+    keys = GroupKeys(server)
+    keys.begin(GroupPolicy(replicas=2, minimum=1, ranks=1, save_every=100))
+    for replica, name in enumerate("ab"):
+        keys.update(partial(membership.arrive, name=name, wants=replica))
+    for name in "ab":
+        keys.update(partial(membership.fence, accuser="b", fault=membership.GroupFault(name, 0, "raised")))
+    assert not keys.read().seats
+    assert [keys.has_gone_on_without(name) for name in "ab"] == [True, False]
 
 
 def test_a_group_of_a_newer_release_is_refused(server, ckpt, model):

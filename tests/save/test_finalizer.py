@@ -149,3 +149,17 @@ def test_a_script_that_ends_just_after_the_drop_keeps_its_overlapped_step(tmp_pa
     done = subprocess.run([sys.executable, "-c", SCRIPT, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0 and "dropped without close()" in done.stderr, done.stderr
     eventually(lambda: committed(tmp_path) == [1])
+
+
+def test_a_closed_checkpointer_lets_go_of_its_store_without_the_collector(tmp_path):
+    gc.disable()
+    try:
+        store = torch.distributed.HashStore()
+        with mc.Checkpointer(tmp_path) as ckpt:
+            ckpt.join(store, replica=0, members=[0], generation=0)
+            ckpt.save(1, {"weights": torch.ones(3)})
+        held = weakref.ref(store)
+        del ckpt, store
+        assert held() is None
+    finally:
+        gc.enable()

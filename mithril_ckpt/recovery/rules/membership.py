@@ -140,7 +140,7 @@ class View(Struct, frozen=True):
     @property
     def donors_generation(self) -> int:
         """Saving as the donors alone is a membership of its own, so it has the number before this one."""
-        return self.generation - (self.donors != self.members)
+        return self.generation if self.donors == self.members else self.generation - 1
 
     @property
     def voters(self) -> int:
@@ -268,7 +268,7 @@ def advance(view: View, generation: int, round: int, found: Collection[int | Non
     match view.stage:
         case Stage.MEET:
             return replace(view, stage=agenda(view)[1], vacated=())
-        case Stage.RESUME:
+        case Stage.RESUME:  # An older release may have begun the record. From here on it is ours.
             return _resumed(replace(view, format=FORMAT), set(found))
         case Stage.OFFER:
             return replace(view, stage=Stage.FETCH)
@@ -331,7 +331,8 @@ def _regroup(view: View) -> View:
     doubtful = (view.needs_all or view.only_spares) and view.step is None
     least = view.policy.replicas if doubtful else view.policy.minimum
     enough = view.closing or (not view.due and len(view.seats) >= least)
-    generation = view.generation + 1 + (view.step is not None and view.donors != view.members)
+    has_transfer = view.step is not None and view.donors != view.members
+    generation = view.generation + (2 if has_transfer else 1)  # See `donors_generation`.
     return replace(view, generation=generation, stage=Stage.MEET if enough else Stage.GATHER)
 
 
