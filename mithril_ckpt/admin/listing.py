@@ -6,7 +6,7 @@ from typing import Any
 
 from mithril_ckpt.admin.sources import node_tiers
 from mithril_ckpt.convert.contents import Contents, is_under, is_under_any
-from mithril_ckpt.convert.open_step import OpenStep, name_of, nbytes_of
+from mithril_ckpt.convert.open_step import OpenStep, nbytes_of, path_name
 from mithril_ckpt.errors import Damaged, warn
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.pieces import SnapshotId
@@ -67,8 +67,8 @@ def describe_step(opened: OpenStep, key: str | None) -> dict[str, Any]:
     chosen = [tensor for tensor in opened.tensors if is_under(tensor.path, prefix)]
     split, classes = contents.split(), contents.classes()
     tensors = [_describe_tensor(opened, tensor, is_under_any(tensor.path, split)) for tensor in chosen]
-    values = [{"name": name_of(leaf.path), **_describe_value(leaf.node)} for leaf in contents.leaves()]
-    objects = [{"name": name_of(path), "kind": tag, "class": name} for path, (tag, name) in classes.items()]
+    values = [{"name": path_name(leaf.path), **_describe_value(leaf.node)} for leaf in contents.leaves()]
+    objects = [{"name": path_name(path), "kind": tag, "class": name} for path, (tag, name) in classes.items()]
     distinct = {tensor.alias_of or tensor.path: tensor for tensor in chosen}.values()
     elements, nbytes = sum(prod(t.shape) for t in distinct), sum(map(nbytes_of, distinct))
     whole = {"tiers": opened.tiers, "ranks": opened.saved.world, "elements": elements, "bytes": nbytes}
@@ -86,12 +86,12 @@ def _describe_tensor(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> d
     else:
         stored = "per rank" if saved.world > 1 else "whole"
     return {
-        "name": name_of(tensor.path),
+        "name": path_name(tensor.path),
         "dtype": tensor.dtype,
         "shape": list(tensor.shape),
         "bytes": nbytes_of(tensor),
         "stored": stored,
-        "tied_to": tensor.alias_of and name_of(tensor.alias_of),
+        "tied_to": tensor.alias_of and path_name(tensor.alias_of),
     }
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Container, Iterable, Iterator
 from functools import cached_property
 
-from mithril_ckpt.convert.open_step import name_of
+from mithril_ckpt.convert.open_step import path_name
 from mithril_ckpt.errors import warn
 from mithril_ckpt.format.tree import ARRAYS, MAPPINGS, SEQUENCES, WRAPPERS, Path, children, tag_of
 from mithril_ckpt.restore.planning.saved_items import Item, Items
@@ -98,7 +98,7 @@ def is_under_any(path: Path, prefixes: Container[Path]) -> bool:
 
 
 def warn_of(paths: Iterable[Path], what: str) -> None:
-    if names := list(dict.fromkeys(repr(name_of(path)) for path in paths)):
+    if names := list(dict.fromkeys(repr(path_name(path)) for path in paths)):
         more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
         warn(f"{', '.join(names[:_SHOWN])}{more} {what}")
 

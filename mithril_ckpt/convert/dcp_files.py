@@ -60,7 +60,7 @@ class _LazyPlanner(dcp.DefaultSavePlanner):
         return value
 
 
-class _Orders(TorchFunctionMode):
+class _StrideRecorder(TorchFunctionMode):
     """DCP's files keep strides and its metadata does not, so they show only as its reader copies a shard."""
 
     def __init__(self) -> None:
@@ -122,7 +122,7 @@ def read_dcp(folder: Path) -> dict[Any, Any]:
     }
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     tensors = [name for name, value in flat.items() if value is not None]
-    with _in_one_process(), _Orders() as orders:
+    with _in_one_process(), _StrideRecorder() as orders:
         dcp.load(flat, storage_reader=reader, planner=planner, no_dist=True)
     for name in tensors:
         flat[name] = in_order(flat[name], orders.of(flat[name]))

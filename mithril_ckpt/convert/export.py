@@ -11,7 +11,7 @@ import torch
 from mithril_ckpt.convert.atomic_output import publishing
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.importing import HARMLESS
-from mithril_ckpt.convert.open_step import Advance, OpenStep, name_of, nbytes_of
+from mithril_ckpt.convert.open_step import Advance, OpenStep, nbytes_of, path_name
 from mithril_ckpt.convert.per_rank import NOTE, note_of
 from mithril_ckpt.convert.selection import ExportSelection
 from mithril_ckpt.convert.zarr_layout import ZarrLayout
@@ -67,7 +67,7 @@ def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes:
     from safetensors import SafetensorError
     from safetensors.torch import save_file
 
-    names = {tensor.path: name_of(selection.relative(tensor), ".") for tensor in selection.tensors}
+    names = {tensor.path: path_name(selection.relative(tensor), ".") for tensor in selection.tensors}
     _check_safetensors(selection.tensors, list(names.values()))
     # As the library's `save_model` does: a tied tensor is stored once, and the metadata names its twins.
     owners = selection.owners()

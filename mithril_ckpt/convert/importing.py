@@ -31,7 +31,7 @@ HARMLESS: list[Any] = [
 ]
 
 
-class _Read(NamedTuple):
+class _Foreign(NamedTuple):
     kind: str
     content: Any
     private: list[list[str]]
@@ -69,7 +69,7 @@ def save_as_run(state: dict[Any, Any], root: str, step: int, options: Mapping[st
         return int(ckpt.stats()["bytes_saved"])
 
 
-def _read(source: Path, trust_pickle: bool) -> _Read:
+def _read(source: Path, trust_pickle: bool) -> _Foreign:
     if source.is_dir():
         if (source / ".metadata").is_file():
             if not trust_pickle:
@@ -80,7 +80,7 @@ def _read(source: Path, trust_pickle: bool) -> _Read:
             from mithril_ckpt.convert.dcp_files import read_dcp
 
             note = source / NOTE
-            return _Read("dcp", read_dcp(source), paths_in(note.read_text() if note.exists() else None))
+            return _Foreign("dcp", read_dcp(source), paths_in(note.read_text() if note.exists() else None))
         source = _entry_of(source)
     if source.name.endswith(".index.json"):
         return _read_shards(source)
@@ -112,7 +112,7 @@ def _entry_of(folder: Path) -> Path:
     raise InvalidArgument(f"{folder} holds no safetensors, torch.save or DCP checkpoint")
 
 
-def _read_shards(index: Path) -> _Read:
+def _read_shards(index: Path) -> _Foreign:
     weight_map: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
     kind, shards, private = "safetensors", {}, []
     for name in dict.fromkeys(weight_map.values()):
@@ -124,10 +124,10 @@ def _read_shards(index: Path) -> _Read:
         if key not in shards[name]:
             raise Damaged(f"{index} says that {key!r} is in {name}, but it is not")
     unlisted = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
-    return _Read(kind, unlisted | {key: shards[name][key] for key, name in weight_map.items()}, private)
+    return _Foreign(kind, unlisted | {key: shards[name][key] for key, name in weight_map.items()}, private)
 
 
-def _read_file(file: Path) -> _Read:
+def _read_file(file: Path) -> _Foreign:
     """By its content: a suffix such as .bin or .ckpt says nothing."""
     if file.exists() and not file.is_file():
         raise InvalidArgument(f"{file} is not a regular file")
@@ -152,10 +152,10 @@ def _read_file(file: Path) -> _Read:
             "that could run code. If you trust the file, load it in your own script and pass the parts that "
             "you need to Checkpointer.save."
         ) from None
-    return _Read("torch", content, paths_in(getattr(content, NOTE, None)))
+    return _Foreign("torch", content, paths_in(getattr(content, NOTE, None)))
 
 
-def _read_safetensors(file: Path) -> _Read:
+def _read_safetensors(file: Path) -> _Foreign:
     require("safetensors", "an import from safetensors")
     from safetensors import safe_open
 
@@ -165,7 +165,7 @@ def _read_safetensors(file: Path) -> _Read:
     # The library's `save_model` and our export name each dropped twin of a tied tensor here.
     twins = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors and name != "format"}
     tensors |= {name: tensor for name, tensor in twins.items() if name not in tensors}
-    return _Read("safetensors", tensors, paths_in(metadata.get(NOTE)))
+    return _Foreign("safetensors", tensors, paths_in(metadata.get(NOTE)))
 
 
 def _is_weights(value: Any) -> bool:

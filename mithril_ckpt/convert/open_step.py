@@ -24,7 +24,7 @@ from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
 
 T = TypeVar("T")
-Bytes = NDArray[np.uint8]
+ByteArray = NDArray[np.uint8]
 Advance = Callable[[int, int], None]  # Of a progress bar: takes the bytes just done, and the total.
 _TRIES_BESIDE_A_WRITER = 10
 
@@ -63,7 +63,7 @@ def text_of(part: Part) -> str:
     return part[0] if isinstance(part, tuple) else str(part)
 
 
-def name_of(path: Path, separator: str = "/") -> str:
+def path_name(path: Path, separator: str = "/") -> str:
     return separator.join(map(text_of, path))
 
 
@@ -88,7 +88,7 @@ def slabs(shape: Shape, slab: Shape) -> Iterator[tuple[Shape, Shape]]:
 
 
 class _ArraySink:
-    def __init__(self, target: Bytes) -> None:
+    def __init__(self, target: ByteArray) -> None:
         self._table = np.array([[target.ctypes.data, target.nbytes]], np.int64)
 
     def scatter(
@@ -120,14 +120,14 @@ class OpenStep:
             self.close()
             raise
 
-    def read(self, tensor: SavedTensor, offset: Sequence[int], shape: Sequence[int]) -> Bytes:
+    def read(self, tensor: SavedTensor, offset: Sequence[int], shape: Sequence[int]) -> ByteArray:
         """The bytes of a box, in C order."""
         data = np.empty(prod(shape) * ITEM_BYTES[tensor.dtype], np.uint8)
         self.read_into(data, tensor, offset, shape)
         return data
 
     def read_into(
-        self, target: Bytes, tensor: SavedTensor, offset: Sequence[int], shape: Sequence[int]
+        self, target: ByteArray, tensor: SavedTensor, offset: Sequence[int], shape: Sequence[int]
     ) -> None:
         transfer(self.pieces, self.saved.runs_for(tensor.path, offset, shape), _ArraySink(target))
 
@@ -140,7 +140,7 @@ class OpenStep:
         known: dict[Path, None] = {(part,): None for part in self.keys()}
         known |= {t.path[:depth]: None for t in self.tensors for depth in range(2, len(t.path) + 1)}
         for path in known:
-            if name_of(path) == key:
+            if path_name(path) == key:
                 return path
         keys = ", ".join(repr(text_of(part)) for part in self.keys()[:20]) or "no keys"
         raise StepNotFound(f"{self.snapshot} has no key {key!r}; at the top it has {keys}")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of, whole_tensors
-from mithril_ckpt.convert.open_step import Bytes, OpenStep, nbytes_of, slab_shape, slabs
+from mithril_ckpt.convert.open_step import ByteArray, OpenStep, nbytes_of, slab_shape, slabs
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.byte_runs import Runs
@@ -78,7 +78,7 @@ class ExportSelection:
         owners = self.owners()
         return [tensor for tensor in self.tensors if owners[tensor.path] == tensor.path]
 
-    def box(self, tensor: SavedTensor, offset: Shape, shape: Shape) -> Bytes:
+    def box(self, tensor: SavedTensor, offset: Shape, shape: Shape) -> ByteArray:
         data = _allocate(prod(shape) * ITEM_BYTES[tensor.dtype], tensor)
         self._fill(data, tensor, offset, shape)
         return data.numpy()
@@ -105,8 +105,8 @@ class ExportSelection:
         """The selection as `mc.load` gives it, but with `stand_in(tensor)` in the place of each tensor."""
         saved = self.step.saved
         items = Items(SavedState(saved.receipts, saved.manifest, self._read), None)
-        values = _Outline(items, {t.path: t for t in self.tensors}, self._prefix, stand_in)
-        values.classes = _Portable(keep_torchao)
+        values = _StandInPlanner(items, {t.path: t for t in self.tensors}, self._prefix, stand_in)
+        values.classes = _PortableClasses(keep_torchao)
         planned = {
             values.key_for(part, (), None): values.plan(None, item, Mode())
             for part in self._prefix[:1] or items.all_keys()
@@ -170,7 +170,7 @@ class ExportSelection:
         self.progress(data.nbytes)
 
 
-class _Portable(Classes):
+class _PortableClasses(Classes):
     """An exported file needs none of the user's classes, whatever this process happens to have imported."""
 
     def __init__(self, keep_torchao: bool) -> None:
@@ -183,7 +183,7 @@ class _Portable(Classes):
         return _NAMESPACES.get(name)
 
 
-class _Outline(ValuePlanner):
+class _StandInPlanner(ValuePlanner):
     """Plans `mc.load`, but leaves the tensors unread."""
 
     def __init__(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mithril_ckpt.convert.open_step import Bytes, slab_shape, slabs, text_of
+from mithril_ckpt.convert.open_step import ByteArray, slab_shape, slabs, text_of
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.manifest import ITEM_BYTES
 from mithril_ckpt.format.paths import NODE
@@ -17,7 +17,7 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.tree import Part, Path, show
 from mithril_ckpt.restore.saved_state import SavedTensor
 
-Read = Callable[[SavedTensor, Shape, Shape], Bytes]
+ReadBox = Callable[[SavedTensor, Shape, Shape], ByteArray]
 CHUNK_BYTES = 4 << 20
 _NATIVE = {
     *("bool", "float16", "float32", "float64", "complex64", "complex128"),
@@ -97,7 +97,7 @@ def _group(members: list[tuple[Path, SavedTensor]]) -> _Group:
 class ZarrLayout:
     """`members` gives each tensor's path in the hierarchy, and `read` the bytes of a box of it."""
 
-    def __init__(self, snapshot: SnapshotId, members: list[tuple[Path, SavedTensor]], read: Read) -> None:
+    def __init__(self, snapshot: SnapshotId, members: list[tuple[Path, SavedTensor]], read: ReadBox) -> None:
         self._top, self._read = _group(members), read
         self._attributes = {"step": snapshot.step, "epoch": snapshot.epoch}
 

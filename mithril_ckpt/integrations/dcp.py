@@ -28,7 +28,7 @@ from torch.futures import Future
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
-from mithril_ckpt.integrations.dcp_targets import as_given, being_loaded, put_back
+from mithril_ckpt.integrations.dcp_caller_state import as_given, being_loaded, put_back
 from mithril_ckpt.integrations.framework_checks import TESTED_TORCH, Framework, own
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.planning.selection import Selection
@@ -94,9 +94,9 @@ class MithrilWriter(StorageWriter, AsyncStager):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         handle, self._staged = self._staged, None
         if handle:
-            _stock(planner, DefaultSavePlanner, ("set_up_planner", *_SAVE_HOOKS))
+            _default_planner(planner, DefaultSavePlanner, ("set_up_planner", *_SAVE_HOOKS))
         else:
-            handle = self._save(_nested(_stock(planner, DefaultSavePlanner, _SAVE_HOOKS)))
+            handle = self._save(_state_of(_default_planner(planner, DefaultSavePlanner, _SAVE_HOOKS)))
         handle.wait(self._tier)
         return _completed([])
 
@@ -150,7 +150,7 @@ class MithrilReader(StorageReader):
         self.restored: Restored | None = None
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
-        stock = _stock(planner, DefaultLoadPlanner, _LOAD_HOOKS)
+        stock = _default_planner(planner, DefaultLoadPlanner, _LOAD_HOOKS)
         if type(planner).__name__ == "_EmptyStateDictLoadPlanner":
             raise InvalidArgument("MithrilReader needs a state to fill. To read without one, call mc.load.")
         given, self._given = self._given, None
@@ -200,13 +200,13 @@ class _AnyKey(dict[str, Any]):
         return BytesStorageMetadata()
 
 
-def _nested(planner: DefaultSavePlanner) -> dict[str, Any]:
+def _state_of(planner: DefaultSavePlanner) -> dict[str, Any]:
     if not planner.flatten_state_dict:
         return planner.state_dict
     return as_given(nested(planner.state_dict, planner.mappings))
 
 
-def _stock(planner: object, kind: type[_T], hooks: tuple[str, ...]) -> _T:
+def _default_planner(planner: object, kind: type[_T], hooks: tuple[str, ...]) -> _T:
     """Hooks that would never take effect are refused, so that nothing is silently saved in another form."""
     own = [name for name in hooks if getattr(type(planner), name, None) is not getattr(kind, name)]
     if own or not isinstance(planner, kind):

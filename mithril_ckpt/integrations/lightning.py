@@ -18,9 +18,9 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStr
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.integrations.framework_checks import own
-from mithril_ckpt.integrations.lightning_checkpoint import Checkpoints
+from mithril_ckpt.integrations.lightning_checkpoint import FitState
 from mithril_ckpt.integrations.lightning_hooks import LIGHTNING, replaced
-from mithril_ckpt.integrations.lightning_position import Position
+from mithril_ckpt.integrations.lightning_position import DataPosition
 from mithril_ckpt.integrations.lightning_stopping import FitStopper
 from mithril_ckpt.integrations.loader_workers import LOADERS
 from mithril_ckpt.options import count
@@ -118,11 +118,11 @@ class _Fit:
     def __init__(
         self, trainer: Trainer, callback: Checkpoint, checkpointer: Checkpointer, every: int
     ) -> None:
-        self._trainer, self._every, self._position = trainer, every, Position(trainer)
+        self._trainer, self._every, self._position = trainer, every, DataPosition(trainer)
         self.stack = ExitStack()
         self._checkpointer = self.stack.enter_context(checkpointer)
         self._stopper = self.stack.enter_context(FitStopper(checkpointer, trainer))
-        self._checkpoints = Checkpoints(trainer, callback, checkpointer)
+        self._state = FitState(trainer, callback, checkpointer)
         self._saved_step = 0
         self._stop_is_held = False
         self._resuming: dict[str, Any] | None = None
@@ -155,8 +155,8 @@ class _Fit:
             "metrics": dict(trainer._logger_connector._callback_metrics),
         }
         state = {
-            **self._checkpoints.live(),
-            "lightning": self._checkpoints.describe() | {"mid_epoch": mid_epoch, "world": trainer.world_size},
+            **self._state.live(),
+            "lightning": self._state.describe() | {"mid_epoch": mid_epoch, "world": trainer.world_size},
             "data": PerRank(data),
         }
         self._checkpointer.save(trainer.global_step, state)
@@ -168,7 +168,7 @@ class _Fit:
         original = connector._restore_modules_and_callbacks
 
         def load(*args: Any) -> None:
-            if not self._checkpoints.load_modules(step):
+            if not self._state.load_modules(step):
                 original(*args)
 
         self.stack.enter_context(replaced(connector, "_restore_modules_and_callbacks", load))
@@ -179,7 +179,7 @@ class _Fit:
 
         def load() -> None:
             once.close()
-            if found := self._checkpoints.load_training():
+            if found := self._state.load_training():
                 self._resume(*found)
             else:
                 connector.restore_training_state()

@@ -32,19 +32,19 @@ _HOOKS = ("on_save_checkpoint", "on_load_checkpoint", "on_fit_start")
 _SCALARS = (type(None), bool, int, float, str)
 
 
-class Checkpoints:
+class FitState:
     """Describes one fit for its saves, and takes it through both stages of its resume."""
 
     def __init__(self, trainer: Trainer, callback: Callback, checkpointer: Checkpointer) -> None:
         self._trainer, self._callback, self._checkpointer = trainer, callback, checkpointer
         self._step: int | str | None = None
         self._first: Restored | None = None  # What the first stage read.
-        self._is_bound = False  # Whether hooks have had its tensors, so that no other step will do.
+        self._hooks_see_tensors = False  # Whether hooks have had its tensors, so that no other step will do.
         self._checkpoint: dict[str, Any] = {}  # As the load hooks left it.
         self._pruned: list[list[str]] = []
         self._edited: set[str] = set()  # Of "model" and "optim", those that a load hook rewrote.
         self._has_weights = False  # Whether Lightning's own load of the weights succeeded.
-        self._switches_at_start: dict[str, bool] = {}
+        self._flags_at_start: dict[str, bool] = {}
         self._may_warn_of_drift = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
 
     def live(self) -> dict[str, Any]:
@@ -80,13 +80,13 @@ class Checkpoints:
             "checkpoint": {key: value for key, value in checkpoint.items() if key not in places},
             "weights_at": places,
             "pruned": [list(pair) for pair in _pruned(module)],
-            "switched": self._switched(),
+            "switched": self._changed_flags(),
         }
 
-    def _switched(self) -> dict[str, bool]:
+    def _changed_flags(self) -> dict[str, bool]:
         trainer, switched = self._trainer, {}
-        for name, owner, field in _switches(trainer.lightning_module):
-            if (now := getattr(owner, field)) != self._switches_at_start.get(name, True):
+        for name, owner, field in _freeze_flags(trainer.lightning_module):
+            if (now := getattr(owner, field)) != self._flags_at_start.get(name, True):
                 switched[name] = now
                 if now and field == "requires_grad" and self._may_warn_of_drift:
                     self._may_warn_of_drift = False
@@ -102,15 +102,17 @@ class Checkpoints:
         trainer, module = self._trainer, self._trainer.lightning_module
         # Sharded weights can only be filled in place, which Lightning also does ahead of the hooks.
         sharded = trainer.strategy.restore_checkpoint_after_setup or any(map(is_dtensor, module.parameters()))
-        self._step, self._is_bound = step, not sharded and self._has_hooks()
+        self._step, self._hooks_see_tensors = step, not sharded and self._has_hooks()
         state = {"lightning": OWN_OR_FIRST}
-        if self._is_bound:  # All of it, since what the hooks do cannot be undone if damage shows later.
-            state |= {"model": _Weights(module), "optim": OWN_OR_FIRST, "data": PerRank(None)}
+        if (
+            self._hooks_see_tensors
+        ):  # All of it, since what the hooks do cannot be undone if damage shows later.
+            state |= {"model": _SavedWeights(module), "optim": OWN_OR_FIRST, "data": PerRank(None)}
         self._first = first = self._read(state, step)
         if first is None:
             return False
         self._pruned = state["lightning"].get("pruned", [])
-        if self._is_bound:
+        if self._hooks_see_tensors:
             self._load_whole(state["lightning"], state["model"].saved, state["optim"])
         elif not sharded:
             self._load_around_weights(state["lightning"])
@@ -119,7 +121,7 @@ class Checkpoints:
     def load_training(self) -> tuple[Restored, dict[str, Any]] | None:
         """The second stage. Gives the step and its keys, or None if the run is new."""
         trainer, module = self._trainer, self._trainer.lightning_module
-        self._switches_at_start = {name: getattr(owner, field) for name, owner, field in _switches(module)}
+        self._flags_at_start = {name: getattr(owner, field) for name, owner, field in _freeze_flags(module)}
         if self._first is None:
             return None
         if "model" not in self._edited:
@@ -129,7 +131,7 @@ class Checkpoints:
         if not self._checkpoint or not self._is_first(restored):
             self._load_around_weights(state["lightning"])
         switched = state["lightning"].get("switched", {})
-        for name, owner, field in _switches(module):
+        for name, owner, field in _freeze_flags(module):
             if name in switched:
                 setattr(owner, field, switched[name])
         self._call(trainer._checkpoint_connector.restore_training_state)
@@ -206,7 +208,7 @@ class Checkpoints:
         return restored, state
 
     def _restore(self, state: dict[str, Any]) -> Restored | None:
-        if not self._is_bound or self._first is None:
+        if not self._hooks_see_tensors or self._first is None:
             return self._read(state, self._step)
         # To name a step is to roll back to it, so that is only for one that the first stage fell back to.
         template = dict(state)
@@ -224,11 +226,11 @@ class Checkpoints:
         self, state: dict[str, Any], step: int | str | None, epoch: int | None = None
     ) -> Restored | None:
         trainer = self._trainer
-        leading = _Leading(
+        wrapped = _StateWithOwners(
             state, [trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.callbacks]
         )
-        restored = self._checkpointer.restore(leading, step, epoch=epoch)
-        state.update(leading)
+        restored = self._checkpointer.restore(wrapped, step, epoch=epoch)
+        state.update(wrapped)
         return restored
 
     def _call(self, *stages: Callable[[], None]) -> None:
@@ -242,7 +244,7 @@ class Checkpoints:
             connector._loaded_checkpoint = {}
 
 
-class _Leading(dict[str, Any]):
+class _StateWithOwners(dict[str, Any]):
     """A state in which a restore also finds the dataclasses and enums that `owners` put in the checkpoint."""
 
     def __init__(self, state: Mapping[str, Any], owners: list[Any]) -> None:
@@ -250,7 +252,7 @@ class _Leading(dict[str, Any]):
         self._owners = owners
 
 
-class _Weights:
+class _SavedWeights:
     """Takes a module's saved weights, whatever their keys and shapes, and leaves the module alone."""
 
     def __init__(self, module: LightningModule) -> None:
@@ -320,7 +322,7 @@ def _owners_of_hyperparameters(trainer: Trainer) -> list[Any]:
     return [owner for owner in owners if owner is not None and owner.hparams]
 
 
-def _switches(root: LightningModule) -> Iterator[tuple[str, Any, str]]:
+def _freeze_flags(root: LightningModule) -> Iterator[tuple[str, Any, str]]:
     """What freezing sets and no `state_dict` holds: a name, the object and its field."""
     for name, module in root.named_modules():
         for key, parameter in module._parameters.items():

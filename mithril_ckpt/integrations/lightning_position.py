@@ -18,7 +18,7 @@ from mithril_ckpt.state.markers import RNG
 from mithril_ckpt.state.walk import is_stateful
 
 
-class Position:
+class DataPosition:
     """A stateful loader gives its own state. Any other is replayed from the start of the epoch, with the
     generators as they were when its iterator was made and when its first batch was drawn.
     """
