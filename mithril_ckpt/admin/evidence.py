@@ -3,6 +3,7 @@
 import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
+from functools import cached_property
 
 from mithril_ckpt.errors import CheckpointError, Damaged
 from mithril_ckpt.format import paths
@@ -21,7 +22,7 @@ class Evidence:
     agents: dict[str, AgentEvents]  # By node.
     gaps: list[str]  # What could not be seen, in words.
 
-    @property
+    @cached_property
     def epoch(self) -> int:
         """The last that has a page."""
         return max((page.epoch for page in self.pages), default=0)

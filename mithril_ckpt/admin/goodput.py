@@ -126,8 +126,8 @@ def account(pages: Iterable[Page], now_s: float) -> GoodputAccount | None:
 
     spans = [Span("restore", start_s, attempts[0].start_s)]
     seconds = dict.fromkeys((*KINDS, *DEDUCTIONS), 0.0) | {"restore": attempts[0].start_s - start_s}
-    interruptions: list[Interruption] = []
-    replayed_steps = 0
+    found: list[Interruption] = []
+    replayed = 0
     for attempt, follower in zip_longest(attempts, attempts[1:]):
         own, stalls = _cut_into_spans(attempt, is_last=follower is None)
         own += _between(attempt, follower) if follower else []
@@ -142,20 +142,13 @@ def account(pages: Iterable[Page], now_s: float) -> GoodputAccount | None:
         seconds["absent_replicas"] += absent_s
         spans += own
         lost_s = spent["replay"] + spent["restart"] + spent["restore"]
-        interruptions += _interruptions(attempt, follower, lost_s)
+        found += _interruptions(attempt, follower, lost_s)
         if attempt.marks:
-            replayed_steps += int(max(0, attempt.marks[-1].step - max(attempt.kept_step, attempt.base_step)))
-    return GoodputAccount(
-        start_s,
-        clock_s,
-        attempts[-1].cause is None,
-        attempts[-1].cause not in (None, *_PLANNED),
-        seconds,
-        replayed_steps,
-        interruptions,
-        [span for span in spans if span.end_s > span.start_s],
-        [[(a.start_s, a.base_step), *((mark.at_s, mark.step) for mark in a.marks)] for a in attempts],
-    )
+            replayed += int(max(0, attempt.marks[-1].step - max(attempt.kept_step, attempt.base_step)))
+    running, interrupted = attempts[-1].cause is None, attempts[-1].cause not in (None, *_PLANNED)
+    spans = [span for span in spans if span.end_s > span.start_s]
+    curves = [[(a.start_s, a.base_step), *((mark.at_s, mark.step) for mark in a.marks)] for a in attempts]
+    return GoodputAccount(start_s, clock_s, running, interrupted, seconds, replayed, found, spans, curves)
 
 
 def _attempts(pages: Iterable[Page]) -> list[_Attempt]:

@@ -65,8 +65,10 @@ def describe_step(opened: OpenStep, key: str | None) -> dict[str, Any]:
     prefix = () if key is None else opened.resolve(key)
     contents = Contents(opened.saved, prefix)
     chosen = [tensor for tensor in opened.tensors if is_under(tensor.path, prefix)]
-    split, classes = contents.split(), contents.classes()
-    tensors = [_describe_tensor(opened, tensor, is_under_any(tensor.path, split)) for tensor in chosen]
+    classes = contents.classes()
+    tensors = [
+        _describe_tensor(opened, tensor, is_under_any(tensor.path, contents.split)) for tensor in chosen
+    ]
     values = [{"name": path_name(leaf.path), **_describe_value(leaf.node)} for leaf in contents.leaves()]
     objects = [{"name": path_name(path), "kind": tag, "class": name} for path, (tag, name) in classes.items()]
     distinct = {tensor.alias_of or tensor.path: tensor for tensor in chosen}.values()

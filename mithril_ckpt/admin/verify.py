@@ -60,7 +60,8 @@ def verify_run(
         wanted = set(catalog.candidates(step, epoch))
         if step is None:
             wanted = {snapshot for snapshot in catalog.snapshots() if snapshot.epoch == epoch}
-    faults = _check_run_records(catalog.root, run)
+    faults: list[str] = []
+    _check_run_records(catalog.root, run, faults)
     copies: list[_TierCopy] = []
     for name, tier in [*node_tiers(catalog.sources, run), ("remote", catalog.root)]:
         with _noting(faults):
@@ -82,8 +83,7 @@ def _noting(faults: list[str]) -> Iterator[None]:
         faults.append(str(error))
 
 
-def _check_run_records(root: Root, run: str) -> list[str]:
-    faults: list[str] = []
+def _check_run_records(root: Root, run: str, faults: list[str]) -> None:
     stored = root.committed()
     for epoch in sorted({*root.epochs(), *(snapshot.epoch for snapshot in stored)}):
         with _noting(faults):
@@ -97,7 +97,6 @@ def _check_run_records(root: Root, run: str) -> list[str]:
             _check_node(root, paths.pin(name), required=False)
             if snapshot and snapshot not in stored and snapshot not in root.started():
                 raise Damaged(f"the pin {name!r} names {snapshot}, which is not in {root.where}")
-    return faults
 
 
 def _check_groups(tier: DurableTier, run: str, faults: list[str]) -> None:

@@ -57,19 +57,17 @@ def inspect(
         found = describe_step(opened, key)
     if as_json:
         return print_json(found)
-    tensors, values, objects = found["tensors"], found["values"], found["objects"]
-    ranks, tiers = counted(opened.saved.world, "rank"), ", ".join(opened.tiers)
+    tensors, ranks, tiers = found["tensors"], counted(opened.saved.world, "rank"), ", ".join(opened.tiers)
     amounts = counted(len(tensors), "tensor"), counted(found["elements"], "element"), size(found["bytes"])
     say(f"{opened.snapshot}, saved by {ranks}, in {tiers}: {', '.join(amounts)}")
-    if tensors:
-        print()
-        print_table(("tensor", "dtype", "shape", "size", "stored"), map(_tensor_row, tensors))
-    if values:
-        print()
-        print_table(("value", ""), ((value["name"], _brief(value)) for value in values))
-    if objects:
-        print()
-        print_table(("object", "class"), ((one["name"], one["class"]) for one in objects))
+    for headings, rows in (
+        (("tensor", "dtype", "shape", "size", "stored"), list(map(_tensor_row, tensors))),
+        (("value", ""), [[value["name"], _brief(value)] for value in found["values"]]),
+        (("object", "class"), [[one["name"], one["class"]] for one in found["objects"]]),
+    ):
+        if rows:
+            print()
+            print_table(headings, rows)
 
 
 def _tensor_row(tensor: dict[str, Any]) -> list[object]:
@@ -104,8 +102,7 @@ def verify(
         print_json({"ok": intact, "copies": results, "record_faults": faults})
     else:
         _show_copies(results, faults)
-    if not intact:
-        raise typer.Exit(1)
+    raise typer.Exit(0 if intact else 1)
 
 
 def _show_copies(results: list[dict[str, Any]], record_faults: list[str]) -> None:

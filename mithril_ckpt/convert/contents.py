@@ -30,10 +30,14 @@ class Contents:
         named = (item for item in self._nodes if tag_of(item.node) in ("instance", "subclass", "codec"))
         return {item.path: (item.node[0], str(item.node[-1])) for item in named}
 
+    @cached_property
     def split(self) -> dict[Path, None]:
         """The tensors whose shards were saved apart, so that what is under their path is one rank's share."""
         several = self._nodes if self._items.saved.world > 1 else []
         return dict.fromkeys(item.path for item in several if tag_of(item.node) == "shard")
+
+    def whole_tensors(self, tensors: Iterable[SavedTensor]) -> list[SavedTensor]:
+        return [t for t in tensors if is_under(t.path, self._prefix) and not is_under_any(t.path, self.split)]
 
     def private(self) -> dict[Path, Path]:
         """The values that are per rank, or that differed between ranks.
@@ -48,7 +52,7 @@ class Contents:
         if tag in WRAPPERS:
             return [self._items.inner(item)]
         members = self._items.members(item).values() if tag in MAPPINGS or tag in SEQUENCES else ()
-        return [one for one in members if one.path[: len(self._prefix)] == self._prefix[: len(one.path)]]
+        return [one for one in members if overlaps(one.path, self._prefix)]
 
     def _is_branch(self, item: Item) -> bool:
         tag = tag_of(item.node)
@@ -93,6 +97,10 @@ def is_under(path: Path, prefix: Path) -> bool:
     return path[: len(prefix)] == prefix
 
 
+def overlaps(path: Path, other: Path) -> bool:
+    return is_under(path, other) or is_under(other, path)
+
+
 def is_under_any(path: Path, prefixes: Container[Path]) -> bool:
     return any(path[:depth] in prefixes for depth in range(1, len(path) + 1))
 
@@ -101,7 +109,3 @@ def warn_of(paths: Iterable[Path], what: str) -> None:
     if names := list(dict.fromkeys(repr(path_name(path)) for path in paths)):
         more = f" and {len(names) - _SHOWN} more" if len(names) > _SHOWN else ""
         warn(f"{', '.join(names[:_SHOWN])}{more} {what}")
-
-
-def whole_tensors(tensors: Iterable[SavedTensor], split: Container[Path]) -> list[SavedTensor]:
-    return [tensor for tensor in tensors if not is_under_any(tensor.path, split)]

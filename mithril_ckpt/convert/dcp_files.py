@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +13,10 @@ from torch.overrides import TorchFunctionMode
 
 from mithril_ckpt.convert.dcp_keys import nested
 from mithril_ckpt.convert.per_rank import NOTE, note_of
-from mithril_ckpt.convert.selection import ExportSelection, in_order
+from mithril_ckpt.convert.selection import ExportSelection, in_order, picklable
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.restore.saved_state import SavedTensor
-from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.tensors import order_of
 
 
@@ -35,29 +33,16 @@ class _LazyPlanner(dcp.DefaultSavePlanner):
         self._unread[id(hollow)] = hollow, tensor
         return hollow
 
-    def resolve_data(self, write_item: WriteItem) -> torch.Tensor | BytesIO:
+    def resolve_data(self, write_item: WriteItem) -> Any:
         value = self.state_dict[write_item.index.fqn]
-        if id(value) in self._unread:
-            return self._selection.strided(self._unread[id(value)][1])
         if torch.is_tensor(value) and (value.layout is not torch.strided or value.is_quantized):
             name = write_item.index.fqn
             raise UnsupportedState(f"DCP cannot hold the sparse or quantized {name!r}. Use --format torch.")
-        data: torch.Tensor | BytesIO = self.transform_object(write_item, self._filled(value))
-        return data
+        # DCP pickles some containers whole, such as tuples, with any tensors in them.
+        return self.transform_object(write_item, picklable(value, self._read))
 
-    def _filled(self, value: Any) -> Any:
-        """DCP pickles some containers whole, such as tuples, with any tensors in them."""
-        if id(value) in self._unread:
-            return self._selection.strided(self._unread[id(value)][1])
-        if has_fields(type(value)):
-            self._filled(vars(value))
-        elif isinstance(value, dict):
-            value.update({key: self._filled(member) for key, member in value.items()})
-        elif type(value) in (list, tuple):
-            return type(value)(map(self._filled, value))
-        elif hasattr(value, "maxlen"):
-            return type(value)(map(self._filled, value), value.maxlen)
-        return value
+    def _read(self, value: Any) -> Any:
+        return self._selection.strided(self._unread[id(value)][1]) if id(value) in self._unread else value
 
 
 class _StrideRecorder(TorchFunctionMode):
@@ -84,10 +69,9 @@ def _in_one_process() -> Iterator[None]:
             yield
         except dcp.CheckpointException as error:
             failure = next(iter(error.failures.values()))[0]
-            hidden = failure.__context__
-            raise (
-                hidden if type(failure) is RuntimeError and isinstance(hidden, OSError) else failure
-            ) from None
+            if type(failure) is RuntimeError and isinstance(failure.__context__, OSError):
+                raise failure.__context__ from None
+            raise failure from None
 
 
 def write_dcp(selection: ExportSelection, folder: Path) -> None:

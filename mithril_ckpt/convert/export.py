@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 
 from mithril_ckpt.convert.atomic_output import publishing
+from mithril_ckpt.convert.contents import is_under_any
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.importing import HARMLESS
 from mithril_ckpt.convert.open_step import Advance, OpenStep, nbytes_of, path_name
@@ -37,7 +38,7 @@ def export(
 ) -> Exported:
     if kind == "safetensors":
         require("safetensors", "an export to safetensors")
-        if key is None and "model" in step.keys():  # noqa: SIM118
+        if key is None and "model" in step.top_keys():
             key = "model"
     selection = ExportSelection(step, () if key is None else step.resolve(key), dtype)
     if not selection.tensors and kind in ("safetensors", "zarr"):
@@ -72,7 +73,7 @@ def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes:
     # As the library's `save_model` does: a tied tensor is stored once, and the metadata names its twins.
     owners = selection.owners()
     twins = [(names[path], owner) for path, owner in owners.items() if owner != path]
-    per_rank = [tensor.path for tensor in selection.tensors if selection.is_private(tensor)]
+    per_rank = [path for path in names if is_under_any(path, selection.private)]
     shards = _shards(selection.distinct(), max_shard_bytes)
     weight_map = {}
     for number, shard in enumerate(shards, 1):
@@ -110,9 +111,8 @@ def _check_safetensors(tensors: list[SavedTensor], names: list[str]) -> None:
         try:
             save({"probe": torch.empty(2, dtype=getattr(torch, dtype))})
         except (SafetensorError, AttributeError, KeyError, TypeError, ValueError, RuntimeError):
-            raise UnsupportedState(
-                f"{show(tensor.path)} is {dtype}, which safetensors lacks. {cure}"
-            ) from None
+            fault = f"{show(tensor.path)} is {dtype}, which safetensors lacks"
+            raise UnsupportedState(f"{fault}. {cure}") from None
 
 
 def _shards(tensors: list[SavedTensor], max_bytes: int | None) -> list[list[SavedTensor]]:

@@ -8,10 +8,10 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path, PosixPath, PurePosixPath
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
@@ -23,18 +23,18 @@ from mithril_ckpt.state.classes import import_torchao, is_torchao
 from mithril_ckpt.state.markers import PerRank
 from mithril_ckpt.state.modules import without_wrappers
 
-_TORCH_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
+# How the path of a folder's main file may end, from the best choice to the last.
+_ENTRIES: list[str | tuple[str, ...]] = [
+    *(".safetensors.index.json", "/model.safetensors", ".safetensors"),
+    *(".bin.index.json", "/pytorch_model.bin", (".bin", ".pt", ".pth", ".ckpt")),
+]
 # What a weights-only load may build besides its own list. None of these acts on what it is given.
 HARMLESS: list[Any] = [
     *(argparse.Namespace, SimpleNamespace, io.BytesIO, PosixPath, PurePosixPath, range, frozenset),
     *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
 ]
 
-
-class _Foreign(NamedTuple):
-    kind: str
-    content: Any
-    private: list[list[str]]
+_Foreign = tuple[str, Any, list[list[str]]]  # The format's name, the content, and the per-rank paths.
 
 
 def read_foreign(
@@ -80,7 +80,7 @@ def _read(source: Path, trust_pickle: bool) -> _Foreign:
             from mithril_ckpt.convert.dcp_files import read_dcp
 
             note = source / NOTE
-            return _Foreign("dcp", read_dcp(source), paths_in(note.read_text() if note.exists() else None))
+            return "dcp", read_dcp(source), paths_in(note.read_text() if note.exists() else None)
         source = _entry_of(source)
     if source.name.endswith(".index.json"):
         return _read_shards(source)
@@ -90,16 +90,8 @@ def _read(source: Path, trust_pickle: bool) -> _Foreign:
 def _entry_of(folder: Path) -> Path:
     """The one file in a folder that stands for its weights."""
     files = sorted(file for file in folder.iterdir() if file.is_file() and not file.name.startswith("."))
-    tests: list[Callable[[str], bool]] = [
-        lambda name: name.endswith(".safetensors.index.json"),
-        lambda name: name == "model.safetensors",
-        lambda name: name.endswith(".safetensors"),
-        lambda name: name.endswith(".bin.index.json"),
-        lambda name: name == "pytorch_model.bin",
-        lambda name: name.endswith(_TORCH_SUFFIXES),
-    ]
-    for test in tests:
-        found = [file for file in files if test(file.name)]
+    for ending in _ENTRIES:
+        found = [file for file in files if f"/{file.name}".endswith(ending)]
         if any(re.search(r"-\d+-of-0*([2-9]|[1-9]\d+)\.\w+$", file.name) for file in found):
             raise InvalidArgument(
                 f"{folder} has shards such as {found[0].name}, but no index that lists them"
@@ -124,7 +116,7 @@ def _read_shards(index: Path) -> _Foreign:
         if key not in shards[name]:
             raise Damaged(f"{index} says that {key!r} is in {name}, but it is not")
     unlisted = {key: tensor for shard in shards.values() for key, tensor in shard.items()}
-    return _Foreign(kind, unlisted | {key: shards[name][key] for key, name in weight_map.items()}, private)
+    return kind, unlisted | {key: shards[name][key] for key, name in weight_map.items()}, private
 
 
 def _read_file(file: Path) -> _Foreign:
@@ -152,7 +144,7 @@ def _read_file(file: Path) -> _Foreign:
             "that could run code. If you trust the file, load it in your own script and pass the parts that "
             "you need to Checkpointer.save."
         ) from None
-    return _Foreign("torch", content, paths_in(getattr(content, NOTE, None)))
+    return "torch", content, paths_in(getattr(content, NOTE, None))
 
 
 def _read_safetensors(file: Path) -> _Foreign:
@@ -165,23 +157,18 @@ def _read_safetensors(file: Path) -> _Foreign:
     # The library's `save_model` and our export name each dropped twin of a tied tensor here.
     twins = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors and name != "format"}
     tensors |= {name: tensor for name, tensor in twins.items() if name not in tensors}
-    return _Foreign("safetensors", tensors, paths_in(metadata.get(NOTE)))
+    return "safetensors", tensors, paths_in(metadata.get(NOTE))
 
 
 def _is_weights(value: Any) -> bool:
     """Whether it has the form of a module's `state_dict`."""
-    return (
-        isinstance(value, Mapping)
-        and bool(value)
-        and all(
-            isinstance(name, str) and (torch.is_tensor(_unmarked(member)) or name.endswith("_extra_state"))
-            for name, member in value.items()
-        )
+    if not isinstance(value, Mapping) or not value:
+        return False
+    members = {name: one.value if isinstance(one, PerRank) else one for name, one in value.items()}
+    return all(
+        isinstance(name, str) and (torch.is_tensor(member) or name.endswith("_extra_state"))
+        for name, member in members.items()
     )
-
-
-def _unmarked(value: Any) -> Any:
-    return value.value if isinstance(value, PerRank) else value
 
 
 def _canonical(value: Any, prefix: str) -> Any:

@@ -1,7 +1,7 @@
 """One step, open for verified reads of any box of any tensor. No torch."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import product
 from math import prod
 from typing import TypeVar
@@ -29,7 +29,7 @@ Advance = Callable[[int, int], None]  # Of a progress bar: takes the bytes just 
 _TRIES_BESIDE_A_WRITER = 10
 
 
-def find(catalog: Catalog, step: int | str | None, epoch: int | None) -> SnapshotId:
+def _find(catalog: Catalog, step: int | str | None, epoch: int | None) -> SnapshotId:
     """The snapshot that a request means. The newest is the newest that this machine can reach all of."""
     step = step if step is None or isinstance(step, str) else count(step, "step", 0)
     for snapshot in catalog.candidates(step, None if epoch is None else count(epoch, "epoch", 1)):
@@ -47,13 +47,13 @@ def with_snapshot(
 ) -> T:
     """Call `use` on the snapshot meant; on a newer one, if a live run replaced the newest under it."""
     catalog = Catalog.survey(sources)
-    snapshot = find(catalog, step, epoch)
+    snapshot = _find(catalog, step, epoch)
     for _ in range(_TRIES_BESIDE_A_WRITER - 1):
         try:
             return use(catalog, snapshot)
         except Damaged:
             catalog = Catalog.survey(sources)
-            failed, snapshot = snapshot, find(catalog, step, epoch)
+            failed, snapshot = snapshot, _find(catalog, step, epoch)
             if snapshot <= failed:
                 raise
     return use(catalog, snapshot)
@@ -92,19 +92,14 @@ class _ArraySink:
         self._table = np.array([[target.ctypes.data, target.nbytes]], np.int64)
 
     def scatter(
-        self,
-        window: memoryview,
-        window_start: int,
-        runs: Runs,
-        block_bytes: int,
-        crcs: NDArray[np.uint32],
+        self, window: memoryview, window_start: int, runs: Runs, block_bytes: int, crcs: NDArray[np.uint32]
     ) -> list[int]:
         runs, crcs = np.ascontiguousarray(runs, np.int64), np.require(crcs, np.uint32, ["C", "A"])
         return _native.scatter(window, window_start, block_bytes, crcs, runs, self._table, 1)
 
 
 class OpenStep:
-    """Thread-safe. Pieces in an agent's memory stay leased, and so cannot be replaced, until `close`."""
+    """Owns the leases that keep its pieces in the agents' memory until `close`. Any thread may read."""
 
     def __init__(self, catalog: Catalog, snapshot: SnapshotId) -> None:
         choice = catalog.choose(snapshot)
@@ -120,39 +115,29 @@ class OpenStep:
             self.close()
             raise
 
-    def read(self, tensor: SavedTensor, offset: Sequence[int], shape: Sequence[int]) -> ByteArray:
+    def read(self, tensor: SavedTensor, at: Shape, shape: Shape, out: ByteArray | None = None) -> ByteArray:
         """The bytes of a box, in C order."""
-        data = np.empty(prod(shape) * ITEM_BYTES[tensor.dtype], np.uint8)
-        self.read_into(data, tensor, offset, shape)
-        return data
+        out = np.empty(prod(shape) * ITEM_BYTES[tensor.dtype], np.uint8) if out is None else out
+        transfer(self.pieces, self.saved.runs_for(tensor.path, at, shape), _ArraySink(out))
+        return out
 
-    def read_into(
-        self, target: ByteArray, tensor: SavedTensor, offset: Sequence[int], shape: Sequence[int]
-    ) -> None:
-        transfer(self.pieces, self.saved.runs_for(tensor.path, offset, shape), _ArraySink(target))
-
-    def keys(self) -> list[Part]:
+    def top_keys(self) -> list[Part]:
         manifests = map(self.saved.manifest, self.saved.representatives)
         return list(dict.fromkeys(key for manifest in manifests for key in manifest.top))
 
     def resolve(self, key: str) -> Path:
         """The path that `model` or `app/model` stands for: a top-level key, or one with tensors below it."""
-        known: dict[Path, None] = {(part,): None for part in self.keys()}
+        known: dict[Path, None] = {(part,): None for part in self.top_keys()}
         known |= {t.path[:depth]: None for t in self.tensors for depth in range(2, len(t.path) + 1)}
         for path in known:
             if path_name(path) == key:
                 return path
-        keys = ", ".join(repr(text_of(part)) for part in self.keys()[:20]) or "no keys"
+        keys = ", ".join(repr(text_of(part)) for part in self.top_keys()[:20]) or "no keys"
         raise StepNotFound(f"{self.snapshot} has no key {key!r}; at the top it has {keys}")
 
     def close(self) -> None:
         self.pieces.close()
 
 
-@contextmanager
-def open_step(sources: Sources, step: int | str | None, epoch: int | None) -> Iterator[OpenStep]:
-    opened = with_snapshot(sources, step, epoch, OpenStep)
-    try:
-        yield opened
-    finally:
-        opened.close()
+def open_step(sources: Sources, step: int | str | None, epoch: int | None) -> "closing[OpenStep]":
+    return closing(with_snapshot(sources, step, epoch, OpenStep))

@@ -2,15 +2,16 @@
 
 import argparse
 from collections import Counter, OrderedDict, deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing
+from functools import partial
 from math import prod
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, warn_of, whole_tensors
+from mithril_ckpt.convert.contents import Contents, is_under, is_under_any, overlaps, warn_of
 from mithril_ckpt.convert.open_step import ByteArray, OpenStep, nbytes_of, slab_shape, slabs
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, UnsupportedFormat, warn
 from mithril_ckpt.format.boxes import Shape
@@ -28,22 +29,23 @@ from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.classes import Classes, has_fields, is_torchao, name_of
 from mithril_ckpt.state.tensors import TORCH_DTYPES
 
+StandIn = Callable[[SavedTensor], Any]
 _CASTABLE = frozenset({"float16", "bfloat16", "float32", "float64"})
 _SLAB_BYTES = 64 << 20
 _NAMESPACES = {name_of(kind): kind for kind in (argparse.Namespace, SimpleNamespace)}
 
 
 class ExportSelection:
-    """`tensors` have the dtypes that they are exported in. `progress` is told of each read's bytes."""
+    """`tensors` have the dtypes that they are exported in. It notes what its reads lose, for `warn`."""
 
     def __init__(self, step: OpenStep, prefix: Path, dtype: str | None) -> None:
-        self.step, self._prefix = step, prefix
-        self.progress: Callable[[int], None] = lambda nbytes: None
+        self.step, self.prefix = step, prefix
+        self.progress: Callable[[int], None] = lambda nbytes: None  # Told of each read's bytes.
         self._stored = {tensor.path: tensor for tensor in step.tensors}
         self._overflowed: dict[Path, None] = {}
         self._contents = Contents(step.saved, prefix)
-        self._private = self._contents.private()
-        self._split, self._classes = self._contents.split(), self._contents.classes()
+        self.private = self._contents.private()
+        self._split, self._classes = self._contents.split, self._contents.classes()
         if is_under_any(prefix[:-1], self._split):
             raise InvalidArgument(f"{show(prefix)} is a part of one rank's shard. Export the key above it.")
         # A tensor subclass's scales must keep the dtype that its code expects.
@@ -54,20 +56,16 @@ class ExportSelection:
             tensor._replace(dtype=dtype)
             if dtype and _is_castable(tensor) and not is_under_any(tensor.path, self._subclasses)
             else tensor
-            for tensor in whole_tensors(step.tensors, self._split)
-            if is_under(tensor.path, prefix)
+            for tensor in self._contents.whole_tensors(step.tensors)
         ]
 
     def relative(self, tensor: SavedTensor) -> Path:
-        return tensor.path[len(self._prefix) :] or tensor.path[-1:]
+        return tensor.path[len(self.prefix) :] or tensor.path[-1:]
 
     def private_keys(self) -> list[list[Any]]:
         """The keys that lead to each value of `tree` that is one rank's own."""
-        paths = (path[len(self._prefix) :] for path in self._private.values())
+        paths = (path[len(self.prefix) :] for path in self.private.values())
         return [[key_for(part, ()) for part in path] for path in paths]
-
-    def is_private(self, tensor: SavedTensor) -> bool:
-        return is_under_any(tensor.path, self._private)
 
     def owners(self) -> dict[Path, Path]:
         """For each tensor, the first one in the selection that is tied to it: usually itself."""
@@ -101,39 +99,37 @@ class ExportSelection:
         """Whole, and in the order in memory that it was saved from."""
         return in_order(self.whole(tensor), self.step.saved.order_of(tensor.path))
 
-    def tree(self, stand_in: Callable[[SavedTensor], Any], *, keep_torchao: bool = False) -> Any:
+    def tree(self, stand_in: StandIn, *, keep_torchao: bool = False) -> Any:
         """The selection as `mc.load` gives it, but with `stand_in(tensor)` in the place of each tensor."""
         saved = self.step.saved
         items = Items(SavedState(saved.receipts, saved.manifest, self._read), None)
-        values = _StandInPlanner(items, {t.path: t for t in self.tensors}, self._prefix, stand_in)
+        values = _StandInPlanner(items, self, stand_in)
         values.classes = _PortableClasses(keep_torchao)
         planned = {
             values.key_for(part, (), None): values.plan(None, item, Mode())
-            for part in self._prefix[:1] or items.all_keys()
+            for part in self.prefix[:1] or items.all_keys()
             if (item := items.top(part))
         }
         plan = RestorePlan(values, lambda: {key: resolve(value) for key, value in planned.items()})
         self._read(plan.targets, plan.reads)
         tree = plan.finish()
         codecs = [path for path, (tag, _) in self._classes.items() if tag == "codec"]
-        self._classless = [path for path in (*values.classless, *codecs) if is_under(path, self._prefix)]
+        self._classless = [path for path in (*values.classless, *codecs) if is_under(path, self.prefix)]
         self._unjoined = values.unjoined
-        for part in self._prefix:
+        for part in self.prefix:
             tree = tree[key_for(part, ())]
-        return _picklable(tree)
+        return picklable(tree)
 
     def warn(self, kind: str) -> None:
         """Say where the output is not simply what was saved."""
         if self.step.saved.world > 1:
             what = "differed between ranks or are per rank, and only the lowest rank's is exported"
-            warn_of(self._private, what)
+            warn_of(self.private, what)
         if kind in ("safetensors", "zarr"):
-            left = [leaf.path for leaf in self._contents.leaves()]
-            left = [path for path in left if not is_under_any(path, self._subclasses | self._split)]
-            warn_of(left, "are left out, since this format holds only tensors. --format torch keeps them.")
-            warn_of(
-                self._split, "are left out, since their shards were saved apart. --format torch keeps them."
-            )
+            cure, told_apart = "--format torch keeps them.", self._subclasses | self._split
+            left = [leaf.path for leaf in self._contents.leaves() if not is_under_any(leaf.path, told_apart)]
+            warn_of(left, f"are left out, since this format holds only tensors. {cure}")
+            warn_of(self._split, f"are left out, since their shards were saved apart. {cure}")
             parts = (path for path in self._subclasses if not is_under_any(path, self._split))
             warn_of(parts, "are tensor subclasses, and only their inner tensors are exported, uncast")
         if kind == "dcp":
@@ -160,7 +156,7 @@ class ExportSelection:
     def _fill(self, data: torch.Tensor, tensor: SavedTensor, offset: Shape, shape: Shape) -> None:
         stored = self._stored[tensor.path]
         if stored.dtype == tensor.dtype:
-            self.step.read_into(data.numpy(), stored, offset, shape)
+            self.step.read(stored, offset, shape, out=data.numpy())
         else:
             source = torch.from_numpy(self.step.read(stored, offset, shape)).view(TORCH_DTYPES[stored.dtype])
             cast = data.view(TORCH_DTYPES[tensor.dtype]).copy_(source)
@@ -186,21 +182,16 @@ class _PortableClasses(Classes):
 class _StandInPlanner(ValuePlanner):
     """Plans `mc.load`, but leaves the tensors unread."""
 
-    def __init__(
-        self,
-        items: Items,
-        tensors: Mapping[Path, SavedTensor],
-        prefix: Path,
-        stand_in: Callable[[SavedTensor], Any],
-    ) -> None:
+    def __init__(self, items: Items, selection: ExportSelection, stand_in: StandIn) -> None:
         super().__init__(items, None)
-        self._tensors, self._prefix, self._replace = tensors, prefix, stand_in
+        self._tensors = {tensor.path: tensor for tensor in selection.tensors}
+        self._prefix, self._replace = selection.prefix, stand_in
         self._builds = False  # Inside a value that is built from its tensors' bytes, such as a sparse one.
 
     def plan(self, live: Any, item: Item, mode: Mode) -> Any:
         if self._builds:
             return super().plan(live, item, mode)
-        if item.path[: len(self._prefix)] != self._prefix[: len(item.path)]:
+        if not overlaps(item.path, self._prefix):
             return None
         if len(item.path) < len(self._prefix) and tag_of(item.node) in WRAPPERS:
             return self.plan(live, self.items.inner(item), mode)
@@ -240,16 +231,17 @@ def _allocate(nbytes: int, tensor: SavedTensor) -> torch.Tensor:
         ) from None
 
 
-def _picklable(value: Any) -> Any:
+def picklable(value: Any, replace: Callable[[Any], Any] = lambda leaf: leaf) -> Any:
     """Without the containers that pickle or a weights-only load refuses: named tuples and defaultdicts."""
+    rebuilt = partial(picklable, replace=replace)
     if isinstance(value, dict):
         for key, member in value.items():
-            value[key] = _picklable(member)
+            value[key] = rebuilt(member)
         return value if type(value) in (dict, OrderedDict, Counter) else dict(value)
     if has_fields(type(value)):
-        _picklable(vars(value))
+        rebuilt(vars(value))
     if isinstance(value, deque):
-        return deque(map(_picklable, value), value.maxlen)
+        return deque(map(rebuilt, value), value.maxlen)
     if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
-        return (list if isinstance(value, list) else tuple)(map(_picklable, value))
-    return value
+        return (list if isinstance(value, list) else tuple)(map(rebuilt, value))
+    return replace(value)

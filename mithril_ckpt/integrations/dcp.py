@@ -40,35 +40,52 @@ from mithril_ckpt.wire.messages import TIERS
 __all__ = ["MithrilReader", "MithrilWriter"]
 
 _T = TypeVar("_T")
-_SAVE_HOOKS = ("create_local_plan", "resolve_data", "lookup_object", "transform_object")
-_LOAD_HOOKS = (
-    "create_local_plan",
-    "load_bytes",
-    "resolve_tensor",
-    "commit_tensor",
-    "lookup_tensor",
-    "transform_tensor",
-)
+_SAVE_HOOKS = "create_local_plan resolve_data lookup_object transform_object"
+_LOAD_HOOKS = "create_local_plan load_bytes resolve_tensor commit_tensor lookup_tensor transform_tensor"
 _TORCH = Framework(
     "torch",
     TESTED_TORCH,
     uses={
-        "torch.distributed.checkpoint:DefaultSavePlanner": " ".join(
-            (*_SAVE_HOOKS, "set_up_planner", ".flatten_state_dict", ".mappings", ".state_dict")
-        ),
-        "torch.distributed.checkpoint:DefaultLoadPlanner": " ".join(
-            (*_LOAD_HOOKS, ".allow_partial_load", ".original_state_dict")
-        ),
+        "torch.distributed.checkpoint:DefaultSavePlanner": f"""{_SAVE_HOOKS} set_up_planner
+            .flatten_state_dict .mappings .state_dict""",
+        "torch.distributed.checkpoint:DefaultLoadPlanner": f"""{_LOAD_HOOKS} .allow_partial_load
+            .original_state_dict""",
         "torch.distributed.checkpoint.default_planner": "_EmptyStateDictLoadPlanner",
         "torch.distributed.checkpoint.staging:AsyncStager": "_synchronize_after_execute",
     },
 )
 
-# Only for reading: steps from before a BytesIO had a node of its own.
+# Only for reading: some stored steps hold a BytesIO under this codec.
 codecs.by_name["io.BytesIO"] = codecs.Codec("io.BytesIO", io.BytesIO.getvalue, io.BytesIO)
 
 
-class MithrilWriter(StorageWriter, AsyncStager):
+class _Adapter:
+    """The hooks that a writer and a reader have in common. The caller owns the Checkpointer."""
+
+    def __init__(self, checkpointer: Checkpointer) -> None:
+        if not isinstance(checkpointer, Checkpointer):
+            raise InvalidArgument(
+                f"{type(self).__name__} takes a Checkpointer, not {checkpointer!r}. Open one for the whole "
+                "run with mc.Checkpointer(root)."
+            )
+        self._checkpointer = checkpointer
+
+    def prepare_global_plan(self, plans: list[_T]) -> list[_T]:
+        return plans
+
+    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
+        if checkpoint_id is not None:
+            raise InvalidArgument(
+                f"checkpoint_id={checkpoint_id!r} would be ignored: the Checkpointer names the run, and the "
+                "adapter's step names the checkpoint. Leave it out."
+            )
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
+        return False
+
+
+class MithrilWriter(_Adapter, StorageWriter, AsyncStager):
     """Saves one step. Under `dcp.async_save` it is also the stager, so the state is copied once.
 
     `dcp.save` returns, or the future of `dcp.async_save` completes, once the step is complete in `tier`.
@@ -83,7 +100,7 @@ class MithrilWriter(StorageWriter, AsyncStager):
         _TORCH.check(MithrilWriter)
         if tier not in TIERS:
             raise InvalidArgument(f"tier must be one of {', '.join(map(repr, TIERS))}, not {tier!r}")
-        self._checkpointer = _checked(checkpointer, self)
+        super().__init__(checkpointer)
         self._step, self._tier = count(step, "step", 0), tier
         self._staged: SaveHandle | None = None
 
@@ -94,7 +111,7 @@ class MithrilWriter(StorageWriter, AsyncStager):
     def write_data(self, plan: SavePlan, planner: SavePlanner) -> Future[list[WriteResult]]:
         handle, self._staged = self._staged, None
         if handle:
-            _default_planner(planner, DefaultSavePlanner, ("set_up_planner", *_SAVE_HOOKS))
+            _default_planner(planner, DefaultSavePlanner, f"set_up_planner {_SAVE_HOOKS}")
         else:
             handle = self._save(_state_of(_default_planner(planner, DefaultSavePlanner, _SAVE_HOOKS)))
         handle.wait(self._tier)
@@ -109,21 +126,11 @@ class MithrilWriter(StorageWriter, AsyncStager):
     def prepare_local_plan(self, plan: SavePlan) -> SavePlan:
         return SavePlan([], planner_data={})
 
-    def prepare_global_plan(self, plans: list[SavePlan]) -> list[SavePlan]:
-        return plans
-
-    def set_up_storage_writer(self, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
+    def set_up_storage_writer(self, *args: Any, **kwargs: Any) -> None:
         """The Checkpointer knows its ranks."""
 
     def finish(self, metadata: Metadata, results: list[list[WriteResult]]) -> None:
         """The agents commit."""
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        _refuse_id(checkpoint_id)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
 
     def __reduce__(self) -> NoReturn:
         raise InvalidArgument(
@@ -132,7 +139,7 @@ class MithrilWriter(StorageWriter, AsyncStager):
         )
 
 
-class MithrilReader(StorageReader):
+class MithrilReader(_Adapter, StorageReader):
     """Fills what `dcp.load` is given from the newest whole step, or from `step` (a number or a pin's name).
 
     Afterwards `restored` says which step that was. As with any reader, it is an error if there is none.
@@ -145,7 +152,8 @@ class MithrilReader(StorageReader):
         self, checkpointer: Checkpointer, step: int | str | None = None, *, epoch: int | None = None
     ) -> None:
         _TORCH.check(MithrilReader)
-        self._checkpointer, self._step, self._epoch = _checked(checkpointer, self), step, epoch
+        super().__init__(checkpointer)
+        self._step, self._epoch = step, epoch
         self._given: dict[Any, Any] | None = None
         self.restored: Restored | None = None
 
@@ -174,20 +182,8 @@ class MithrilReader(StorageReader):
     def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
         return LoadPlan([])
 
-    def prepare_global_plan(self, plans: list[LoadPlan]) -> list[LoadPlan]:
-        return plans
-
-    def set_up_storage_reader(
-        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
-    ) -> None:
+    def set_up_storage_reader(self, *args: Any, **kwargs: Any) -> None:
         """The Checkpointer knows its ranks."""
-
-    def reset(self, checkpoint_id: str | os.PathLike[str] | None = None) -> None:
-        _refuse_id(checkpoint_id)
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: str | os.PathLike[str]) -> bool:
-        return False
 
 
 class _AnyKey(dict[str, Any]):
@@ -206,32 +202,15 @@ def _state_of(planner: DefaultSavePlanner) -> dict[str, Any]:
     return as_given(nested(planner.state_dict, planner.mappings))
 
 
-def _default_planner(planner: object, kind: type[_T], hooks: tuple[str, ...]) -> _T:
+def _default_planner(planner: object, kind: type[_T], hooks: str) -> _T:
     """Hooks that would never take effect are refused, so that nothing is silently saved in another form."""
-    own = [name for name in hooks if getattr(type(planner), name, None) is not getattr(kind, name)]
+    own = [name for name in hooks.split() if getattr(type(planner), name, None) is not getattr(kind, name)]
     if own or not isinstance(planner, kind):
         raise InvalidArgument(
             f"{type(planner).__name__} has its own {', '.join(own) or 'plans'}, which this adapter would "
             f"bypass. Use {kind.__name__}, and transform the state before or after the call."
         )
     return planner
-
-
-def _checked(checkpointer: object, adapter: object) -> Checkpointer:
-    if not isinstance(checkpointer, Checkpointer):
-        raise InvalidArgument(
-            f"{type(adapter).__name__} takes a Checkpointer, not {checkpointer!r}. Open one for the whole "
-            "run with mc.Checkpointer(root)."
-        )
-    return checkpointer
-
-
-def _refuse_id(checkpoint_id: object) -> None:
-    if checkpoint_id is not None:
-        raise InvalidArgument(
-            f"checkpoint_id={checkpoint_id!r} would be ignored: the Checkpointer names the run, and the "
-            "adapter's step names the checkpoint. Leave it out."
-        )
 
 
 def _completed(value: _T) -> Future[_T]:

@@ -80,10 +80,12 @@ def has(owner: Any, name: str) -> bool:
 
 def _unmatched_overrides(adapters: tuple[type, ...]) -> Iterator[str]:
     for adapter in adapters:
-        for name, member in vars(adapter).items():
+        ours = [kind for kind in adapter.__mro__ if kind.__module__ == adapter.__module__]
+        theirs = [kind for kind in adapter.__bases__ if kind not in ours]
+        for name, member in (item for kind in ours for item in vars(kind).items()):
             is_override = hasattr(member, "__get__") and not name.startswith("__")
-            if is_override and not hasattr(member, "is_own") and not hasattr(super(adapter, adapter), name):
-                yield f"{adapter.__bases__[0].__name__}.{name}"
+            if is_override and not hasattr(member, "is_own") and not hasattr(super(ours[-1], adapter), name):
+                yield f"{theirs[0].__name__}.{name}"
 
 
 @cache

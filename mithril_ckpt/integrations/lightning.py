@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, early_stopping
@@ -17,9 +18,8 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStr
 
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, warn
-from mithril_ckpt.integrations.framework_checks import own
+from mithril_ckpt.integrations.framework_checks import Framework, own
 from mithril_ckpt.integrations.lightning_checkpoint import FitState
-from mithril_ckpt.integrations.lightning_hooks import LIGHTNING, replaced
 from mithril_ckpt.integrations.lightning_position import DataPosition
 from mithril_ckpt.integrations.lightning_stopping import FitStopper
 from mithril_ckpt.integrations.loader_workers import LOADERS
@@ -28,6 +28,52 @@ from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.state.markers import PerRank
 
 __all__ = ["MithrilCheckpoint"]
+
+_LIGHTNING = Framework(
+    "lightning",
+    tested=("2.6", "2.6"),
+    uses={
+        "lightning.fabric.utilities.distributed": "DistributedSamplerWrapper",
+        "lightning.fabric.utilities.distributed:_DatasetSamplerWrapper": "._sampler reset",
+        "lightning.pytorch:LightningModule": """CHECKPOINT_HYPER_PARAMS_KEY CHECKPOINT_HYPER_PARAMS_NAME
+            CHECKPOINT_HYPER_PARAMS_TYPE hparams on_load_checkpoint strict_loading""",
+        "lightning.pytorch:Trainer": """._accelerator_connector ._checkpoint_connector ._logger_connector
+            _run_stage ._signal_connector current_epoch early_stopping_callbacks .fit_loop global_step
+            lightning_module model optimizers save_checkpoint .should_stop strategy training validating
+            world_size""",
+        "lightning.pytorch.callbacks:EarlyStopping": ".stopping_reason",
+        "lightning.pytorch.callbacks:LearningRateFinder": "._early_exit",
+        "lightning.pytorch.callbacks.early_stopping:EarlyStoppingReason": "NOT_STOPPED",
+        "lightning.pytorch.loops:_EvaluationLoop": "._combined_loader on_iteration_done setup_data",
+        "lightning.pytorch.loops:_FitLoop": """._combined_loader ._data_fetcher _load_combined_loader_states
+            .epoch_loop on_iteration_done on_save_checkpoint""",
+        "lightning.pytorch.loops:_TrainingEpochLoop": """_num_ready_batches_reached _should_accumulate advance
+            .batch_progress on_iteration_done on_run_start reset run .val_loop""",
+        "lightning.pytorch.loops.fetchers": "_DataFetcher",
+        "lightning.pytorch.loops.fetchers:_DataLoaderIterDataFetcher": ".iterator_wrapper",
+        "lightning.pytorch.loops.fetchers:_PrefetchDataFetcher": ".batches .done .fetched",
+        "lightning.pytorch.loops.progress:_BatchProgress": ".current",
+        "lightning.pytorch.loops.progress:_ProcessedTracker": "ready",
+        "lightning.pytorch.plugins.environments:SLURMEnvironment": ".auto_requeue .requeue_signal",
+        "lightning.pytorch.strategies:Strategy": """barrier launcher lightning_module_state_dict
+            load_model_state_dict optimizer_state reduce_boolean_decision restore_checkpoint_after_setup""",
+        "lightning.pytorch.strategies.launchers": "_MultiProcessingLauncher",
+        "lightning.pytorch.strategies.launchers:_SubprocessScriptLauncher": ".procs",
+        "lightning.pytorch.trainer.connectors.accelerator_connector:_AcceleratorConnector": """
+            .cluster_environment""",
+        "lightning.pytorch.trainer.call": "_call_lightning_module_hook",
+        "lightning.pytorch.trainer.connectors.checkpoint_connector:_CheckpointConnector": """
+            ._loaded_checkpoint dump_checkpoint restore_callbacks restore_datamodule
+            _restore_modules_and_callbacks restore_training_state""",
+        "lightning.pytorch.trainer.connectors.logger_connector:_LoggerConnector": "._callback_metrics",
+        "lightning.pytorch.trainer.connectors.signal_connector": "_HandlersCompose",
+        "lightning.pytorch.trainer.connectors.signal_connector:_SignalConnector": """
+            _slurm_sigusr_handler_fn .received_sigterm register_signal_handlers""",
+        "lightning.pytorch.utilities.exceptions": "SIGTERMException",
+        "lightning.pytorch.utilities.model_helpers": "is_overridden",
+        "lightning.pytorch.utilities:CombinedLoader": "flattened",
+    },
+)
 
 
 class MithrilCheckpoint(Checkpoint):
@@ -55,7 +101,7 @@ class MithrilCheckpoint(Checkpoint):
         resume_from: int | str | None = None,
         **options: Any,
     ) -> None:
-        LIGHTNING.check(MithrilCheckpoint)
+        _LIGHTNING.check(MithrilCheckpoint)
         LOADERS.check()
         self._open = partial(Checkpointer, root, **options)
         self._every, self._resume_from = count(every_n_train_steps, "every_n_train_steps", 1), resume_from
@@ -70,14 +116,16 @@ class MithrilCheckpoint(Checkpoint):
             )
         if stage == "fit" and not trainer.fast_dev_run:
             self._fit = _Fit(trainer, self, self._open(), self._every)
-            run_stage = partial(self._run_in_rank, trainer, trainer._run_stage)
-            self._fit.stack.enter_context(replaced(trainer, "_run_stage", run_stage))
+            self._fit.wrap(trainer, "_run_stage", partial(self._run_in_rank, trainer))
             if not any(getattr(each, "_early_exit", False) for each in trainer.callbacks):  # The Tuner's fit.
                 self._fit.take_over_first_stage(self._resume_from)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        def note(restored: Restored | None) -> None:
+            self.restored, self._resume_from = restored, None  # A second fit goes on from the first.
+
         if self._fit:
-            self._fit.take_over_second_stage(self._note)
+            self._fit.take_over_second_stage(note)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._fit:
@@ -90,10 +138,6 @@ class MithrilCheckpoint(Checkpoint):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         self._leave(exception)
-
-    @own
-    def _note(self, restored: Restored | None) -> None:
-        self.restored, self._resume_from = restored, None  # A second fit goes on from the first.
 
     @own
     def _run_in_rank(self, trainer: Trainer, function: Callable[[], Any]) -> Any:
@@ -109,19 +153,19 @@ class MithrilCheckpoint(Checkpoint):
     def _leave(self, error: BaseException | None) -> None:
         fit, self._fit = self._fit, None
         if fit:
-            fit.stack.__exit__(None if error is None else type(error), error, None)
+            fit.__exit__(None if error is None else type(error), error, None)
 
 
-class _Fit:
-    """One call of `trainer.fit`, in one of its processes."""
+class _Fit(ExitStack):
+    """One process's call of `trainer.fit`, on its thread. Owns the Checkpointer and the patches."""
 
     def __init__(
         self, trainer: Trainer, callback: Checkpoint, checkpointer: Checkpointer, every: int
     ) -> None:
+        super().__init__()
         self._trainer, self._every, self._position = trainer, every, DataPosition(trainer)
-        self.stack = ExitStack()
-        self._checkpointer = self.stack.enter_context(checkpointer)
-        self._stopper = self.stack.enter_context(FitStopper(checkpointer, trainer))
+        self._checkpointer = self.enter_context(checkpointer)
+        self._stopper = self.enter_context(FitStopper(checkpointer, trainer))
         self._state = FitState(trainer, callback, checkpointer)
         self._saved_step = 0
         self._stop_is_held = False
@@ -142,40 +186,34 @@ class _Fit:
             (epoch_loop, "advance", self._advance),
             (epoch_loop, "run", self._run_epoch),
         ):
-            self.stack.enter_context(
-                replaced(loop, name, partial(unless_tuning, wrapper, getattr(loop, name)))
-            )
+            self.wrap(loop, name, partial(unless_tuning, wrapper))
+
+    def wrap(self, owner: object, name: str, wrapper: Callable[..., Any]) -> None:
+        """Until the fit ends, calls of that method go to `wrapper`, with the original as first argument."""
+        self.enter_context(patch.object(owner, name, partial(wrapper, getattr(owner, name))))
 
     def save(self, *, mid_epoch: bool) -> None:
         trainer = self._trainer
         if trainer.global_step == self._saved_step:
             return
-        data = {
-            "position": self._position.describe(),
-            "metrics": dict(trainer._logger_connector._callback_metrics),
-        }
-        state = {
-            **self._state.live(),
-            "lightning": self._state.describe() | {"mid_epoch": mid_epoch, "world": trainer.world_size},
-            "data": PerRank(data),
-        }
+        metrics = dict(trainer._logger_connector._callback_metrics)
+        data = PerRank({"position": self._position.describe(), "metrics": metrics})
+        state = {**self._state.live(), "lightning": self._state.describe(mid_epoch), "data": data}
         self._checkpointer.save(trainer.global_step, state)
         self._saved_step = trainer.global_step
 
     def take_over_first_stage(self, step: int | str | None) -> None:
         """Lightning's own reads `ckpt_path`, which counts only while the run is new."""
-        connector = self._trainer._checkpoint_connector
-        original = connector._restore_modules_and_callbacks
 
-        def load(*args: Any) -> None:
+        def load(original: Callable[..., None], *args: Any) -> None:
             if not self._state.load_modules(step):
                 original(*args)
 
-        self.stack.enter_context(replaced(connector, "_restore_modules_and_callbacks", load))
+        self.wrap(self._trainer._checkpoint_connector, "_restore_modules_and_callbacks", load)
 
     def take_over_second_stage(self, note: Callable[[Restored | None], None]) -> None:
         """For one call, since the finders of batch sizes and learning rates make such calls too."""
-        connector, once = self._trainer._checkpoint_connector, self.stack.enter_context(ExitStack())
+        connector, once = self._trainer._checkpoint_connector, self.enter_context(ExitStack())
 
         def load() -> None:
             once.close()
@@ -185,7 +223,7 @@ class _Fit:
                 connector.restore_training_state()
             note(found[0] if found else None)
 
-        once.enter_context(replaced(connector, "restore_training_state", load))
+        once.enter_context(patch.object(connector, "restore_training_state", load))
 
     def _resume(self, restored: Restored, state: dict[str, Any]) -> None:
         trainer, saved, self._saved_step = self._trainer, state["lightning"], restored.step

@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -21,7 +22,6 @@ from torch.nn.utils import prune
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import StateMismatch, StepNotFound, warn
-from mithril_ckpt.integrations.lightning_hooks import replaced
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.state.markers import PerRank
@@ -33,13 +33,13 @@ _SCALARS = (type(None), bool, int, float, str)
 
 
 class FitState:
-    """Describes one fit for its saves, and takes it through both stages of its resume."""
+    """Describes one fit for its saves, and owns what its resume carries from one stage to the next."""
 
     def __init__(self, trainer: Trainer, callback: Callback, checkpointer: Checkpointer) -> None:
         self._trainer, self._callback, self._checkpointer = trainer, callback, checkpointer
         self._step: int | str | None = None
         self._first: Restored | None = None  # What the first stage read.
-        self._hooks_see_tensors = False  # Whether hooks have had its tensors, so that no other step will do.
+        self._hooks_see_tensors = False  # If they have seen that step's, no other step will do.
         self._checkpoint: dict[str, Any] = {}  # As the load hooks left it.
         self._pruned: list[list[str]] = []
         self._edited: set[str] = set()  # Of "model" and "optim", those that a load hook rewrote.
@@ -51,16 +51,16 @@ class FitState:
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
         return {"model": self._trainer.model, "optim": list(self._trainer.optimizers)}
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self, mid_epoch: bool) -> dict[str, Any]:
         """Lightning's checkpoint, after everyone's hooks, less what is saved from the live objects."""
         trainer, module = self._trainer, self._trainer.lightning_module
         weights = module.state_dict()
         before = [(key, id(value)) for key, value in weights.items()]
         # A sharded strategy would gather these, or copy them to the host.
         with (
-            replaced(trainer.strategy, "lightning_module_state_dict", lambda: weights),
-            replaced(trainer.strategy, "optimizer_state", lambda optimizer: optimizer.state_dict()),
-            replaced(trainer.fit_loop, "on_save_checkpoint", dict),  # The loaders' states.
+            patch.object(trainer.strategy, "lightning_module_state_dict", lambda: weights),
+            patch.object(trainer.strategy, "optimizer_state", lambda optimizer: optimizer.state_dict()),
+            patch.object(trainer.fit_loop, "on_save_checkpoint", dict),  # The loaders' states.
         ):
             checkpoint = trainer._checkpoint_connector.dump_checkpoint(weights_only=False)
         checkpoint["optimizer_states"] = []
@@ -70,9 +70,8 @@ class FitState:
             checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_TYPE, None)
             given = checkpoint.pop(owner.CHECKPOINT_HYPER_PARAMS_KEY, None)
             if type(given) is dict:
-                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = {
-                    key: value for key, value in given.items() if _is_plain([key, value])
-                }
+                plain = {key: value for key, value in given.items() if _is_plain([key, value])}
+                checkpoint[owner.CHECKPOINT_HYPER_PARAMS_KEY] = plain
         # A hook may move the weights: WeightAveraging puts its average in their place.
         untouched = before == [(key, id(value)) for key, value in weights.items()]
         places = [key for key, value in checkpoint.items() if value is weights and untouched]
@@ -81,6 +80,8 @@ class FitState:
             "weights_at": places,
             "pruned": [list(pair) for pair in _pruned(module)],
             "switched": self._changed_flags(),
+            "mid_epoch": mid_epoch,
+            "world": trainer.world_size,
         }
 
     def _changed_flags(self) -> dict[str, bool]:
@@ -141,11 +142,8 @@ class FitState:
     def _has_hooks(self) -> bool:
         """Whether anything could look at the weights or the optimizers' state before the second stage."""
         module = self._trainer.lightning_module
-        others = [
-            each
-            for each in self._trainer.callbacks
-            if each is not self._callback and type(each) not in (ModelSummary, Timer)
-        ]
+        others = [each for each in self._trainer.callbacks if each is not self._callback]
+        others = [each for each in others if type(each) not in (ModelSummary, Timer)]
         return (
             any(is_overridden(hook, each, Callback) for each in others for hook in _HOOKS)
             or any(is_overridden(hook, module, LightningModule) for hook in _HOOKS)
@@ -226,22 +224,17 @@ class FitState:
         self, state: dict[str, Any], step: int | str | None, epoch: int | None = None
     ) -> Restored | None:
         trainer = self._trainer
-        wrapped = _StateWithOwners(
-            state, [trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.callbacks]
-        )
+        owners = [trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.callbacks]
+        wrapped = _StateWithOwners(state, owners)
         restored = self._checkpointer.restore(wrapped, step, epoch=epoch)
         state.update(wrapped)
         return restored
 
     def _call(self, *stages: Callable[[], None]) -> None:
         """Methods of Lightning's connector, which take the checkpoint from a field."""
-        connector = self._trainer._checkpoint_connector
-        connector._loaded_checkpoint = self._checkpoint
-        try:
+        with patch.object(self._trainer._checkpoint_connector, "_loaded_checkpoint", self._checkpoint):
             for stage in stages:
                 stage()
-        finally:
-            connector._loaded_checkpoint = {}
 
 
 class _StateWithOwners(dict[str, Any]):

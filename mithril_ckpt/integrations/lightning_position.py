@@ -6,13 +6,13 @@ and keeps only rank 0's loader state. This replaces that part of it.
 
 from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from lightning.fabric.utilities import distributed
 from lightning.pytorch import Trainer
 from lightning.pytorch.loops import fetchers
 
-from mithril_ckpt.integrations.lightning_hooks import replaced
 from mithril_ckpt.integrations.loader_workers import has_started, start_persistent
 from mithril_ckpt.state.markers import RNG
 from mithril_ckpt.state.walk import is_stateful
@@ -51,8 +51,9 @@ class DataPosition:
             fetcher.fetched = done + len(saved["ahead"])
         else:
             self._begin_again(fetcher)
+            # When `training_step` takes `dataloader_iter`, the fetcher hands out an iterator, not batches.
             for _ in range(done):
-                next(_source(fetcher), None)
+                next(getattr(fetcher, "iterator_wrapper", fetcher), None)
         self._set_generators(saved["now"])
 
     def seek_end(self, saved: dict[str, Any], fetcher: Any) -> None:
@@ -86,7 +87,7 @@ class DataPosition:
     def _load(self, saved: dict[str, Any], fetcher: Any) -> None:
         with ExitStack() as stack:
             for order in self._orders():
-                stack.enter_context(replaced(order, "reset", lambda: None))
+                stack.enter_context(patch.object(order, "reset", lambda: None))
             for loader, state in zip(self._loaders(), saved["loaders"], strict=True):
                 loader.load_state_dict(state)
             fetchers._DataFetcher.__iter__(fetcher)  # Without fetching ahead.
@@ -100,11 +101,8 @@ class DataPosition:
         return [one.dataset for one in self._samplers() if isinstance(one, wrapper)]
 
     def _samplers(self) -> list[Any]:
-        owners = (getattr(loader, "batch_sampler", None) for loader in self._loaders())
-        return [
-            getattr(loader if owner is None else owner, "sampler", None)
-            for loader, owner in zip(self._loaders(), owners, strict=True)
-        ]
+        owners = ((getattr(loader, "batch_sampler", None), loader) for loader in self._loaders())
+        return [getattr(loader if batch is None else batch, "sampler", None) for batch, loader in owners]
 
     def _loaders(self) -> list[Any]:
         return list(self._loop._combined_loader.flattened)
@@ -122,8 +120,3 @@ class DataPosition:
         RNG().load_state_dict(states["global"])
         for generator, state in zip(self._generators(), states["loaders"], strict=False):
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
-def _source(fetcher: Any) -> Any:
-    """When `training_step` takes `dataloader_iter`, the fetcher hands out an iterator instead of batches."""
-    return getattr(fetcher, "iterator_wrapper", fetcher)

@@ -7,6 +7,7 @@ accumulation or a validation. Its handler for Slurm saves from wherever the sign
 import signal
 from functools import partial
 from typing import NoReturn
+from unittest.mock import patch
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.plugins.environments import SLURMEnvironment
@@ -15,7 +16,6 @@ from lightning.pytorch.trainer.connectors import signal_connector
 from lightning.pytorch.utilities import exceptions
 
 from mithril_ckpt.checkpointer import Checkpointer
-from mithril_ckpt.integrations.lightning_hooks import replaced
 from mithril_ckpt.integrations.stopping import EXIT_STATUS, Stopper
 
 
@@ -28,14 +28,10 @@ class FitStopper(Stopper):
         self._trainer, self._requeue_signal = trainer, cluster.requeue_signal if requeues else None
         any_rank = partial(trainer.strategy.reduce_boolean_decision, all=False)
         super().__init__(checkpointer, any_rank, self._requeue_signal)
-        trainer._signal_connector.received_sigterm = False
-        self.enter_context(
-            replaced(
-                trainer._signal_connector,
-                "register_signal_handlers",
-                lambda: self.listen(trainer.global_step),
-            )
-        )
+        connector = trainer._signal_connector
+        connector.received_sigterm = False
+        listen = patch.object(connector, "register_signal_handlers", lambda: self.listen(trainer.global_step))
+        self.enter_context(listen)
 
     def leave_fit(self) -> NoReturn:
         """Call this with the current step saved."""
@@ -57,5 +53,5 @@ class FitStopper(Stopper):
             self.forget(number)  # Or it would be called, and requeue the job again.
         elif handler not in (None, signal.SIG_DFL):
             return
-        with replaced(self._trainer, "save_checkpoint", lambda path: None):
+        with patch.object(self._trainer, "save_checkpoint", lambda path: None):
             self._trainer._signal_connector._slurm_sigusr_handler_fn(number, None)

@@ -66,8 +66,7 @@ class _FellBack(Exception):
 class _SaveAfterEpochEnd(TrainerCallback):
     """Holds the save of an epoch's last step until the epoch has ended, since a resume starts at the next."""
 
-    def __init__(self) -> None:
-        self._is_held = False
+    _is_held = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         self._is_held = control.should_save and state.epoch % 1 == 0
@@ -180,7 +179,7 @@ class MithrilTrainer(Trainer):
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
         live = {"model": self.model_wrapped, "optim": self.optimizer, "sched": self.lr_scheduler}
         scaler = getattr(self.accelerator, "scaler", None)
-        return live | ({"scaler": scaler} if scaler else {})
+        return live | ({"scaler": scaler} if scaler else {}) | dict(self._extra_state)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         is_best = self.args.load_best_model_at_end and self.state.best_global_step == self.state.global_step
@@ -204,20 +203,16 @@ class MithrilTrainer(Trainer):
             "fetch_rng": self._fetch_rng,
             "evaluation_workers": [name for name, each in evaluated.items() if has_started(_inner(each))],
         }
+        if _keeps_place(loader):
+            position["loader"] = loader.state_dict()
+        counters = [each.early_stopping_patience_counter for each in self._early_stoppers()]
         trainer = {
             "state": json.dumps(vars(self.state)).encode(),
             "best_step": self._best_step,
             "world": self.args.world_size,
-            "impatience": max(
-                (each.early_stopping_patience_counter for each in self._early_stoppers()), default=0
-            ),
+            "impatience": max(counters, default=0),
         }
-        state = {
-            **self._live_state(),
-            **self._extra_state,
-            "trainer": trainer,
-            "data": PerRank(position | ({"loader": loader.state_dict()} if _keeps_place(loader) else {})),
-        }
+        state = {**self._live_state(), "trainer": trainer, "data": PerRank(position)}
         self._last_save = self._checkpointer.save(step, state, durable=durable)
         self._saved_step = step
         if self._best_step != previous_best:
@@ -306,7 +301,7 @@ class MithrilTrainer(Trainer):
     @own
     def _restore(self) -> None:
         """Everything is read in one call, so that all of it comes from the same step."""
-        state = {**self._live_state(), **self._extra_state, "trainer": OWN_OR_FIRST, "data": PerRank(None)}
+        state = {**self._live_state(), "trainer": OWN_OR_FIRST, "data": PerRank(None)}
         self.restored = self._checkpointer.restore(state, self._resume_from)
         if self.restored is None:
             raise StepNotFound("the run was deleted while it was being restored. Start again.")
@@ -375,12 +370,10 @@ class MithrilTrainer(Trainer):
 
     @own
     def _noting_rng(self, batches: Iterator[Any]) -> Iterator[Any]:
-        while True:
-            self._fetch_rng = RNG().state_dict()
-            try:
+        with suppress(StopIteration):
+            while True:
+                self._fetch_rng = RNG().state_dict()
                 yield next(batches)
-            except StopIteration:
-                return
 
 
 def _inner(loader: Any) -> Any:

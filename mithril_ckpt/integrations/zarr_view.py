@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from mithril_ckpt.convert.contents import Contents, is_under_any, warn_of, whole_tensors
+from mithril_ckpt.convert.contents import Contents, is_under_any, warn_of
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.open_step import OpenStep, with_snapshot
 from mithril_ckpt.convert.zarr_layout import ZarrLayout
@@ -40,8 +40,8 @@ def open_zarr(
     source = Root.at(root, storage_options, timeout_s=wait_seconds(timeout, "timeout"))
     opened = with_snapshot(Sources(source), step, epoch, OpenStep)
     contents = Contents(opened.saved, ())
-    tensors = whole_tensors(opened.tensors, split := contents.split())
-    warn_of(split, "are left out, since their shards were saved apart. mc.load reads them.")
+    tensors = contents.whole_tensors(opened.tensors)
+    warn_of(contents.split, "are left out, since their shards were saved apart. mc.load reads them.")
     if opened.saved.world > 1:
         private = contents.private()
         paths = (tensor.path for tensor in tensors if is_under_any(tensor.path, private))
