@@ -211,9 +211,8 @@ def _is_gone(copy: _TierCopy) -> bool:
 
 def _result(copy: _TierCopy) -> dict[str, Any]:
     gone = False
-    if copy.faults:
-        with _noting(copy.faults):
-            gone = _is_gone(copy)
+    with _noting(copy.faults):
+        gone = bool(copy.faults) and _is_gone(copy)
     return {
         **identity(copy.snapshot),
         "tier": copy.name,

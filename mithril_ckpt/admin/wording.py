@@ -1,4 +1,4 @@
-"""The words for names, sizes, durations and kinds of time, shared by the tables and the picture."""
+"""The words for names, sizes, durations and kinds of time that the commands share."""
 
 from datetime import UTC, datetime
 

@@ -59,8 +59,7 @@ def parse_storage_options(pairs: Sequence[str] | None) -> dict[str, Any]:
 
 
 def parse_size(text: str, option: str) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
-    if match:
+    if match := re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(i?))?b?", text.strip().lower()):
         power = " kmgt".index(match[2] or " ")
         if nbytes := round(float(match[1]) * (1024 if match[3] else 1000) ** power):
             return int(nbytes)

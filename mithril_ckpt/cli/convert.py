@@ -59,12 +59,11 @@ def export(
         progress_bar("exporting") as advance,
     ):
         done = export_step(opened, target, kind.value, only_key, cast_to, max_shard_bytes, advance)
-    what = opened.snapshot if done.key is None else f"{done.key} of {opened.snapshot}"
-    print_result(
-        as_json,
-        {**identity(opened.snapshot), "out": str(target), "format": kind, **done._asdict()},
-        f"Exported {what} as {kind} ({counted(done.tensors, 'tensor')}, {size(done.bytes)}) to {target}",
-    )
+    taken, tensors, nbytes = done
+    what = opened.snapshot if taken is None else f"{taken} of {opened.snapshot}"
+    result = {"out": str(target), "format": kind, "key": taken, "tensors": tensors, "bytes": nbytes}
+    line = f"Exported {what} as {kind} ({counted(tensors, 'tensor')}, {size(nbytes)}) to {target}"
+    print_result(as_json, identity(opened.snapshot) | result, line)
 
 
 def import_(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 import typer
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 
 from mithril_ckpt.admin.wording import duration
 from mithril_ckpt.cli.arguments import JsonOption
@@ -112,12 +112,11 @@ def _print_table(fleet: Fleet, job: Job, days: float, outcomes: list[Outcome]) -
         }
 
     table = Table(
+        Column(no_wrap=True),
+        *(Column(_HEADINGS[outcome.strategy], justify="right") for outcome in outcomes),
         title=f"{fleet.gpus:,} GPUs for {days:g} days, interrupted every {_duration(fleet.mtbi_s)}",
         caption="A model, not a measurement. --help lists its assumptions.",
     )
-    table.add_column(no_wrap=True)
-    for outcome in outcomes:
-        table.add_column(_HEADINGS[outcome.strategy], justify="right")
     columns = [cells(outcome) for outcome in outcomes]
     for label in columns[0]:
         table.add_row(label, *(column[label] for column in columns))

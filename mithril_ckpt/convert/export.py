@@ -4,7 +4,6 @@ import json
 from collections import OrderedDict
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -21,12 +20,6 @@ from mithril_ckpt.format.tree import show
 from mithril_ckpt.restore.saved_state import SavedTensor
 
 
-class Exported(NamedTuple):
-    key: str | None
-    tensors: int
-    bytes: int
-
-
 def export(
     step: OpenStep,
     out: Path,
@@ -35,7 +28,8 @@ def export(
     dtype: str | None,
     max_shard_bytes: int,
     advance: Advance,
-) -> Exported:
+) -> tuple[str | None, int, int]:
+    """Returns the key that it took, and the counts of tensors and of bytes."""
     if kind == "safetensors":
         require("safetensors", "an export to safetensors")
         if key is None and "model" in step.top_keys():
@@ -60,7 +54,7 @@ def export(
 
             write_dcp(selection, draft)
     selection.warn(kind)
-    return Exported(key, len(written), total_bytes)
+    return key, len(written), total_bytes
 
 
 def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes: int | None) -> None:

@@ -127,9 +127,8 @@ class OpenStep:
 
     def resolve(self, key: str) -> Path:
         """The path that `model` or `app/model` stands for: a top-level key, or one with tensors below it."""
-        known: dict[Path, None] = {(part,): None for part in self.top_keys()}
-        known |= {t.path[:depth]: None for t in self.tensors for depth in range(2, len(t.path) + 1)}
-        for path in known:
+        below = (t.path[:depth] for t in self.tensors for depth in range(2, len(t.path) + 1))
+        for path in (*((part,) for part in self.top_keys()), *below):
             if path_name(path) == key:
                 return path
         keys = ", ".join(repr(text_of(part)) for part in self.top_keys()[:20]) or "no keys"

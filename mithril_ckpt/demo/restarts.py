@@ -14,12 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from mithril_ckpt.demo import replicas
-from mithril_ckpt.demo.replicas import Events
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.wire.agent_listener import Listener
 from mithril_ckpt.wire.local_agents import Address, agents
 
 _STEPS, _KILLED_AT = 30, 17
+_Reports = dict[str, list[dict[str, Any]]]  # What a trainer printed, by event.
 
 
 def show_all() -> bool:
@@ -35,7 +35,7 @@ def show_all() -> bool:
 def _show_restarts(folder: Path) -> bool:
     print(f"1. Train {_STEPS} steps with no checkpoints, for reference.", flush=True)
     reference = _train(None)
-    losses, finished = _one(reference, "losses"), _one(reference, "finished")
+    losses, finished = reference["losses"][0], reference["finished"][0]
     print(f"   {finished['parameters']:,} parameters; loss {losses['first']:.2f} -> {losses['last']:.2f}")
     print(f"   SHA-256 of weights and optimizer state: {finished['digest'][:16]}\n")
 
@@ -49,17 +49,18 @@ def _show_restarts(folder: Path) -> bool:
     return _show_resume(_train(folder / "loss"), finished["digest"], "remote") and from_memory
 
 
-def _train(folder: Path | None, kill_at: int = 0, with_agent: bool = False) -> Events:
+def _train(folder: Path | None, kill_at: int = 0, with_agent: bool = False) -> _Reports:
     places = [str(folder / "root"), str(folder / "local")] if folder else ["", ""]
     command = [sys.executable, "-m", "mithril_ckpt.demo.trainer", *places, str(_STEPS), str(kill_at)]
     environment = {**os.environ, "MITHRIL_LINGER": "120"}  # The memory must last until the resume.
-    events: Events = []
+    events: _Reports = {}
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as trainer:
         assert trainer.stdout
         try:
             for line in trainer.stdout:
-                events.append(json.loads(line))
-                if events[-1]["event"] == "paused":
+                event = json.loads(line)
+                events.setdefault(event["event"], []).append(event)
+                if "paused" in events:
                     break
             else:
                 trainer.wait()
@@ -89,12 +90,8 @@ def _kill_agents(folder: Path) -> None:
             listener.close()
 
 
-def _one(events: Events, name: str) -> dict[str, Any]:
-    return next(event for event in events if event["event"] == name)
-
-
-def _show_saves(events: Events) -> None:
-    first, *saves = (event for event in events if event["event"] == "saved")
+def _show_saves(events: _Reports) -> None:
+    first, *saves = events["saved"]
     stall_ms = 1000 * statistics.median(save["save_s"] for save in saves)
     step_ms = 1000 * statistics.median(save["step_s"] for save in saves)
     detail = f"median; first save {1000 * first['save_s']:.0f} ms"
@@ -102,8 +99,8 @@ def _show_saves(events: Events) -> None:
     print(f"   killed after step {saves[-1]['step']}", flush=True)
 
 
-def _show_resume(events: Events, digest: str, expected_tier: str) -> bool:
-    restored, ended = _one(events, "restored"), _one(events, "finished")["digest"]
+def _show_resume(events: _Reports, digest: str, expected_tier: str) -> bool:
+    restored, ended = events["restored"][0], events["finished"][0]["digest"]
     sources = ", ".join(f"{nbytes / 1e6:.1f} MB from {tier}" for tier, nbytes in restored["tiers"].items())
     print(f"   restored step {restored['step']} in {1000 * restored['seconds']:.0f} ms: {sources}")
     print(f"   ends with {ended[:16]}: {'bit-identical' if ended == digest else 'DIFFERENT'}\n", flush=True)

@@ -46,9 +46,7 @@ def being_loaded() -> dict[Any, Any] | None:
 def as_given(state: dict[Any, Any]) -> dict[Any, Any]:
     """`state`, with the numbered keys and the OmegaConf containers that `dcp.save` was given."""
     for given in _states_in(state_dict_saver)[:1]:
-        state.update(
-            {str(key): _mended(state.get(str(key)), one) for key, one in given.items() if str(key) in state}
-        )
+        state |= {str(key): _mended(state[str(key)], one) for key, one in given.items() if str(key) in state}
     return state
 
 
