@@ -1,22 +1,11 @@
-"""`ls` and `inspect`, and what all commands on a run share."""
-
-import json
-import os
-import pty
-import subprocess
-import sys
-from contextlib import suppress
-from importlib.metadata import version
+"""`ls` and `inspect`."""
 
 import pytest
 import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt.cli.arguments import parse_storage_options
-from mithril_ckpt.wire import local_agents
 from tests.support.commands import (
     attempt,
-    files_in,
     flip_bit,
     make_run,
     mithril,
@@ -25,8 +14,6 @@ from tests.support.commands import (
     sharded_run,
     state_at,
 )
-
-COMMANDS = [["ls"], ["inspect"], ["verify"], ["pin", "1", "x"], ["unpin", "x"], ["flush"], ["gc"]]
 
 
 def test_ls_shows_superseded_steps_and_pins(tmp_path):
@@ -103,107 +90,3 @@ def test_names_stay_text(tmp_path):
     assert "[bold]:smile:[/red]\\x1b[2J\\n" in shown and "\x1b" not in shown
     assert mithril_json("inspect", root)["tensors"][0]["name"] == key
     assert str(root) in mithril("verify", root)
-
-
-def test_every_spelling_names_the_same_run(tmp_path, monkeypatch):
-    root = tmp_path / "my [run] é"
-    monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.chdir(tmp_path)
-    with mc.Checkpointer(root, remote_every=10) as ckpt:
-        ckpt.save(1, state_at(1)).wait()
-        for spelling in (f"{root}/", root.name, f"~/{root.name}", root.as_uri(), f"file://{root}"):
-            assert [step["tiers"] for step in mithril_json("ls", spelling)] == [["memory"]]
-
-
-@pytest.mark.parametrize("command", [*COMMANDS, ["export", "out"]], ids=lambda command: command[0])
-def test_a_wrong_root_is_an_error(tmp_path, monkeypatch, command):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs" / "run-7").mkdir(parents=True)
-    (tmp_path / "file").write_text("x")
-    for name, cause in ("absent", "does not exist"), ("file", "is a file"), ("runs", "it holds run-7"):
-        outcome = attempt(command[0], name, *command[1:])
-        assert (outcome.status, outcome.out) == (1, "") and cause in outcome.err
-    assert sorted(path.name for path in tmp_path.rglob("*")) == ["file", "run-7", "runs"]
-
-
-def test_wrong_options_exit_with_2(tmp_path):
-    root = make_run(tmp_path / "run", [1])
-    before = files_in(root)
-    for args in (
-        ["ls", root, "--local-dir", tmp_path / "absent"],
-        ["ls", root, "--storage-option", "hunter2"],
-        ["inspect", root, "--step", "9" * 5000],
-        ["inspect", root, "--step", ""],
-        ["pin", root, 1, 12],
-        ["gc", root, "--keep", 0, "--delete"],
-        ["gc", root, "--keep-every", 2],
-        ["gc", root, "--grace", "nan"],
-        ["export", root, "s3://bucket/out"],
-        ["export", root, tmp_path / "out", "--max-shard-size", "big"],
-        ["export", root, tmp_path / "out", "--dtype", "int8"],
-    ):
-        outcome = attempt(*args)
-        assert outcome.status == 2 and outcome.err and "hunter2" not in outcome.err, args
-    assert files_in(root) == before and not (tmp_path / "out").exists()
-
-
-def test_storage_options_take_json_and_nest():
-    pairs = ["endpoint_url=http://h:1/?a=b", "anon=true", "config_kwargs.read_timeout=5", 'key="123"']
-    assert parse_storage_options(pairs) == {
-        "endpoint_url": "http://h:1/?a=b",
-        "anon": True,
-        "config_kwargs": {"read_timeout": 5},
-        "key": "123",
-    }
-
-
-def test_commands_reach_a_bucket(tmp_path, s3):
-    options = [part for k, v in s3.options.items() for part in ("--storage-option", f"{k}={json.dumps(v)}")]
-    root = f"{s3.url}/run"
-    assert "not a run" in attempt("ls", root, *options).err
-    torch.save(state_at(4), tmp_path / "in.pt")
-    mithril("import", tmp_path / "in.pt", root, "--step", 4, *options)
-    mithril("pin", root, 4, "a/b c", *options)
-    assert [(step["step"], step["pins"]) for step in mithril_json("ls", root, *options)] == [(4, ["a/b c"])]
-    s3.client.put_object(Bucket=s3.name, Key="run/snapshots/e1-g0-s2/rank-0/c/0", Body=b"x")
-    assert len(mithril_json("gc", root, "--delete", "--grace", 0, *options)["unfinished"]) == 1
-    mithril("export", root, tmp_path / "out.pt", "--format", "torch", *options)
-    assert torch.equal(torch.load(tmp_path / "out.pt")["model"]["w"], state_at(4)["model"]["w"])
-    assert mc.open_zarr(root, storage_options=s3.options)["model/w"][5] == 4
-    assert mithril_json("verify", root, *options)["ok"]
-    s3.client.delete_object(Bucket=s3.name, Key="run/snapshots/e1-g0-s4/rank-0/c/0")
-    assert attempt("verify", root, *options).status == 1
-
-
-def test_commands_without_tensors_never_import_torch_or_start_an_agent(tmp_path):
-    root = make_run(tmp_path / "run")
-    script = """if True:
-        import json, sys
-        import mithril_ckpt as mc
-        from mithril_ckpt.cli.main import app
-        for name, *rest in json.loads(sys.argv[2]):
-            assert not app([name, sys.argv[1], *rest], standalone_mode=False)
-        assert mc.open_zarr(sys.argv[1])["model/w"][0] == 3
-        assert "torch" not in sys.modules
-    """
-    commands = json.dumps([*COMMANDS, ["export", "--help"]])
-    subprocess.run([sys.executable, "-c", script, root, commands], check=True)
-    assert local_agents.agents() == []
-
-
-def test_a_terminal_gets_a_progress_bar_and_stdout_stays_json(tmp_path):
-    ours, theirs = pty.openpty()
-    command = [sys.executable, "-m", "mithril_ckpt", "verify", make_run(tmp_path / "run"), "--json"]
-    environment = {**os.environ, "TERM": "xterm", "TTY_INTERACTIVE": "1"}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=theirs, env=environment) as process:
-        os.close(theirs)
-        drawn = b""
-        with suppress(OSError):
-            while part := os.read(ours, 65536):
-                drawn += part
-        os.close(ours)
-        assert json.load(process.stdout)["ok"] and b"verifying" in drawn
-
-
-def test_the_version_is_the_installed_one():
-    assert mithril("--version") == f"mithril {version('mithril-ckpt')}\n"
