@@ -3,11 +3,11 @@
 Neither claims an epoch, so neither fences a live run. A machine may hold only its own ranks' pieces of a
 step, which is then partial here.
 
-    Asked for     Within reach               flush
-    any step      all of it                  copies what the root lacks, and commits
-    a number      a part                     copies that part; the machine that comes last commits
-    the newest    a whole step and parts     takes the whole one, and names the newer partial steps
-    the newest    only parts                 fails: each machine might pick another step
+    Asked for   Within reach            flush
+    any step    all of it               copies what the root lacks, and commits
+    a number    a part                  copies that part; the machine that comes last commits
+    the newest  a whole step and parts  takes the whole one, and names the newer partial steps
+    the newest  only parts              fails: each machine might pick another step
 """
 
 from collections.abc import Callable
@@ -79,7 +79,7 @@ def _held(catalog: Catalog) -> dict[SnapshotId, _Pieces]:
 
 
 def _flush_share(catalog: Catalog, pieces: _Pieces, advance: Advance) -> None:
-    """Upload this machine's pieces. Whichever machine is last finds the step whole, and commits it."""
+    """Upload this machine's pieces, and commit if that makes the step whole."""
     root, first = catalog.root, next(iter(pieces))
     total_bytes = sum(receipt.geometry.image_bytes for receipt in pieces)
     for receipt, tiers in pieces.items():

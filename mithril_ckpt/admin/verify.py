@@ -198,7 +198,7 @@ def _piece_faults(tier: ReadableTier, receipt: Receipt, advance: Callable[[int],
 
 
 def _is_gone(copy: _TierCopy) -> bool:
-    """Whether a live run dropped the copy while it was being read. Retention deletes the records first."""
+    """Whether a live run has dropped the copy. Retention deletes the records first."""
     tier = copy.tier
     if not isinstance(tier, DurableTier):
         return not set(copy.receipts) <= set(tier.holdings(copy.receipts[0].run).receipts)
