@@ -36,7 +36,7 @@ class Target:
     def __init__(self, folder, closed_port):
         self.folder, self.root, self.closed_port = folder, folder / "run", closed_port
         self.address = Address.of(str(self.root), "a")
-        self.keeper = AgentSession(self.address, None, 60)
+        self.keeper = AgentSession.open(self.address, None, 60)
         self.process = psutil.Process(agent_of().pid)
         self.piece = piece({"x": 1}, place_of(0, 2))
         self.choices = {
