@@ -194,7 +194,7 @@ def _piece_faults(tier: ReadableTier, receipt: Receipt, advance: Callable[[int],
             return faults
 
         starts = range(0, receipt.geometry.image_bytes, chunk_bytes)
-        return [fault for faults in in_parallel(chunk_faults, starts, tier.lanes) for fault in faults]
+        return [fault for faults in in_parallel(chunk_faults, starts, tier.read_threads) for fault in faults]
 
 
 def _is_gone(copy: _TierCopy) -> bool:

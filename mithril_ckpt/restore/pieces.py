@@ -55,8 +55,8 @@ class Pieces:
     def manifest_bytes(self, rank: int) -> bytes:
         return self._manifest(rank)[0]
 
-    def lanes(self, rank: int) -> int:
-        return self._sources_of(rank)[0].tier.lanes
+    def read_threads(self, rank: int) -> int:
+        return self._sources_of(rank)[0].tier.read_threads
 
     def read(self, rank: int, span: Span, consume: Consume) -> None:
         """Pass every block of the span to `consume` until it has accepted each one."""

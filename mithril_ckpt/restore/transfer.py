@@ -90,4 +90,4 @@ def transfer(
         pieces.read(rank.rank, span, rank.consume)
         progress()
 
-    in_parallel(read, list(_in_turns(ranks)), max(pieces.lanes(rank.rank) for rank in ranks))
+    in_parallel(read, list(_in_turns(ranks)), max(pieces.read_threads(rank.rank) for rank in ranks))

@@ -32,12 +32,12 @@ class DurableTier(Tier):
         self._unfinished: dict[str, tuple[Receipt, set[int]]] = {}
 
     @property
-    def lanes(self) -> int:
+    def read_threads(self) -> int:
         return self.store.concurrency
 
     def at_once(self, call: Callable[[U], T], items: Sequence[U]) -> list[T]:
         """The results in order, with several requests in flight."""
-        return in_parallel(call, items, self.lanes)
+        return in_parallel(call, items, self.read_threads)
 
     def record(self, key: str, kind: type[T]) -> T | None:
         """A stored record, or None if there is none."""

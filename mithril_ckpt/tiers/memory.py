@@ -15,7 +15,7 @@ from mithril_ckpt.wire.messages import ManifestBytes, Open, Opened, ReadManifest
 class MemoryTier(AgentTier):
     """`mapped` holds slots that this process has faulted in already, by id."""
 
-    lanes = min(8, len(os.sched_getaffinity(0)))
+    read_threads = min(8, len(os.sched_getaffinity(0)))
 
     def __init__(self, connect: Callable[[], Channel], mapped: Mapping[int, Region] | None = None) -> None:
         super().__init__("", connect, "memory")

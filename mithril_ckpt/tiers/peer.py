@@ -59,7 +59,9 @@ class IdleConnections:
 class AgentTier:
     """Reads the slots or the local tier of a node through its agent. Any thread may use it."""
 
-    lanes = min(4, max(2, len(os.sched_getaffinity(0))))  # More than the cores only contend for the GIL.
+    read_threads = min(
+        4, max(2, len(os.sched_getaffinity(0)))
+    )  # More than the cores only contend for the GIL.
 
     def __init__(
         self,

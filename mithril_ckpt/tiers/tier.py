@@ -60,7 +60,7 @@ class ReadableTier(Protocol):
     """The place, for messages."""
 
     @property
-    def lanes(self) -> int:
+    def read_threads(self) -> int:
         """How many threads should read at once."""
 
     def holdings(self, run: str) -> Holdings: ...

@@ -101,7 +101,7 @@ class TierDouble(DurableTier):
     """Whole pieces and records in dicts. Any call may be delayed, fail, or be the caller's last."""
 
     name = "local"
-    lanes = 1
+    read_threads = 1
 
     def __init__(self, cluster, where):
         self._cluster, self.where = cluster, where

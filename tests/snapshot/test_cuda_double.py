@@ -28,7 +28,7 @@ from tests.support.images import BLOCK_BYTES, Image, awkward_tensors, bytes_of, 
 pytestmark = pytest.mark.filterwarnings(
     "error::mithril_ckpt.errors.CheckpointWarning", "ignore:This build has no CUDA kernel"
 )
-both_lanes = pytest.mark.parametrize(
+both_copy_paths = pytest.mark.parametrize(
     "gpu", [{}, {"has_kernel": False}], ids=["native", "torch"], indirect=True
 )
 BATCH = "cuMemcpyBatchAsync_v2"
@@ -173,7 +173,7 @@ def training_step_is_saved(gpu, first, *, removed=None, own_stream=False, foregr
     return saved
 
 
-@both_lanes
+@both_copy_paths
 @pytest.mark.parametrize("own_stream", [False, True])
 @pytest.mark.parametrize("foreground", [False, True])
 def test_an_overlapped_copy_sees_one_step_and_the_host_never_waits(gpu, own_stream, foreground):
@@ -193,7 +193,7 @@ def test_removing_any_wait_fails_that_test(gpu, wait, first):
     assert not training_step_is_saved(gpu, first, removed=wait)
 
 
-@both_lanes
+@both_copy_paths
 def test_after_a_foreground_copy_any_stream_may_write(gpu):
     tensors = spread(gpu, [noise(n) for n in range(1000, 1009)])
     image = Image(tensors)
@@ -230,7 +230,7 @@ def test_a_build_without_the_kernel_says_so_once(gpu):
     assert image.is_right() and len(caught) == 1
 
 
-@both_lanes
+@both_copy_paths
 def test_sources_live_until_the_copy_ends_and_no_longer(gpu):
     source = gpu.to_device(noise(300_000))
     image, storage = Image([source]), StorageWeakRef(source.untyped_storage())
@@ -245,7 +245,7 @@ def test_sources_live_until_the_copy_ends_and_no_longer(gpu):
     assert image.is_right() and storage.expired() and copy.done()
 
 
-@both_lanes
+@both_copy_paths
 def test_a_dropped_copy_is_finished_even_after_close(gpu):
     image = Image(weights(gpu))
     copier = ready(gpu, image)
@@ -274,7 +274,7 @@ def test_a_worker_forked_in_mid_copy_makes_no_driver_call(gpu):
     assert image.is_right()
 
 
-@both_lanes
+@both_copy_paths
 def test_a_restore_follows_earlier_work_and_a_rewrite_wins(gpu):
     image = Image(weights(gpu))
     targets = [gpu.to_device(torch.ones_like(tensor)) for tensor in image.batch.tensors]
@@ -289,7 +289,7 @@ def test_a_restore_follows_earlier_work_and_a_rewrite_wins(gpu):
     assert all(map(torch.equal, targets, image.batch.tensors))
 
 
-@both_lanes
+@both_copy_paths
 def test_readers_share_a_sink_with_overlapping_unaligned_runs(gpu):
     image = Image([noise(1 << 20)])
     targets = spread(gpu, [torch.zeros(400_003, dtype=torch.uint8) for _ in range(9)])
@@ -424,7 +424,7 @@ class OptimizerDouble(torch.optim.Optimizer):
             self.gpu.streams[GPU].enqueue(lambda data=parameter.data: data.add_(1))
 
 
-@both_lanes
+@both_copy_paths
 def test_through_the_checkpointer_every_step_is_exact_and_the_host_never_waits(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr("mithril_ckpt.checkpointer.Copier", partial(Copier, runtime=gpu))
     model = torch.nn.ParameterList([gpu.to_device(torch.zeros(n)) for n in (10, 200_000)])
