@@ -178,7 +178,7 @@ _OF_TORCH = (
     [
         ("dcp", {"_getframe"}),
         ("lightning", {"fit", "restore", "trainer", *_OF_TORCH.split()}),
-        ("torchft", {"_local_tensor", "_make", "_values"}),
+        ("torchft", {"_local_tensor", "_make"}),
         ("transformers", {"save", "step"}),
     ],
 )
