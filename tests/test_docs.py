@@ -157,3 +157,13 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w\- ]", "", h.lower()).replace(" ", "-") for h in headings], anchor
+
+
+def test_the_files_that_the_architecture_names_exist():
+    names = re.findall(
+        r"`([\w/]+(?:\.py|\.txt|/))`", (PROJECT / "docs/internals/architecture.md").read_text()
+    )
+    assert len(names) > 40
+    assert [
+        n for n in names if not any((top / n).exists() for top in (PROJECT, PROJECT / "mithril_ckpt"))
+    ] == []
