@@ -1,4 +1,4 @@
-"""Optimizers: finding the real ones inside wrappers, and naming their parameters."""
+"""Optimizers: finding the real ones inside wrappers, and their parameters' names and holders."""
 
 import sys
 from collections.abc import Sequence
@@ -8,10 +8,12 @@ import torch
 from torch.optim import Optimizer
 
 from mithril_ckpt.format.tree import Path
-from mithril_ckpt.state.tensors import numbers_in
+from mithril_ckpt.state.meshes import has_empty_shards
+from mithril_ckpt.state.tensors import PLAIN, is_dtensor, numbers_in
 
 Name = str | int
 NAME_KEYS = ("params", "param_names")  # All else in a parameter group is a setting.
+OTHER_PARAMS = "other_params"  # The key in an optimizer's saved state for what `unheld` finds.
 
 
 def unwrap(value: Any) -> list[Optimizer]:
@@ -125,3 +127,52 @@ def name_parameters(ids: list[int], modules: list[tuple[Path, dict[int, str]]]) 
         found.update((one, prefix + name) for one, name in names.items())
     named: list[Name] = [found.get(one, position) for position, one in enumerate(ids)]
     return named if len(set(named)) == len(named) else list(range(len(ids)))
+
+
+def unheld(parameters: dict[Any, Any], held: Sequence[Any]) -> dict[Any, Any]:
+    """Those of `parameters` that nothing in `held` is or shares memory with, such as master weights."""
+    if _are_all_held(list(parameters.values()), held):
+        return {}
+    ids, memory = set(map(id, held)), set(map(_memory_of, held))
+    return {
+        name: parameter
+        for name, parameter in parameters.items()
+        if id(parameter) not in ids and ((own := _memory_of(parameter)) not in memory or not (own and own[0]))
+    }
+
+
+def frozen(optimizers: Sequence[Optimizer]) -> set[int]:
+    """The ids of the parameters that are listed but not stepped, as LoRA's base weights often are.
+
+    An optimizer that has only such parameters is given gradients by hand, so those count as stepped.
+    """
+    found: set[int] = set()
+    for optimizer in optimizers:
+        parameters = parameters_in([optimizer])
+        fixed = [one for one in parameters if isinstance(one, torch.nn.Parameter) and not one.requires_grad]
+        if len(fixed) < len(parameters):
+            found.update(id(one) for one in fixed if not getattr(optimizer, "state", {}).get(one))
+    return found
+
+
+def _are_all_held(parameters: list[Any], held: Sequence[Any]) -> bool:
+    """The usual case, settled in C loops. False also where that cannot tell."""
+    if not parameters or not {*map(type, held), *map(type, parameters)} <= PLAIN:
+        return not parameters
+    try:
+        by_address = dict(zip(map(torch.Tensor.data_ptr, held), held, strict=True))
+        by_address.pop(0, None)
+        twins = map(by_address.__getitem__, map(torch.Tensor.data_ptr, parameters))
+        return list(map(torch.Tensor.numel, twins)) == list(map(torch.Tensor.numel, parameters))
+    except (KeyError, RuntimeError):  # The second is a sparse one's.
+        return False
+
+
+def _memory_of(tensor: Any) -> tuple[int, int] | None:
+    if is_dtensor(tensor):
+        # A rank with an empty shard cannot compare addresses, and all ranks must come to one answer.
+        return None if has_empty_shards(tensor._spec) else _memory_of(tensor._local_tensor)
+    try:
+        return tensor.data_ptr(), tensor.numel()
+    except (RuntimeError, ValueError):  # Sparse, or lazy.
+        return None

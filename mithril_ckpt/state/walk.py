@@ -20,9 +20,9 @@ from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Node, Path, part_of, show
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import has_fields, is_torchao
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
-from mithril_ckpt.state.master_weights import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.meshes import EVERYONE, Holders
 from mithril_ckpt.state.modules import ModuleSurvey, metadata_of, parameters_of, scan_modules, state_dict_of
+from mithril_ckpt.state.optimizers import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.plain_values import encode_whole
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors

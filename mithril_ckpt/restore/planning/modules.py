@@ -12,7 +12,6 @@ from torch.nn.parameter import is_lazy
 
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, label, malformed, show, tag_of
-from mithril_ckpt.restore.planning.bitsandbytes import SETTINGS, load_scales
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.load_hooks import keep_module
@@ -20,13 +19,22 @@ from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead
 from mithril_ckpt.restore.planning.planner import MISSING, UNEXPECTED, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.targets import difference
-from mithril_ckpt.state.master_weights import unheld
-from mithril_ckpt.state.modules import ModuleSurvey, as_named_in, metadata_of, parameters_of, state_dict_of
+from mithril_ckpt.state.modules import (
+    ModuleSurvey,
+    as_named_in,
+    metadata_of,
+    named_modules,
+    parameters_of,
+    state_dict_of,
+)
+from mithril_ckpt.state.optimizers import unheld
 from mithril_ckpt.state.plain_values import decode_whole
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
 from mithril_ckpt.state.tensors import DTYPE_NAMES, TORCH_DTYPES, is_dtensor
 
 _RESIZABLE = Mode(hint=True, module=True)
+# In the key of a bitsandbytes value that is JSON in a tensor, whose length depends on the weights.
+_BNB_SETTINGS = ".weight.quant_state.bitsandbytes__"
 
 
 def unwrapped(planner: BasePlanner, item: Item, live: Any) -> Item | None:
@@ -214,7 +222,7 @@ class _ModuleLoader:
         if member := self._survey.members.get(part):
             return member.resizable and _layer_of(part) not in self._misfits
         name = f".{part}"
-        return name.endswith("_extra_state") or SETTINGS in name or not torch.is_tensor(self.state[part])
+        return name.endswith("_extra_state") or _BNB_SETTINGS in name or not torch.is_tensor(self.state[part])
 
     def _twin_was_saved(self, part: Part, saved: dict[Part, Item]) -> bool:
         """An imported safetensors file has a tied tensor under one of its names only."""
@@ -283,7 +291,7 @@ class _ModuleLoader:
     def _call(self, state: dict[Part, Any], guard: bool) -> tuple[list[Any], list[Any]]:
         """Loads, and gives the keys that the module missed and those that it did not take."""
         module, survey, versions = self._module, self._survey, _metadata(self._mapping)
-        scales = load_scales(module, state)
+        scales = _load_bnb_scales(module, state)
         keys = {part: self._keys.get(part) or survey.raw(part) for part in state if part not in scales}
         given: Any = OrderedDict((key, _detached(state[part])) for part, key in keys.items())
         given._metadata = {k: versions.get(survey.canonical(k), v) for k, v in self._metadata.items()}
@@ -321,3 +329,21 @@ def _equal(live: Any, saved: Any) -> bool:
     if torch.is_tensor(live) and torch.is_tensor(saved):
         return live.shape == saved.shape and bool(torch.isclose(live, saved, 0, 0, equal_nan=True).all())
     return type(live) is type(saved) and bool(live == saved)
+
+
+def _load_bnb_scales(root: Module, state: dict[Any, Any]) -> set[str]:
+    """bitsandbytes' 4-bit layers put their weight's scales in their `state_dict`, but cannot load them.
+
+    Gives each such layer its saved scales, and returns their keys. `state` has canonical keys.
+    """
+    owners = {key.partition(_BNB_SETTINGS)[0] for key in (f".{key}" for key in state) if _BNB_SETTINGS in key}
+    taken: set[str] = set()
+    for name, module in named_modules(root, "", set()) if owners else ():
+        weight: Any = module._parameters.get("weight") if name in owners else None
+        if getattr(weight, "quant_state", None) is not None:
+            prefix = f"{name}.weight."[1:]
+            scales = {key: value for key, value in state.items() if str(key).startswith(prefix)}
+            taken.update(scales)
+            weight.quant_state = type(weight.quant_state).from_dict(scales, device=weight.device)
+            module.quant_state = weight.quant_state
+    return taken

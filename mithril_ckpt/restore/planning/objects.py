@@ -1,14 +1,16 @@
 """Plans the restore of objects that have a `load_state_dict`, and hands modules and optimizers on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
 
 from mithril_ckpt.errors import warn
 from mithril_ckpt.format.tree import MAPPINGS, show, tag_of
-from mithril_ckpt.restore.planning.data_loaders import resuming
 from mithril_ckpt.restore.planning.live_values import module_states
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.modules import fits, plan_gradients, plan_modules
@@ -18,7 +20,8 @@ from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.markers import RNG, Gradients, Merged
-from mithril_ckpt.state.master_weights import OTHER_PARAMS
+from mithril_ckpt.state.optimizers import OTHER_PARAMS
+from mithril_ckpt.state.walk import is_stateful
 
 _RNG_KEYS = {"python", "numpy", "torch"}  # By way of DCP or a file, an RNG is a dict.
 
@@ -89,7 +92,7 @@ def _object(planner: BasePlanner, live: Any, item: Item) -> Any:
         if stepped:
             stepped()
             del state[OTHER_PARAMS]
-        with resuming(live, sets_rng=planner.sets_rng):
+        with _resuming(live, sets_rng=planner.sets_rng):
             loading(item.path, live.load_state_dict, state, () if hint is ABSENT else planner.targets.guarded)
         return live
 
@@ -137,3 +140,47 @@ def _flat_buffers(hint: Any) -> set[int]:
             storage = one.untyped_storage()
             spare[storage.data_ptr()] = spare.get(storage.data_ptr(), storage.nbytes() // 2) - one.nbytes
     return {address for address, left in spare.items() if left < 0}
+
+
+@contextmanager
+def _resuming(live: Any, *, sets_rng: bool) -> Iterator[None]:
+    """Around any object's `load_state_dict`. Makes torchdata's loader resume exactly.
+
+    That loader only notes a state for its next iterator. The iterator is not made here, since the caller may
+    have yet to tell the sampler its epoch.
+    """
+    in_use = getattr(live, "_iterator", None) if isinstance(live, DataLoader) else None
+    yield
+    if isinstance(live, DataLoader) and getattr(live, "next_iter_state", None) is not None:
+        # Without an RNG in the state, a dataset's own state may be what sets the generators.
+        if sets_rng or not is_stateful(live.dataset):
+            _undo_next_draws(live)
+        if in_use is not None:
+            _redirect(in_use, live)
+
+
+def _undo_next_draws(loader: Any) -> None:
+    """Making an iterator draws from torch's generator, and the run that was saved made none at this point."""
+
+    def resumed_iterator() -> Any:
+        del loader._get_iterator
+        before = RNG().state_dict()
+        try:
+            return loader._get_iterator()
+        finally:
+            RNG().load_state_dict(before)
+
+    loader._get_iterator = resumed_iterator
+
+
+def _redirect(iterator: Any, loader: Any) -> None:
+    """A loop that is in the middle of an epoch holds on to its iterator, as when a step is taken again."""
+
+    def next_data() -> Any:
+        if loader._iterator is None or loader._initial_iter_for_state_dict:
+            iter(loader)
+        return next(loader._iterator)
+
+    iterator._next_data = next_data
+    if hasattr(iterator, "_shutdown_workers"):
+        iterator._shutdown_workers()

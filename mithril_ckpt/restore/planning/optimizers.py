@@ -22,8 +22,7 @@ from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead
 from mithril_ckpt.restore.planning.planner import MISSING, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.state import optimizers
-from mithril_ckpt.state.master_weights import OTHER_PARAMS, frozen
-from mithril_ckpt.state.optimizers import NAME_KEYS
+from mithril_ckpt.state.optimizers import NAME_KEYS, OTHER_PARAMS, frozen
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
 from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor
 

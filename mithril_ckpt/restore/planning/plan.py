@@ -5,8 +5,9 @@ a DTensor too late to shard another like it.
 """
 
 import gc
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Collection, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any
 
 import torch
@@ -15,19 +16,20 @@ from torch.nn import Module
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, warn
 from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.tree import Path, label, show, tag_of
-from mithril_ckpt.restore.planning import notices
 from mithril_ckpt.restore.planning.live_values import holds, part_for
 from mithril_ckpt.restore.planning.planned import AfterRead, Mode, resolve
-from mithril_ckpt.restore.planning.planner import NO_EXAMPLE
+from mithril_ckpt.restore.planning.planner import MISSING, NO_EXAMPLE
 from mithril_ckpt.restore.planning.saved_items import Item, Items
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, Selection, WithOptionalKey, plan_selection
 from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.restore.saved_state import SavedState
-from mithril_ckpt.state.classes import Classes
+from mithril_ckpt.state.classes import Classes, cure_for, short_name
 from mithril_ckpt.state.markers import Merged
-from mithril_ckpt.state.master_weights import OTHER_PARAMS
+from mithril_ckpt.state.optimizers import OTHER_PARAMS
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.walk import check_is_dict
+
+_SHOWN = 8
 
 
 class RestorePlan:
@@ -125,8 +127,8 @@ def plan_restore(
         yielding |= planner.targets.usurpers
         shared |= overlapping
     if strict and planner.mismatches:
-        raise notices.refusal(planner)
-    planner.warnings += notices.of_restore(planner, place)
+        raise _refusal(planner)
+    planner.warnings += _restore_warnings(planner, place)
     return RestorePlan(planner, complete)
 
 
@@ -142,7 +144,7 @@ def _plan_state(planner: ValuePlanner, state: MutableMapping[Any, Any]) -> Calla
                 live, item.rivals = None, ()
             planned[key] = planner.plan(live, item, mode)
         else:
-            planner.mismatch((part,), notices.no_such_key(items), None)
+            planner.mismatch((part,), _no_such_key(items), None)
     if isinstance(state, WithOptionalKey):
         for path in [path for path in planner.mismatches if path[0] == state.key]:
             del planner.mismatches[path]
@@ -172,7 +174,76 @@ def plan_load(saved: SavedState, keys: Sequence[Any] | None) -> RestorePlan:
     planned, mode = {}, Mode()
     for part in items.all_keys() if keys is None else [part_for(key, ()) for key in keys]:
         if (item := items.top(part)) is None:
-            raise StateMismatch(f"{show((part,))} {notices.no_such_key(items)}")
+            raise StateMismatch(f"{show((part,))} {_no_such_key(items)}")
         planned[planner.key_for(part, (), None)] = planner.plan(None, item, mode)
-    planner.warnings += notices.of_load(planner)
+    planner.warnings += _load_warnings(planner)
     return RestorePlan(planner, lambda: {key: resolve(one) for key, one in planned.items()})
+
+
+def _some(lines: Collection[str], separator: str = ", ") -> str:
+    more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
+    return separator.join([*list(lines)[:_SHOWN], *more])
+
+
+def _paths(paths: Collection[Path]) -> str:
+    return _some(dict.fromkeys(map(show, paths)))
+
+
+def _mismatches(plan: ValuePlanner) -> str:
+    return _some([f"{show(path)} {why}" for path, why in plan.mismatches.items()], "; ")
+
+
+def _no_such_key(items: Items) -> str:
+    keys = list(map(repr, islice(items.saved.manifest(items.source_rank or 0).top, _SHOWN + 1)))
+    listed = ", ".join(keys if len(keys) <= _SHOWN else [*keys[:_SHOWN], "..."])
+    return f"{MISSING}, which has {listed or 'no keys'}"
+
+
+def _refusal(plan: ValuePlanner) -> StateMismatch:
+    return StateMismatch(
+        f"the state does not match the checkpoint, and nothing was written: {_mismatches(plan)}. Build the "
+        "state as it was saved, or give restore or load_into strict=False to leave those values as they are"
+    )
+
+
+def _restore_warnings(plan: ValuePlanner, place: Place) -> Iterator[str]:
+    saved = plan.items.saved.world
+    if plan.mismatches:
+        none = "" if plan.targets.tensors else ", and loaded no tensor"
+        yield f"strict=False left out what does not match{none}: {_mismatches(plan)}"
+    if plan.others_left:
+        yield (
+            f"{saved} ranks saved {_paths(plan.others_left)}, and there are now {place.world}: the values "
+            "of the ranks that are gone were left out"
+        )
+    if plan.unsaved:
+        yield f"rank {place.rank} saved no {_paths(plan.unsaved)}, and keeps what it has"
+    if plan.spread_out:
+        yield (
+            f"{_paths(plan.spread_out)} is private to each rank here, but the checkpoint has one value, as "
+            f"an imported one does: all {place.world} ranks got it. Leave its key out to keep their own."
+        )
+
+
+def _load_warnings(plan: ValuePlanner) -> Iterator[str]:
+    if plan.clashes:
+        yield (
+            f"stages of mc.Merged saved different values as {show(plan.clashes[0])} and under "
+            f"{len(plan.clashes) - 1} more names. Only the lowest rank's are loaded; stages must keep the "
+            "whole model's names."
+        )
+    if plan.others_left:
+        yield (
+            f"ranks saved values of their own as {_paths(plan.others_left)}. Only the lowest rank's are "
+            "loaded; keys= can leave them out."
+        )
+    if plan.unjoined:
+        yield (
+            f"the shards of {_paths(plan.unjoined)} cannot be joined, so each is loaded as a list of shards"
+        )
+    for name in dict.fromkeys(plan.classless.values()):
+        paths = [path for path, own in plan.classless.items() if own == name]
+        yield (
+            f"{_paths(paths)} is loaded as plain data. For the {short_name(name)} that was saved, "
+            f"{cure_for(name)}."
+        )

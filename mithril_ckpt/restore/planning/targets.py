@@ -1,24 +1,34 @@
 """The tensors that a restore's bytes land in: live memory wherever it is contiguous, else fresh."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
+from msgspec import Struct
 
 from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, UnsupportedState, warn
 from mithril_ckpt.format.boxes import Patch, Shape, span_length
 from mithril_ckpt.format.byte_runs import Reads
 from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
 from mithril_ckpt.format.tree import Path, malformed, show
-from mithril_ckpt.restore.planning.overlaps import FilledMemory, neighbours, overlapping
 from mithril_ckpt.restore.planning.planned import AfterRead
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import tensors
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
-from mithril_ckpt.state.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.tensors import (
+    DTYPE_NAMES,
+    PLAIN,
+    TORCH_DTYPES,
+    extent_of,
+    is_dtensor,
+    local_tensor,
+    order_of,
+    overlaps_among,
+)
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -85,7 +95,7 @@ class Targets:
         # Values that the last plan found to share part of their memory with another.
         self.shared: set[Path] = set()
         self.stepped: list[torch.Tensor] = []  # What the state's optimizers step.
-        self._filled: list[FilledMemory] = []
+        self._filled: list[_FilledMemory] = []
         self._trials: list[Callable[[], None]] = []
         self._homes: dict[int, Any] = {}  # By id of a saved entry, the tensor outside modules that takes it.
         self._saved = saved
@@ -171,7 +181,7 @@ class Targets:
             else:
                 self._copies.append((local, target))
         if not twin:
-            self._filled.append(FilledMemory(address, local, None if tied or local is not live else path))
+            self._filled.append(_FilledMemory(address, local, None if tied or local is not live else path))
         if not tied:
             self._homes.setdefault(id(entry), live)
         self._written.append(live)
@@ -185,18 +195,23 @@ class Targets:
         return None if entry.alias is None else self._homes.get(id(self._saved.stored(item.rank, entry)))
 
     def overlapping(self) -> set[Path]:
-        return overlapping(self._filled)
+        return _overlapping(self._filled)
 
     def fill_if_harmless(self, live: torch.Tensor, item: Item, entry: Entry) -> AfterRead:
-        """`live`, if the saved values agree with those of the tensors that it shares memory with."""
+        """`live`, if the saved values agree with those of the tensors that share part of its memory.
+
+        Take a parameter and a flat view of it. If they shared memory when they were saved, both can be
+        filled. If not, filling one would spoil the other, which then gets a tensor of its own. An entry says
+        only that it overlapped some other, and an old one not even that, so the values settle it on landing.
+        """
         saved, result = self.make(item, entry, torch.device("cpu")), [live]
 
         def trial() -> None:
-            others = neighbours(live, self._filled)
+            others = _neighbours(live, self._filled)
             before = [one.detach().to("cpu", copy=True) for one in others]
             _copy(live, saved)
             if all(_same_bytes(one.cpu(), old) for one, old in zip(others, before, strict=True)):
-                self._filled.append(FilledMemory(live.data_ptr(), live, None))
+                self._filled.append(_FilledMemory(live.data_ptr(), live, None))
                 self._written.append(live)
                 return
             for one, old in zip(others, before, strict=True):
@@ -305,3 +320,34 @@ def _like(like: Any, shape: Shape, dtype: torch.dtype, path: Path, order: Shape 
     # A rank outside the mesh has an empty shard of one dimension.
     local = _empty(local_shape, dtype, like.device, path, order if len(local_shape) == len(shape) else ())
     return DTensor.from_local(local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+class _FilledMemory(Struct, gc=False):
+    address: int
+    tensor: torch.Tensor
+    path: Path | None  # None for a module's, which never gives way.
+
+
+def _stops(filled: Sequence[_FilledMemory]) -> list[int]:
+    return [one.address + extent_of(one.tensor) for one in filled]
+
+
+def _overlapping(filled: Sequence[_FilledMemory]) -> set[Path]:
+    """The paths that share memory with a module's tensor, or with one that was planned before them."""
+    starts, stops = np.array([one.address for one in filled]), np.array(_stops(filled))
+    if not overlaps_among(starts, stops):
+        return set()
+    firm, found = np.array([one.path is None for one in filled]), set()
+    for at, one in enumerate(filled):
+        if one.path is not None and (firm & (starts < stops[at]) & (stops > starts[at])).any():
+            found.add(one.path)
+        else:
+            firm[at] = True
+    return found
+
+
+def _neighbours(tensor: torch.Tensor, filled: Sequence[_FilledMemory]) -> list[torch.Tensor]:
+    start = tensor.data_ptr()
+    stop = start + extent_of(tensor)
+    pairs = zip(filled, _stops(filled), strict=True)
+    return [one.tensor for one, end in pairs if one.address < stop and end > start]

@@ -17,8 +17,7 @@ from mithril_ckpt.restore.planning.plain_values import plan_plain
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item, Items
-from mithril_ckpt.restore.planning.shards import plan_shard
-from mithril_ckpt.restore.planning.tensor_subclasses import plan_wrapper
+from mithril_ckpt.restore.planning.tensor_subclasses import plan_shard, plan_wrapper
 from mithril_ckpt.restore.planning.tensors import advice, plan_array, plan_composite, plan_tensor
 from mithril_ckpt.state import codecs
 from mithril_ckpt.state.classes import has_fields
