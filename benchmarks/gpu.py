@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.staging import StagingOptions
 
 import mithril_ckpt as mc
 from mithril_ckpt.bench.competitors import reusable_stager
-from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
+from mithril_ckpt.snapshot.copier import describe_copy_paths
 
 DEVICE = torch.device("cuda", 0)
 VOCABULARY, CONTEXT, WIDTH, LAYERS = 50257, 1024, 768, 12

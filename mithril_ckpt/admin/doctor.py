@@ -71,7 +71,7 @@ def check_storage(name: str, where: str, options: Mapping[str, Any] | None = Non
 def _copy_paths() -> Iterator[Finding]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
+        from mithril_ckpt.snapshot.copier import describe_copy_paths
 
     yield from judge_copy_paths(describe_copy_paths())
 

@@ -24,8 +24,7 @@ from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.tiers.server import PieceServer
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.agent_listener import Listener
-from mithril_ckpt.wire.channel import Channel, ProtocolError
-from mithril_ckpt.wire.descriptor_limit import raise_descriptor_limit
+from mithril_ckpt.wire.channel import Channel, ProtocolError, raise_descriptor_limit
 from mithril_ckpt.wire.local_agents import metrics_address
 
 

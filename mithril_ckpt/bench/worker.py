@@ -13,7 +13,7 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from mithril_ckpt.bench import memory_row, rows
+from mithril_ckpt.bench import rows
 from mithril_ckpt.bench.harness import Bench
 from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import WorkerConfig
@@ -41,7 +41,7 @@ def main(rank: int, log_folder: str) -> None:
         started_s, folder = time.monotonic(), Path(config.folder, row)
         folder.mkdir(exist_ok=True)
         bench.folder, bench.skipped = folder, []
-        comparisons = getattr(memory_row if row == "memory" else rows, row)(bench)
+        comparisons = getattr(rows, row)(bench)
         bench.cleanup.close()
         gc.collect()
         bench.barrier()

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from mithril_ckpt.wire.descriptor_limit import raise_descriptor_limit
+from mithril_ckpt.wire.channel import raise_descriptor_limit
 
 
 def run(

@@ -8,11 +8,17 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 from mithril_ckpt import _cuda
-from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, CopyPlan, Table
+from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, CopyPlan, Table, locate, make_plan
 from mithril_ckpt.snapshot.runtime import Pairs, Runtime, Stream
+from mithril_ckpt.tiers.shared_memory import Region
+
+_PATTERN_BYTES = 1 << 20
+# (start, nbytes): two direct copies, and packed pieces that need each access width.
+_SPANS = [(0, 4096), (4104, 1000), (5124, 100), (5302, 70), (5401, 33), (8192, 200_001), (262_144, 262_144)]
 
 
 class UploadPlan(NamedTuple):
@@ -118,3 +124,44 @@ def _bytes_of(tensor: torch.Tensor, offset: int, nbytes: int) -> torch.Tensor:
     start = int(tensor.storage_offset()) * tensor.element_size() + offset
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return empty.set_(tensor.untyped_storage(), start, (nbytes,), (1,))
+
+
+def self_check(backend: CopyBackend, driver: _cuda.Device, runtime: Runtime, device: torch.device) -> None:
+    """Sends a pattern both ways, through every kind of copy. Raises RuntimeError if torch disagrees."""
+    # A generator of our own: a checkpoint must not move the trainer's.
+    pattern = torch.from_numpy(np.random.default_rng(0).integers(0, 256, _PATTERN_BYTES, np.uint8))
+    expected = [view.contiguous().view(-1).view(torch.uint8) for view in _views(pattern)]
+    sizes = np.array([len(part) for part in expected], np.int64)
+    padded = sizes + -sizes % 64
+    offsets = np.cumsum(padded) - padded
+    stream = runtime.current_stream(device)
+    region = Region.allocate(2 * _PATTERN_BYTES)
+    try:
+        pin = driver.pin(region.view)
+    except _cuda.DriverError:
+        pin = None  # Slots will fail to pin too, and say so. The copies must be right regardless.
+    try:
+        sources = _views(runtime.to_device(pattern, device))
+        backend.download(make_plan(sources, locate(sources), offsets), region.view, stream).wait()
+        image = torch.frombuffer(region.view, dtype=torch.uint8)
+        for part, offset in zip(expected, offsets, strict=True):
+            if not torch.equal(image[offset : offset + len(part)], part):
+                raise RuntimeError("the self-check read wrong bytes from the device")
+
+        wanted = ~pattern
+        targets = [runtime.to_device(wanted, device)]
+        runs = np.array([(0, start, offsets[i], n) for i, (start, n) in enumerate(_SPANS)], np.int64)
+        backend.upload(UploadPlan(targets, locate(targets).addresses, runs), region.view, stream).wait()
+        for start, nbytes in _SPANS:
+            wanted[start : start + nbytes] = pattern[start : start + nbytes]
+        if not torch.equal(runtime.to_host(targets[0]), wanted):
+            raise RuntimeError("the self-check wrote wrong bytes to the device")
+    finally:
+        del pin
+        region.close()
+
+
+def _views(data: torch.Tensor) -> list[torch.Tensor]:
+    grid = data.view(torch.int32).view(16, 128, 128)
+    strided = [grid[:5, :33, :7].permute(2, 0, 1), grid[:, ::9]]
+    return [data[start : start + n] for start, n in _SPANS] + strided

@@ -6,6 +6,7 @@ image, and the same threads follow behind them, zeroing the padding and summing 
 
 import os
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from operator import methodcaller
@@ -14,7 +15,7 @@ import numpy as np
 import torch
 
 from mithril_ckpt import _cuda, _native
-from mithril_ckpt.errors import InvalidArgument, SnapshotDropped
+from mithril_ckpt.errors import CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.format.byte_runs import Crcs
 from mithril_ckpt.snapshot.backends import Transfer, hold_back
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, Batch, CopyPlan, Located, Table, make_plan
@@ -188,3 +189,28 @@ def _checked_threads(text: str, name: str) -> int:
     if not text.isdecimal() or not 1 <= int(text) <= _MAX_THREADS:
         raise InvalidArgument(f"{name} is {text!r}. Set it to a whole number from 1 to {_MAX_THREADS}.")
     return int(text)
+
+
+def describe_copy_paths(runtime: Runtime | None = None) -> dict[str, str]:
+    """A label and a line of text for the host, the build and each accelerator, whose self-check it runs."""
+    runtime = runtime or Runtime()
+    report = {
+        "host copy": f"{_native.kernel()} with CRC32C, threads: {default_threads()}",
+        "CUDA kernel": "built" if runtime.kernel_image() else "not built; reinstall with nvcc on PATH",
+    }
+    visible = runtime.visible_devices()
+    if not visible:
+        report["accelerators"] = "none that torch can use"
+    for device in visible:
+        devices = Devices(runtime)
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", CheckpointWarning)  # The description carries the reason.
+                text = devices.backend(device).description
+            node = devices.numa_node(device)
+            report[str(device)] = text if node is None else f"{text}, NUMA node {node}"
+        except RuntimeError as error:
+            report[str(device)] = f"unusable: {error}"
+        finally:
+            devices.close()
+    return report

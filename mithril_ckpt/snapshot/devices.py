@@ -9,10 +9,9 @@ import torch
 
 from mithril_ckpt import _cuda
 from mithril_ckpt.errors import CheckpointError, warn
-from mithril_ckpt.snapshot.backends import CopyBackend, NativeBackend, TorchBackend, Transfer
+from mithril_ckpt.snapshot.backends import CopyBackend, NativeBackend, TorchBackend, Transfer, self_check
 from mithril_ckpt.snapshot.copy_plan import HOST, Located, Table
 from mithril_ckpt.snapshot.runtime import Runtime
-from mithril_ckpt.snapshot.self_check import self_check
 
 # Device memory per GPU. It is also the longest copy, and how often the checksum threads hear of progress.
 STAGING_BYTES = 32 << 20

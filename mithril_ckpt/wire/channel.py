@@ -2,6 +2,7 @@
 
 import hmac
 import os
+import resource
 import secrets
 import select
 import socket
@@ -206,3 +207,10 @@ def _close_in_child() -> None:
 
 _open: "weakref.WeakSet[Channel]" = weakref.WeakSet()
 os.register_at_fork(after_in_child=_close_in_child)
+
+
+def raise_descriptor_limit() -> None:
+    """From the usual 1,024 to the hard limit, for a connection from every rank. Children inherit it."""
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    with suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

@@ -11,8 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from mithril_ckpt import _native
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState
-from mithril_ckpt.snapshot.copier import Copier
-from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
+from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
 from tests.support.images import BLOCK_BYTES, Image, awkward_tensors, bytes_of, noise
 
 

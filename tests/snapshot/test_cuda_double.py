@@ -17,8 +17,7 @@ from mithril_ckpt import _cuda
 from mithril_ckpt.errors import CheckpointError, CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.snapshot import devices, sink
 from mithril_ckpt.snapshot.backends import TorchBackend, UploadPlan
-from mithril_ckpt.snapshot.copier import Copier
-from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
+from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
 from mithril_ckpt.snapshot.copy_plan import locate, make_plan
 from mithril_ckpt.snapshot.runtime import Runtime
 from tests.support.compilers import require_tool

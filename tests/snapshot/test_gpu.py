@@ -7,8 +7,7 @@ import torch
 
 import mithril_ckpt as mc
 from mithril_ckpt import _cuda
-from mithril_ckpt.snapshot.copier import Copier
-from mithril_ckpt.snapshot.copy_paths import describe_copy_paths
+from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
 from mithril_ckpt.snapshot.runtime import Runtime
 from tests.support.images import Image, awkward_tensors, bytes_of, noise
 
