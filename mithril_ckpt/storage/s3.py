@@ -12,15 +12,13 @@ from typing import Any
 
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.storage.retry import NO_QUOTA, NO_SPACE
-from mithril_ckpt.storage.s3_client import S3Client, broken_pin
+from mithril_ckpt.storage.s3_client import S3Client
 
 _SLICE_BYTES = 1 << 20  # A reply is copied into place in slices that stay in the CPU's cache.
 _SMALL_BYTES = 256 << 10
 _CHECKSUM_HEADERS = ("content-md5", "x-amz-checksum-", "x-amz-sdk-checksum-")
 _EXPRESS_SUFFIXES = ("--x-s3", "--xa-s3")  # Of S3 Express's buckets and their access points.
 
-# How two libraries that do not fit each other fail.
-_MISFITS = (ImportError, AttributeError, TypeError, LookupError, NameError, ValueError)
 _RENEWABLE = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "RequestExpired"}
 # The codes that AWS's SDKs take for throttling.
 _THROTTLING = {
@@ -120,10 +118,8 @@ class S3Driver:
     def explain(self, error: Exception) -> tuple[str, str, bool]:
         code, status, message = _refusal(error)
         cause = f"{code}: {message}" if code else f"{type(error).__name__}: {error}"
-        if isinstance(error, _MISFITS) and (cure := broken_pin()):
-            return cause, cure, False
         if isinstance(error, ImportError):
-            return cause, "Repair the S3 libraries: pip install --upgrade s3fs aiobotocore.", False
+            return cause, "Repair the S3 libraries: pip install --upgrade botocore urllib3.", False
         from botocore import exceptions
         from botocore.parsers import ResponseParserError
         from urllib3.exceptions import HTTPError

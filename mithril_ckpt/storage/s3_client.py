@@ -11,7 +11,6 @@ import os
 import threading
 import weakref
 from collections.abc import Callable, Container
-from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
@@ -158,20 +157,3 @@ def _hide_debug_records() -> None:
     for name in ("auth", "endpoint", "hooks", "parsers", "regions", "configprovider", "utils", "client"):
         logger = logging.getLogger(f"botocore.{name}")
         logger.addFilter(lambda record: record.levelno > logging.DEBUG or not _in_request.get())
-
-
-def broken_pin() -> str | None:
-    """How to repair a botocore outside the range that aiobotocore, which comes with s3fs, asks for."""
-    from importlib import metadata
-
-    from packaging.requirements import Requirement
-
-    with suppress(metadata.PackageNotFoundError):
-        ours, found = metadata.version("aiobotocore"), metadata.version("botocore")
-        for wanted in map(Requirement, metadata.requires("aiobotocore") or ()):
-            if wanted.name == "botocore" and found not in wanted.specifier:
-                return (
-                    f"aiobotocore {ours} needs {wanted}, but {found} is installed, as often happens when "
-                    f"boto3 or awscli is added later. Run: pip install aiobotocore=={ours} boto3 '{wanted}'"
-                )
-    return None

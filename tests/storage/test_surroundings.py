@@ -1,4 +1,4 @@
-"""Storage settings that depend on a process's folder, and libraries that do not fit each other."""
+"""Storage settings that depend on a process's folder, and a broken botocore."""
 
 import json
 import os
@@ -163,14 +163,12 @@ except mc.StorageError as error:
 """
 
 
-def test_a_botocore_that_does_not_fit_is_named_and_folders_do_not_need_it(s3, tmp_path):
+def test_a_broken_botocore_is_named_and_folders_do_not_need_it(s3, tmp_path):
     double = tmp_path / "double"
-    (double / "botocore-1.0.0.dist-info").mkdir(parents=True)
-    (double / "botocore-1.0.0.dist-info/METADATA").write_text("Name: botocore\nVersion: 1.0.0\n")
+    double.mkdir()
     (double / "botocore.py").touch()  # So every import from it fails, in the trainer and in the agent.
     env = os.environ | s3.env | {"PYTHONPATH": os.pathsep.join([str(double), *sys.path])}
     command = [sys.executable, "-c", WITH_ANOTHER_BOTOCORE, s3.url]
     folder, bucket = subprocess.check_output(command, env=env, cwd=tmp_path, text=True).splitlines()
     assert folder == "{'step': 1}"
-    assert bucket.startswith("False Cannot list") and "but 1.0.0 is installed" in bucket
-    assert "pip install aiobotocore==" in bucket
+    assert bucket.startswith("False Cannot list") and "pip install --upgrade botocore" in bucket
