@@ -34,6 +34,8 @@ try:
     done = subprocess.run(command, cwd=folder or None, timeout=float(timeout_s), capture_output=True)
 except subprocess.TimeoutExpired:
     sys.exit(f"no progress for {timeout_s} s")
+except OSError as error:
+    sys.exit(str(error))
 sys.stdout.buffer.write(done.stdout)
 sys.stderr.buffer.write(done.stderr)
 sys.exit(done.returncode)

@@ -16,6 +16,7 @@ from mithril_ckpt.storage.s3_client import S3Client
 
 _SLICE_BYTES = 1 << 20  # A reply is copied into place in slices that stay in the CPU's cache.
 _SMALL_BYTES = 256 << 10
+_SEND_BUFFER_BYTES = 16 << 10  # A body that fits a new socket's buffer is sent without a wait.
 _CHECKSUM_HEADERS = ("content-md5", "x-amz-checksum-", "x-amz-sdk-checksum-")
 _EXPRESS_SUFFIXES = ("--x-s3", "--xa-s3")  # Of S3 Express's buckets and their access points.
 
@@ -29,7 +30,7 @@ _THROTTLING = {
 }
 _TRANSIENT = {
     *("InternalError", "ServiceUnavailable", "RequestTimeout", "OperationAborted", "BadDigest"),
-    *("ConditionalRequestConflict", "IncompleteBody"),
+    *("ConditionalRequestConflict", "IncompleteBody", "IDPCommunicationError"),
     *("XAmzContentSHA256Mismatch", "XAmzContentChecksumMismatch"),
 }
 _CHECK_CREDENTIALS = "Check the credentials in storage_options or the AWS environment variables."
@@ -57,15 +58,15 @@ class S3Driver:
     def __init__(self, url: str, options: dict[str, Any]) -> None:
         self._bucket, _, path = url.removeprefix("s3://").partition("/")
         self._prefix = f"{path}/" if path else ""
-        self._is_express = self._bucket.endswith(_EXPRESS_SUFFIXES)
-        self._client = S3Client(options, partial(_adjust_headers, self._is_express))
+        is_express = self._bucket.endswith(_EXPRESS_SUFFIXES)
+        # On S3 Express, a second client would open a second session.
+        self._client = S3Client(options, partial(_adjust_headers, is_express), one_client=is_express)
 
     def write(self, key: str, data: bytes | memoryview, **condition: str) -> None:
         # Released on return, so that the traceback of a failed upload cannot keep a slot mapped.
         with memoryview(data) as outer, outer.cast("B") as view:
             body = bytes(view) if len(view) <= _SMALL_BYTES else _ViewReader(view)
-            # S3 Express is in the node's own zone, and a second client would open a second session there.
-            is_long = isinstance(body, _ViewReader) and not self._is_express
+            is_long = len(view) > _SEND_BUFFER_BYTES
             self._client.call("put_object", long_upload=is_long, **self._object(key), Body=body, **condition)
 
     def write_unless_taken(self, key: str, data: bytes) -> None:
@@ -124,6 +125,12 @@ class S3Driver:
         from botocore.parsers import ResponseParserError
         from urllib3.exceptions import HTTPError
 
+        if (
+            "Invalid header value" in cause
+        ):  # It goes on to quote the header, escaped beyond `redact`'s reach.
+            return "a credential or an option holds a line break", _CHECK_CREDENTIALS, False
+        if isinstance(error, exceptions.ConnectionClosedError) and "error" in error.kwargs:
+            cause += f" {error.kwargs['error']}"  # botocore says "closed" of a stalled upload too.
         if self.is_throttling(error):
             return cause, _CHECK_SERVICE, True
         if (code.startswith("KMS.") and status < 500) or (code == "AccessDenied" and "kms:" in message):
@@ -144,6 +151,11 @@ class S3Driver:
             return cause, _CHECK_SERVICE if transient or status == 404 else _CHECK_OPTIONS, transient
         if "CERTIFICATE_VERIFY_FAILED" in cause:
             return cause, "Name the authority's certificate in AWS_CA_BUNDLE.", False
+        if (
+            isinstance(error, exceptions.SSLError | exceptions.ConnectionClosedError)
+            and "No such file" in cause
+        ):
+            return cause, "Check the files that verify, client_cert and AWS_CA_BUNDLE name.", True
         network = (OSError, HTTPError, exceptions.ConnectionError, exceptions.HTTPClientError)
         if isinstance(error, (*network, exceptions.IncompleteReadError, ResponseParserError)):
             return cause, _CHECK_SERVICE, True

@@ -14,7 +14,7 @@ from dataclasses import replace
 import pytest
 
 from mithril_ckpt.errors import StorageError
-from mithril_ckpt.storage import retry
+from mithril_ckpt.storage import retry, s3_client
 from mithril_ckpt.storage.bucket import BucketStore
 from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.probe import probe
@@ -106,16 +106,41 @@ def test_a_stall_ends_and_lets_go_of_the_slot(bucket, proxy, kind, monkeypatch):
         with pytest.raises(StorageError) as caught:
             store.read("c", 0, view) if kind == "stall_body" else store.stage("d", view)
         assert caught.value.transient and stall.fired == 1
+        assert "timed out" in str(caught.value) or "timeout" in str(caught.value)
     assert bucket.keys() == ["run/c"]
 
 
+@pytest.mark.parametrize(("name", "size"), [("b", 200 << 10), ("b", 4 << 20), ("b--use1-az4--x-s3", 4 << 20)])
+def test_an_upload_may_pause_for_longer_than_the_connect_timeout(name, size):
+    def serve():
+        with listener.accept()[0] as connection, connection.makefile("rb") as request:
+            while request.readline().strip():
+                pass
+            connection.sendall(b"HTTP/1.1 100 Continue\r\n\r\n")
+            time.sleep(0.5)
+            assert len(request.read(size)) == size
+            connection.sendall(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, ThreadPoolExecutor(1) as pool:
+        listener.settimeout(30)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1400)  # So buffers are as on a real link.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 8192)
+        served = pool.submit(serve)
+        options = {"anon": True, "endpoint_url": f"http://127.0.0.1:{listener.getsockname()[1]}"}
+        config = {"connect_timeout": 0.1, "read_timeout": 5}
+        open_store(f"s3://{name}", options | {"config_kwargs": config}).put("a", bytes(size))
+        served.result()
+
+
 @on_moto
-def test_an_upload_may_pause_for_longer_than_the_connect_timeout(bucket, proxy, monkeypatch):
-    monkeypatch.setattr(retry, "PAUSES_S", ())
-    store = through(bucket, proxy, config_kwargs={"connect_timeout": 0.1, "read_timeout": 30})
-    pause = proxy.inject("500", when=lambda _: time.sleep(2))  # botocore sends the body after 1 s.
-    store.stage("c", memoryview(bytes(16 << 20)))
-    assert not pause.fired and bucket.keys() == ["run/c"]
+def test_old_connections_are_not_used_again(store, monkeypatch):
+    opened, connect = [], socket.socket.connect
+    monkeypatch.setattr(socket.socket, "connect", lambda *args: opened.append(args[1]) or connect(*args))
+    store.children("")
+    store.children("")
+    monkeypatch.setattr(s3_client, "_RECONNECT_AFTER_S", 0)
+    store.children("")
+    assert opened.count(opened[0]) == 2  # The others are the proxy's own.
 
 
 def test_nothing_listening_is_transient(s3):
@@ -194,6 +219,13 @@ def test_options_mean_what_they_do_to_s3fs(bucket, proxy):
     paid, anonymous = (seen.headers for seen in proxy.requests)
     assert paid["x-amz-request-payer"] == "requester" and "Credential=other/" in paid["authorization"]
     assert "authorization" not in anonymous
+    for harmless in [
+        {"username": "", "password": ""},
+        {"key": "", "username": "other"},
+        {"anon": True, "client_kwargs": {"aws_access_key_id": "other"}},
+        {"config_kwargs": {"client_cert": [], "max_pool_connections": None}},
+    ]:
+        assert through(bucket, proxy, **harmless).children("") == ["a"]
 
 
 @on_minio
@@ -241,15 +273,34 @@ def test_expired_credentials_are_read_again(bucket, proxy, tmp_path, monkeypatch
         assert list(pool.map(store.get, "aaaa", [1] * 4)) == [b"x"] * 4
 
 
-def test_a_credential_process_that_hangs_is_given_up(s3, tmp_path, monkeypatch):
+@on_moto
+@pytest.mark.parametrize(
+    ("source", "cause"),
+    [
+        ("credential_process=sleep 600", r"no progress for 0\.5 s"),
+        ("credential_process=/no/helper", "custom-process: .*No such file.*/no/helper|no progress"),
+        ("role_arn=arn:aws:iam::123456789012:role/r\nweb_identity_token_file=config", "timeout|no progress"),
+    ],
+)
+def test_a_source_of_credentials_that_fails_is_given_up(bucket, proxy, tmp_path, monkeypatch, source, cause):
     monkeypatch.setattr(retry, "PAUSES_S", ())
-    (tmp_path / "config").write_text("[profile job]\ncredential_process=sleep 600")
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "config").write_text(f"[profile job]\n{source}")
+    monkeypatch.setenv("AWS_CONFIG_FILE", "config")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.endpoint)  # For STS too.
     timeouts = {"connect_timeout": 0.2, "read_timeout": 0.3}
-    store = open_store(s3.url, {"profile": "job", "endpoint_url": s3.endpoint, "config_kwargs": timeouts})
-    with pytest.raises(StorageError, match=r"no progress for 0\.5 s") as caught:
-        store.children("")
-    assert caught.value.transient
+    store = open_store(bucket.url, {"profile": "job", "config_kwargs": timeouts})
+
+    def fail(_):
+        with pytest.raises(StorageError, match=cause) as caught:
+            store.children("")
+        assert caught.value.transient
+
+    with proxy.outage("stall"), ThreadPoolExecutor(32) as pool:
+        fail(None)
+        started_s = time.monotonic()
+        list(pool.map(fail, range(32)))
+        assert time.monotonic() - started_s < 8  # They do not wait it out one after another.
 
 
 @on_moto
@@ -262,8 +313,10 @@ def test_credentials_reach_no_message_or_log(bucket, proxy, caplog):
         proxy.inject((403, echo.encode()))
         with pytest.raises(StorageError, match="InvalidAccessKeyId") as caught:
             store.put("a", b"")
+        with pytest.raises(StorageError, match="line break") as malformed:
+            through(bucket, proxy, token=f"{secrets[2]}\n").put("a", b"")
     assert caught.value.__context__ is None
-    said = caplog.text + "".join(traceback.format_exception(caught.value)) + repr(store)
+    said = caplog.text + "".join(traceback.format_exception(caught.value)) + f"{store!r} {malformed.value}"
     assert [secret for secret in secrets if secret in said] == []
 
 
@@ -278,6 +331,14 @@ def test_bad_options_and_no_credentials_are_explained(s3, monkeypatch):
     with pytest.raises(StorageError, match=r"endpont_url.*storage_options") as caught:
         open_store(s3.url, s3.options | {"endpont_url": "x"}).children("")
     assert not caught.value.transient
+    tls = {"endpoint_url": s3.endpoint.replace("http:", "https:")}
+    for bad, cause in [
+        ({"username": "other"}, "either key or username"),
+        ({"client_kwargs": {"aws_access_key_id": "other"}}, "key contradicts client_kwargs"),
+        (tls | {"config_kwargs": {"client_cert": ["/no/certificate"]}}, "No such file.*client_cert"),
+    ]:
+        with pytest.raises(StorageError, match=cause):
+            open_store(s3.url, s3.options | bad).children("")
     for name in [name for name in os.environ if name.startswith("AWS_") and "METADATA" not in name]:
         monkeypatch.delenv(name)
     for name in ("AWS_SHARED_CREDENTIALS_FILE", "AWS_CONFIG_FILE", "BOTO_CONFIG"):
