@@ -112,7 +112,7 @@ class S3Client:
                     client.close()  # Its idle connections only. It can still be used.
             client = login.clients.get(long_upload) or self._add_client(login, long_upload)
             if login.expiring_credentials and login.expiring_credentials.refresh_needed(0):
-                login.expiring_credentials.get_frozen_credentials()  # Here, or botocore's lock has the queue.
+                login.expiring_credentials.get_frozen_credentials()  # botocore's own lock has no timeout.
             return client
         finally:
             login.lock.release()
