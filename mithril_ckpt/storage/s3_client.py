@@ -23,7 +23,7 @@ from mithril_ckpt.storage.retry import LONGEST_WAIT_S
 # Firewalls forget an idle connection without a word, and urllib3 would keep it for ever.
 _RECONNECT_AFTER_S = 60.0
 _LIMITS = {"connect_timeout": 5, "read_timeout": 15, "max_pool_connections": 64}
-_CONFIG = {
+_CONFIG: dict[str, Any] = {
     "retries": {"total_max_attempts": 1},
     # Every block carries a CRC32C of ours, so hashing chunks again would only cost CPU.
     "request_checksum_calculation": "when_required",
@@ -158,7 +158,7 @@ def _new_session(options: dict[str, Any], stall_s: float) -> Any:
 
 def _config(given: dict[str, Any]) -> dict[str, Any]:
     """The arguments of botocore's `Config`: the user's `config_kwargs` over our defaults."""
-    config = _CONFIG | {name: value for name, value in given.items() if name not in _AIOBOTOCORE_ONLY}
+    config = {name: value for name, value in (_CONFIG | given).items() if name not in _AIOBOTOCORE_ONLY}
     config |= {name: given.get(name) or default for name, default in _LIMITS.items()}
     config |= {name: min(config[name], LONGEST_WAIT_S) for name in ("connect_timeout", "read_timeout")}
     config["s3"] = {"payload_signing_enabled": False} | (given.get("s3") or {})
