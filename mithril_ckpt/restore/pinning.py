@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from functools import partial
 from typing import Protocol
 
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StepNotFound
@@ -11,6 +10,7 @@ from mithril_ckpt.format import paths
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.pieces import Pieces
+from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import Unreadable
 
 _RETENTION_WAIT_S = 10.0
@@ -34,25 +34,21 @@ def flush(
     start = first_rank % len(choice.receipts)
     with closing(Pieces(catalog.sources, choice)) as pieces:
         for receipt in choice.receipts[start:] + choice.receipts[:start]:
-            if root.has(receipt):
-                root.finish(receipt)
-                continue
-            faults: list[CheckpointError] = []
-            for reader, where in pieces.open(receipt.rank):
-                try:
-                    root.put(receipt, reader, where, partial(_report_chunk, progress, receipt))
-                    break
-                except (Damaged, Unreadable) as error:
-                    faults.append(error)
-            else:
-                told = f"no tier holds a good copy of {receipt} any more: {'; '.join(map(str, faults))}"
-                raise next((fault for fault in faults if isinstance(fault, Unreadable)), Damaged(told))
+            if not root.has(receipt):
+                _copy_piece(pieces, receipt, root, progress)
             root.finish(receipt)
     root.commit(choice.receipts, extra=True)
 
 
-def _report_chunk(progress: Progress, receipt: Receipt, chunks: int) -> None:
-    progress(receipt.geometry.chunk_bytes)
+def _copy_piece(pieces: Pieces, receipt: Receipt, root: Root, progress: Progress) -> None:
+    faults: list[CheckpointError] = []
+    for reader, where in pieces.open(receipt.rank):
+        try:
+            return root.put(receipt, reader, where, lambda _: progress(receipt.geometry.chunk_bytes))
+        except (Damaged, Unreadable) as error:
+            faults.append(error)
+    told = f"no tier holds a good copy of {receipt} any more: {'; '.join(map(str, faults))}"
+    raise next((fault for fault in faults if isinstance(fault, Unreadable)), Damaged(told))
 
 
 def _outwait_retention(catalog: Catalog, snapshot: SnapshotId, clock: Clock) -> None:

@@ -66,7 +66,6 @@ class Layout:
         if len(found.local) > MAX_ENTRIES:
             raise UnsupportedState(f"the state has more than {MAX_ENTRIES} tensors; stack the small ones")
         self.forms = Forms(found)
-        self.spreads: list[Spread] = []
         self.balance = self.shared_bytes = 0
         self._describe(found, place, meshes)
         self._place(found, overlap)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import cast
 
 from mithril_ckpt import _native
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory
@@ -52,7 +53,6 @@ class Region:
             if error.errno == errno.ENOMEM:
                 raise OutOfMemory(f"Cannot map a slot of {_size(self.nbytes)}. Raise `ulimit -v`.") from error
             raise
-        self._mapping: _native.Mapping | None = mapping
         self._view = memoryview(mapping)
         if populate:
             _populate(mapping, 0, self.nbytes)
@@ -95,7 +95,7 @@ class Region:
 
     def close(self) -> None:
         """Close the descriptor. Views that are still alive stay valid; the mapping ends with the last."""
-        self._view = self._mapping = None
+        self._view = None
         self.fd = -1
         self._close_fd()
         _open_regions.discard(self)
@@ -108,7 +108,7 @@ class Region:
             list(threads.map(self._reserve_part, starts))
 
     def _reserve_part(self, start: int) -> None:
-        assert self._mapping is not None
+        mapping = cast(_native.Mapping, self.view.obj)
         stop = min(start + _PART_BYTES, self.nbytes)
         if start:
             # The node's other ranks allocate at the same moment, and each saw room for itself.
@@ -119,14 +119,14 @@ class Region:
             # are off for shared memory, but only for a range that has a page already.
             for position in range(start, stop, HUGE_PAGE_BYTES):
                 os.posix_fallocate(self.fd, position, 1)
-            self._mapping.advise(_MADV_COLLAPSE, start, stop)
+            mapping.advise(_MADV_COLLAPSE, start, stop)
             os.posix_fallocate(self.fd, start, stop - start)
         except OSError as error:
             if error.errno in (errno.ENOMEM, errno.ENOSPC):
                 raise OutOfMemory(f"The kernel refused a slot of {_size(self.nbytes)}. {_CURE}") from error
             if error.errno != errno.EOPNOTSUPP:  # Some sandboxes have no fallocate; touching pages remains.
                 raise
-        _populate(self._mapping, start, stop)
+        _populate(mapping, start, stop)
 
 
 def _populate(mapping: _native.Mapping, start: int, stop: int) -> None:

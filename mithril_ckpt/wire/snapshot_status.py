@@ -15,6 +15,7 @@ statuses, but never one that is pending in the newest job.
 """
 
 from collections.abc import Iterable, Iterator
+from itertools import takewhile
 
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.wire.messages import SnapshotStatus, TierName
@@ -52,12 +53,8 @@ class StatusTable:
 
     def since(self, version: int) -> list[SnapshotStatus]:
         """What has changed since the table had this `version`, oldest change first."""
-        changed = []
-        for changed_at, status in reversed(self._statuses.values()):
-            if changed_at <= version:
-                break
-            changed.append(status)
-        return changed[::-1]
+        changed = takewhile(lambda entry: entry[0] > version, reversed(self._statuses.values()))
+        return [status for _, status in changed][::-1]
 
     def _store(self, status: SnapshotStatus) -> None:
         self.version += 1

@@ -127,7 +127,11 @@ def plan_restore(
         yielding |= planner.targets.usurpers
         shared |= overlapping
     if strict and planner.mismatches:
-        raise _refusal(planner)
+        raise StateMismatch(
+            f"the state does not match the checkpoint, and nothing was written: {_mismatches(planner)}. "
+            "Build the state as it was saved, or give restore or load_into strict=False to leave those "
+            "values as they are"
+        )
     planner.warnings += _restore_warnings(planner, place)
     return RestorePlan(planner, complete)
 
@@ -197,13 +201,6 @@ def _no_such_key(items: Items) -> str:
     keys = list(map(repr, islice(items.saved.manifest(items.source_rank or 0).top, _SHOWN + 1)))
     listed = ", ".join(keys if len(keys) <= _SHOWN else [*keys[:_SHOWN], "..."])
     return f"{MISSING}, which has {listed or 'no keys'}"
-
-
-def _refusal(plan: ValuePlanner) -> StateMismatch:
-    return StateMismatch(
-        f"the state does not match the checkpoint, and nothing was written: {_mismatches(plan)}. Build the "
-        "state as it was saved, or give restore or load_into strict=False to leave those values as they are"
-    )
 
 
 def _restore_warnings(plan: ValuePlanner, place: Place) -> Iterator[str]:

@@ -6,7 +6,7 @@ from typing import Any
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, Part, Path, label, show, tag_of
 from mithril_ckpt.restore.planning.live_values import holds, is_data, is_owner, key_for, part_for
 from mithril_ckpt.restore.planning.planned import HINT, AfterRead, Mode, resolve
-from mithril_ckpt.restore.planning.planner import BasePlanner
+from mithril_ckpt.restore.planning.planner import MISSING, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 
 # At a top-level key, takes whatever was saved, as None does; but after a resize rank 0 speaks for all.
@@ -168,4 +168,4 @@ class _Selector:
         if self._partial:
             self._planner.skipped.append(label(path))
         else:
-            self._planner.mismatch(path, "is not in the checkpoint", None)
+            self._planner.mismatch(path, MISSING, None)

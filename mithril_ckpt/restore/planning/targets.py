@@ -1,6 +1,6 @@
 """The tensors that a restore's bytes land in: live memory wherever it is contiguous, else fresh."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -19,16 +19,7 @@ from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import tensors
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
-from mithril_ckpt.state.tensors import (
-    DTYPE_NAMES,
-    PLAIN,
-    TORCH_DTYPES,
-    extent_of,
-    is_dtensor,
-    local_tensor,
-    order_of,
-    overlaps_among,
-)
+from mithril_ckpt.state.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES, is_dtensor, local_tensor, order_of
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -79,6 +70,12 @@ def _copy(target: torch.Tensor, scratch: torch.Tensor) -> None:
             target.copy_(scratch)
         else:  # As integers, because some dtypes have no copy kernel.
             target.detach().view(raw).copy_(scratch.view(raw))
+
+
+class _FilledMemory(Struct, gc=False):
+    address: int
+    tensor: torch.Tensor
+    path: Path | None  # None for a module's, which never gives way.
 
 
 class Targets:
@@ -195,7 +192,21 @@ class Targets:
         return None if entry.alias is None else self._homes.get(id(self._saved.stored(item.rank, entry)))
 
     def overlapping(self) -> set[Path]:
-        return _overlapping(self._filled)
+        """The paths that share memory with a module's tensor, or with one that was planned before them."""
+        filled = self._filled
+        starts, stops = np.array([one.address for one in filled]), np.array(self._stops())
+        if not tensors.overlaps_among(starts, stops):
+            return set()
+        firm, found = np.array([one.path is None for one in filled]), set()
+        for at, one in enumerate(filled):
+            if one.path is not None and (firm & (starts < stops[at]) & (stops > starts[at])).any():
+                found.add(one.path)
+            else:
+                firm[at] = True
+        return found
+
+    def _stops(self) -> list[int]:
+        return [one.address + tensors.extent_of(one.tensor) for one in self._filled]
 
     def fill_if_harmless(self, live: torch.Tensor, item: Item, entry: Entry) -> AfterRead:
         """`live`, if the saved values agree with those of the tensors that share part of its memory.
@@ -207,7 +218,9 @@ class Targets:
         saved, result = self.make(item, entry, torch.device("cpu")), [live]
 
         def trial() -> None:
-            others = _neighbours(live, self._filled)
+            start, stop = live.data_ptr(), live.data_ptr() + tensors.extent_of(live)
+            pairs = zip(self._filled, self._stops(), strict=True)
+            others = [one.tensor for one, end in pairs if one.address < stop and end > start]
             before = [one.detach().to("cpu", copy=True) for one in others]
             _copy(live, saved)
             if all(_same_bytes(one.cpu(), old) for one, old in zip(others, before, strict=True)):
@@ -320,34 +333,3 @@ def _like(like: Any, shape: Shape, dtype: torch.dtype, path: Path, order: Shape 
     # A rank outside the mesh has an empty shard of one dimension.
     local = _empty(local_shape, dtype, like.device, path, order if len(local_shape) == len(shape) else ())
     return DTensor.from_local(local, like.device_mesh, placements, shape=torch.Size(shape), stride=stride)
-
-
-class _FilledMemory(Struct, gc=False):
-    address: int
-    tensor: torch.Tensor
-    path: Path | None  # None for a module's, which never gives way.
-
-
-def _stops(filled: Sequence[_FilledMemory]) -> list[int]:
-    return [one.address + extent_of(one.tensor) for one in filled]
-
-
-def _overlapping(filled: Sequence[_FilledMemory]) -> set[Path]:
-    """The paths that share memory with a module's tensor, or with one that was planned before them."""
-    starts, stops = np.array([one.address for one in filled]), np.array(_stops(filled))
-    if not overlaps_among(starts, stops):
-        return set()
-    firm, found = np.array([one.path is None for one in filled]), set()
-    for at, one in enumerate(filled):
-        if one.path is not None and (firm & (starts < stops[at]) & (stops > starts[at])).any():
-            found.add(one.path)
-        else:
-            firm[at] = True
-    return found
-
-
-def _neighbours(tensor: torch.Tensor, filled: Sequence[_FilledMemory]) -> list[torch.Tensor]:
-    start = tensor.data_ptr()
-    stop = start + extent_of(tensor)
-    pairs = zip(filled, _stops(filled), strict=True)
-    return [one.tensor for one, end in pairs if one.address < stop and end > start]
