@@ -3,11 +3,9 @@
 import mmap
 import os
 import socket
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -16,9 +14,9 @@ from mithril_ckpt import _native
 from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, locate, make_plan
+from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.tier import private_memory
 
-T = TypeVar("T")
 _BLOCK_BYTES = 1 << 20
 _REQUEST_BYTES = 16 << 20
 _REQUESTS_AT_ONCE = 4
@@ -109,7 +107,7 @@ class DirectFile:
                     raise OSError(f"{self._path} ends at byte {start}")
                 start += count
 
-        _in_threads(request, range(0, len(self._memory), _REQUEST_BYTES), _REQUESTS_AT_ONCE)
+        in_parallel(request, range(0, len(self._memory), _REQUEST_BYTES), _REQUESTS_AT_ONCE)
 
 
 def transfers(bench: Bench, work: Workload, streams: Sequence[int]) -> list[Trial]:
@@ -139,7 +137,7 @@ def transfers(bench: Bench, work: Workload, streams: Sequence[int]) -> list[Tria
                 rest = rest[received:]
 
     def trial(count: int) -> Trial:
-        run = partial(_in_threads, partial(move, count), range(count), count)
+        run = partial(in_parallel, partial(move, count), range(count), count)
         return Trial(f"bare TCP, {count} stream{'s' * (count > 1)}", "limit", run)
 
     return [trial(count) for count in streams]
@@ -151,8 +149,3 @@ def sync_path(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
-
-
-def _in_threads(work: Callable[[T], None], items: Iterable[T], threads: int) -> None:
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(work, items))
