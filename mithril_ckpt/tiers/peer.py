@@ -59,9 +59,8 @@ class IdleConnections:
 class AgentTier:
     """Reads the slots or the local tier of a node through its agent. Any thread may use it."""
 
-    read_threads = min(
-        4, max(2, len(os.sched_getaffinity(0)))
-    )  # More than the cores only contend for the GIL.
+    # More than the cores only contend for the GIL.
+    read_threads = min(4, max(2, len(os.sched_getaffinity(0))))
 
     def __init__(
         self,
