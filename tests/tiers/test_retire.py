@@ -101,12 +101,8 @@ def test_a_backlog_is_deleted_side_by_side_after_one_look_at_the_pins(root):
     steps = range(3, 3 + 2 * root.read_threads)
     for step in steps:
         store_piece(root, step)
-    together, delete, look, calls = (
-        threading.Barrier(root.read_threads, timeout=60),
-        root.delete,
-        root.pins,
-        [],
-    )
+    together = threading.Barrier(root.read_threads, timeout=60)
+    delete, look, calls = root.delete, root.pins, []
     root.delete = lambda snapshot: (together.wait(), delete(snapshot))
     root.pins = lambda: calls.append("look") or look()
     root.retire(list(map(snap, steps)), lambda: calls.append("progress"))
