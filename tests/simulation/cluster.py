@@ -13,7 +13,6 @@ from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageE
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node
-from tests.simulation import doubles
 from tests.simulation.clock import Clock, ConditionDouble, Violation
 from tests.simulation.doubles import (
     RootDouble,
@@ -37,7 +36,7 @@ _TICKS_LIMIT = 200_000
 
 
 def simulate(seed, log=None, incidents=INCIDENTS):
-    """Run one schedule, inside `doubles.installed()`. Returns how often each thing of note happened."""
+    """Run one schedule. Returns how often each thing of note happened."""
     cluster = Cluster(seed, log, incidents)
     try:
         cluster.run()
@@ -52,7 +51,7 @@ class Cluster:
     alive = True  # As the process of the threads that no crash ends.
 
     def __init__(self, seed, log, incidents):
-        doubles.current.cluster, self.slot_ids = self, itertools.count(1)
+        self.slot_ids = itertools.count(1)
         self.rng = rng = random.Random(seed)
         self.clock, self._log = Clock(rng, _TICKS_LIMIT), log
         self.changed = ConditionDouble(self.clock)
@@ -469,9 +468,5 @@ class Cluster:
 if __name__ == "__main__":
     import sys
 
-    with doubles.installed():
-        print(
-            dict(
-                simulate(int(sys.argv[1]), print, FIRST_INCIDENTS if sys.argv[2:] == ["rare"] else INCIDENTS)
-            )
-        )
+    incidents = FIRST_INCIDENTS if sys.argv[2:] == ["rare"] else INCIDENTS
+    print(dict(simulate(int(sys.argv[1]), print, incidents)))

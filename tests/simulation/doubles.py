@@ -1,10 +1,8 @@
 """Test doubles for machines and storage. The rules in `Root`, `Catalog` and `Sources` are inherited."""
 
 import math
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from types import SimpleNamespace
-from unittest.mock import patch
 
 from mithril_ckpt.agent import reads
 from mithril_ckpt.agent.system import System
@@ -13,7 +11,6 @@ from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Pin
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.save import agent_session
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
@@ -22,7 +19,6 @@ from mithril_ckpt.wire.messages import Holdings, Survey
 from tests.simulation.clock import ConditionDouble, Violation
 
 BACKLOG_STEPS = 2  # Lower than the engine's, so that short schedules reach it.
-current = SimpleNamespace(cluster=None)
 
 
 class Sink:
@@ -288,23 +284,3 @@ class SerialCatalog(Catalog):
         for holder in self.sources.holders():
             for _, tier in self.sources.tiers(holder, run):
                 self._note(holder, tier.holdings(run), run)
-
-
-@contextmanager
-def installed():
-    """Cut the trainer's session off from threads."""
-    nothing = Sink()
-
-    def condition(lock=None):
-        return ConditionDouble(current.cluster.clock)
-
-    doubles = {
-        "threading": SimpleNamespace(Condition=condition, RLock=condition, Lock=condition),
-        "interruptible_condition": condition,
-        "uninterrupted": nullcontext,
-        "background": nothing,
-        "linger_s": nothing,
-        "metrics_address": nothing,
-    }
-    with patch.multiple(agent_session, **doubles):
-        yield

@@ -15,7 +15,6 @@ from mithril_ckpt.agent.rules.ledger import Ledger
 from mithril_ckpt.agent.rules.slots import SlotPool
 from mithril_ckpt.format import history
 from mithril_ckpt.tiers.root import Root
-from tests.simulation import doubles
 from tests.simulation.clock import Violation
 from tests.simulation.cluster import FIRST_INCIDENTS, INCIDENTS, simulate
 
@@ -23,14 +22,7 @@ LONG = os.environ.get("MITHRIL_LONG") == "1"
 SCHEDULES = 100_000 if LONG else 400
 
 
-@pytest.fixture(autouse=True)
-def _doubles():
-    with doubles.installed():
-        yield
-
-
 def map_on_all_cores(function, items):
-    # Forked, so that the workers have the doubles.
     with multiprocessing.get_context("fork").Pool(len(os.sched_getaffinity(0))) as pool:
         yield from pool.imap_unordered(function, items, 200)
 
