@@ -292,10 +292,11 @@ def test_a_thread_that_cannot_start_only_delays_a_step(tmp_path, launch, monkeyp
 
 
 def test_s3_works_once_its_thread_can_start(tmp_path, s3, monkeypatch):
+    """The step has several chunks, which go up on several threads."""
     in_agents(monkeypatch, tmp_path, THREAD_LIMIT_DOUBLE.format(folder=tmp_path))
     (tmp_path / "refuse-mithril").touch()
     with mc.Checkpointer(f"{s3.url}/run", storage_options=s3.options) as ckpt:
-        save_steps(ckpt, [1])
+        save_steps(ckpt, [1], size=10_000_000)
         eventually((tmp_path / "refused-mithril").exists)
         (tmp_path / "refuse-mithril").unlink()
     assert committed(f"{s3.url}/run", s3.options) == [1]
