@@ -35,7 +35,7 @@ class Agent:
         self.url, self.node, self.system = url, node, system or System()
         self.lock = self.system.lock()
         self.changed = self.system.condition(self.lock)
-        self.ledger = Ledger(self.system.min_backlog_steps)
+        self.ledger = Ledger(self.system.min_backlog_steps, self.lock)
         self.memory, self.health, self.downlinks = SlotMemory(self), Health(self), Downlinks(self)
         self.trainers: list[TrainerSession] = []
         self.root: Root | None = None
@@ -81,6 +81,14 @@ class Agent:
         with self.lock:
             held_bytes, trainers = self.memory.held_bytes(), len(self.trainers)
             return Description(os.getpid(), self.node, self.url, held_bytes, trainers, self.local_dirs)
+
+    def job_and_root(self) -> tuple[JobSpec | None, Root | None]:
+        with self.lock:
+            return self.job, self.root
+
+    def job_writing_to(self, local: DurableTier) -> JobSpec | None:
+        with self.lock:
+            return self.job if local is self.local and not self.successor else None
 
     def fence(self, request: Fence) -> None:
         with self.change():

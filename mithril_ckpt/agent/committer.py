@@ -35,7 +35,7 @@ class Committer:
                 return partial(self._acknowledge_local, coordinator, sorted(ready))
             return partial(self._commit_remote, coordinator, agent.root, coordinator.ready[min(ready), tier])
         if snapshot := ledger.next_rescue_commit(tier):
-            return partial(self._commit_rescued, target, ledger.run or "", snapshot, ledger.uncommitted[tier])
+            return partial(self._commit_rescued, target, ledger.run or "", snapshot)
         return None
 
     def _acknowledge_local(self, coordinator: Coordinator, snapshots: list[SnapshotId]) -> None:
@@ -48,12 +48,10 @@ class Committer:
 
     def _seal(self, local: DurableTier | None, pieces: list[Piece]) -> None:
         if local:  # With no room even for the record, the receipts beside the images vouch for the step.
-            receipts, extra = [piece.receipt for piece in pieces], self._is_extra(pieces[0].snapshot)
-            with_room(self._agent, local, partial(local.commit, receipts, extra=extra))
+            extra = self._agent.ledger.is_extra(pieces[0].snapshot, "local")
+            with_room(self._agent, local, partial(local.commit, [p.receipt for p in pieces], extra=extra))
         with self._agent.change() as ledger:
-            for piece in pieces:
-                piece.sealed = True
-            ledger.statuses.touch(pieces[0].snapshot)
+            ledger.sealed(pieces)
             self.commits += 1
 
     def _commit_remote(self, coordinator: Coordinator, root: Root, receipts: list[Receipt]) -> None:
@@ -61,7 +59,7 @@ class Committer:
         successor = root.successor(claim)
         if not successor:
             self._check_shared(coordinator.job, root, receipts)
-            root.commit(receipts, extra=self._is_extra(receipts[0].snapshot))
+            root.commit(receipts, extra=self._agent.ledger.is_extra(receipts[0].snapshot, "remote"))
             successor = root.successor(claim)
         with self._agent.change():
             if not successor:
@@ -69,10 +67,6 @@ class Committer:
                 self.commits += 1
             elif self._agent.coordinator is coordinator:
                 self._agent.displace(successor)
-
-    def _is_extra(self, snapshot: SnapshotId) -> bool:
-        with self._agent.lock:
-            return self._agent.ledger.is_extra(snapshot, self._tier)
 
     def _check_shared(self, job: JobSpec, root: Root, receipts: list[Receipt]) -> None:
         """Once in each job. Transient, since a network file system may show a new folder late."""
@@ -88,19 +82,18 @@ class Committer:
                 transient=True,
             )
 
-    def _commit_rescued(
-        self, target: DurableTier | None, run: str, snapshot: SnapshotId, uncommitted: dict[SnapshotId, int]
-    ) -> None:
+    def _commit_rescued(self, target: DurableTier | None, run: str, snapshot: SnapshotId) -> None:
         """Nobody is told: the record only helps the next restore, which can also do without it."""
-        with self._agent.lock:
-            # Taken out first, so that a piece stored meanwhile puts it back for another look.
-            world = uncommitted.pop(snapshot, None)
+        ledger, tier = self._agent.ledger, self._tier
+        world = ledger.take_uncommitted(snapshot, tier)
         if not target or not world:
             return
 
         def commit() -> None:
             # Retention follows, or a job that crashes again and again would pile its steps up.
-            self.commits += target.commit_if_whole(run, snapshot, world, extra=self._is_extra(snapshot))
+            self.commits += target.commit_if_whole(
+                run, snapshot, world, extra=ledger.is_extra(snapshot, tier)
+            )
 
         try:
             if isinstance(target, Root):
@@ -109,7 +102,5 @@ class Committer:
             else:
                 with_room(self._agent, target, commit)
         except BaseException:
-            with self._agent.lock:
-                if run == self._agent.ledger.run:
-                    uncommitted[snapshot] = world
+            ledger.commit_failed(run, snapshot, tier, world)
             raise

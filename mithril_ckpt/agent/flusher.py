@@ -72,8 +72,7 @@ class Flusher:
 
     def _may_upload(self, piece: Piece) -> bool:
         agent = self._agent
-        with agent.lock:
-            root, job = agent.root, agent.job
+        job, root = agent.job_and_root()
         assert root and job
         if piece.rescue or not job.wrote(piece.snapshot):
             root.check_run(piece.receipt.run, piece.snapshot.epoch)
@@ -103,12 +102,9 @@ class Flusher:
     def _is_in_the_way(self, piece: Piece, error: Unreadable) -> bool:
         """Uploads go oldest first, so one bad sector must not keep every later step from the root."""
         self._unreadable = {piece: self._unreadable.get(piece, 0) + 1}
-        with self._agent.lock:
-            ledger = self._agent.ledger
-            others = (other for other in ledger.pieces.values() if other.snapshot != piece.snapshot)
-            blocks = any(self._tier in ledger.owed(other) for other in others)
         attempts = _READ_ATTEMPTS_IF_TRANSIENT if error.transient else _READ_ATTEMPTS
-        return blocks and self._unreadable[piece] >= attempts
+        given_up = self._unreadable[piece] >= attempts
+        return given_up and self._agent.ledger.holds_up_others(piece.snapshot, self._tier)
 
     def _put(self, piece: Piece, source: Reader, where: str, target: Tier) -> None:
         def progress(chunks: int) -> None:

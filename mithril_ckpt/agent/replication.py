@@ -6,7 +6,7 @@ from functools import partial
 from mithril_ckpt.agent import log
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.placement import peers_of
-from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot
+from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, CopiesOf, Piece, Slot
 from mithril_ckpt.agent.threads import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
@@ -105,10 +105,8 @@ def repair(agent: Agent, request: Repair) -> None:
     """Best effort: the next peer-complete step restores redundancy in any case."""
     pacer = Pacer(request.bytes_per_s)
     for receipt, node in request.orders:
-        with agent.lock:
-            piece = agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
         try:
-            if piece and piece.receipt == receipt:
+            if piece := agent.ledger.find(receipt):
                 with closing(_peer_tier(node, request.secret, pacer, repair=True)) as peer:
                     _copy(agent, piece, peer)
         except CheckpointError as error:
@@ -136,34 +134,23 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
 
 def finish_copy(agent: Agent, offer: Push, slot: Slot, *, landed: bool) -> None:
     with agent.change() as ledger:
-        agent.memory.end_write(slot)
-        if landed and ledger.run == offer.receipt.run and not _holds(agent, offer.receipt):
+        slot.mark_filling(False)
+        if landed and ledger.run == offer.receipt.run and not ledger.holds(offer.receipt):
             piece = ledger.hold(offer.receipt, offer.manifest, slot, own=False)
             if agent.orphaned and not offer.repair:
                 ledger.rescue(everything=True, only=[piece])
 
 
-def _holds(agent: Agent, receipt: Receipt) -> bool:
-    ledger = agent.ledger
-    piece = ledger.pieces.get((receipt.snapshot, receipt.rank))
-    return bool(piece and (piece.slot or piece.own))
-
-
-def _is_needless(agent: Agent, receipt: Receipt) -> bool:
-    floor = agent.ledger.floor
-    return _holds(agent, receipt) or (floor is not None and receipt.snapshot < floor)
-
-
 def _slot_for_copy(agent: Agent, receipt: Receipt) -> Slot | None:
     """None if the copy is not needed. Raises `Timeout` to have the sender offer it again."""
-    owner, ledger = ("copy", receipt.rank), agent.ledger
+    owner, ledger = CopiesOf(receipt.rank), agent.ledger
     term = receipt.snapshot.epoch, receipt.snapshot.generation
     with agent.lock:
         if not (job := agent.await_job(receipt.run, term)):
             raise Timeout(f"node {agent.node} is not part of this job yet")
         if job.term > term:
             raise Fenced(f"node {agent.node} refused {receipt}: it serves a newer epoch or generation")
-        if _is_needless(agent, receipt):
+        if not ledger.wants_copy(receipt):
             return None
         fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= receipt.geometry.image_bytes]
     if len(fitting) < COPIES_PER_RANK:
@@ -180,10 +167,10 @@ def _slot_for_repair(agent: Agent, receipt: Receipt) -> Slot | None:
         if ledger.run != receipt.run and agent.writers():
             raise Fenced(f"node {agent.node} refused {receipt}: it serves another run")
         agent.switch_run(receipt.run)
-        if _is_needless(agent, receipt):
+        if not ledger.wants_copy(receipt):
             return None
         ledger.keep(receipt.snapshot)
     region = agent.system.allocate_region(slot_bytes_for(receipt.geometry.image_bytes))
     with agent.lock:
-        agent.memory.start_write(slot := agent.memory.adopt(region, None))
+        (slot := agent.memory.adopt(region, None)).mark_filling(True)
     return slot

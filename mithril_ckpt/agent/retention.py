@@ -1,7 +1,7 @@
 """Deletes old steps: after each commit by `keep` and `keep_every`, and sooner if the local disk is full."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
@@ -13,83 +13,59 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import JobSpec
+from mithril_ckpt.wire.messages import JobSpec, TierName
 
 
-class LocalRetention:
-    """Each node prunes its own folder. It never needs the root, whose outage it must outlast."""
+class Retention:
+    """The work of a tier's retention thread."""
 
-    def __init__(self, agent: Agent) -> None:
-        self._agent, self._commits = agent, 0
-        self._spared: set[SnapshotId] = set()  # Expired, but still in use at the last run.
+    def __init__(self, agent: Agent, tier: TierName) -> None:
+        self._agent, self._tier, self._commits = agent, tier, 0
+        self._spared: set[SnapshotId] = set()  # Expired on the local tier, but still in use at the last run.
         self._tidied: JobSpec | None = None
 
     def pick(self, commits: int) -> Task | None:
-        agent = self._agent
-        if not agent.local or not agent.job or agent.successor:
+        agent, ledger = self._agent, self._agent.ledger
+        target, staged = (agent.local, set(ledger.staged)) if self._tier == "local" else (agent.root, set())
+        if not target or not agent.job or agent.successor:
             return None
-        due = self._commits != commits or agent.ledger.staged
-        if not due and (not self._spared or self._spared <= agent.ledger.in_use()):
-            return None
-        return partial(self._prune, agent.local, agent.job, commits, set(agent.ledger.staged))
+        due = self._commits != commits or staged or (self._spared and self._spared - ledger.in_use())
+        return partial(self._prune, target, agent.job, commits, staged) if due else None
 
-    def _prune(self, local: DurableTier, job: JobSpec, commits: int, staged: set[SnapshotId]) -> None:
-        with self._agent.lock:
-            is_final = self._agent.ledger.finals().__contains__
-        with _never_fatal():
-            committed, _, expired = _list_steps(local, job, keep=job.settings.keep, is_final=is_final)
-            with self._agent.lock:
-                in_use = self._agent.ledger.in_use()
-            for snapshot in sorted({*expired, *staged.difference(committed)} - in_use):
-                local.delete(snapshot)
+    def _prune(self, target: DurableTier, job: JobSpec, commits: int, staged: set[SnapshotId]) -> None:
+        spared, had_room = set[SnapshotId](), False
+        try:
+            if isinstance(target, Root):
+                self._prune_root(target, job)
+            else:
+                spared, had_room = self._prune_local(target, job, staged)
             if self._tidied is not job:
-                local.tidy()
+                target.tidy()
                 self._tidied = job
-        with self._agent.lock:
-            self._commits, self._spared = commits, in_use.intersection(expired)
-            self._agent.ledger.staged -= staged
-            if expired & committed:  # There was room for more than `keep`.
-                self._agent.health.report("local", MAKING_ROOM, None)
+        except CheckpointError as error:  # It must not fail a wait for a step that was stored.
+            raise StorageError(f"old steps cannot be deleted: {error}", transient=True) from None
+        self._commits, self._spared = commits, spared
+        self._agent.ledger.unstage(staged)
+        if had_room:  # For more than `keep`.
+            self._agent.health.report("local", MAKING_ROOM, None)
 
+    def _prune_local(
+        self, local: DurableTier, job: JobSpec, staged: set[SnapshotId]
+    ) -> tuple[set[SnapshotId], bool]:
+        """Each node prunes its own folder. It never needs the root, whose outage it must outlast."""
+        is_final = self._agent.ledger.finals().__contains__
+        committed, _, expired = _list_steps(local, job, keep=job.settings.keep, is_final=is_final)
+        in_use = self._agent.ledger.in_use()
+        for snapshot in sorted((expired | (staged - committed)) - in_use):
+            local.delete(snapshot)
+        return expired & in_use, bool(expired & committed)
 
-class RemoteRetention:
-    """Whoever commits prunes the root: the coordinator, or an agent that has rescued a step."""
-
-    def __init__(self, agent: Agent) -> None:
-        self._agent, self._commits = agent, 0
-        self._tidied: JobSpec | None = None
-
-    def pick(self, commits: int) -> Task | None:
-        agent = self._agent
-        if commits == self._commits or not agent.root or not agent.job or agent.successor:
-            return None
-        return partial(self._prune, agent.root, agent.job, commits)
-
-    def _prune(self, root: Root, job: JobSpec, commits: int) -> None:
-        agent, settings, epoch = self._agent, job.settings, job.claim.epoch
-        ledger = agent.ledger
-        with agent.lock:
-            is_final = ledger.finals().__contains__
-        with _never_fatal():
-            expired = set(root.expired(settings.keep, settings.keep_every, epoch, is_final=is_final))
-            with agent.lock:
-                expired -= ledger.uploading(job)
-                expired -= {p.snapshot for p in ledger.pieces.values() if "remote" in ledger.owed(p)}
-            if expired and not root.successor(job.claim):
-                root.retire(sorted(expired), agent.health.advance, epoch=epoch)
-            if self._tidied is not job:
-                root.tidy()
-                self._tidied = job
-        self._commits = commits
-
-
-@contextmanager
-def _never_fatal() -> Iterator[None]:
-    """A delete that fails must not fail a wait for a step that was stored."""
-    try:
-        yield
-    except CheckpointError as error:
-        raise StorageError(f"old steps cannot be deleted: {error}", transient=True) from None
+    def _prune_root(self, root: Root, job: JobSpec) -> None:
+        """Whoever commits prunes the root: the coordinator, or an agent that has rescued a step."""
+        ledger, settings, epoch = self._agent.ledger, job.settings, job.claim.epoch
+        found = root.expired(settings.keep, settings.keep_every, epoch, is_final=ledger.finals().__contains__)
+        if (expired := set(found) - ledger.in_use_at_root(job)) and not root.successor(job.claim):
+            root.retire(sorted(expired), self._agent.health.advance, epoch=epoch)
 
 
 def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> StorageError | None:
@@ -114,19 +90,14 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
 
 
 def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:
-    """Steps that will never be complete here, and complete ones but the tip. None awaits upload."""
-    with agent.lock:
-        job = agent.job if local is agent.local and not agent.successor else None
-    if job is None:
+    """Steps that will never be complete here, and complete ones but the tip."""
+    if not (job := agent.job_writing_to(local)):
         return set(), set()
     committed, started, expired = _list_steps(local, job, keep=1, is_final=lambda _: True)
     epoch = job.claim.epoch
     # Superseded steps too.
     expired |= committed.difference(history.lineage(committed, {epoch: job.claim}.get, [epoch]))
-    with agent.lock:
-        ledger = agent.ledger
-        spare = expired.union(filter(ledger.is_left_over, started - committed))
-        spare -= ledger.in_use() | ledger.uploading(job)  # Nodes may share the folder.
+    spare = agent.ledger.spare(job, expired, started - committed)
     return spare - committed, spare & committed
 
 

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class SlotMemory:
-    """Owns each slot's region, and marks it in use. Call with the agent's lock, unless told otherwise."""
+    """Owns each slot's region. Call with the agent's lock, unless told otherwise."""
 
     def __init__(self, agent: "Agent") -> None:
         self._agent, self._pool = agent, agent.ledger.pool
@@ -45,12 +45,6 @@ class SlotMemory:
         self.regions.setdefault(slot.id, region)
         return slot
 
-    def start_write(self, slot: Slot) -> None:
-        slot.filling = True
-
-    def end_write(self, slot: Slot) -> None:
-        slot.filling = False
-
     def sweep(self, at_least_bytes: float = math.inf) -> None:
         """Give back free slots that nobody owns."""
         for freed in self._pool.sweep(at_least_bytes):
@@ -65,8 +59,7 @@ class SlotMemory:
 
     def open(self, receipt: Receipt) -> SlotReader:
         with self._agent.lock:
-            piece = self._agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
-            if piece and piece.receipt == receipt and (reader := self.lease(piece)):
+            if (piece := self._agent.ledger.find(receipt)) and (reader := self.lease(piece)):
                 return reader
         raise Damaged(f"{receipt} is no longer in the memory of node {self._agent.node}")
 
@@ -75,10 +68,10 @@ class SlotMemory:
         with self._agent.lock:
             if (slot := piece.slot) is None:
                 return None
-            slot.leases += 1
+            slot.count_readers(+1)
 
             def release() -> None:
                 with self._agent.change():
-                    slot.leases -= 1
+                    slot.count_readers(-1)
 
             return SlotReader(self.regions[slot.id], piece.manifest, release)

@@ -53,16 +53,15 @@ class SuccessorCheck:
 
     def check(self) -> None:
         agent = self._agent
-        with agent.lock:
-            root, job, coordinates, alone = agent.root, agent.job, agent.coordinator, not agent.trainers
+        job, root = agent.job_and_root()
         missing_since_s, self._missing_since_s = self._missing_since_s, None
         if not root or not job:
             return
-        if alone:
+        if not agent.trainers:
             claim = root.record(paths.claim(job.claim.epoch), Claim)
             if claim is None or claim.run != job.claim.run:
                 self._missing_since_s = missing_since_s or self._agent.system.monotonic()
-        if coordinates and (successor := root.successor(job.claim)):
+        if job.nodes[0].name == agent.node and (successor := root.successor(job.claim)):
             with agent.change():
                 if agent.job is job:
                     agent.displace(successor)

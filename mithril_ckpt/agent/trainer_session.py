@@ -132,7 +132,7 @@ class TrainerSession:
             ledger.replay(begin, slots)
             agent.writer_joined()
             if granted := slots.get(begin.granted or -1):
-                agent.memory.start_write(granted)
+                granted.mark_filling(True)
                 self._granted, self._grant_sent = granted, True
             self._has_slots = begin.kept is not None
             self._outbox.append((m.Done(), []))
@@ -187,7 +187,7 @@ class TrainerSession:
     def _end_grant(self) -> Slot | None:
         slot, self._granted = self._granted, None
         if slot:
-            self._agent.memory.end_write(slot)
+            slot.mark_filling(False)
         return slot
 
     def fence(self, reason: str) -> None:

@@ -9,7 +9,7 @@ from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.committer import Committer
 from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.health import PRUNING
-from mithril_ckpt.agent.retention import LocalRetention, RemoteRetention
+from mithril_ckpt.agent.retention import Retention
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.threads import Task, back_off, needing_threads, start_thread
 from mithril_ckpt.errors import CheckpointError
@@ -21,8 +21,7 @@ Pick = Callable[[], Task | None]
 
 
 def activities(agent: Agent, tier: TierName, successor_check: SuccessorCheck) -> dict[str, Pick]:
-    committer = Committer(agent, tier, successor_check)
-    retention = (LocalRetention if tier == "local" else RemoteRetention)(agent)
+    committer, retention = Committer(agent, tier, successor_check), Retention(agent, tier)
     write, prune = Flusher(agent, tier).pick, lambda: retention.pick(committer.commits)
     return {"write": write, "commit": committer.pick, PRUNING: prune}
 
@@ -86,12 +85,10 @@ class DurableWorkers:
         newest = max((piece.snapshot for piece in pieces if piece.slot), default=None)
         lost = any(piece.snapshot == newest and "remote" in piece.losses for piece in pieces)
         lost_step = newest.step if newest and lost and not agent.successor else None
-        fault = next((f for f in agent.health.of_node.faults if f.tier == "remote" and not f.pruning), None)
-        fault = (
-            replace(fault, message=redact(fault.message, job.settings.storage_options))
-            if fault and job
-            else None
-        )
+        faults = (f for f in agent.health.of_node.faults if f.tier == "remote" and not f.pruning)
+        fault = next(faults, None) if job else None
+        if fault and job:
+            fault = replace(fault, message=redact(fault.message, job.settings.storage_options))
         steps = sorted({snapshot.step for snapshot in snapshots})
         return Unstored(done, steps, agent.health.progress, fault, lost_step)
 

@@ -27,6 +27,7 @@ owed nowhere, and about which the job expects no more news.
 """
 
 from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
@@ -51,9 +52,12 @@ Arrival = tuple[SnapshotId, int, TierName]
 
 
 class Ledger:
-    """Owns an agent's pieces, slots and statuses. Any thread may call it, under the agent's lock."""
+    """Owns an agent's pieces, slots and statuses. Call with the agent's lock, unless told otherwise."""
 
-    def __init__(self, min_backlog_steps: int = MIN_BACKLOG_STEPS) -> None:
+    def __init__(
+        self, min_backlog_steps: int = MIN_BACKLOG_STEPS, lock: AbstractContextManager[object] | None = None
+    ) -> None:
+        self._lock = lock or nullcontext()
         self.run: str | None = None
         self.job: JobSpec | None = None
         self.statuses = StatusTable()
@@ -97,10 +101,7 @@ class Ledger:
             safest = [snapshot for snapshot in complete if self._safest in self.statuses[snapshot].complete]
             kept = {*held[-2:], *complete[-1:], *safest[-1:], *held[:COPIES_PER_RANK]}
         self.rescue(everything=False)
-        for slot in self.pool.slots.values():
-            # One that is filling too: the old job's copy that lands there may have to stay.
-            if isinstance(slot.owner, tuple):  # For peer copies.
-                slot.owner = None
+        self.pool.disown_copies()
         self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
         self._newest, self._term, self._safest = None, job.term, "peer" if job.peers else "memory"
         self._durable = frozenset(DURABLE if job.settings.local_dir else ("remote",))
@@ -154,6 +155,11 @@ class Ledger:
         piece.done.add(tier)
         if tier in piece.rescue and piece.receipt.run == self.run:
             self.uncommitted[tier][piece.snapshot] = piece.receipt.world
+
+    def sealed(self, pieces: list[Piece]) -> None:
+        for piece in pieces:
+            piece.sealed = True
+        self.statuses.touch(pieces[0].snapshot)
 
     def copied(self, piece: Piece, node: str) -> None:
         piece.copied_to.add(node)
@@ -245,26 +251,19 @@ class Ledger:
         """Whether that many of this node's own pieces of the snapshot are in the tier."""
         return ranks <= sum(p.own and p.snapshot == snapshot and tier in p.done for p in self.pieces.values())
 
-    def in_use(self) -> set[SnapshotId]:
-        """Snapshots that must not be deleted from the local tier."""
-        return {
-            piece.snapshot for piece in self.pieces.values() if self.owed(piece) or self.is_awaited(piece)
-        }
-
-    def uploading(self, job: JobSpec) -> set[SnapshotId]:
+    def _uploading(self, job: JobSpec) -> set[SnapshotId]:
         """The job's snapshots that are on their way to the root, from any node."""
-        return {
-            status.snapshot
-            for status in self.statuses
-            if "remote" in status.pending and job.wrote(status.snapshot)
-        }
+        return {s.snapshot for s in self.statuses if "remote" in s.pending and job.wrote(s.snapshot)}
 
-    def is_extra(self, snapshot: SnapshotId, tier: TierName) -> bool:
-        """Whether the snapshot goes to this tier though no schedule asked for it."""
-        return tier not in self.statuses[snapshot].scheduled
+    def holds(self, receipt: Receipt) -> bool:
+        piece = self.pieces.get((receipt.snapshot, receipt.rank))
+        return bool(piece and (piece.slot or piece.own))
 
-    def finals(self) -> set[SnapshotId]:
-        return {status.snapshot for status in self.statuses if status.final}
+    def wants_copy(self, receipt: Receipt) -> bool:
+        return not self.holds(receipt) and (self.floor is None or receipt.snapshot >= self.floor)
+
+    def owing(self, tier: TierName) -> set[SnapshotId]:
+        return {piece.snapshot for piece in self.pieces.values() if tier in self.owed(piece)}
 
     def is_left_over(self, snapshot: SnapshotId) -> bool:
         """Whether what the local tier has of a snapshot serves nobody: it was passing through, or failed."""
@@ -326,10 +325,8 @@ class Ledger:
         return [piece for piece in self.pieces.values() if piece.own and piece.snapshot == oldest]
 
     def next_rescue_commit(self, tier: TierName) -> SnapshotId | None:
-        if not self.uncommitted[tier]:
-            return None
-        writing = {piece.snapshot for piece in self.pieces.values() if tier in self.owed(piece)}
-        return max(self.uncommitted[tier].keys() - writing, default=None)
+        waiting = self.uncommitted[tier].keys()
+        return max(waiting - self.owing(tier), default=None) if waiting else None
 
     def rescuing(self) -> bool:
         owing = any(piece.rescue and self.owed(piece) for piece in self.pieces.values())
@@ -373,6 +370,54 @@ class Ledger:
                     return piece.snapshot, tier
         return None
 
+    # These take the lock, for a thread that is between two storage calls.
+
+    def find(self, receipt: Receipt) -> Piece | None:
+        with self._lock:
+            piece = self.pieces.get((receipt.snapshot, receipt.rank))
+            return piece if piece and piece.receipt == receipt else None
+
+    def is_extra(self, snapshot: SnapshotId, tier: TierName) -> bool:
+        """Whether the snapshot goes to this tier though no schedule asked for it."""
+        with self._lock:
+            return tier not in self.statuses[snapshot].scheduled
+
+    def holds_up_others(self, snapshot: SnapshotId, tier: TierName) -> bool:
+        with self._lock:
+            return bool(self.owing(tier) - {snapshot})
+
+    def finals(self) -> set[SnapshotId]:
+        with self._lock:
+            return {status.snapshot for status in self.statuses if status.final}
+
+    def in_use(self) -> set[SnapshotId]:
+        """Snapshots that must not be deleted from the local tier."""
+        with self._lock:
+            return {p.snapshot for p in self.pieces.values() if self.owed(p) or self.is_awaited(p)}
+
+    def in_use_at_root(self, job: JobSpec) -> set[SnapshotId]:
+        with self._lock:
+            return self._uploading(job) | self.owing("remote")
+
+    def spare(self, job: JobSpec, expired: set[SnapshotId], unfinished: set[SnapshotId]) -> set[SnapshotId]:
+        """Those that a full disk can do without. None awaits upload, since nodes may share the folder."""
+        with self._lock:
+            return expired.union(filter(self.is_left_over, unfinished)) - self.in_use() - self._uploading(job)
+
+    def unstage(self, snapshots: set[SnapshotId]) -> None:
+        with self._lock:
+            self.staged -= snapshots
+
+    def take_uncommitted(self, snapshot: SnapshotId, tier: TierName) -> int | None:
+        """Its world size. A piece that is stored during the commit puts it back for another look."""
+        with self._lock:
+            return self.uncommitted[tier].pop(snapshot, None)
+
+    def commit_failed(self, run: str, snapshot: SnapshotId, tier: TierName, world: int) -> None:
+        with self._lock:
+            if run == self.run:
+                self.uncommitted[tier][snapshot] = world
+
     # Rules.
 
     def _is_current(self, piece: Piece) -> bool:
@@ -395,6 +440,7 @@ class Ledger:
         return piece.own and not piece.sealed and "local" in self.statuses[piece.snapshot].complete
 
     def is_inherited(self, piece: Piece) -> bool:
+        """Whether it is protected, and an earlier job saved it."""
         if self.job is None:
             return True
         ahead = piece.snapshot in self.kept and (self.floor is None or piece.snapshot >= self.floor)

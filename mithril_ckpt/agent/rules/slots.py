@@ -15,10 +15,13 @@ only once the ledger no longer needs it. Slots outlive their owners, so a restar
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import TYPE_CHECKING, NamedTuple
 
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.wire.messages import TierName
+
+if TYPE_CHECKING:
+    from mithril_ckpt.agent.rules.ledger import Ledger
 
 COPIES_PER_RANK = 2  # The newest peer-complete step, and the one on its way.
 
@@ -55,22 +58,23 @@ class Slot:
     filling: bool = False
     leases: int = 0  # Open readers.
 
+    def mark_filling(self, filling: bool) -> None:
+        self.filling = filling
 
-class Rules(Protocol):
-    def is_needed(self, piece: Piece) -> bool:
-        """Whether the piece must stay in RAM for now."""
+    def count_readers(self, change: int) -> None:
+        self.leases += change
 
-    def is_protected(self, piece: Piece) -> bool:
-        """Whether it must stay until a newer snapshot is complete."""
 
-    def is_inherited(self, piece: Piece) -> bool:
-        """Whether it is protected, and an earlier job saved it."""
+class CopiesOf(NamedTuple):
+    """The owner of the slots that take the copies of a rank on another node."""
+
+    rank: int
 
 
 class SlotPool:
     """Owns an agent's slots. Call it, and touch a slot or a piece, only under the agent's lock."""
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: "Ledger") -> None:
         self.slots: dict[int, Slot] = {}
         self._rules = rules
 
@@ -130,6 +134,12 @@ class SlotPool:
         for slot in self.owned(owner):
             if not (still_running and slot.filling):
                 slot.owner, slot.filling = None, False
+
+    def disown_copies(self) -> None:
+        """One that is filling too: the old job's copy that lands there may have to stay."""
+        for slot in self.slots.values():
+            if isinstance(slot.owner, CopiesOf):
+                slot.owner = None
 
     def sweep(self, at_least_bytes: float = float("inf")) -> list[int]:
         """Remove free slots that nobody owns, smallest first. Returns their ids."""

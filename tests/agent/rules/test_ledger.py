@@ -131,7 +131,7 @@ def test_a_trainer_hears_of_the_disk_after_the_record_and_a_replay_writes_no_sec
     hear(ledger, 1, complete="memory local")
     assert ledger.next_seal() == [piece]
     assert ledger.for_trainer(ledger.statuses[snap(1)], 0).complete == {"memory"}
-    piece.sealed = True
+    ledger.sealed([piece])
     told = ledger.for_trainer(ledger.statuses[snap(1)], 0)
     assert told.complete == {"memory", "local"}
     fresh = ledger_of(local_dir="/nvme")
