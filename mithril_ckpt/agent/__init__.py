@@ -10,7 +10,7 @@ Its threads share one `Agent`, under one lock. The decisions are in `rules/`.
     rank R to NODE, repair          replication       Copy slots to peers
     TIER write, commit, retention   workers           Three for the local tier and three for the remote
     successor check                 successor_check   Asks the root whether another job has the run
-    event log, inquiry, metrics     event_log, metrics
+    event log, inquiry, metrics     event_log, listeners
 """
 
 import logging

@@ -11,11 +11,13 @@ from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.ledger import Arrival, Ledger
 from mithril_ckpt.agent.slot_memory import SlotMemory
 from mithril_ckpt.agent.system import System
+from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import Description, Fence, JobSpec, TierName
+from mithril_ckpt.tiers.tier import Reader
+from mithril_ckpt.wire.messages import Description, Fence, Holdings, JobSpec, Open, Survey, TierName
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.trainer_session import TrainerSession
@@ -96,6 +98,41 @@ class Agent:
                 then = trainer.job and trainer.job.generation == request.generation
                 if then and trainer.rank in request.ranks:
                     trainer.fence(request.reason)
+
+    # For those who read from this node. Call without the lock.
+
+    def list_pieces(self, request: Survey) -> Holdings:
+        if request.tier == "local":
+            found = [tier.holdings(request.run) for tier in self._local_tiers(request.run)]
+            receipts = [receipt for one in found for receipt in one.receipts]
+            return Holdings(receipts, [snapshot for one in found for snapshot in one.committed])
+        with self.lock:
+            pieces = self.ledger.pieces.values() if self.ledger.run == request.run else ()
+            return Holdings([piece.receipt for piece in pieces if piece.slot])
+
+    def open_piece(self, request: Open) -> Reader:
+        receipt = request.receipt
+        if request.tier == "local":
+            return self.open_local(receipt)
+        with self.lock:
+            if (piece := self.ledger.find(receipt)) and (reader := self.memory.lease(piece)):
+                return reader
+        raise Damaged(f"{receipt} is no longer in the memory of node {self.node}")
+
+    def open_local(self, receipt: Receipt) -> Reader:
+        doubtful = None
+        for tier in self._local_tiers(receipt.run):
+            try:
+                if receipt in tier.receipts(receipt.run, receipt.snapshot):
+                    return tier.open(receipt)
+            except StorageError:
+                doubtful = doubtful or tier  # Only a record may be unreadable; the checksums will tell.
+        if doubtful:
+            return doubtful.open(receipt)
+        raise Damaged(f"{receipt} is not in the local tier of node {self.node}")
+
+    def _local_tiers(self, run: str) -> list[DurableTier]:
+        return [self.system.local_tier(local_dir, self.url, run) for local_dir in reversed(self.local_dirs)]
 
     # With the lock.
 

@@ -7,7 +7,7 @@ from mithril_ckpt.agent.retention import with_room
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.successor_check import SuccessorCheck
-from mithril_ckpt.agent.threads import Task
+from mithril_ckpt.agent.system import Task
 from mithril_ckpt.errors import StorageError, name_ranks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier

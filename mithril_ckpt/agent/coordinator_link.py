@@ -6,7 +6,7 @@ from threading import Condition
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.rules.ledger import Arrival
-from mithril_ckpt.agent.threads import back_off, start_thread
+from mithril_ckpt.agent.system import back_off, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout, name_ranks
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
 from mithril_ckpt.wire.messages import Announce, Done, Follow, JobHealth, JobSpec, Message, Report

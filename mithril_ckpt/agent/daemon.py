@@ -9,15 +9,14 @@ import traceback
 from contextlib import closing
 from typing import NoReturn
 
-from mithril_ckpt.agent import coordinator_link, reads, replication
+from mithril_ckpt.agent import coordinator_link, replication
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.agent.heartbeats import HeartbeatServer
 from mithril_ckpt.agent.lifetime import Lifetime
-from mithril_ckpt.agent.listeners import Listeners
-from mithril_ckpt.agent.metrics import serve_metrics
+from mithril_ckpt.agent.listeners import Listeners, serve_metrics
 from mithril_ckpt.agent.successor_check import SuccessorCheck
-from mithril_ckpt.agent.threads import start_thread
+from mithril_ckpt.agent.system import start_thread
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.workers import DurableWorkers
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
@@ -65,12 +64,12 @@ class Daemon:
         start_thread("successor check", self.successor_check.run)
         self.events = EventLog(agent)
         if metrics := metrics_address():
-            start_thread("metrics", serve_metrics, agent, self.events, metrics)
+            start_thread("metrics", serve_metrics, self.events.sampler, agent.health, metrics)
         self.workers = DurableWorkers(agent, self.successor_check)
         self.listeners, self.lifetime = Listeners(listener, self._serve), Lifetime(self, resident)
 
     def _serve(self, channel: Channel) -> None:
-        with closing(reads.piece_server(self.agent, channel)) as pieces:
+        with closing(PieceServer(channel, self.agent.list_pieces, self.agent.open_piece)) as pieces:
             try:
                 while True:
                     message = channel.receive()

@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from mithril_ckpt.agent import log
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.threads import OutOfThreads, needing_threads, start_thread
+from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.vitals import VitalsSampler
 from mithril_ckpt.errors import CheckpointError
@@ -58,7 +58,6 @@ class EventLog:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.sampler = VitalsSampler(agent)
-        self.stalled_s = 0.0
         self._changed = threading.Condition()
         self._open: dict[TrainerSession, _Draft] = {}
         self._drafts: deque[_Draft] = deque(maxlen=_PAGES_KEPT)
@@ -82,14 +81,13 @@ class EventLog:
                     self._begin(trainer, message)
             elif draft and message.mark:
                 draft.trail.add(message.mark)
-                self.stalled_s += message.mark.stalled_s
+                self.sampler.count_stall(message.mark.stalled_s)
             elif draft:
                 self._note(trainer, draft, message)
 
     def trainer_gone(self, trainer: TrainerSession, *, closing: bool) -> None:
         """One that did not say why was killed."""
-        with self._agent.lock:
-            self.sampler.sample()
+        self.sampler.report()  # For the page's last sample.
         with self._changed:
             notice = self._exits.pop(trainer, None) or m.LogExit("closed" if closing else "kill")
             where = f"rank {trainer.rank} on node {self._agent.node}"
@@ -124,12 +122,10 @@ class EventLog:
                 self._overdue = True
 
     def answer(self, request: m.GetEvents) -> m.AgentEvents:
-        with self._agent.lock:
-            vitals, job, run = self.sampler.sample(), self._agent.job, self._agent.ledger.run
+        report = self.sampler.report()
         with self._changed:
-            gone = self._first_gone.get(request.term)
             pages = [self._page(draft) for draft in self._drafts] if request.term is None else []
-        return m.AgentEvents(run, job.term if job else None, vitals, pages, gone)
+            return replace(report, pages=pages, gone=self._first_gone.get(request.term))
 
     # With the lock.
 

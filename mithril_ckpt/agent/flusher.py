@@ -5,10 +5,9 @@ from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.health import OUT_OF_ROOM
-from mithril_ckpt.agent.reads import open_local
 from mithril_ckpt.agent.retention import with_room
 from mithril_ckpt.agent.rules.slots import Piece
-from mithril_ckpt.agent.threads import Task
+from mithril_ckpt.agent.system import Task
 from mithril_ckpt.errors import Damaged, Fenced
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.tier import Reader, Tier, Unreadable
@@ -90,7 +89,7 @@ class Flusher:
         # What an earlier agent took out of its slot, it had put on the disk.
         if "local" in piece.done or (piece.replayed and not piece.slot):
             try:
-                return self._put(piece, open_local(agent, receipt), f"the local tier of {agent.node}", target)
+                return self._put(piece, agent.open_local(receipt), f"the local tier of {agent.node}", target)
             except Damaged as error:
                 damage = error
             except Unreadable as error:

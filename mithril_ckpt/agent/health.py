@@ -3,8 +3,9 @@
 import time
 from collections import Counter
 from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
 
 from mithril_ckpt.errors import OutOfMemory, StorageError
 from mithril_ckpt.format.events import Trouble
@@ -21,14 +22,6 @@ _FAULTS_SHOWN = 16
 _REFRESHES_PER_S = 1000  # For all of a job's agents together: the coordinator hears each, and answers it.
 
 
-@dataclass
-class _Outage:
-    since_s: float
-    error: BaseException
-    tried_s: float = 0.0
-    attempts: int = 0
-
-
 class Health:
     """Owns the outages and the count of progress. Call with the agent's lock, unless told otherwise."""
 
@@ -38,7 +31,7 @@ class Health:
         self.progress = 0
         self.failures: Counter[str] = Counter()  # Attempts, by tier.
         self.last_error: Trouble | None = None
-        self._outages: dict[tuple[TierName, str], _Outage] = {}
+        self._outages: dict[tuple[TierName, str], tuple[float, TierFault]] = {}  # Since when, by activity.
         self._heard: dict[Hashable, JobHealth] = {}  # By link: from the coordinator, or there from all.
         self._refreshed_at_s = 0.0
 
@@ -66,15 +59,18 @@ class Health:
                     self.refresh()
                 return 0
             now_s = agent.system.monotonic()
-            outage = self._outages.setdefault((tier, activity), _Outage(now_s, error))
-            outage.error, outage.tried_s, outage.attempts = error, now_s, outage.attempts + 1
+            since_s, last = self._outages.get((tier, activity), (now_s, None))
+            attempts, age_s = last.attempts + 1 if last else 1, round(now_s - since_s, 1)
+            pruning, full = activity in (PRUNING, MAKING_ROOM), activity in (OUT_OF_ROOM, MAKING_ROOM)
+            fault = TierFault(tier, agent.node, str(error), _may_pass(error), attempts, age_s, pruning, full)
+            self._outages[tier, activity] = since_s, fault
             self.failures[tier] += 1
             if tier in DURABLE:
                 self.note_error(tier, str(error))
-            if outage.attempts == 1:
+            if attempts == 1:
                 agent.system.log.warning("%s tier, %s: %s", tier, activity, error)
             self.refresh()
-            return outage.attempts
+            return attempts
 
     def hear(self, link: Hashable, health: JobHealth) -> None:
         self._heard[link] = health
@@ -100,18 +96,9 @@ class Health:
         agent, heard = self._agent, self._heard.values()
         now_s = agent.system.monotonic()
         own = tuple(
-            TierFault(
-                tier,
-                agent.node,
-                str(o.error),
-                _may_pass(o.error),
-                o.attempts,
-                # A full disk is not tried again until its next step, and may have room by now.
-                round((o.tried_s if activity == OUT_OF_ROOM else now_s) - o.since_s, 1),
-                pruning=activity in (PRUNING, MAKING_ROOM),
-                full=activity in (OUT_OF_ROOM, MAKING_ROOM),
-            )
-            for (tier, activity), o in self._outages.items()
+            # A full disk is not tried again until its next step, and may have room by now.
+            fault if activity == OUT_OF_ROOM else replace(fault, age_s=round(now_s - since_s, 1))
+            for (_, activity), (since_s, fault) in self._outages.items()
         )
         of_node = JobHealth(self.progress, own, (), agent.successor)
         others = [fault for health in heard for fault in health.faults if fault.node != agent.node]

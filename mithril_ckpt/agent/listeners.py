@@ -1,4 +1,4 @@
-"""The sockets that an agent accepts on: a Unix one for its own machine, and TCP ones for other nodes."""
+"""The sockets that an agent accepts on: a Unix one for its machine, TCP ones for other nodes and metrics."""
 
 import errno
 import os
@@ -8,10 +8,13 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
+from itertools import count
 from typing import NoReturn
 
 from mithril_ckpt.agent import log
-from mithril_ckpt.agent.threads import OutOfThreads, needing_threads, start_thread, start_when_possible
+from mithril_ckpt.agent.health import Health
+from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread, start_when_possible
+from mithril_ckpt.agent.vitals import VitalsSampler
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.agent_listener import Listener
 from mithril_ckpt.wire.channel import Channel
@@ -19,6 +22,8 @@ from mithril_ckpt.wire.local_agents import peer_process
 from mithril_ckpt.wire.messages import Done, Failure, Listen
 
 _PAUSE_S = 0.1
+_METRICS_RETRY_S = 1.0
+_METRICS_PATIENCE_S = 10.0
 _SECRETS_KEPT = 16
 _HANDSHAKES_AT_ONCE = 64
 
@@ -54,9 +59,8 @@ class Listeners:
             self._secrets = [*others, request.secret][-_SECRETS_KEPT:]
             if host in self._ports and request.port in (0, self._ports[host]):
                 return self._ports[host]
-            family = socket.AF_INET6 if ":" in host else socket.AF_INET
             try:
-                listener = socket.create_server((host, request.port), family=family, backlog=4096)
+                listener = socket.create_server((host, request.port), family=_family(host), backlog=4096)
             except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
                 raise InvalidArgument(
                     f"the agent of node {self._unix.address.node} cannot listen on {host}: {error}. Set "
@@ -115,3 +119,33 @@ class Listeners:
                     self._serve(channel)
             except CheckpointError as error:
                 channel.send(Failure.of(error))
+
+
+def serve_metrics(sampler: VitalsSampler, health: Health, address: tuple[str, int]) -> None:
+    """Never returns. The port may be an earlier agent's, so it is tried until it comes free."""
+    from socketserver import ThreadingTCPServer
+
+    from prometheus_client import CollectorRegistry, MetricsHandler
+
+    registry = CollectorRegistry()
+    registry.register(sampler)
+    handler = type("Handler", (MetricsHandler.factory(registry),), {"timeout": _METRICS_PATIENCE_S})
+    server = ThreadingTCPServer(address, handler, bind_and_activate=False)
+    server.daemon_threads = True
+    server.socket.close()
+    for attempt in count():
+        try:
+            # Unlike the library's own server, this keeps an IPv6 address from taking IPv4 too.
+            server.socket = socket.create_server(address, family=_family(address[0]))
+            break
+        except OSError as error:
+            if not attempt:
+                message = f"cannot listen where MITHRIL_METRICS says: {error.strerror}. Set a free address."
+                log.warning("%s", message)
+                health.note_error("metrics", message)
+            time.sleep(_METRICS_RETRY_S)
+    server.serve_forever(3600)
+
+
+def _family(host: str) -> socket.AddressFamily:
+    return socket.AF_INET6 if ":" in host else socket.AF_INET

@@ -7,7 +7,7 @@ from mithril_ckpt.agent import log
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.placement import peers_of
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, CopiesOf, Piece, Slot
-from mithril_ckpt.agent.threads import back_off
+from mithril_ckpt.agent.system import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, PeerTier, receive_image

@@ -6,7 +6,7 @@ from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.health import MAKING_ROOM
-from mithril_ckpt.agent.threads import Task
+from mithril_ckpt.agent.system import Task
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import SnapshotId

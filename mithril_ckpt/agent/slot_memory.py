@@ -5,8 +5,6 @@ from collections.abc import Hashable
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.rules.slots import Piece, Slot
-from mithril_ckpt.errors import Damaged
-from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.tiers.tier import SlotReader
 
@@ -50,21 +48,8 @@ class SlotMemory:
         for freed in self._pool.sweep(at_least_bytes):
             del self.regions[freed]  # Closed with the last reference, which a queued reply may hold.
 
-    # These take the lock.
-
-    def receipts(self, run: str) -> list[Receipt]:
-        with self._agent.lock:
-            ledger = self._agent.ledger
-            return [piece.receipt for piece in ledger.pieces.values() if piece.slot and ledger.run == run]
-
-    def open(self, receipt: Receipt) -> SlotReader:
-        with self._agent.lock:
-            if (piece := self._agent.ledger.find(receipt)) and (reader := self.lease(piece)):
-                return reader
-        raise Damaged(f"{receipt} is no longer in the memory of node {self._agent.node}")
-
     def lease(self, piece: Piece) -> SlotReader | None:
-        """Read a piece's slot, which is not reused until the reader closes."""
+        """Read a piece's slot, which is not reused until the reader closes. Takes the lock."""
         with self._agent.lock:
             if (slot := piece.slot) is None:
                 return None

@@ -3,7 +3,7 @@
 import threading
 
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.threads import needing_threads
+from mithril_ckpt.agent.system import needing_threads
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Claim

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from mithril_ckpt.agent import coordinator_link, replication
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.slots import Slot
-from mithril_ckpt.agent.threads import OutOfThreads, needing_threads, start_thread
+from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.wire import messages as m

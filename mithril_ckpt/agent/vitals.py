@@ -1,24 +1,29 @@
 """What an agent can say of its job's tiers, for the event log, `mithril status` and metrics."""
 
+import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.format.events import Saved, Trouble, Vitals
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.credentials import redact
-from mithril_ckpt.wire.messages import DURABLE, SnapshotStatus, TierName
+from mithril_ckpt.wire.messages import DURABLE, AgentEvents, SnapshotStatus, TierName
 from mithril_ckpt.wire.snapshot_status import StatusTable
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
 
 _TIMES_KEPT = 1024
 _MESSAGE_CHARS = 600
 
 
 class VitalsSampler:
-    """Samples on the agent's tick, so a save pays nothing. Call the methods with the agent's lock."""
+    """Samples on each tick, so a save pays nothing. Call with the agent's lock, unless told otherwise."""
 
     def __init__(self, agent: Agent) -> None:
-        self._agent = agent
+        self._agent, self._stalled_s = agent, 0.0
         self._forget(agent.ledger.statuses)
         self.vitals = Vitals(time.time())  # The last sample. Needs no lock.
 
@@ -27,6 +32,10 @@ class VitalsSampler:
         self._catch_up()
         for status in statuses:
             self._saved_s.setdefault(status.snapshot, None)
+
+    def count_stall(self, stalled_s: float) -> None:
+        """Under the event log's lock instead."""
+        self._stalled_s += stalled_s
 
     def sample(self) -> Vitals:
         agent, job = self._agent, self._agent.job
@@ -90,3 +99,50 @@ class VitalsSampler:
             return None
         message = redact(found.message, agent.job.settings.storage_options if agent.job else {})
         return Trouble(found.at_s, found.node, found.tier, message[:_MESSAGE_CHARS], found.ongoing)
+
+    # These take the lock.
+
+    def report(self) -> AgentEvents:
+        """A sample, with the run and the job that it is of."""
+        with self._agent.lock:
+            ledger = self._agent.ledger
+            return AgentEvents(ledger.run, ledger.job.term if ledger.job else None, self.sample(), [], None)
+
+    def collect(self) -> "Iterator[Metric]":
+        """A sample as Prometheus metrics."""
+        from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+
+        agent, stalled_s = self._agent, self._stalled_s
+        with agent.lock:
+            vitals = self.sample()
+            held_bytes = agent.memory.held_bytes()
+            faults, epoch = agent.health.of_job.faults, agent.job.claim.epoch if agent.job else None
+            failures = {tier: agent.health.failures[tier] for tier in vitals.backlog_steps}
+        # A path may hold bytes that are not UTF-8, and the format may not.
+        names = [os.fsencode(name).decode(errors="replace") for name in (agent.url, agent.node)]
+
+        def family(name: str, text: str, values: float | Mapping[str, float] | None) -> "Metric":
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            labels = ["root", "node", "tier"] if isinstance(values, Mapping) else ["root", "node"]
+            metric = kind(f"mithril_{name}", text, labels=labels)
+            if isinstance(values, Mapping):
+                for tier, value in values.items():
+                    metric.add_metric([*names, tier], value)
+            elif values is not None:
+                metric.add_metric(names, values)
+            return metric
+
+        tiers, latest = vitals.backlog_steps, vitals.latest.snapshot.step if vitals.latest else None
+        steps = {tier: saved.snapshot.step for tier, saved in vitals.newest.items()}
+        times = {tier: saved.at_s for tier, saved in vitals.newest.items() if saved.at_s}
+        outages = {tier: max((f.age_s for f in faults if f.tier == tier), default=0) for tier in tiers}
+        yield family("writers", "Trainers on this node that are saving.", vitals.writers)
+        yield family("held_bytes", "Host memory in slots.", held_bytes)
+        yield family("epoch", "The epoch that the job writes under.", epoch)
+        yield family("saved_step", "The last step saved.", latest)
+        yield family("complete_step", "The newest step that is complete in the tier on all ranks.", steps)
+        yield family("complete_step_timestamp_seconds", "When that step was saved.", times)
+        yield family("backlog_steps", "Steps on their way to the tier.", tiers)
+        yield family("outage_seconds", "How long the tier has been failing, on any node of the job.", outages)
+        yield family("failures_total", "Failed attempts of this agent in the tier.", failures)
+        yield family("stall_seconds_total", "Time that the job's first rank stood still to save.", stalled_s)

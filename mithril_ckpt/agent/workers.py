@@ -11,7 +11,7 @@ from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.health import PRUNING
 from mithril_ckpt.agent.retention import Retention
 from mithril_ckpt.agent.successor_check import SuccessorCheck
-from mithril_ckpt.agent.threads import Task, back_off, needing_threads, start_thread
+from mithril_ckpt.agent.system import Task, back_off, needing_threads, start_thread
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.storage.credentials import redact
 from mithril_ckpt.wire.messages import DURABLE, TierName, Unstored

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 from types import SimpleNamespace
 
-from mithril_ckpt.agent import reads
 from mithril_ckpt.agent.system import System
 from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
@@ -256,7 +255,7 @@ class MemoryDouble:
     def holdings(self, run):
         if not (process := self._machine.process):
             return Holdings()
-        return reads.list_pieces(process.agent, Survey(run, "memory"))
+        return process.agent.list_pieces(Survey(run, "memory"))
 
     def open(self, receipt):
         process = self._machine.process
