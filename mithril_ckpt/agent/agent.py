@@ -1,7 +1,7 @@
 """What an agent's threads share."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
@@ -9,14 +9,14 @@ from mithril_ckpt.agent.coordinator_link import Downlinks
 from mithril_ckpt.agent.health import Health
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.ledger import Arrival, Ledger
-from mithril_ckpt.agent.slot_memory import SlotMemory
+from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.system import System
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.tier import Reader
+from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.messages import Description, Fence, Holdings, JobSpec, Open, Survey, TierName
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ class Agent:
         self.lock = self.system.lock()
         self.changed = self.system.condition(self.lock)
         self.ledger = Ledger(self.system.min_backlog_steps, self.lock)
-        self.memory, self.health, self.downlinks = SlotMemory(self), Health(self), Downlinks(self)
+        self.health, self.downlinks = Health(self), Downlinks(self)
         self.trainers: list[TrainerSession] = []
         self.root: Root | None = None
         self.local: DurableTier | None = None
@@ -47,6 +47,7 @@ class Agent:
         self.successor: Claim | None = None  # Of a job that has taken the run over.
         self.leaving = False  # It goes as soon as it has stored what it holds.
         self.orphaned = False  # The job has crashed, and no writer is left.
+        self._allocating = self.system.lock()  # Taken before `lock`.
         self._crashed = False  # A writer of this job left without closing.
         self._tallied: set[Arrival] = set()
 
@@ -75,13 +76,13 @@ class Agent:
         ledger.settle()
         # After a crash, spare slots wait for the next trainer instead.
         if ledger.floor != floor and not self._crashed:
-            self.memory.sweep()
+            ledger.pool.sweep()
         for trainer in self.writers():
             trainer.grant_slot()
 
     def describe(self) -> Description:
         with self.lock:
-            held_bytes, trainers = self.memory.held_bytes(), len(self.trainers)
+            held_bytes, trainers = self.ledger.pool.held_bytes(), len(self.trainers)
             return Description(os.getpid(), self.node, self.url, held_bytes, trainers, self.local_dirs)
 
     def job_and_root(self) -> tuple[JobSpec | None, Root | None]:
@@ -99,7 +100,34 @@ class Agent:
                 if then and trainer.rank in request.ranks:
                     trainer.fence(request.reason)
 
+    def reserve(self, owner: Hashable, count: int, nbytes: int, numa_node: int | None = None) -> None:
+        """Give `owner` exactly `count` slots of at least `nbytes`. Call without the lock."""
+        with self._allocating:
+            with self.change() as ledger:
+                lacking = ledger.pool.reserve(owner, count, nbytes)
+                ledger.pool.sweep(lacking * nbytes)
+            if lacking:
+                self.system.require_memory(lacking * nbytes, f"{lacking} slots on node {self.node}")
+            for _ in range(lacking):
+                region = self.system.allocate_region(nbytes, numa_node)
+                with self.lock:
+                    ledger.pool.add(region, owner)
+                    self.health.advance()
+
     # For those who read from this node. Call without the lock.
+
+    def lease(self, piece: Piece) -> SlotReader | None:
+        """Read a piece's slot, which is not reused until the reader closes."""
+        with self.lock:
+            if (slot := piece.slot) is None:
+                return None
+            slot.count_readers(+1)
+
+            def release() -> None:
+                with self.change():
+                    slot.count_readers(-1)
+
+            return SlotReader(slot.region, piece.manifest, release)
 
     def list_pieces(self, request: Survey) -> Holdings:
         if request.tier == "local":
@@ -115,7 +143,7 @@ class Agent:
         if request.tier == "local":
             return self.open_local(receipt)
         with self.lock:
-            if (piece := self.ledger.find(receipt)) and (reader := self.memory.lease(piece)):
+            if (piece := self.ledger.find(receipt)) and (reader := self.lease(piece)):
                 return reader
         raise Damaged(f"{receipt} is no longer in the memory of node {self.node}")
 

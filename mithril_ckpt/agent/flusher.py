@@ -94,7 +94,7 @@ class Flusher:
                 damage = error
             except Unreadable as error:
                 damage = Damaged(str(error)) if self._is_in_the_way(piece, error) else error
-        if (slot := agent.memory.lease(piece)) is None:
+        if (slot := agent.lease(piece)) is None:
             raise damage
         self._put(piece, slot, f"the memory of node {agent.node}", target)
 

@@ -168,10 +168,10 @@ class Lifetime:
         """A resident agent only gives all its memory back. Call with the lock."""
         if not self._resident:
             self._exit(0)
-        elif self._agent.memory.regions:
+        elif self._agent.ledger.pool.slots:
             with self._agent.change():
                 self._agent.switch_run("")
-                self._agent.memory.sweep()
+                self._agent.ledger.pool.sweep()
 
     def _exit(self, status: int) -> NoReturn:
         with self._agent.lock:

@@ -94,7 +94,7 @@ def _peer_tier(node: Node, secret: str, pacer: Pacer, *, repair: bool = False) -
 def _copy(agent: Agent, piece: Piece, peer: PeerTier) -> bool:
     """False if the piece has left its slot."""
     peer.connect()
-    if (slot := agent.memory.lease(piece)) is None:
+    if (slot := agent.lease(piece)) is None:
         return False
     with closing(slot):
         peer.put(piece.receipt, slot, f"the memory of node {agent.node}", lambda _: agent.health.advance())
@@ -121,7 +121,7 @@ def receive(agent: Agent, channel: Channel, offer: Push) -> None:
     if slot := slot_for(agent, offer):
         landed = False
         try:
-            receive_image(channel, agent.memory.regions[slot.id].view, receipt, crcs, where)
+            receive_image(channel, slot.region.view, receipt, crcs, where)
             landed = True
         finally:
             finish_copy(agent, offer, slot, landed=landed)
@@ -154,7 +154,7 @@ def _slot_for_copy(agent: Agent, receipt: Receipt) -> Slot | None:
             return None
         fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= receipt.geometry.image_bytes]
     if len(fitting) < COPIES_PER_RANK:
-        agent.memory.reserve(owner, COPIES_PER_RANK, slot_bytes_for(receipt.geometry.image_bytes))
+        agent.reserve(owner, COPIES_PER_RANK, slot_bytes_for(receipt.geometry.image_bytes))
     with agent.lock:
         slot = agent.changed.wait_for(lambda: ledger.job is job and ledger.pool.grant(owner), _OFFER_WAIT_S)
     if not slot:
@@ -172,5 +172,5 @@ def _slot_for_repair(agent: Agent, receipt: Receipt) -> Slot | None:
         ledger.keep(receipt.snapshot)
     region = agent.system.allocate_region(slot_bytes_for(receipt.geometry.image_bytes))
     with agent.lock:
-        (slot := agent.memory.adopt(region, None)).mark_filling(True)
+        (slot := agent.ledger.pool.add(region, None)).mark_filling(True)
     return slot

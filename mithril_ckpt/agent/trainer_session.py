@@ -127,7 +127,7 @@ class TrainerSession:
             coordinates = bool(agent.coordinator)
             self.job, self.rank, self.fenced = agent.job, begin.rank, ""
             self._statuses_sent, self._last = 0, ()
-            slots = {slot.id: slot for slot in (agent.memory.adopt(region, self) for region in regions)}
+            slots = {region.id: ledger.pool.add(region, self) for region in regions}
             self._daemon.events.sampler.replayed(begin.statuses)
             ledger.replay(begin, slots)
             agent.writer_joined()
@@ -146,11 +146,11 @@ class TrainerSession:
         with agent.change():
             self._end_grant()
             self._has_slots = False
-        agent.memory.reserve(self, request.count, request.nbytes, request.numa_node)
+        agent.reserve(self, request.count, request.nbytes, request.numa_node)
         with agent.change() as ledger:
-            slots = [slot.id for slot in ledger.pool.owned(self)]
-            regions = [agent.memory.regions[slot] for slot in slots]
-            self._outbox.append((m.Slots(slots, sorted(ledger.kept)), regions))
+            slots = ledger.pool.owned(self)
+            reply = m.Slots([slot.id for slot in slots], sorted(ledger.kept))
+            self._outbox.append((reply, [slot.region for slot in slots]))
             self._has_slots = True
 
     def _filled(self, filled: m.Filled) -> None:

@@ -115,7 +115,7 @@ class VitalsSampler:
         agent, stalled_s = self._agent, self._stalled_s
         with agent.lock:
             vitals = self.sample()
-            held_bytes = agent.memory.held_bytes()
+            held_bytes = agent.ledger.pool.held_bytes()
             faults, epoch = agent.health.of_job.faults, agent.job.claim.epoch if agent.job else None
             failures = {tier: agent.health.failures[tier] for tier in vitals.backlog_steps}
         # A path may hold bytes that are not UTF-8, and the format may not.

@@ -125,7 +125,7 @@ class SteppedJob:
             for rank in range(WORLD):
                 receipt, manifest, region = _piece(step, rank)
                 receipt = msgspec.structs.replace(receipt, run=self._job.claim.run, snapshot=snapshot)
-                ledger.hold(receipt, manifest, agent.memory.adopt(region, self), own=True).replayed = replayed
+                ledger.hold(receipt, manifest, ledger.pool.add(region, self), own=True).replayed = replayed
             if crash:
                 ledger.rescue(everything=True)
         while any([self._take_turn(pick, snapshot) for pick in self._picks]):  # noqa: C419

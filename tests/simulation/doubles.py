@@ -260,7 +260,7 @@ class MemoryDouble:
     def open(self, receipt):
         process = self._machine.process
         piece = process and process.agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
-        if reader := piece and process.agent.memory.lease(piece):
+        if reader := piece and process.agent.lease(piece):
             return reader
         raise Damaged(f"{receipt} is no longer in {self.where}")
 

@@ -196,7 +196,7 @@ class AgentProcess:
         """True if the sender hears that the peer holds the piece."""
         offer = Push(piece.receipt, b"", repair)
         if slot := replication.slot_for(peer.agent, offer):
-            source, region = self.agent.memory.lease(piece), peer.agent.memory.regions[slot.id]
+            source, region = self.agent.lease(piece), slot.region
             if region.writer:
                 raise Violation(f"a copy of {piece.receipt} got a slot that is being written")
             region.content, region.writer = None, self

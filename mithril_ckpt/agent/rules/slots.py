@@ -1,4 +1,4 @@
-"""Who owns each slot, and which one is written next. Pure: the memory itself lives elsewhere.
+"""Who owns each slot, and which one is written next. Pure: it never touches the memory itself.
 
 A slot is a block of shared memory with room for one rank's image. Its owner, a trainer or the stream of
 copies from a rank on another node, gets a few with `reserve` and fills them in turn. An image is overwritten
@@ -22,6 +22,7 @@ from mithril_ckpt.wire.messages import TierName
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.rules.ledger import Ledger
+    from mithril_ckpt.tiers.shared_memory import Region
 
 COPIES_PER_RANK = 2  # The newest peer-complete step, and the one on its way.
 
@@ -53,6 +54,7 @@ class Piece:
 class Slot:
     id: int
     nbytes: int
+    region: "Region"
     owner: Hashable | None  # None once its writer or its job is gone.
     piece: Piece | None = None
     filling: bool = False
@@ -81,8 +83,11 @@ class SlotPool:
     def owned(self, owner: Hashable | None) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.owner == owner]
 
-    def add(self, slot_id: int, nbytes: int, owner: Hashable | None) -> Slot:
-        slot = self.slots.setdefault(slot_id, Slot(slot_id, nbytes, owner))
+    def held_bytes(self) -> int:
+        return sum(slot.nbytes for slot in self.slots.values())
+
+    def add(self, region: "Region", owner: Hashable | None) -> Slot:
+        slot = self.slots.setdefault(region.id, Slot(region.id, region.nbytes, region, owner))
         slot.owner = owner
         return slot
 
@@ -149,6 +154,7 @@ class SlotPool:
                 self._empty(slot)
                 removed.append(self.slots.pop(slot.id).id)
                 at_least_bytes -= slot.nbytes
+                del slot.region  # Closed with the last reference, which a queued reply may hold.
         return removed
 
     @staticmethod

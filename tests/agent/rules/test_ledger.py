@@ -1,5 +1,6 @@
 from mithril_ckpt.agent.rules.ledger import MIN_BACKLOG_STEPS, Ledger
 from mithril_ckpt.wire.messages import TIERS, Begin, HeldPiece, StatusChanged
+from tests.simulation.doubles import RegionDouble
 from tests.support.rules import job, receipt, snap, status
 
 
@@ -10,7 +11,7 @@ def ledger_of(**settings):
 
 
 def save(ledger, step, bound="memory"):
-    slot = ledger.pool.add(len(ledger.pool.slots) + 1, 100, "trainer")
+    slot = ledger.pool.add(RegionDouble(len(ledger.pool.slots) + 1, 100), "trainer")
     epoch = ledger.job.claim.epoch
     ledger.statuses.merge(status(step, bound=bound, epoch=epoch))
     return ledger.hold(receipt(step, epoch=epoch), b"manifest", slot, own=True)
@@ -136,7 +137,8 @@ def test_a_trainer_hears_of_the_disk_after_the_record_and_a_replay_writes_no_sec
     assert told.complete == {"memory", "local"}
     fresh = ledger_of(local_dir="/nvme")
     fresh.replay(
-        Begin(fresh.job, 0, [told], [HeldPiece(receipt(1), b"", 1)]), {1: fresh.pool.add(1, 100, None)}
+        Begin(fresh.job, 0, [told], [HeldPiece(receipt(1), b"", 1)]),
+        {1: fresh.pool.add(RegionDouble(1, 100), None)},
     )
     assert fresh.pieces and fresh.next_seal() == []
 

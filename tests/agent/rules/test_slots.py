@@ -1,5 +1,6 @@
 from mithril_ckpt.agent.rules.slots import Piece, SlotPool
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
+from tests.simulation.doubles import RegionDouble
 from tests.support.rules import receipt
 
 
@@ -14,7 +15,7 @@ def pool_of(steps, owner=None, **rules):
     """A slot of 100 bytes for each step; None is an empty one."""
     pool = SlotPool(RulesDouble(**rules))
     for slot_id, step in enumerate(steps):
-        slot = pool.add(slot_id, 100, owner)
+        slot = pool.add(RegionDouble(slot_id, 100), owner)
         if step:
             pool.fill(slot, Piece(receipt(step), b"", None, True), b"manifest")
     return pool
