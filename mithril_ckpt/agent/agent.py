@@ -27,7 +27,7 @@ _LOCAL_DIRS_KEPT = 4
 
 
 class Agent:
-    """Owns the lock, the job with its tiers and its successor, and the list of trainers.
+    """Owns the lock, the job with its tiers and its successor, the list of trainers, and allocation.
 
     Any thread may use it and its parts, and only a field's owner assigns to it. Look with `lock`, and never
     block while holding that. What may free a slot or give a thread work goes inside `change`.

@@ -85,8 +85,7 @@ class Committer:
     def _commit_rescued(self, target: DurableTier | None, run: str, snapshot: SnapshotId) -> None:
         """Nobody is told: the record only helps the next restore, which can also do without it."""
         ledger, tier = self._agent.ledger, self._tier
-        world = ledger.take_uncommitted(snapshot, tier)
-        if not target or not world:
+        if not (world := ledger.take_uncommitted(snapshot, tier)) or not target:
             return
 
         def commit() -> None:

@@ -21,7 +21,7 @@ from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_threa
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.vitals import VitalsSampler
 from mithril_ckpt.errors import CheckpointError
-from mithril_ckpt.format.events import Ending, Page, Recovery, ReplicaFault, Trail
+from mithril_ckpt.format.events import Ending, Page, Trail
 from mithril_ckpt.storage.credentials import redact
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import messages as m
@@ -41,11 +41,8 @@ _KILL_HEAD_START_S = 0.05
 @dataclass(eq=False)
 class _Draft:
     opening: m.OpenLog
-    token: str = field(default_factory=lambda: secrets.token_hex(8))
+    page: Page  # Without what `_page` adds.
     trail: Trail = field(default_factory=Trail)
-    faults: list[ReplicaFault] = field(default_factory=list)
-    recoveries: list[Recovery] = field(default_factory=list)
-    ending: Ending | None = None
     closed_s: float | None = None  # When it stopped taking entries.
     due_s: float = 0.0  # Monotonic. Infinite when the page is final and written.
     wait_s: float = _FIRST_WAIT_S
@@ -77,7 +74,7 @@ class EventLog:
             elif isinstance(message, m.OpenLog):
                 if draft and draft.opening.claim != message.claim:
                     self._close(draft, Ending("rollback", message.start.at_s - message.start.restore_s))
-                if not draft or draft.ending:
+                if not draft or draft.page.ending:
                     self._begin(trainer, message)
             elif draft and message.mark:
                 draft.trail.add(message.mark)
@@ -132,7 +129,9 @@ class EventLog:
     def _begin(self, trainer: TrainerSession, opening: m.OpenLog) -> None:
         if any(draft.opening.claim.run != opening.claim.run for draft in self._drafts):
             self._drafts.clear()  # Their root was deleted.
-        self._open[trainer] = draft = _Draft(opening)
+        claim, token = opening.claim, secrets.token_hex(8)
+        page = Page(claim.run, claim.epoch, token, self._agent.node, opening.start, 0.0, opening.interval_s)
+        self._open[trainer] = draft = _Draft(opening, page)
         # By then the first mark is in, and the first step has had the root to itself.
         draft.due_s = time.monotonic() + min(_FIRST_WAIT_S, opening.interval_s)
         self._drafts.append(draft)
@@ -141,16 +140,17 @@ class EventLog:
     def _note(self, trainer: TrainerSession, draft: _Draft, entry: m.LogEntry) -> None:
         if fault := entry.fault:
             detail = redact(fault.detail, draft.opening.storage_options)[:_DETAIL_CHARS]
-            draft.faults.append(replace(fault, detail=detail))
+            draft.page = replace(draft.page, faults=[*draft.page.faults, replace(fault, detail=detail)])
         if entry.recovery:
-            draft.recoveries.append(entry.recovery)
+            draft.page = replace(draft.page, recoveries=[*draft.page.recoveries, entry.recovery])
         self._hurry(draft)
-        if len(draft.faults) + len(draft.recoveries) >= _NOTES_PER_PAGE:
+        if len(draft.page.faults) + len(draft.page.recoveries) >= _NOTES_PER_PAGE:
             self._close(draft, None)
             self._begin(trainer, draft.opening)
 
     def _close(self, draft: _Draft, ending: Ending | None) -> None:
-        draft.ending, draft.closed_s = ending, ending.at_s if ending else time.time()
+        draft.page = replace(draft.page, ending=ending)
+        draft.closed_s = ending.at_s if ending else time.time()
         self._hurry(draft)
 
     def _hurry(self, draft: _Draft) -> None:
@@ -158,22 +158,8 @@ class EventLog:
         self._changed.notify_all()
 
     def _page(self, draft: _Draft) -> Page:
-        opening = draft.opening
-        return Page(
-            opening.claim.run,
-            opening.claim.epoch,
-            draft.token,
-            self._agent.node,
-            opening.start,
-            draft.closed_s or time.time(),
-            opening.interval_s,
-            draft.trail.marks(),
-            list(draft.faults),
-            list(draft.recoveries),
-            draft.ending,
-            self._terminated_s,
-            self.sampler.vitals,
-        )
+        seen_s, marks, vitals = draft.closed_s or time.time(), draft.trail.marks(), self.sampler.vitals
+        return replace(draft.page, seen_s=seen_s, marks=marks, terminated_s=self._terminated_s, vitals=vitals)
 
     # In the background.
 
@@ -189,16 +175,16 @@ class EventLog:
                 # Often at first, so that a short run that loses its node has left a trace.
                 draft.wait_s = min(2 * draft.wait_s, draft.opening.interval_s)
                 draft.due_s = math.inf if draft.closed_s else time.monotonic() + draft.wait_s
-            failure = None
+            failed = False
             try:
                 self._root_for(draft.opening).write_page(page)
             except Exception as error:  # Whatever it is, checkpoints matter more.
-                failure = error
+                failed = True
                 if not draft.failing:
                     log.warning("event log: %s", error)
             with self._changed:
-                self._writing, self._overdue, draft.failing = False, False, failure is not None
-                if failure:
+                self._writing, self._overdue, draft.failing = False, False, failed
+                if failed:
                     draft.due_s = min(draft.due_s, time.monotonic() + draft.wait_s)
                 self._changed.notify_all()
 
@@ -212,7 +198,7 @@ class EventLog:
 
     def _inquire(self, draft: _Draft, job: m.JobSpec) -> None:
         """Name the first cause in the job: this rank may only have been its victim."""
-        own = draft.ending
+        own = draft.page.ending
         assert own
 
         def ask(node: m.Node) -> Ending | None:
@@ -232,7 +218,7 @@ class EventLog:
         with self._changed:
             first = min([own, *endings, self._first_gone.get(job.term, own)], key=_precedence)
             if (first.cause, first.detail) != (own.cause, own.detail):
-                draft.ending = replace(own, cause=first.cause, detail=first.detail)
+                draft.page = replace(draft.page, ending=replace(own, cause=first.cause, detail=first.detail))
                 self._hurry(draft)
 
 

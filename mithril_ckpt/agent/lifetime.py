@@ -2,8 +2,7 @@
 
 import signal
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING, NoReturn
 
 from mithril_ckpt.errors import CheckpointError, StorageError
@@ -32,7 +31,7 @@ class Lifetime:
         self._resident, self._linger_s = resident, linger_s()
         self._replacements: list[Channel] = []  # Each is a `mithril agent` that waits for the address.
         self._waiting: set[Channel] = set()  # Each is a `mithril wait`.
-        self._closing_sessions = 0  # Of trainers that have left, and have yet to get their answer.
+        self._sessions = 0  # With those of trainers that have left, and have yet to get their answer.
         self._signalled = False
         self._visited = False
         self._released = False  # The last trainer closed cleanly.
@@ -73,7 +72,7 @@ class Lifetime:
                         self._leave()
                 elif not self._replacements and not all(trainer.starts_agents for trainer in agent.trainers):
                     moved_at_s = now_s  # They could get no other agent.
-                elif self._workers.has_rescued() and not self._closing_sessions:
+                elif self._workers.has_rescued() and self._sessions == len(agent.trainers):
                     self._exit(0)
                 elif abandoned or (terminated and not self._waiting and still_s > _STUCK_AFTER_SIGTERM_S):
                     self._exit(1)
@@ -81,17 +80,12 @@ class Lifetime:
     def admit_trainer(self) -> bool:
         """False if it comes too late. Call with the lock."""
         self._visited, self._released = True, False
+        self._sessions += not self._exiting
         return not self._exiting
 
-    @contextmanager
-    def closing_session(self) -> Iterator[None]:
+    def end_session(self) -> None:
         with self._agent.lock:
-            self._closing_sessions += 1
-        try:
-            yield
-        finally:
-            with self._agent.lock:
-                self._closing_sessions -= 1
+            self._sessions -= 1
 
     def release(self, trainer: Channel, *, rescue: bool) -> None:
         """A trainer has closed. The last one waits until the work is done, and sees the agent exit."""
@@ -169,9 +163,9 @@ class Lifetime:
         if not self._resident:
             self._exit(0)
         elif self._agent.ledger.pool.slots:
-            with self._agent.change():
+            with self._agent.change() as ledger:
                 self._agent.switch_run("")
-                self._agent.ledger.pool.sweep()
+                ledger.pool.sweep()
 
     def _exit(self, status: int) -> NoReturn:
         with self._agent.lock:

@@ -51,7 +51,10 @@ class _PeerSender:
             except Timeout:
                 continue  # The peer is well, but has no room yet.
             except Damaged as error:
-                self._rejected(piece, error)
+                self._rejections = {piece: self._rejections.get(piece, 0) + 1}
+                if self._rejections[piece] >= _ATTEMPTS:  # Once may be the wire; again and again is the slot.
+                    with agent.change() as ledger:
+                        ledger.lose(piece, "peer", str(error))
                 continue
             except CheckpointError as error:
                 self._hang_up()
@@ -78,13 +81,6 @@ class _PeerSender:
         with self._agent.lock:
             if self._agent.job is self._job:
                 self._agent.ledger.doubt_copies(self._rank, self._peer.name)
-
-    def _rejected(self, piece: Piece, error: Damaged) -> None:
-        """Once may be the wire; again and again is the slot."""
-        self._rejections = {piece: self._rejections.get(piece, 0) + 1}
-        if self._rejections[piece] >= _ATTEMPTS:
-            with self._agent.change() as ledger:
-                ledger.lose(piece, "peer", str(error))
 
 
 def _peer_tier(node: Node, secret: str, pacer: Pacer, *, repair: bool = False) -> PeerTier:
@@ -128,10 +124,6 @@ def receive(agent: Agent, channel: Channel, offer: Push) -> None:
     channel.send(Done())
 
 
-def slot_for(agent: Agent, offer: Push) -> Slot | None:
-    return (_slot_for_repair if offer.repair else _slot_for_copy)(agent, offer.receipt)
-
-
 def finish_copy(agent: Agent, offer: Push, slot: Slot, *, landed: bool) -> None:
     with agent.change() as ledger:
         slot.mark_filling(False)
@@ -141,8 +133,11 @@ def finish_copy(agent: Agent, offer: Push, slot: Slot, *, landed: bool) -> None:
                 ledger.rescue(everything=True, only=[piece])
 
 
-def _slot_for_copy(agent: Agent, receipt: Receipt) -> Slot | None:
+def slot_for(agent: Agent, offer: Push) -> Slot | None:
     """None if the copy is not needed. Raises `Timeout` to have the sender offer it again."""
+    receipt = offer.receipt
+    if offer.repair:
+        return _slot_for_repair(agent, receipt)
     owner, ledger = CopiesOf(receipt.rank), agent.ledger
     term = receipt.snapshot.epoch, receipt.snapshot.generation
     with agent.lock:
@@ -172,5 +167,5 @@ def _slot_for_repair(agent: Agent, receipt: Receipt) -> Slot | None:
         ledger.keep(receipt.snapshot)
     region = agent.system.allocate_region(slot_bytes_for(receipt.geometry.image_bytes))
     with agent.lock:
-        (slot := agent.ledger.pool.add(region, None)).mark_filling(True)
+        (slot := ledger.pool.add(region, None)).mark_filling(True)
     return slot

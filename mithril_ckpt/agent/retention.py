@@ -1,7 +1,6 @@
 """Deletes old steps: after each commit by `keep` and `keep_every`, and sooner if the local disk is full."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
@@ -72,16 +71,15 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
     """Call `write`, and again after each step that can go. Returns the error if it never fits."""
     deleted: set[SnapshotId] = set()  # A stranger's file can keep a step's folder in the listing.
     while True:
-        with suppress(DiskFull):  # Once may pass: retention, or another program, is about to free some.
-            write()
-            return None
-        try:
-            write()
-            return None
-        except DiskFull as error:
-            unfinished, older = _spare(agent, local)
-            if (snapshot := min(unfinished - deleted or older - deleted, default=None)) is None:
-                return StorageError(str(error), transient=True)
+        for _ in range(2):  # Once may pass: retention, or another program, is about to free some.
+            try:
+                write()
+                return None
+            except DiskFull as error:
+                full = StorageError(str(error), transient=True)
+        unfinished, older = _spare(agent, local)
+        if (snapshot := min(unfinished - deleted or older - deleted, default=None)) is None:
+            return full
         local.delete(snapshot)
         deleted.add(snapshot)
         if snapshot not in unfinished:

@@ -63,12 +63,14 @@ class TrainerSession:
             self._channel.send(m.Failure.of(error))
         finally:
             self._daemon.events.trainer_gone(self, closing=leave is not None)
-            with lifetime.closing_session():
+            try:
                 with agent.change():
                     agent.detach(self, clean=leave is not None and not leave.rescue)
                 if leave:
                     sender.join()
                     lifetime.release(self._channel, rescue=leave.rescue)
+            finally:
+                lifetime.end_session()
             self._channel.interrupt()
             for thread in threads:
                 thread.join()

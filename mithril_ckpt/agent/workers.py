@@ -85,10 +85,9 @@ class DurableWorkers:
         newest = max((piece.snapshot for piece in pieces if piece.slot), default=None)
         lost = any(piece.snapshot == newest and "remote" in piece.losses for piece in pieces)
         lost_step = newest.step if newest and lost and not agent.successor else None
-        faults = (f for f in agent.health.of_node.faults if f.tier == "remote" and not f.pruning)
-        fault = next(faults, None) if job else None
-        if fault and job:
-            fault = replace(fault, message=redact(fault.message, job.settings.storage_options))
+        faults = [f for f in agent.health.of_node.faults if f.tier == "remote" and not f.pruning]
+        options = job.settings.storage_options if job else {}
+        fault = replace(faults[0], message=redact(faults[0].message, options)) if faults and job else None
         steps = sorted({snapshot.step for snapshot in snapshots})
         return Unstored(done, steps, agent.health.progress, fault, lost_step)
 

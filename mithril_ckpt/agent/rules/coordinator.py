@@ -34,32 +34,27 @@ class Coordinator:
         self.world = sum(len(node.ranks) for node in job.nodes)
         self.progress = 0
         self.ready: dict[tuple[SnapshotId, TierName], list[Receipt]] = {}
-        self._tallies: dict[tuple[SnapshotId, TierName], dict[int, Receipt]] = {}
-        self._unsaved: set[SnapshotId] = set()  # Those with a tally for memory.
+        self._tallies: dict[TierName, dict[SnapshotId, dict[int, Receipt]]] = {tier: {} for tier in TIERS}
         self._newest: dict[int, SnapshotId] = {}  # By rank.
         self._picked_at_s: dict[TierName, float] = dict.fromkeys(DURABLE, now_s)
 
     def arrive(self, receipt: Receipt, tier: TierName, now_s: float, failing: Collection[str] = ()) -> None:
         """A rank's piece has reached a tier. Each rank's memory arrivals must come in order."""
-        snapshot, key = receipt.snapshot, (receipt.snapshot, tier)
-        tally = self._tallies.get(key)
+        snapshot, tallies = receipt.snapshot, self._tallies[tier]
+        tally = tallies.get(snapshot)
         if not receipt.rank < receipt.world == self.world or not (tally or self.job.wrote(snapshot)):
             return
         if tier == "memory":
             self._check_order(receipt)
         if tally is None:
-            if self._has_ended(snapshot, tier) or key in self.ready:
+            if self._has_ended(snapshot, tier) or (snapshot, tier) in self.ready:
                 return
-            tally = self._tallies[key] = {}
-            if tier == "memory":
-                self._unsaved.add(snapshot)
+            tally = tallies[snapshot] = {}
         self.progress += receipt.rank not in tally
         tally[receipt.rank] = receipt
         if len(tally) < self.world or self._has_ended(snapshot, tier):
             return
-        receipts = list(self._tallies.pop(key).values())
-        if tier == "memory":
-            self._unsaved.discard(snapshot)
+        receipts = list(tallies.pop(snapshot).values())
         if not balanced(receipts):
             self._fail(
                 snapshot,
@@ -74,7 +69,7 @@ class Coordinator:
         elif tier == "peer":
             self.statuses.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
         else:
-            self.ready[key] = receipts
+            self.ready[snapshot, tier] = receipts
 
     def acknowledge(self, snapshot: SnapshotId, tier: TierName) -> None:
         self.ready.pop((snapshot, tier), None)
@@ -83,17 +78,14 @@ class Coordinator:
 
     def lags(self) -> tuple[Lag, ...]:
         """For each tier, who the oldest unfinished snapshot waits for. Drops tallies that have ended."""
-        for snapshot, tier in list(self._tallies):
-            if self._has_ended(snapshot, tier):
-                del self._tallies[snapshot, tier]
-        self._unsaved = {snapshot for snapshot, tier in self._tallies if tier == "memory"}
         found = []
-        for tier in TIERS:
-            if waiting := [snapshot for snapshot, at in self._tallies if at == tier]:
-                tally = self._tallies[min(waiting), tier]
+        for tier, tallies in self._tallies.items():
+            for ended in [snapshot for snapshot in tallies if self._has_ended(snapshot, tier)]:
+                del tallies[ended]
+            if tallies:
+                tally = tallies[oldest := min(tallies)]
                 missing = (rank for rank in range(self.world) if rank not in tally)
-                ranks = tuple(islice(missing, RANKS_NAMED))
-                found.append(Lag(min(waiting), tier, ranks, self.world - len(tally)))
+                found.append(Lag(oldest, tier, tuple(islice(missing, RANKS_NAMED)), self.world - len(tally)))
         return tuple(found)
 
     def _has_ended(self, snapshot: SnapshotId, tier: TierName) -> bool:
@@ -102,22 +94,20 @@ class Coordinator:
 
     def _check_order(self, receipt: Receipt) -> None:
         """A rank that has saved a later step will never save an earlier one."""
-        snapshot, rank = receipt.snapshot, receipt.rank
-        for earlier in tuple(self._unsaved):
-            if earlier < snapshot and rank not in self._tallies[earlier, "memory"]:
+        snapshot, rank, unsaved = receipt.snapshot, receipt.rank, self._tallies["memory"]
+        for earlier, tally in unsaved.items():
+            if earlier < snapshot and rank not in tally:
                 self._skipped(earlier, [rank])
         # This looks at every rank, so only a snapshot's first receipt may come here.
-        if snapshot not in self._unsaved and not self._has_ended(snapshot, "memory"):
+        if snapshot not in unsaved and not self._has_ended(snapshot, "memory"):
             ahead = [other for other, newest in self._newest.items() if newest > snapshot and other != rank]
             if ahead:
                 self._skipped(snapshot, ahead)
         self._newest[rank] = max(snapshot, self._newest.get(rank, snapshot))
 
     def _skipped(self, snapshot: SnapshotId, ranks: list[int]) -> None:
-        self._unsaved.discard(snapshot)
-        self._fail(
-            snapshot, f"{name_ranks(ranks)} did not save it. Call save() with the same steps on all ranks"
-        )
+        advice = "Call save() with the same steps on all ranks"
+        self._fail(snapshot, f"{name_ranks(ranks)} did not save it. {advice}")
 
     def _fail(self, snapshot: SnapshotId, reason: str) -> None:
         if not self._has_ended(snapshot, "memory"):

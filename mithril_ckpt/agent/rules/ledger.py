@@ -86,8 +86,7 @@ class Ledger:
             self._term, self._durable, self._last = None, frozenset(), None
             self.pieces.clear()
             self.staged.clear()
-            for snapshots in self.uncommitted.values():
-                snapshots.clear()
+            self.uncommitted = {tier: {} for tier in DURABLE}
 
     def begin(self, job: JobSpec) -> None:
         """Switch to a newer job. What was owed to the old one is rescued."""
@@ -213,7 +212,9 @@ class Ledger:
         if self.job and self._floor_version != self.statuses.version:
             self._raise_floor(self.job)
         for piece in [piece for piece in self.pieces.values() if not piece.slot]:
-            if not (self.is_awaited(piece) or self.owed(piece) or self._may_be_bound(piece)):
+            # `close` sends the newest step to every tier, and has to hear if a piece of it is gone.
+            newest = piece.own and piece.snapshot == self._newest
+            if not (newest or self.is_awaited(piece) or self.owed(piece)):
                 del self.pieces[piece.snapshot, piece.receipt.rank]
                 if (piece.own or "local" in piece.done) and self.is_left_over(piece.snapshot):
                     self.staged.add(piece.snapshot)
@@ -319,10 +320,8 @@ class Ledger:
 
     def next_seal(self) -> list[Piece]:
         """This node's pieces of the oldest snapshot that is complete on the local tier but not recorded."""
-        if not (unsealed := [piece.snapshot for piece in self.pieces.values() if self._is_unsealed(piece)]):
-            return []
-        oldest = min(unsealed)
-        return [piece for piece in self.pieces.values() if piece.own and piece.snapshot == oldest]
+        oldest = min((p.snapshot for p in self.pieces.values() if self._is_unsealed(p)), default=None)
+        return [p for p in self.pieces.values() if p.own and p.snapshot == oldest] if oldest else []
 
     def next_rescue_commit(self, tier: TierName) -> SnapshotId | None:
         waiting = self.uncommitted[tier].keys()
@@ -431,10 +430,6 @@ class Ledger:
 
     def _bound(self, piece: Piece) -> Tiers:
         return self._durable & self.statuses[piece.snapshot].pending if piece.own else _NONE
-
-    def _may_be_bound(self, piece: Piece) -> bool:
-        """`close` sends the newest step to every tier, and has to hear if a piece of it is gone."""
-        return piece.own and piece.snapshot == self._newest
 
     def _is_unsealed(self, piece: Piece) -> bool:
         return piece.own and not piece.sealed and "local" in self.statuses[piece.snapshot].complete
