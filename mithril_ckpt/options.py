@@ -57,6 +57,8 @@ def _schedule(value: object, name: str) -> tuple[int | None, float | None]:
 
 @dataclass(frozen=True)
 class Options:
+    """What a Checkpointer was given, checked. It never changes, so any thread may read it."""
+
     url: str
     settings: AgentSettings
     every: Mapping[TierName, int]  # The tiers that are scheduled by step.

@@ -30,7 +30,7 @@ class Agent:
     """Owns the lock, the job with its tiers and its successor, the list of trainers, and allocation.
 
     Any thread may use it and its parts, and only a field's owner assigns to it. Look with `lock`, and never
-    block while holding that. What may free a slot or give a thread work goes inside `change`.
+    block while holding that, except to exit. What may free a slot or give a thread work goes inside `change`.
     """
 
     def __init__(self, url: str, node: str, system: System | None = None) -> None:

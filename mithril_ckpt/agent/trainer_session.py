@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 class TrainerSession:
     """Owns what is known of one attached process, which becomes a writer when it begins a job.
 
-    The connection's thread handles its requests, and a second sends all replies and news, in order. The
+    The connection's thread handles its requests, and a second sends their replies and news in order. The
     fields are under the agent's lock, with which any thread may grant it a slot or fence it.
     """
 

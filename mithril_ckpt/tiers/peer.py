@@ -107,22 +107,31 @@ class PeerTier(AgentTier, Tier):
     ) -> None:
         """The peer verifies the bytes, and skips a piece that it does not need. `Timeout`: no room yet."""
         channel = self.connect()
-        with talking_to(self._agent_name):
-            with reading():
-                channel.send(m.Push(receipt, source.manifest(), self._repair))
-            answer = channel.receive()
-            if isinstance(answer, m.Failure):
-                raise answer.error()
-            if isinstance(answer, m.Ready):
-                strides = self._pacer.paced(extents(source, 0, receipt.geometry.image_bytes))
-                # Cut short, the peer would take the next message for the rest of the image.
-                with on_failure(self.close), reading():
-                    for count, extent in enumerate(strides, 1):
-                        carrier_for(channel).send(extent)
-                        progress(count)
-                channel.expect(m.Done)
-            elif not isinstance(answer, m.Done):
-                raise ProtocolError(f"unexpected {type(answer).__name__}")
+        try:
+            with talking_to(self._agent_name):
+                self._push(channel, receipt, source, progress)
+        except Unreachable:
+            self.close()  # A late answer would be taken for the next piece's.
+            raise
+
+    def _push(
+        self, channel: Channel, receipt: Receipt, source: Reader, progress: Callable[[int], None]
+    ) -> None:
+        with reading():
+            channel.send(m.Push(receipt, source.manifest(), self._repair))
+        answer = channel.receive()
+        if isinstance(answer, m.Failure):
+            raise answer.error()
+        if isinstance(answer, m.Ready):
+            strides = self._pacer.paced(extents(source, 0, receipt.geometry.image_bytes))
+            # Cut short, the peer would take the next message for the rest of the image.
+            with on_failure(self.close), reading():
+                for count, extent in enumerate(strides, 1):
+                    carrier_for(channel).send(extent)
+                    progress(count)
+            channel.expect(m.Done)
+        elif not isinstance(answer, m.Done):
+            raise ProtocolError(f"unexpected {type(answer).__name__}")
 
     def close(self) -> None:
         if self._writing:

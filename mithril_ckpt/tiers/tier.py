@@ -1,10 +1,10 @@
 """The interface that every tier shares, and the checksums that guard a copy from one to another.
 
-    class        place                       lists, reads   writes   deletes
-    MemoryTier   this node's slots           yes
-    AgentTier    another node's local tier   yes
-    PeerTier     another node's slots        yes            yes
-    DurableTier  a local folder, the root    yes            yes      yes
+    class        place                                lists, reads   writes   deletes
+    MemoryTier   this node's slots                    yes
+    AgentTier    another node's slots or local tier   yes
+    PeerTier     another node's slots                 yes            yes
+    DurableTier  a local folder, the root             yes            yes      yes
 
 A trainer fills its own slot in place, and only a node's own agent writes its local tier, so neither is a copy
 that could go through `put`. Nobody deletes from a slot: its agent reuses it once the piece is not needed.

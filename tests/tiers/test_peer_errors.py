@@ -1,6 +1,7 @@
 import signal
 import socket
 import threading
+from contextlib import suppress
 
 import pytest
 
@@ -9,7 +10,7 @@ from mithril_ckpt.tiers.peer import PeerTier
 from mithril_ckpt.tiers.tier import SlotReader
 from mithril_ckpt.wire.bulk import Pacer, carrier_for
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.messages import Failure
+from mithril_ckpt.wire.messages import Done, Failure
 from tests.support.rules import receipt
 
 
@@ -22,6 +23,19 @@ def test_a_peer_without_room_is_told_apart_from_one_that_is_silent():
         for kind in (Timeout, StorageError):
             with pytest.raises(kind):
                 peer.put(receipt(1), SlotReader(None, b"", None), "a slot")
+
+
+def test_a_late_answer_is_not_taken_for_the_next_pieces():
+    ours, theirs = zip(socket.socketpair(), socket.socketpair(), strict=True)
+    with ours[0], ours[1], theirs[0], theirs[1]:
+        for each in ours:
+            each.settimeout(0.01)
+        peer = PeerTier("n", map(Channel, ours).__next__, Pacer(None))
+        for step in (1, 2):
+            with pytest.raises(StorageError, match="cannot reach"):
+                peer.put(receipt(step), SlotReader(None, b"", None), "a slot")
+            with suppress(BrokenPipeError):
+                Channel(theirs[0]).send(Done())
 
 
 def test_a_stream_of_signals_does_not_put_a_timeout_off():

@@ -28,6 +28,8 @@ class Item(Struct, gc=False):
 
 
 class Items:
+    """Finds the saved values by path, for one plan. `source_rank` is None after a resize."""
+
     def __init__(self, saved: SavedState, source_rank: int | None) -> None:
         self.saved, self.source_rank = saved, source_rank
         self._children: dict[int, dict[Part, Node]] = {}
