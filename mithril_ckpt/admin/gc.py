@@ -4,7 +4,8 @@ A job on another machine may be writing there. gc cannot see that job and takes 
 hold beside one. It touches only files that the engine names, and judges a step by the first row that fits:
 
     The step                                                        Verdict
-    is committed, and within --keep (without --keep, all are)       stays
+    is committed, and no --keep is given                            stays
+    is committed, and --keep, --keep-every or a pin keeps it        stays
     is pinned, or the newest epoch resumed from it and has no step  spared
     is committed                                                    expired
     is in the memory of an agent on this machine                    spared: it may be on its way
@@ -15,8 +16,8 @@ hold beside one. It touches only files that the engine names, and judges a step 
 A temporary file goes unless it lies in an uncommitted or expired step, whose verdict it shares.
 
 An unfinished step looks just like a slow upload: after a crash, agents store their newest step first and
-older ones after it. So gc looks twice, a grace period apart, and deletes only what stood still. A pin or a
-resume that comes later still is caught by `Root.retire`, which looks for both before it deletes.
+older ones after it. So gc looks twice, a grace period apart, and spares a step whose list of files has
+changed. A pin or a resume that comes later still is caught by `Root.retire`, which looks for both first.
 """
 
 import time

@@ -34,10 +34,14 @@ class _MachineSources(Sources):
         return [("memory", tier)]
 
 
-def machine_sources(root: str, options: Mapping[str, Any], local_dirs: Sequence[str]) -> Sources:
+def machine_sources(
+    root: str, options: Mapping[str, Any], local_dirs: Sequence[str], *, must_exist: bool = True
+) -> Sources:
     """The root, the given local folders, and the memory and local folders of this machine's agents."""
     store = Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S)
     folders = [_local_dir(given) for given in local_dirs]
+    if must_exist:  # First, so that a mistyped root waits for no agent.
+        require_run(store)
     running = [agent for agent in agents() if agent.root == store.where]
     folders += [folder for agent in running for folder in agent.local_dirs]
     addresses = {agent.node: Address.of(agent.root, agent.node) for agent in running}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mithril_ckpt.admin.sources import machine_sources, require_run
+from mithril_ckpt.admin.sources import machine_sources
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.restore.sources import Sources
@@ -76,6 +76,4 @@ def parse_step(text: str | None) -> int | str | None:
 
 
 def open_sources(root: str, storage_option: list[str] | None, local_dir: list[str] | None = None) -> Sources:
-    sources = machine_sources(root, parse_storage_options(storage_option), local_dir or ())
-    require_run(sources.root)
-    return sources
+    return machine_sources(root, parse_storage_options(storage_option), local_dir or ())

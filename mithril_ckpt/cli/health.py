@@ -53,7 +53,8 @@ def status(
     as_json: arguments.JsonOption = False,
 ) -> None:
     """Show each tier's newest step, and the work at risk if a process, a node or the cluster is lost now."""
-    sources = machine_sources(root, arguments.parse_storage_options(storage_option), local_dir or ())
+    options = arguments.parse_storage_options(storage_option)
+    sources = machine_sources(root, options, local_dir or (), must_exist=False)
     found = survey(sources.root, sources.local_dirs)
     if as_json:
         print_json(msgspec.to_builtins(found))

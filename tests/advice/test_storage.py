@@ -31,8 +31,8 @@ from tests.support.runs import (
 from tests.support.s3 import new_bucket
 
 MEMORY_LIMIT_DOUBLE = """
-from mithril_ckpt.tiers import region
-region.allowances = lambda: [(region._HEADROOM_BYTES + (30 << 20), "a made-up limit")]
+from mithril_ckpt.tiers import shared_memory
+shared_memory.allowances = lambda: [(shared_memory._HEADROOM_BYTES + (30 << 20), "a made-up limit")]
 """
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 

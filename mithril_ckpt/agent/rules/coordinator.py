@@ -96,7 +96,7 @@ class Coordinator:
         """A rank that has saved a later step will never save an earlier one."""
         snapshot, rank, unsaved = receipt.snapshot, receipt.rank, self._tallies["memory"]
         for earlier, tally in unsaved.items():
-            if earlier < snapshot and rank not in tally:
+            if earlier < snapshot and rank not in tally and not self._has_ended(earlier, "memory"):
                 self._skipped(earlier, [rank])
         # This looks at every rank, so only a snapshot's first receipt may come here.
         if snapshot not in unsaved and not self._has_ended(snapshot, "memory"):
