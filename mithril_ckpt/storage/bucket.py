@@ -2,7 +2,7 @@
 
 import errno
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -16,6 +16,8 @@ T = TypeVar("T")
 
 _KEYS_PER_DELETE = 1000
 _WARN_AFTER_S = 10.0
+# A reply is handed on in windows that are still in the CPU's cache. To gather them first would cost a copy.
+_WINDOW_BYTES = 1 << 20
 
 
 class Driver(Protocol):
@@ -28,8 +30,11 @@ class Driver(Protocol):
     def get(self, key: str, limit_bytes: int) -> bytes | None:
         """The first `limit_bytes` of an object at most; None if there is no object."""
 
-    def read(self, key: str, offset: int, scratch: memoryview) -> int | None:
-        """How many bytes of `scratch`, which is not empty, were filled; None if there is no object."""
+    def stream(self, key: str, offset: int, nbytes: int, part_bytes: int) -> Iterator[bytes | memoryview]:
+        """A range, which is not empty, in parts of `part_bytes`; no parts if there is no object.
+
+        Where the object ends before the range does, a part is short or empty.
+        """
 
     def keys(self, folder: str, deep: bool) -> list[str]:
         """If `deep`, the objects below `folder`, else its objects and folders; both relative to it."""
@@ -115,17 +120,29 @@ class BucketStore:
             raise too_large(f"{self.url}/{key}", max_bytes)
         return data
 
-    def read(self, key: str, offset: int, scratch: memoryview) -> memoryview:
+    def stream(self, key: str, offset: int, scratch: memoryview, block_bytes: int) -> Iterator[memoryview]:
+        window_bytes = max(1, _WINDOW_BYTES // block_bytes) * block_bytes
         # HTTP has no empty range, so an empty read asks for the byte before it.
-        start, target = (
-            (offset, scratch) if scratch.nbytes else (max(offset - 1, 0), memoryview(bytearray(1)))
-        )
-        count = self._retrying("read", check_key(key), lambda: self._driver.read(key, start, target))
-        if count is None:
-            raise self._missing(key)
-        if start + count < offset + scratch.nbytes:
-            raise too_short(f"{self.url}/{key}", offset + scratch.nbytes)
-        return scratch
+        at, stop = offset if scratch.nbytes else max(offset - 1, 0), offset + scratch.nbytes
+        reply: Iterator[bytes | memoryview] | None = None
+
+        def next_part() -> bytes | memoryview | None:
+            nonlocal reply
+            reply = reply or self._driver.stream(key, at, stop - at, window_bytes)
+            try:
+                return next(reply, None)
+            except Exception:
+                reply = None  # The next try asks for what is left.
+                raise
+
+        while at < stop:
+            part = self._retrying("read", check_key(key), next_part)
+            if part is None:
+                raise self._missing(key)
+            if len(part) < min(window_bytes, stop - at):
+                raise too_short(f"{self.url}/{key}", stop)
+            at += len(part)
+            yield memoryview(part)[: scratch.nbytes]
 
     def children(self, folder: str) -> list[str]:
         names = self._retrying("list", check_folder(folder), lambda: self._driver.keys(folder, deep=False))

@@ -98,7 +98,7 @@ class DiskStore:
 
         return self._reading(path, whole)
 
-    def read(self, key: str, offset: int, scratch: memoryview) -> memoryview:
+    def stream(self, key: str, offset: int, scratch: memoryview, block_bytes: int) -> Iterator[memoryview]:
         path = self._path(key)
         end = offset + scratch.nbytes
 
@@ -109,7 +109,7 @@ class DiskStore:
                 raise too_short(path, end)
             return scratch
 
-        return self._reading(path, span)
+        yield self._reading(path, span)
 
     def children(self, folder: str) -> list[str]:
         path = self._folder(folder)

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -80,12 +81,9 @@ class FilesystemDriver:
     def get(self, key: str, limit_bytes: int) -> bytes | None:
         return self._range(key, 0, limit_bytes)
 
-    def read(self, key: str, offset: int, scratch: memoryview) -> int | None:
-        data = self._range(key, offset, offset + scratch.nbytes)
-        if data is None:
-            return None
-        scratch.cast("B")[: len(data)] = data
-        return len(data)
+    def stream(self, key: str, offset: int, nbytes: int, part_bytes: int) -> Iterator[memoryview]:
+        if (data := self._range(key, offset, offset + nbytes)) is not None:
+            yield from (memoryview(data)[at : at + part_bytes] for at in range(0, nbytes, part_bytes))
 
     def keys(self, folder: str, deep: bool) -> list[str]:
         # Not `find` or `walk`, which take a failed listing for an empty one.

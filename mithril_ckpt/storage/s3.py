@@ -5,7 +5,7 @@ import hashlib
 import io
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from mithril_ckpt._native import crc32c
 from mithril_ckpt.storage.retry import NO_QUOTA, NO_SPACE
 from mithril_ckpt.storage.s3_client import S3Client
 
-_SLICE_BYTES = 1 << 20  # A reply is copied into place in slices that stay in the CPU's cache.
+_GET_PART_BYTES = 1 << 20
 _SMALL_BYTES = 256 << 10
 _SEND_BUFFER_BYTES = 16 << 10  # A body that fits a new socket's buffer is sent without a wait.
 _CHECKSUM_HEADERS = ("content-md5", "x-amz-checksum-", "x-amz-sdk-checksum-")
@@ -77,17 +77,36 @@ class S3Driver:
                 raise
 
     def get(self, key: str, limit_bytes: int) -> bytes | None:
-        parts: list[bytes] = []
-        found = self._download(key, None, limit_bytes, lambda _, part: parts.append(part))
-        return None if found is None else b"".join(parts)
+        parts = list(self.stream(key, None, limit_bytes, _GET_PART_BYTES))
+        return b"".join(parts) if parts else None
 
-    def read(self, key: str, offset: int, scratch: memoryview) -> int | None:
-        with scratch.cast("B") as view:
-
-            def fill(at: int, part: bytes) -> None:
-                view[at : at + len(part)] = part
-
-            return self._download(key, offset, len(view), fill)
+    def stream(self, key: str, offset: int | None, nbytes: int, part_bytes: int) -> Iterator[bytes]:
+        """With no `offset`, the request names no range."""
+        span: dict[str, Any] = {} if offset is None else {"Range": f"bytes={offset}-{offset + nbytes - 1}"}
+        try:
+            reply = self._client.call("get_object", **self._object(key), **span)
+        except Exception as error:
+            code, status, _ = _refusal(error)
+            if status == 416:  # The range starts past the end.
+                yield b""
+            elif code != "NoSuchKey":  # A bare 404 may be a gateway's, or be about the bucket.
+                raise
+            return
+        with closing(reply["Body"]) as body:
+            sent = re.match(r"bytes (\d+)-(\d+)/", reply.get("ContentRange", ""))
+            if offset and (not sent or int(sent[1]) != offset):
+                raise ConnectionError("the reply is not the range that was asked for")
+            for done in range(0, nbytes, part_bytes):
+                part, wanted = b"", min(part_bytes, nbytes - done)
+                while len(part) < wanted and (more := body.read(wanted - len(part))):
+                    part += more
+                is_short = len(part) < wanted
+                # botocore notices this only in a reply that has a Content-Length.
+                if is_short and sent and done + len(part) < int(sent[2]) + 1 - int(sent[1]):
+                    raise ConnectionError("the reply broke off")
+                yield part
+                if is_short:
+                    return
 
     def keys(self, folder: str, deep: bool) -> list[str]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
@@ -167,35 +186,6 @@ class S3Driver:
 
     def _object(self, key: str) -> dict[str, Any]:
         return {"Bucket": self._bucket, "Key": self._prefix + key}
-
-    def _download(
-        self, key: str, offset: int | None, limit_bytes: int, take: Callable[[int, bytes], None]
-    ) -> int | None:
-        """Call `take(at, part)` for each slice. Returns the bytes taken, or None if there is no object."""
-        span: dict[str, Any] = (
-            {} if offset is None else {"Range": f"bytes={offset}-{offset + limit_bytes - 1}"}
-        )
-        try:
-            reply = self._client.call("get_object", **self._object(key), **span)
-        except Exception as error:
-            code, status, _ = _refusal(error)
-            if code == "NoSuchKey":  # A bare 404 may be a gateway's, or be about the bucket.
-                return None
-            if status == 416:  # The range starts past the end.
-                return 0
-            raise
-        with closing(reply["Body"]) as body:
-            sent = re.match(r"bytes (\d+)-(\d+)/", reply.get("ContentRange", ""))
-            if offset and (not sent or int(sent[1]) != offset):
-                raise ConnectionError("the reply is not the range that was asked for")
-            done = 0
-            while done < limit_bytes and (part := body.read(min(_SLICE_BYTES, limit_bytes - done))):
-                take(done, part)
-                done += len(part)
-        # botocore notices this only in a reply that has a Content-Length.
-        if sent and done < min(limit_bytes, int(sent[2]) + 1 - int(sent[1])):
-            raise ConnectionError("the reply broke off")
-        return done
 
 
 class _ViewReader:

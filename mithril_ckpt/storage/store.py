@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Protocol
 
 from mithril_ckpt.errors import Damaged, InvalidArgument
@@ -38,8 +38,11 @@ class Store(Protocol):
     def get(self, key: str, max_bytes: int) -> bytes:
         """A whole object. Raises `Damaged` if it is larger than `max_bytes`."""
 
-    def read(self, key: str, offset: int, scratch: memoryview) -> memoryview:
-        """`len(scratch)` bytes from `offset`, in `scratch` or elsewhere. Raises `Damaged` if too short."""
+    def stream(self, key: str, offset: int, scratch: memoryview, block_bytes: int) -> Iterator[memoryview]:
+        """`len(scratch)` bytes from `offset`, in windows that lie in `scratch` or elsewhere.
+
+        Every window but the last holds whole blocks. Raises `Damaged` if the object is too short.
+        """
 
     def children(self, folder: str) -> list[str]:
         """Sorted names of the whole objects and the folders in `folder` ("" is the root); none if absent."""

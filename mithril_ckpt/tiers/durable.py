@@ -277,16 +277,15 @@ class _StoreReader:
             raise Damaged(f"{self._store.url}/{key} is missing") from None
 
     def stream(self, start: int, stop: int) -> Iterator[memoryview]:
-        chunk_bytes = self._receipt.geometry.chunk_bytes
+        chunk_bytes, block_bytes = self._receipt.geometry.chunk_bytes, self._receipt.geometry.block_bytes
         while start < stop:
             index, offset = divmod(start, chunk_bytes)
             nbytes = min(stop - start, chunk_bytes - offset)
-            key = f"{self._folder}/c/{index}"
+            key, scratch = f"{self._folder}/c/{index}", self._scratch.take(chunk_bytes)[:nbytes]
             try:
-                window = self._store.read(key, offset, self._scratch.take(chunk_bytes)[:nbytes])
+                yield from self._store.stream(key, offset, scratch, block_bytes)
             except FileNotFoundError:
                 raise Damaged(f"{self._store.url}/{key} is missing") from None
-            yield window
             start += nbytes
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
+import torch
 
 import mithril_ckpt as mc
 from mithril_ckpt.admin.evidence import ask_agents
@@ -76,6 +77,23 @@ def test_every_kind_of_request_rides_out_every_passing_fault(bucket, proxy, root
             assert all(fault.fired for fault in reads)
     assert Root.at(root, bucket.options).epochs() == [1, 2, 3, 4]
     assert committed(root, bucket.options) == [4]
+
+
+@on_moto
+def test_a_long_chunk_is_restored_across_a_break_and_checked_to_its_end(bucket, proxy, root, options):
+    weights = torch.rand(15 << 18)
+    with mc.Checkpointer(root, storage_options=options) as ckpt:
+        ckpt.save(1, {"weights": weights})
+    cut = proxy.inject("cut_body", method="GET", path="/c/0")
+    assert torch.equal(mc.load(root, storage_options=options)["weights"], weights)
+    assert cut.fired == 1
+
+    key = "run/snapshots/e1-g0-s1/rank-0/c/0"
+    chunk = bytearray(bucket.client.get_object(Bucket=bucket.name, Key=key)["Body"].read())
+    chunk[weights.nbytes - 1] ^= 1
+    bucket.client.put_object(Bucket=bucket.name, Key=key, Body=bytes(chunk))
+    with pytest.raises(mc.CheckpointError, match="does not match its checksum"):
+        mc.load(root, storage_options=options)
 
 
 @on_minio

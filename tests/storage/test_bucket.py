@@ -20,6 +20,7 @@ from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.probe import probe
 from tests.support.proxy import FaultyProxy
 from tests.support.s3 import ACCESS_KEY, SECRET_KEY, https_moto_server, minio_binary, new_bucket
+from tests.support.stores import read_range
 
 CHUNK = os.urandom(1 << 20)
 OPERATIONS = {
@@ -27,7 +28,7 @@ OPERATIONS = {
     "stage": (lambda store: store.stage("a/chunk", memoryview(CHUNK)), None),
     "create": (lambda store: store.create("claim", b"mine"), True),
     "get": (lambda store: store.get("a/chunk", len(CHUNK)), CHUNK),
-    "read": (lambda store: store.read("a/chunk", 9, memoryview(bytearray(len(CHUNK) - 9))), CHUNK[9:]),
+    "read": (lambda store: read_range(store, "a/chunk", 9, memoryview(bytearray(len(CHUNK) - 9))), CHUNK[9:]),
     "children": (lambda store: store.children("a"), ["chunk", "small"]),
     "walk": (lambda store: store.walk("a"), ["a/chunk", "a/small"]),
     "delete": (lambda store: store.delete(["claim"]), None),
@@ -76,6 +77,17 @@ def test_every_operation_rides_out_passing_faults(store, proxy):
         assert fault.fired == 2
 
 
+def test_a_stream_that_breaks_off_goes_on_after_its_last_window(store, proxy):
+    data = os.urandom(15 << 20)
+    store.put("a", data)
+    fault = proxy.inject("cut_body", 2, method="GET")
+    assert read_range(store, "a", 0, memoryview(bytearray(len(data)))) == data
+    assert fault.fired == 2
+    ranges = [seen.headers["range"] for seen in proxy.requests if seen.method == "GET"]
+    starts = [int(span.removeprefix("bytes=").partition("-")[0]) for span in ranges]
+    assert len(starts) == 3 and starts[-1] > 0
+
+
 @on_moto
 @pytest.mark.parametrize("kind", ["unavailable", "reset", "denied", "gateway_404"])
 def test_an_outage_is_an_error_never_absence_and_its_end_is_noticed(store, proxy, kind):
@@ -93,7 +105,7 @@ def test_replies_that_are_not_what_was_asked_for_are_refused(store, proxy):
     with proxy.outage("gateway_200"), pytest.raises(StorageError, match="not an S3 listing"):
         store.children("")
     with proxy.outage("ignore_range"), pytest.raises(StorageError, match="not the range"):
-        store.read("a", 5, memoryview(bytearray(2)))
+        read_range(store, "a", 5, memoryview(bytearray(2)))
 
 
 @on_moto
@@ -104,7 +116,7 @@ def test_a_stall_ends_and_lets_go_of_the_slot(bucket, proxy, kind, monkeypatch):
     store = through(bucket, proxy, config_kwargs={"connect_timeout": 0.2, "read_timeout": 0.3})
     with mmap.mmap(-1, 16 << 20) as slot, memoryview(slot) as view, proxy.outage(kind) as stall:
         with pytest.raises(StorageError) as caught:
-            store.read("c", 0, view) if kind == "stall_body" else store.stage("d", view)
+            read_range(store, "c", 0, view) if kind == "stall_body" else store.stage("d", view)
         assert caught.value.transient and stall.fired == 1
         assert "timed out" in str(caught.value) or "timeout" in str(caught.value)
     assert bucket.keys() == ["run/c"]
@@ -390,9 +402,9 @@ def test_chunks_are_read_over_tls_with_the_users_authority_alone(tmp_path, monke
         bucket = new_bucket(endpoint)
         store, scratch = BucketStore(f"{bucket.url}/run", bucket.options), memoryview(bytearray(len(CHUNK)))
         store.put("chunk", CHUNK)
-        assert store.read("chunk", 0, scratch) == CHUNK
+        assert read_range(store, "chunk", 0, scratch) == CHUNK
         with pytest.raises(FileNotFoundError):
-            store.read("absent", 0, scratch)
+            read_range(store, "absent", 0, scratch)
         monkeypatch.delenv("AWS_CA_BUNDLE")
         with pytest.raises(StorageError, match=r"CERTIFICATE_VERIFY_FAILED.*AWS_CA_BUNDLE"):
-            BucketStore(f"{bucket.url}/run", bucket.options).read("chunk", 0, scratch)
+            read_range(BucketStore(f"{bucket.url}/run", bucket.options), "chunk", 0, scratch)

@@ -13,6 +13,7 @@ from mithril_ckpt.storage import disk, retry
 from mithril_ckpt.storage.disk import DiskStore
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.storage.store import final_name, is_temporary
+from tests.support.stores import read_range
 
 CALLS = {
     *("open", "close", "read", "pwrite", "preadv", "fsync", "rename", "link"),
@@ -115,7 +116,7 @@ def test_aligned_chunks_use_direct_io_and_others_fall_back(tmp_path, spy):
         spy.calls.clear()
         store.stage("c", page_aligned(data)[start : start + size_bytes])
         scratch = page_aligned(bytes(len(data)))[start : start + size_bytes]
-        assert store.read("c", 0, scratch) == data[start : start + size_bytes]
+        assert read_range(store, "c", 0, scratch) == data[start : start + size_bytes]
         modes = [direct for name, _, direct in spy.calls if name in ("pwrite", "preadv")]
         if start == 0:  # some file systems take any address
             assert modes == [size_bytes == 8192] * 2
@@ -140,7 +141,7 @@ def test_short_writes_and_reads_are_continued(tmp_path, spy):
     spy.preadv = lambda fd, buffers, offset: os.preadv(fd, [buffers[0][:1000]], offset)
     data, store = os.urandom(8192), DiskStore(tmp_path)
     store.stage("c", page_aligned(data))
-    assert store.read("c", 0, page_aligned(bytes(8192))) == data
+    assert read_range(store, "c", 0, page_aligned(bytes(8192))) == data
 
 
 OPERATIONS = {
@@ -150,7 +151,7 @@ OPERATIONS = {
     "create": (lambda store: store.create("a/claim", b"new"), True),
     "create a taken key": (lambda store: store.create("a/old", b"new"), False),
     "get": (lambda store: store.get("a/old", 3), b"old"),
-    "read": (lambda store: bytes(store.read("a/old", 1, memoryview(bytearray(2)))), b"ld"),
+    "read": (lambda store: read_range(store, "a/old", 1, memoryview(bytearray(2))), b"ld"),
     "children": (lambda store: store.children("a"), ["old"]),
     "walk": (lambda store: store.walk(""), ["a/old"]),
     "delete": (lambda store: store.delete(["a/old"]), None),

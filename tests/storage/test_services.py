@@ -28,6 +28,7 @@ from tests.support.runs import (
     save_steps,
     state_at,
 )
+from tests.support.stores import read_range
 
 CHUNK = os.urandom(1 << 20)
 TOO_SOON = refusal(429, "TooManyRequests")
@@ -66,7 +67,7 @@ def test_s3_express_gets_a_crc32c_with_every_upload_and_never_an_md5(s3, proxy):
 
     reader = open_store(store.url, s3.through(proxy).options)
     proxy.requests.clear()
-    assert reader.read("chunk", 0, memoryview(bytearray(len(CHUNK)))) == CHUNK
+    assert read_range(reader, "chunk", 0, memoryview(bytearray(len(CHUNK)))) == CHUNK
     assert [seen.headers.get("x-amz-s3session-token") for seen in proxy.requests] == [None, "dummy-session"]
     assert probe(store).exclusive_create
     assert all(len(checksums(seen)) == 1 for seen in proxy.requests if seen.method != "GET")

@@ -15,6 +15,7 @@ from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.storage.store import final_name, is_temporary, temporary_key
 from tests.support.azure import azure_options, azurite_server, new_container
+from tests.support.stores import read_range
 
 BACK_ENDS = ["disk", "moto", "minio", "azurite", "fsspec-folders", "fsspec-objects"]
 
@@ -90,7 +91,23 @@ def test_chunks_go_from_a_slot_and_back_into_one_and_let_go_of_it(store):
         view[:] = bytes(len(data))
         for offset, size_bytes in [(0, len(data)), (8192, 4096), (5, 1 << 20), (len(data) - 1, 1), (7, 0)]:
             with view[:size_bytes] as part:
-                assert store.read("c/0", offset, part) == data[offset : offset + size_bytes]
+                assert read_range(store, "c/0", offset, part) == data[offset : offset + size_bytes]
+
+
+@pytest.mark.parametrize("block_bytes", [4096, 3 * 4096, (1 << 20) + 4096])
+def test_a_stream_gives_whole_blocks_even_of_an_object_that_is_cut_short(store, block_bytes):
+    blocks = (3 << 20) // block_bytes
+    data = os.urandom((blocks + 1) * block_bytes)
+    store.put("whole", data)
+    windows = list(map(bytes, store.stream("whole", block_bytes, scratch(blocks * block_bytes), block_bytes)))
+    assert b"".join(windows) == data[block_bytes:]
+    assert all(len(window) % block_bytes == 0 for window in windows)
+
+    for size_bytes in (len(windows[0]), len(data) - block_bytes, len(data) - 1):
+        store.put("short", data[:size_bytes])
+        with pytest.raises(Damaged, match="shorter"):
+            for window in store.stream("short", 0, scratch(len(data)), block_bytes):
+                assert len(window) % block_bytes == 0
 
 
 def test_a_wrong_size_is_damage(store):
@@ -100,9 +117,9 @@ def test_a_wrong_size_is_damage(store):
         store.get("a", 4999)
     for key, offset, size_bytes in [("a", 0, 8192), ("a", 4999, 2), ("a", 5000, 1), ("a", 9999, 0)]:
         with pytest.raises(Damaged, match="shorter"):
-            store.read(key, offset, scratch(size_bytes))
+            read_range(store, key, offset, scratch(size_bytes))
     with pytest.raises(Damaged, match="shorter"):
-        store.read("empty", 0, scratch(1))
+        read_range(store, "empty", 0, scratch(1))
 
 
 def test_absence(store):
@@ -114,7 +131,7 @@ def test_absence(store):
         with pytest.raises(FileNotFoundError):
             store.get(key, 10)
         with pytest.raises(FileNotFoundError):
-            store.read(key, 0, scratch(1))
+            read_range(store, key, 0, scratch(1))
     assert store.children("a/b") == store.walk("a/b") == []
 
 
@@ -152,7 +169,7 @@ def test_keys_cannot_leave_the_root(store):
             lambda key: store.stage(key, scratch(1)),
             lambda key: store.create(key, b""),
             lambda key: store.get(key, 1),
-            lambda key: store.read(key, 0, scratch(1)),
+            lambda key: read_range(store, key, 0, scratch(1)),
             lambda key: store.delete([key]),
             store.sync,
             store.children,

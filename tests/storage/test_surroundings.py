@@ -16,6 +16,7 @@ from tests.support.agents import agent_of, sidecar
 from tests.support.proxy import FaultyProxy
 from tests.support.runs import assert_holds, save_steps
 from tests.support.s3 import https_moto_server, new_bucket
+from tests.support.stores import read_range
 
 KEYS = "aws_access_key_id=dummy-from-file\naws_secret_access_key=dummy\n"
 ROLE = "arn:aws:iam::123456789012:role/dummy"
@@ -110,7 +111,7 @@ def test_certificates_are_found_from_another_folder(trainers_folder, monkeypatch
                 bucket.url, handed_over(trainers_folder, variables, bucket.url, bucket.options | given)
             )
             store.put("a", b"x")
-            assert store.read("a", 0, memoryview(bytearray(1))) == b"x"
+            assert read_range(store, "a", 0, memoryview(bytearray(1))) == b"x"
         with pytest.raises(StorageError, match="CERTIFICATE_VERIFY_FAILED"):
             open_store(bucket.url, bucket.options).put("a", b"x")
 

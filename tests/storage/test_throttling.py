@@ -19,6 +19,7 @@ from tests.support.agents import eventually
 from tests.support.commands import mithril
 from tests.support.proxy import FaultyProxy, refusal
 from tests.support.runs import assert_holds, restore_and_check, save_steps, state_at
+from tests.support.stores import read_range
 
 SIZE = 9_000_000  # Three chunks.
 MORE_THAN_THE_QUICK_TRIES = len(retry.PAUSES_S) + 3
@@ -85,7 +86,7 @@ def test_every_way_to_ask_for_patience_is_understood(s3, proxy, options, reply):
     store = Root.at(s3.url, options, timeout_s=120).store
     for method, call, expected in [
         ("PUT", lambda: store.put("a", b"x"), None),
-        ("GET", lambda: store.read("a", 0, memoryview(bytearray(1))), b"x"),
+        ("GET", lambda: read_range(store, "a", 0, memoryview(bytearray(1))), b"x"),
         ("POST", lambda: store.delete(["a"]), None),
     ]:
         fault = proxy.inject(refusal(*reply), 2 * MORE_THAN_THE_QUICK_TRIES, method=method)
