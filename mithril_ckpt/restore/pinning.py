@@ -28,7 +28,7 @@ def flush(
 ) -> None:
     """Copy to the root what it lacks, and commit. Callers that start at different ranks share the work."""
     root = catalog.root
-    if snapshot in root.committed():
+    if _is_stored(catalog, snapshot):
         return
     choice = catalog.choose(snapshot)
     start = first_rank % len(choice.receipts)
@@ -38,6 +38,13 @@ def flush(
                 _copy_piece(pieces, receipt, root, progress)
             root.finish(receipt)
     root.commit(choice.receipts, extra=True)
+
+
+def _is_stored(catalog: Catalog, snapshot: SnapshotId) -> bool:
+    """The commit record is not enough: a rescue may write it just after retention has taken the pieces."""
+    root = catalog.root
+    receipts = root.receipts(catalog.run or "", snapshot) if snapshot in root.committed() else []
+    return bool(receipts) and not root.lacks(snapshot, receipts[0].world)
 
 
 def _copy_piece(pieces: Pieces, receipt: Receipt, root: Root, progress: Progress) -> None:
@@ -87,6 +94,6 @@ def pin(
     except (Damaged, StepNotFound):
         # After any other failure the pin stays: another rank may have been promised it.
         with suppress(CheckpointError):
-            if not before and (root.is_retiring(snapshot) or snapshot not in root.committed()):
+            if not before and (root.is_retiring(snapshot) or not _is_stored(catalog, snapshot)):
                 root.unpin(name)
         raise

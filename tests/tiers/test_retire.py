@@ -1,16 +1,19 @@
 """Retention in a real folder, against a pin or a rescue that lands in the middle of it."""
 
+import shutil
 import threading
 
 import pytest
 
-from mithril_ckpt.errors import StorageError
+import mithril_ckpt as mc
+from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
 from tests.support.rules import RUN, receipt, snap
+from tests.support.runs import assert_holds, piece_folder, save_steps
 
 
 def store_piece(root, step):
@@ -56,6 +59,24 @@ def test_a_rescue_that_loses_to_retention_leaves_no_record(root):
     root.commit = lambda receipts, extra: (root.retire([snap(1)]), commit(receipts, extra=extra))
     assert not root.commit_if_whole(RUN, snap(1), 1)
     assert root.committed() == [snap(2)]
+
+
+def test_a_pin_fails_if_all_that_is_left_is_a_late_commit_record(root):
+    catalog = Catalog.survey(Sources(root))
+    assert snap(1) in catalog.restorable()
+    root.retire([snap(1)])
+    root.commit([receipt(1)], extra=True)  # By a rescue, which has yet to take it back.
+    with pytest.raises(Damaged, match="no tier holds a good copy"):
+        pinning.pin(catalog, snap(1), "best")
+    assert root.pins() == {}
+
+
+def test_a_pin_copies_the_pieces_that_a_committed_step_has_lost(tmp_path):
+    with mc.Checkpointer(tmp_path / "run") as ckpt:
+        save_steps(ckpt, [1]).wait()
+        shutil.rmtree(piece_folder(tmp_path / "run", 1))
+        ckpt.pin(1, "best")
+    assert_holds(mc.load(tmp_path / "run", step="best"), 1)
 
 
 def test_a_pin_that_turns_up_stops_the_delete(root):
