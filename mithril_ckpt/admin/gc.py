@@ -18,11 +18,13 @@ A temporary file goes unless it lies in an uncommitted or expired step, whose ve
 An unfinished step looks just like a slow upload: after a crash, agents store their newest step first and
 older ones after it. So gc looks twice, a grace period apart, and spares a step whose list of files has
 changed. A pin or a resume that comes later still is caught by `Root.retire`, which looks for both first.
+The notice of another process's delete stays until it is void, and its step is then reported as spared.
 """
 
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import chain
 
 from mithril_ckpt.admin.sources import node_tiers
 from mithril_ckpt.errors import Damaged
@@ -31,6 +33,7 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.storage.store import final_name, is_temporary
+from mithril_ckpt.tiers.notices import LIFE_S
 
 
 @dataclass
@@ -56,6 +59,8 @@ def collect(
     catalog = Catalog.survey(sources)
     garbage = _find(catalog, keep, keep_every)
     if delete and (garbage.unfinished or garbage.temporary):
+        for key in filter(paths.is_notice_key, chain(*garbage.files.values())):
+            catalog.root.notices.is_void(key)  # So that the grace period counts towards its life.
         time.sleep(grace_s)
         catalog = Catalog.survey(sources)
         before, garbage = garbage, _find(catalog, keep, keep_every)
@@ -161,3 +166,9 @@ def _delete(catalog: Catalog, garbage: Garbage) -> None:
     needed |= {snapshot: f"it is pinned as {name}" for name, snapshot in root.pins().items()}
     for snapshot, reason in needed.items():
         garbage.spare(snapshot, reason)
+    for snapshot in [*garbage.expired, *garbage.unfinished]:
+        if any(map(paths.is_notice_key, garbage.files[snapshot])) and root.is_retiring(snapshot):
+            garbage.spare(
+                snapshot,
+                f"its pieces are gone, and the notice of another process's delete needs --grace {LIFE_S:g}",
+            )

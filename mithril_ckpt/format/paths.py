@@ -16,8 +16,10 @@ _NUMBER = r"(0|[1-9][0-9]{0,18})"
 _SNAPSHOT = re.compile(rf"e{_NUMBER}-g{_NUMBER}-s{_NUMBER}")
 _RANK = re.compile(rf"rank-{_NUMBER}")
 _NOTICE = re.compile(r"retiring-[0-9a-f]{16}")
+_POSTER = re.compile(r"by-([0-9a-f]{16})-([1-9][0-9]{0,8})")
+_NOTICE_KEY = re.compile(rf"{_NOTICE.pattern}/(zarr\.json|{_POSTER.pattern})")
 _WRITTEN = re.compile(
-    rf"({_NOTICE.pattern}/)?zarr\.json|rank-{_NUMBER}/(zarr\.json|manifest\.json|c/{_NUMBER})"
+    rf"{_NOTICE_KEY.pattern}|zarr\.json|rank-{_NUMBER}/(zarr\.json|manifest\.json|c/{_NUMBER})"
 )
 _PAGE = re.compile(rf"e{_NUMBER}-([0-9a-f]{{16}})")
 _MAX_PIN_BYTES = 200
@@ -57,13 +59,27 @@ def piece_folder(snapshot: SnapshotId, rank: int) -> str:
     return f"{snapshot_folder(snapshot)}/rank-{rank}"
 
 
-def notice(snapshot: SnapshotId, token: str) -> str:
-    """Stands in a snapshot's folder while the process with this token may be deleting it."""
-    return f"{snapshot_folder(snapshot)}/retiring-{token}/{NODE}"
+def notice(snapshot: SnapshotId, token: str, poster: tuple[str, int] | None = None) -> str:
+    """Stands in a snapshot's folder while its `poster`, a machine and a pid, may be deleting it.
+
+    Earlier releases name no poster. They wait for a notice of either form, and delete only that one.
+    """
+    name = f"by-{poster[0]}-{poster[1]}" if poster else NODE
+    return f"{snapshot_folder(snapshot)}/retiring-{token}/{name}"
 
 
 def is_notice(name: str) -> bool:
     return _NOTICE.fullmatch(name) is not None
+
+
+def is_notice_key(key: str) -> bool:
+    """Whether a key in a snapshot's folder is a notice that has been posted."""
+    return _NOTICE_KEY.fullmatch(key.split("/", 2)[-1]) is not None
+
+
+def parse_poster(notice_key: str) -> tuple[str, int] | None:
+    match = _POSTER.fullmatch(notice_key.rpartition("/")[2])
+    return (match[1], int(match[2])) if match else None
 
 
 def parse_snapshot(name: str) -> SnapshotId | None:

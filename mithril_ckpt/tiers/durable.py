@@ -195,18 +195,22 @@ class DurableTier(Tier):
         folder = key.rpartition("/")[0]
         self.store.delete([k for k in self.store.walk(folder) if final_name(k) == key] or [_nothing(folder)])
 
-    def delete(self, snapshot: SnapshotId) -> None:
-        """Remove a snapshot so that, cut short at any point, nothing vouches for missing bytes."""
+    def delete(self, snapshot: SnapshotId, takes_down: Callable[[str], bool] = lambda _: True) -> None:
+        """Remove a snapshot so that, cut short at any point, nothing vouches for missing bytes.
+
+        The notices in its folder go last, and only those that `takes_down` accepts.
+        """
         self.uncommit(snapshot)
         folder = paths.snapshot_folder(snapshot)
         keys = [
             k for k in self.store.walk(folder) if paths.written_by_engine(final_name(k)[len(folder) + 1 :])
         ]
         pieces = [key for key in keys if paths.parse_rank(key.split("/")[2]) is not None]
+        notices = list(filter(paths.is_notice_key, keys))
         self.store.delete(key for key in pieces if key.endswith(paths.NODE))
         self.store.delete(key for key in pieces if not key.endswith(paths.NODE))
         self.uncommit(snapshot)  # Again, in case a rescue saw the pieces just before they went.
-        self.store.delete(sorted({*keys} - {*pieces}))
+        self.store.delete([*sorted({*keys} - {*pieces, *notices}), *filter(takes_down, notices)])
         # A crash can leave folders that hold nothing, which no walk shows.
         left = self.store.children(folder)
         empty = [f"{folder}/{name}/c" for name in left if paths.parse_rank(name) is not None]

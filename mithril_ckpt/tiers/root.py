@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import secrets
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count, takewhile
@@ -14,7 +13,9 @@ from mithril_ckpt.format.events import Page
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim, Commit, Pin, Run
 from mithril_ckpt.storage.locations import open_store, store_at
+from mithril_ckpt.storage.store import Store
 from mithril_ckpt.tiers.durable import DurableTier
+from mithril_ckpt.tiers.notices import Notices
 
 _RETIRED_AT_ONCE = 64
 
@@ -34,6 +35,10 @@ def _place(url: str) -> str:
 
 class Root(DurableTier):
     """A job owns the run by the claim of its newest epoch. A pin keeps a step from retention."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self.notices = Notices()
 
     @classmethod
     def at(
@@ -203,30 +208,33 @@ class Root(DurableTier):
         least one of the two sees the other. A missing commit record would not do as the notice, because
         any agent may write that again. Claims are read after pins, since a rollback claims before it unpins.
         """
-
-        def delete(snapshot: SnapshotId) -> None:
-            self.delete(snapshot)
-            progress()
-
         # Many at once: a delete takes more requests than a commit, and must keep up with the commits.
         for first in range(0, len(snapshots), _RETIRED_AT_ONCE):
-            batch = snapshots[first : first + _RETIRED_AT_ONCE]
-            notices = {snapshot: paths.notice(snapshot, secrets.token_hex(8)) for snapshot in batch}
-            try:
-                self.at_once(self._post, list(notices.values()))
-                pinned = set(self.pins().values())
-                pinned |= self.resumed_after(epoch) if epoch else set()
-            except CheckpointError:
-                with suppress(StorageError):
-                    self.store.delete(notices.values())
-                raise
-            if spared := [notices.pop(snapshot) for snapshot in sorted(pinned.intersection(notices))]:
-                self.store.delete(spared)
-            self.at_once(delete, list(notices))
+            with self.notices.of_a_delete(snapshots[first : first + _RETIRED_AT_ONCE]) as notices:
+                self._retire(notices, progress, epoch)
+
+    def _retire(
+        self, notices: Mapping[SnapshotId, str], progress: Callable[[], None], epoch: int | None
+    ) -> None:
+        def delete(snapshot: SnapshotId) -> None:
+            self.delete(snapshot, lambda key: key == notices[snapshot] or self.notices.is_void(key))
+            progress()
+
+        try:
+            self.at_once(self._post, list(notices.values()))
+            pinned = set(self.pins().values())
+            pinned |= self.resumed_after(epoch) if epoch else set()
+        except CheckpointError:
+            with suppress(StorageError):
+                self.store.delete(notices.values())
+            raise
+        if spared := [key for snapshot, key in notices.items() if snapshot in pinned]:
+            self.store.delete(spared)
+        self.at_once(delete, [snapshot for snapshot in notices if snapshot not in pinned])
 
     def _post(self, notice: str) -> None:
         try:
-            self.store.put(notice, records.EMPTY_GROUP)
+            self.store.put(notice, b"{}")
         except StorageError as error:
             if error.transient:  # Otherwise it may be a full disk, which the delete would free.
                 raise

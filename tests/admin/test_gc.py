@@ -5,6 +5,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.admin import gc
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.store import temporary_key
+from mithril_ckpt.tiers import notices
 from mithril_ckpt.tiers.root import Root
 from tests.support.commands import attempt, files_in, flip_bit, make_run, mithril, mithril_json, state_at
 
@@ -50,6 +51,18 @@ def test_only_the_engines_leftovers_go_and_only_when_asked(tmp_path):
     ]
     assert files_in(root) == {key: data for key, data in before.items() if key not in garbage}
     assert "Nothing to delete" in mithril("gc", root) and steps(root) == [2, 4]
+
+
+def test_the_notice_of_a_delete_elsewhere_goes_only_after_a_long_grace(tmp_path, monkeypatch):
+    root = make_run(tmp_path / "run", [2, 4])
+    notice = put(root, f"snapshots/e1-g0-s3/retiring-{'0' * 16}/by-{'f' * 16}-1")
+    before = files_in(root).keys()
+    put(root, "snapshots/e1-g0-s3/rank-0/c/0")
+    (spared,) = mithril_json("gc", root, *NOW)["spared"]
+    assert "--grace 3600" in spared["reason"] and files_in(root).keys() == before
+    monkeypatch.setattr(notices, "LIFE_S", 0.05)
+    assert mithril_json("gc", root, "--delete", "--grace", 0.05)["spared"] == []
+    assert files_in(root).keys() == before - notice
 
 
 def test_keep_spares_pins_and_milestones(tmp_path):

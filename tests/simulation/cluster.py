@@ -51,7 +51,7 @@ class Cluster:
     alive = True  # As the process of the threads that no crash ends.
 
     def __init__(self, seed, log, incidents):
-        self.slot_ids = itertools.count(1)
+        self.slot_ids, self.machine_numbers = itertools.count(1), itertools.count()
         self.rng = rng = random.Random(seed)
         self.clock, self._log = Clock(rng, _TICKS_LIMIT), log
         self.changed = ConditionDouble(self.clock)

@@ -12,6 +12,7 @@ from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
+from mithril_ckpt.tiers.notices import Notices
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import SlotReader
 from mithril_ckpt.wire.messages import Holdings, Survey
@@ -214,11 +215,15 @@ class RootDouble(TierDouble, Root):
         super().__init__(cluster, "the root")
         self.claims, self._records, self._pins = {}, {}, set()
         self.store = NoticesDouble(self.call)
+        self.notices = Notices(cluster.clock.monotonic, self._running_machine)
 
-    def delete(self, snapshot):
+    def _running_machine(self):
+        return f"{self._cluster.clock.running.process.machine.number:016x}"
+
+    def delete(self, snapshot, takes_down):
         super().delete(snapshot)
         folder = paths.snapshot_folder(snapshot)
-        self.store.keys = {key for key in self.store.keys if not key.startswith(f"{folder}/")}
+        self.store.keys -= {k for k in self.store.keys if k.startswith(f"{folder}/") and takes_down(k)}
 
     def record(self, key, kind):
         self.call()

@@ -19,7 +19,7 @@ BACK_OFF_TICKS = 60
 
 class Machine:
     def __init__(self, cluster, name):
-        self.cluster, self.name = cluster, name
+        self.cluster, self.name, self.number = cluster, name, next(cluster.machine_numbers)
         self.disk = TierDouble(cluster, f"the disk of {name}")
         self.process = None
         self.turned = ConditionDouble(cluster.clock)  # Its agent started, died or began a job.

@@ -1,16 +1,20 @@
 """Retention in a real folder, against a pin or a rescue that lands in the middle of it."""
 
+import os
+import re
 import shutil
 import threading
+from pathlib import Path
 
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.errors import Damaged, StorageError
+from mithril_ckpt.errors import Damaged, StepNotFound, StorageError
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
+from mithril_ckpt.tiers import notices
 from mithril_ckpt.tiers.root import Root
 from tests.support.rules import RUN, receipt, snap
 from tests.support.runs import assert_holds, piece_folder, save_steps
@@ -51,6 +55,73 @@ def test_a_pinner_sees_a_delete_from_the_last_look_at_pins_until_the_pieces_are_
     root.pins = last_look_at_pins
     root.retire([snap(1)])
     assert len(seen) > 2 and all(seen)
+    assert root.started() == [snap(2)]
+
+
+def test_a_pin_is_not_promised_between_two_deletes_of_its_step(tmp_path, monkeypatch):
+    monkeypatch.setattr(pinning, "_RETENTION_WAIT_S", 0)
+    with mc.Checkpointer(tmp_path / "run") as ckpt:
+        save_steps(ckpt, [1]).wait("remote")
+        slow, quick = Root.at(tmp_path / "run"), Root.at(tmp_path / "run")
+        delete = slow.delete
+
+        def overtaken(*args):
+            quick.retire([snap(1)])
+            assert not piece_folder(tmp_path / "run", 1).exists()
+            with pytest.raises(StepNotFound, match="retention is deleting"):
+                ckpt.pin(1, "best")  # It would copy the step back from memory.
+            delete(*args)
+
+        slow.delete = overtaken
+        slow.retire([snap(1)])
+        assert slow.started() == []
+        ckpt.pin(1, "best")
+    assert_holds(mc.load(tmp_path / "run", step="best"), 1)
+
+
+def _stall_before_deleting(me, where):
+    root, stalled = Root.at(where), threading.Event()
+    root.delete = lambda *_: (stalled.set(), threading.Event().wait())
+    threading.Thread(target=root.retire, args=([snap(1)],), daemon=True).start()
+    assert stalled.wait(60)
+
+
+def test_the_notice_of_another_process_stands_until_that_is_gone(root, launch):
+    other = launch.process()
+    other.call(_stall_before_deleting, root.where)
+    root.retire([snap(1)])
+    assert root.is_retiring(snap(1)) and root.lacks(snap(1), 1) == [0]
+    other.kill()
+    root.retire([snap(1)])
+    assert root.started() == [snap(2)]
+
+
+@pytest.mark.parametrize("poster", [("f" * 16, os.getpid()), None], ids=["another machine", "an old release"])
+def test_a_notice_whose_process_is_out_of_sight_stands_for_an_hour(root, poster):
+    root.store.put(paths.notice(snap(1), "0" * 16, poster), b"{}")
+    now_s = 0.0
+    root.notices = notices.Notices(lambda: now_s)
+    for now_s in (5.0, 4 + notices.LIFE_S, 5 + notices.LIFE_S):
+        root.retire([snap(1)])
+        assert root.is_retiring(snap(1)) == (now_s < 5 + notices.LIFE_S)
+    assert root.started() == [snap(2)]
+
+
+def test_an_earlier_release_waits_for_a_notice_and_does_not_take_it_for_its_own(root):
+    folder, seen = Path(root.where, paths.snapshot_folder(snap(1))), []
+    root.delete = lambda *_: seen.extend(folder.glob("retiring-*/*"))
+    root.retire([snap(1)])
+    (notice,) = seen
+    assert re.fullmatch("retiring-[0-9a-f]{16}", notice.parent.name) and notice.name != "zarr.json"
+
+
+def test_the_notice_of_a_delete_that_failed_goes_with_the_next(root):
+    broken = Root.at(root.where)
+    broken.store.delete = failing(transient=True)
+    with pytest.raises(StorageError, match="injected"):
+        broken.retire([snap(1)])
+    assert root.is_retiring(snap(1))
+    root.retire([snap(1)])
     assert root.started() == [snap(2)]
 
 
@@ -124,7 +195,7 @@ def test_a_backlog_is_deleted_side_by_side_after_one_look_at_the_pins(root):
         store_piece(root, step)
     together = threading.Barrier(root.read_threads, timeout=60)
     delete, look, calls = root.delete, root.pins, []
-    root.delete = lambda snapshot: (together.wait(), delete(snapshot))
+    root.delete = lambda *args: (together.wait(), delete(*args))
     root.pins = lambda: calls.append("look") or look()
     root.retire(list(map(snap, steps)), lambda: calls.append("progress"))
     assert root.started() == [snap(1), snap(2)] and calls == ["look"] + ["progress"] * len(steps)
