@@ -48,8 +48,7 @@ def flush_step(
     matching = [s for s in (*held, *survey.snapshots()) if s.step == wanted and epoch in (None, s.epoch)]
 
     def flush_it(catalog: Catalog, snapshot: SnapshotId) -> tuple[SnapshotId, bool]:
-        pinning.flush(catalog, snapshot, progress=copy_progress(catalog, snapshot, advance))
-        return snapshot, snapshot not in catalog.committed
+        return snapshot, pinning.flush(catalog, snapshot, progress=copy_progress(catalog, snapshot, advance))
 
     if matching and max(matching) in partial:
         _flush_share(survey, held[max(matching)], advance)

@@ -25,11 +25,14 @@ class Clock(Protocol):
 
 def flush(
     catalog: Catalog, snapshot: SnapshotId, first_rank: int = 0, progress: Progress = lambda _: None
-) -> None:
-    """Copy to the root what it lacks, and commit. Callers that start at different ranks share the work."""
+) -> bool:
+    """Copy to the root what it lacks, and commit. False if it had all of the step, and its record.
+
+    Callers that start at different ranks share the work.
+    """
     root = catalog.root
     if _is_stored(catalog, snapshot):
-        return
+        return False
     choice = catalog.choose(snapshot)
     start = first_rank % len(choice.receipts)
     with closing(Pieces(catalog.sources, choice)) as pieces:
@@ -38,6 +41,7 @@ def flush(
                 _copy_piece(pieces, receipt, root, progress)
             root.finish(receipt)
     root.commit(choice.receipts, extra=True)
+    return True
 
 
 def _is_stored(catalog: Catalog, snapshot: SnapshotId) -> bool:

@@ -51,6 +51,13 @@ def test_flush_takes_a_step_from_a_local_folder_and_never_spreads_damage(tmp_pat
     assert [(step["step"], step["pins"]) for step in mithril_json("ls", root)] == [(1, []), (3, [])]
 
 
+def test_flush_says_that_it_copied_the_pieces_that_a_committed_step_had_lost(tmp_path):
+    root, local = make_run(tmp_path / "run", local_dir=tmp_path / "nvme"), tmp_path / "nvme"
+    shutil.rmtree(root / "snapshots/e1-g0-s3/rank-0")
+    assert [mithril_json("flush", root, "--local-dir", local)["copied"] for _ in range(2)] == [True, False]
+    assert mc.load(root, 3)["step"] == 3
+
+
 def _save_to_memory(me, root):
     me.ckpt = mc.Checkpointer(root, remote_every=100, peers=0)
     me.ckpt.save(1, {"rank": torch.tensor(torch.distributed.get_rank())}).wait()
