@@ -78,8 +78,8 @@ def kernel(name: str | None = None, /) -> str:
     """The instruction set in use, after switching to `name` if it is given."""
 
 def address(memory: _Array, /) -> int: ...
-def prefer_node(memory: _Array, node: int, /) -> bool:
-    """Ask for pages not yet allocated to come from a NUMA node. Returns whether the kernel agreed."""
+def prefer_node(memory: _Array, node: int, /) -> int:
+    """Ask for pages not yet allocated to come from a NUMA node. Returns 0, or the errno of `mbind`."""
 
 def memory_file(name: str, nbytes: int, /) -> int:
     """The descriptor of a new memfd, whose size is sealed."""

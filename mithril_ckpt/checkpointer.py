@@ -202,6 +202,8 @@ class Checkpointer:
         if offer.choice and not replicas:
             in_ram = [[node for tier, node in held if tier == "memory"] for held in offer.choice.holders]
             world.repair(offer.choice.receipts, dict(enumerate(in_ram)))
+            if len(offer.choice.receipts) == world.place.world:
+                self._writer.adopt_slots(offer.choice.receipts[world.place.rank].geometry.image_bytes)
         if restored:
             self._restores += 1
             self._seconds["restore"] += restored.seconds
@@ -209,7 +211,7 @@ class Checkpointer:
         return restored
 
     def reserve(self, state: Mapping[Any, Any]) -> None:
-        """Allocate, fault in and pin the slots that `state` needs, ahead of the first `save`."""
+        """Allocate the slots that `state` needs ahead of the first `save`. A thread then pins them."""
         self._check_open()
         self._writer.hand_over()
         self._writer.reserve(self._capturer.capture(state), ahead=True)

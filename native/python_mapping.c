@@ -94,15 +94,15 @@ PyObject *py_prefer_node(PyObject *module, PyObject *args) {
     int node;
     if (!PyArg_ParseTuple(args, "y*i", &memory, &node)) return NULL;
     unsigned long mask[MAX_NUMA_NODES / 64] = {0};
-    bool bound = false;
+    int error = EINVAL;
     if (node >= 0 && node < MAX_NUMA_NODES) {
         mask[node / 64] = 1ul << node % 64;
         /* The kernel reads one bit fewer than it is told. */
-        bound =
-            syscall(SYS_mbind, memory.buf, memory.len, MPOL_PREFERRED, mask, MAX_NUMA_NODES + 1ul, 0) == 0;
+        const unsigned long bits = MAX_NUMA_NODES + 1;
+        error = syscall(SYS_mbind, memory.buf, memory.len, MPOL_PREFERRED, mask, bits, 0) ? errno : 0;
     }
     PyBuffer_Release(&memory);
-    return PyBool_FromLong(bound);
+    return PyLong_FromLong(error);
 }
 
 static PyMethodDef methods[] = {{"advise", mapping_advise, METH_VARARGS, NULL}, {0}};

@@ -4,11 +4,12 @@ import os
 import resource
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
+from mithril_ckpt import _native
 from mithril_ckpt.admin.wording import size
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.options import log_interval_s
@@ -19,6 +20,7 @@ from mithril_ckpt.wire import local_agents
 
 Verdict = Literal["ok", "warning", "problem"]
 _SMALLEST_SLOT_BYTES = 2 << 20
+_NUMA_NODES = Path("/sys/devices/system/node")
 
 
 @dataclass(frozen=True)
@@ -92,8 +94,24 @@ def _memory() -> Iterator[Finding]:
     for name, kind in (("-v", resource.RLIMIT_AS), ("-f", resource.RLIMIT_FSIZE)):
         if (nbytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield Finding(f"ulimit {name}", "warning", f"{size(nbytes)}; a slot must fit in that")
-    shared_memory.Region.allocate(_SMALLEST_SLOT_BYTES).close()
-    yield Finding("shared memory", "ok", "a slot can be allocated")
+    with closing(shared_memory.Region.allocate(_SMALLEST_SLOT_BYTES)) as slot:
+        yield Finding("shared memory", "ok", "a slot can be allocated")
+        yield _numa(slot)
+
+
+def _numa(slot: shared_memory.Region) -> Finding:
+    nodes = [int(path.name.removeprefix("node")) for path in _NUMA_NODES.glob("node[0-9]*")] or [0]
+    # A node that has no memory, or that the job's cpuset leaves out, is refused too.
+    if not min(errors := [_native.prefer_node(slot.view, node) for node in sorted(nodes)]):
+        return Finding("NUMA", "ok", "mbind works, so a slot can go on its GPU's node")
+    failed = f"mbind failed ({os.strerror(errors[0])})"
+    if len(nodes) == 1:
+        return Finding("NUMA", "ok", f"{failed}, which costs nothing with one NUMA node")
+    detail = (
+        f"{failed}, so a slot may lie on another of the {len(nodes)} NUMA nodes than its GPU, and copies "
+        "be slower. A container needs the capability SYS_NICE."
+    )
+    return Finding("NUMA", "warning", detail)
 
 
 def _agents() -> Iterator[Finding]:

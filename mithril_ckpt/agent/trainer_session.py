@@ -29,7 +29,7 @@ class TrainerSession:
     def __init__(self, agent: Agent, daemon: "Daemon", channel: Channel) -> None:
         self._agent, self._daemon, self._channel = agent, daemon, channel
         self._pid = agent.system.peer_process(channel.socket)
-        self.has_unread_news = channel.readable
+        self.has_unread_news, self.has_hung_up = channel.readable, channel.has_hung_up
         self.starts_agents = True
         self.job: m.JobSpec | None = None
         self.rank = 0
@@ -145,15 +145,18 @@ class TrainerSession:
 
     def _reserve(self, request: m.Reserve) -> None:
         agent = self._agent
-        with agent.change():
+        with agent.change() as ledger:
             self._end_grant()
             self._has_slots = False
-        agent.reserve(self, request.count, request.nbytes, request.numa_node)
+            if request.at_hand:
+                ledger.pool.reserve(self, request.count, request.nbytes)
+        if not request.at_hand:
+            agent.reserve(self, request.count, request.nbytes, request.numa_node)
         with agent.change() as ledger:
-            slots = ledger.pool.owned(self)
+            slots = ledger.pool.in_turn(self)
             reply = m.Slots([slot.id for slot in slots], sorted(ledger.kept))
             self._outbox.append((reply, [slot.region for slot in slots]))
-            self._has_slots = True
+            self._has_slots = not request.at_hand
 
     def _filled(self, filled: m.Filled) -> None:
         with self._agent.change() as ledger:

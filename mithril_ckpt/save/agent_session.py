@@ -157,6 +157,14 @@ class AgentSession:
         self._call(m.Reserve(count, nbytes, numa_node), m.Slots)
         self.reserved = True
 
+    def adopt(self, count: int, nbytes: int) -> None:
+        """Map slots that an earlier trainer left, if there are any. Nothing is allocated or overwritten."""
+        self._call(m.Reserve(count, nbytes, at_hand=True), m.Slots)
+
+    def unmap_adopted(self) -> None:
+        with self.changed:
+            self.regions = {}
+
     def track(self, status: m.SnapshotStatus) -> Tracked:
         with self.changed:
             known = merge(status, self._statuses[status.snapshot])

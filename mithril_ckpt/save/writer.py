@@ -1,9 +1,11 @@
 """Takes a state into a slot and hands it to the agent, step after step."""
 
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+
+import torch
 
 from mithril_ckpt.errors import CheckpointError, SnapshotDropped
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
@@ -39,13 +41,21 @@ class Writer:
         self.saves = self.bytes_saved = 0
         self.slot_wait_s = self.copy_wait_s = 0.0
         self._pinned: dict[Region, memoryview] = {}
-        self._pinned_for: frozenset[Any] = frozenset()
+        self._devices: set[torch.device] = set()  # All that the slots have been pinned for.
+        self._adopted = False  # The slots come from `adopt_slots`, and have not been reserved.
         self._pending: PendingSnapshot | None = None
         self._hooks = StepHooks(self._guard)
         self._publisher: Publisher | None = None
 
+    def adopt_slots(self, image_bytes: int) -> None:
+        """After a restore to a GPU, pin the slots that the last trainer left while the first step runs."""
+        if not self._session.regions and (gpus := self._copier.gpus_in_use()):
+            self._session.adopt(self._options.slots, slot_bytes_for(image_bytes))
+            self._adopted = True
+            self._pin(gpus)
+
     def reserve(self, capture: Capture, *, ahead: bool = False) -> None:
-        """Have slots that fit this layout, faulted in and pinned. `ahead` of need, insist on spare room."""
+        """Have slots that fit this layout, and begin to pin them. `ahead` of need, insist on spare room."""
         session, place, image_bytes = self._session, self._world.place, capture.geometry.image_bytes
         # Room for this rank's share when a replica is lost.
         room_bytes = capture.shared_bytes // (place.replicas - 1) if place.replicas > 1 else 0
@@ -54,10 +64,14 @@ class Writer:
         if not (session.reserved and fits):
             held_bytes = min((region.nbytes for region in session.regions.values()), default=0)
             nbytes = held_bytes if fits else slot_bytes_for(image_bytes + room_bytes)
+            if self._adopted and not fits:  # The agent may need their memory for the new ones.
+                session.unmap_adopted()
+                self._pin(())
+            self._adopted = False
             session.reserve(self._options.slots, nbytes, self._copier.numa_node(capture.devices))
-            self._pin(capture)
-        elif not capture.devices <= self._pinned_for:
-            self._pin(capture)
+            self._pin(capture.devices)
+        elif not capture.devices <= self._devices:
+            self._pin(capture.devices)
 
     def save(self, step: int, capture: Capture, *, durable: bool) -> SaveHandle:
         world, job = self._world, self._world.job
@@ -168,16 +182,13 @@ class Writer:
         assert session.granted is not None
         return session.granted
 
-    def _pin(self, capture: Capture) -> None:
+    def _pin(self, devices: Iterable[torch.device]) -> None:
         regions = list(self._session.regions.values())
-        new_devices = not capture.devices <= self._pinned_for
-        for region in [region for region in self._pinned if new_devices or region not in regions]:
+        self._devices.update(devices)
+        for region in self._pinned.keys() - regions:
             self._copier.unpin(self._pinned.pop(region))
-        self._pinned_for |= frozenset(capture.devices)
         for region in regions:
-            if region not in self._pinned:
-                self._copier.pin(region.view, self._pinned_for)
-                self._pinned[region] = region.view
+            self._copier.pin(self._pinned.setdefault(region, region.view), self._devices)
 
     def _guard(self) -> None:
         if pending := self._pending:

@@ -4,21 +4,19 @@ Both work on a side stream, behind whatever the given stream holds at the time o
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-import numpy as np
 import torch
 
 from mithril_ckpt import _cuda
-from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, CopyPlan, Table, locate, make_plan
+from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, CopyPlan, Table
 from mithril_ckpt.snapshot.runtime import Pairs, Runtime, Stream
-from mithril_ckpt.tiers.shared_memory import Region
 
-_PATTERN_BYTES = 1 << 20
-# (start, nbytes): two direct copies, and packed pieces that need each access width.
-_SPANS = [(0, 4096), (4104, 1000), (5124, 100), (5302, 70), (5401, 33), (8192, 200_001), (262_144, 262_144)]
+# A slot is pinned in parts of this size, and the driver refuses a copy that spans two.
+PIN_BYTES = 256 << 20
+AT_ONCE = 0.0  # In place of a rate: enqueue the whole copy now.
 
 
 class UploadPlan(NamedTuple):
@@ -32,14 +30,20 @@ class NativeBackend:
         self._device, self._batched = device, batched
         self.description = f"native CUDA, {'batched' if batched else 'single'} copies"
 
-    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> "Transfer":
+    def download(
+        self, plan: CopyPlan, memory: memoryview, after: Stream, bytes_per_s: float = AT_ONCE
+    ) -> "Transfer":
         stream, keep = after.cuda_stream, plan.storages()
-        return self._device.transfer(memory, plan.runs, plan.layouts, stream, False, self._batched, keep)
+        return self._device.transfer(
+            memory, plan.runs, plan.layouts, stream, False, self._batched, PIN_BYTES, bytes_per_s, keep
+        )
 
     def upload(self, plan: UploadPlan, memory: memoryview, after: Stream) -> "Transfer":
         stream, runs = after.cuda_stream, plan.runs[:, 1:].copy()
         runs[:, 0] += plan.addresses[plan.runs[:, 0]]
-        return self._device.transfer(memory, runs, NO_LAYOUTS, stream, True, self._batched, plan.targets)
+        return self._device.transfer(
+            memory, runs, NO_LAYOUTS, stream, True, self._batched, PIN_BYTES, AT_ONCE, plan.targets
+        )
 
 
 class TorchBackend:
@@ -48,14 +52,22 @@ class TorchBackend:
         self._stream = runtime.new_stream(device)
         self.description = f"torch copies ({reason})"
 
-    def download(self, plan: CopyPlan, memory: memoryview, after: Stream) -> "Transfer":
+    def download(
+        self, plan: CopyPlan, memory: memoryview, after: Stream, bytes_per_s: float = AT_ONCE
+    ) -> "Transfer":
+        """Everything is enqueued at once, whatever the rate."""
         image = torch.frombuffer(memory, dtype=torch.uint8)
         sources = [tensor.detach() for tensor in plan.tensors]
-        pairs = (
-            (image[position : position + nbytes].view(source.dtype).view(source.shape), source)
-            for source, (_, position, nbytes) in zip(sources, plan.runs.tolist(), strict=True)
-        )
-        return self._start(pairs, after, (sources, image))
+
+        def pairs() -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+            for source, (_, position, nbytes) in zip(sources, plan.runs.tolist(), strict=True):
+                packed, at, stop = self._pack(source), position, position + nbytes
+                while at < stop:
+                    count = min(stop - at, PIN_BYTES - at % PIN_BYTES)
+                    yield image[at : at + count], _bytes_of(packed, at - position, count)
+                    at += count
+
+        return self._start(pairs(), after, (sources, image))
 
     def upload(self, plan: UploadPlan, memory: memoryview, after: Stream) -> "Transfer":
         image = torch.frombuffer(memory, dtype=torch.uint8)
@@ -64,6 +76,15 @@ class TorchBackend:
             for target, offset, position, nbytes in plan.runs.tolist()
         )
         return self._start(pairs, after, (plan.targets, image))
+
+    def _pack(self, tensor: torch.Tensor) -> torch.Tensor:
+        """In row-major order: on its device or, if that is full, in host memory, which blocks the host."""
+        try:
+            return self._runtime.contiguous(tensor)
+        except torch.OutOfMemoryError:
+            shape, strides = tensor.shape, tensor.stride()
+            extent = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+            return tensor.as_strided((extent,), (1,)).cpu().as_strided(shape, strides).contiguous()
 
     def _start(self, pairs: Pairs, after: Stream, keep: object) -> "Transfer":
         if self._stream is None:
@@ -124,44 +145,3 @@ def _bytes_of(tensor: torch.Tensor, offset: int, nbytes: int) -> torch.Tensor:
     start = int(tensor.storage_offset()) * tensor.element_size() + offset
     empty = torch.empty(0, dtype=torch.uint8, device=tensor.device)
     return empty.set_(tensor.untyped_storage(), start, (nbytes,), (1,))
-
-
-def self_check(backend: CopyBackend, driver: _cuda.Device, runtime: Runtime, device: torch.device) -> None:
-    """Sends a pattern both ways, through every kind of copy. Raises RuntimeError if torch disagrees."""
-    # A generator of our own: a checkpoint must not move the trainer's.
-    pattern = torch.from_numpy(np.random.default_rng(0).integers(0, 256, _PATTERN_BYTES, np.uint8))
-    expected = [view.contiguous().view(-1).view(torch.uint8) for view in _views(pattern)]
-    sizes = np.array([len(part) for part in expected], np.int64)
-    padded = sizes + -sizes % 64
-    offsets = np.cumsum(padded) - padded
-    stream = runtime.current_stream(device)
-    region = Region.allocate(2 * _PATTERN_BYTES)
-    try:
-        pin = driver.pin(region.view)
-    except _cuda.DriverError:
-        pin = None  # Slots will fail to pin too, and say so. The copies must be right regardless.
-    try:
-        sources = _views(runtime.to_device(pattern, device))
-        backend.download(make_plan(sources, locate(sources), offsets), region.view, stream).wait()
-        image = torch.frombuffer(region.view, dtype=torch.uint8)
-        for part, offset in zip(expected, offsets, strict=True):
-            if not torch.equal(image[offset : offset + len(part)], part):
-                raise RuntimeError("the self-check read wrong bytes from the device")
-
-        wanted = ~pattern
-        targets = [runtime.to_device(wanted, device)]
-        runs = np.array([(0, start, offsets[i], n) for i, (start, n) in enumerate(_SPANS)], np.int64)
-        backend.upload(UploadPlan(targets, locate(targets).addresses, runs), region.view, stream).wait()
-        for start, nbytes in _SPANS:
-            wanted[start : start + nbytes] = pattern[start : start + nbytes]
-        if not torch.equal(runtime.to_host(targets[0]), wanted):
-            raise RuntimeError("the self-check wrote wrong bytes to the device")
-    finally:
-        del pin
-        region.close()
-
-
-def _views(data: torch.Tensor) -> list[torch.Tensor]:
-    grid = data.view(torch.int32).view(16, 128, 128)
-    strided = [grid[:5, :33, :7].permute(2, 0, 1), grid[:, ::9]]
-    return [data[start : start + n] for start, n in _SPANS] + strided

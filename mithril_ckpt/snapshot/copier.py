@@ -4,22 +4,25 @@ Host tensors are copied and summed in one pass by the native threads. Accelerato
 image, and the same threads follow behind them, zeroing the padding and summing what has landed.
 """
 
+import math
 import os
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from operator import methodcaller
 
 import numpy as np
 import torch
 
-from mithril_ckpt import _cuda, _native
+from mithril_ckpt import _native
 from mithril_ckpt.errors import CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.format.byte_runs import Crcs
-from mithril_ckpt.snapshot.backends import Transfer, hold_back
+from mithril_ckpt.snapshot.backends import AT_ONCE, Transfer, hold_back
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, Batch, CopyPlan, Located, Table, make_plan
 from mithril_ckpt.snapshot.devices import Devices
+from mithril_ckpt.snapshot.pinner import Pinner
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.snapshot.sink import TensorSink
 
@@ -50,7 +53,8 @@ class Copy:
     def guard(self) -> None:
         """After this, writes by this thread and its current streams cannot reach the copy.
 
-        It finishes the host tensors' copy. For accelerators only the stream waits, not the host.
+        It finishes the host tensors' copy, and enqueues the rest of an accelerator's, for which the stream
+        waits and not the host.
         """
         self._host.wait(self._threads)
         for device, transfer in self._transfers.items():
@@ -99,16 +103,20 @@ class Copier:
         self.threads = default_threads() if threads is None else _checked_threads(str(threads), "threads")
         self._stream_ordered = stream_ordered
         self._devices = Devices(runtime or Runtime())
-        self._pins: dict[int, _cuda.Pin] = {}
+        self._pinner = Pinner(self._devices)
+        self._bytes_per_s = _background_bytes_per_s()
 
     def pin(self, memory: memoryview, devices: Iterable[torch.device]) -> None:
-        """Let GPUs among `devices` write to a slot directly. Undo it with `unpin` before unmapping."""
-        address = _native.address(memory)
-        if address not in self._pins and (pin := self._devices.pin(memory, devices)):
-            self._pins[address] = pin
+        """Begin to let GPUs among `devices` write to a slot directly. `unpin` it before unmapping."""
+        if device := next(filter(self._devices.runtime.is_cuda, devices), None):
+            self._pinner.add(memory, device)
 
     def unpin(self, memory: memoryview) -> None:
-        self._pins.pop(_native.address(memory), None)
+        self._pinner.remove(memory)
+
+    def gpus_in_use(self) -> list[torch.device]:
+        """Those that it has copied from or to."""
+        return list(filter(self._devices.runtime.is_cuda, self._devices.in_use()))
 
     def numa_node(self, devices: Iterable[torch.device]) -> int | None:
         """The node that all the GPUs among `devices` are attached to, if there is one."""
@@ -136,10 +144,13 @@ class Copier:
         else:
             transfers = {}
             on_host = np.ones(len(batch.tensors), bool)
+            rate = self._bytes_per_s if background else AT_ONCE
+            self._pinner.finish(memory)
             for device, indexes in groups.items():
                 on_host[indexes] = False
+                self._devices.prepare(device)
                 stream = self._devices.runtime.current_stream(device)
-                download = methodcaller("download", _plan_for(batch, located, indexes), memory, stream)
+                download = methodcaller("download", _plan_for(batch, located, indexes), memory, stream, rate)
                 transfers[device] = self._devices.start(device, download)
             plan = _plan_for(batch, located, np.flatnonzero(on_host))
             host = _copy_from_host(gather, plan, None, workers if background else 0)
@@ -160,7 +171,7 @@ class Copier:
 
     def close(self) -> None:
         """Unpin every slot and free device memory. Wait for running copies first."""
-        self._pins.clear()
+        self._pinner.close()
         self._devices.close()
 
 
@@ -191,13 +202,21 @@ def _checked_threads(text: str, name: str) -> int:
     return int(text)
 
 
+def _background_bytes_per_s() -> float:
+    setting = os.environ.get("MITHRIL_COPY_BYTES_PER_S", "").strip() or math.inf
+    with suppress(ValueError):
+        if float(setting) >= 1:
+            return float(setting)
+    raise InvalidArgument(
+        f"MITHRIL_COPY_BYTES_PER_S is {setting!r}. Set it to a number such as 20e9, or unset it for no cap."
+    )
+
+
 def describe_copy_paths(runtime: Runtime | None = None) -> dict[str, str]:
-    """A label and a line of text for the host, the build and each accelerator, whose self-check it runs."""
+    """A label and a line of text for the host and for each accelerator, whose self-check it runs."""
     runtime = runtime or Runtime()
-    report = {
-        "host copy": f"{_native.kernel()} with CRC32C, threads: {default_threads()}",
-        "CUDA kernel": "built" if runtime.kernel_image() else "not built; reinstall with nvcc on PATH",
-    }
+    _background_bytes_per_s()  # A bad value would stop a job.
+    report = {"host copy": f"{_native.kernel()} with CRC32C, threads: {default_threads()}"}
     visible = runtime.visible_devices()
     if not visible:
         report["accelerators"] = "none that torch can use"

@@ -1,11 +1,11 @@
 """Every question that the copy code asks torch about accelerators. Tests put a double in its place."""
 
 from collections.abc import Iterable, Sequence
+from importlib import resources
 from typing import Any
 
 import torch
 
-from mithril_ckpt import _cuda
 from mithril_ckpt.snapshot.copy_plan import Located, Table, locate
 
 # Streams and events are classes of each accelerator's own torch module.
@@ -17,8 +17,8 @@ Pairs = Iterable[tuple[torch.Tensor, torch.Tensor]]
 class Runtime:
     driver_library = "libcuda.so.1"
 
-    def kernel_image(self) -> bytes:
-        return _cuda.kernel_image()
+    def kernel_ptx(self) -> bytes:
+        return resources.files(__package__).joinpath("pack.ptx").read_bytes()
 
     def visible_devices(self) -> list[torch.device]:
         kind = torch.accelerator.current_accelerator(check_available=True)
@@ -59,6 +59,13 @@ class Runtime:
         event = module.Event(blocking=True) if device.type == "cuda" else module.Event()
         event.record(stream)
         return event
+
+    def contiguous(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.contiguous()
+
+    def release_cache(self) -> None:
+        """Give the driver back the memory that torch holds and no tensor uses."""
+        torch.cuda.empty_cache()
 
     def to_device(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         return tensor.to(device, copy=True)

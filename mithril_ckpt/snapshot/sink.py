@@ -46,7 +46,7 @@ class TensorSink:
         self._places = np.full(len(targets), _ON_HOST)
         for place, (device, indexes) in enumerate(groups.items()):
             self._places[indexes] = place
-            devices.backend(device)  # Run the self-check here rather than on a reader thread.
+            devices.prepare(device)
         self._failure: str | None = None
         self._bounces: queue.SimpleQueue[_Bounce] = queue.SimpleQueue()
         for _ in range(BOUNCE_BUFFERS):

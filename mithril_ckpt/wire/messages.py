@@ -214,6 +214,7 @@ class Reserve(Message):
     count: Annotated[int, Meta(gt=0, le=MAX_SLOTS)]
     nbytes: Positive
     numa_node: Annotated[int, Meta(ge=-1, le=1 << 20)] | None = None
+    at_hand: bool = False  # Only slots that exist already. None is granted, so their steps stay.
 
 
 class Slots(Message):
@@ -349,6 +350,7 @@ class Push(Message):
     receipt: Receipt
     manifest: bytes
     repair: bool = False
+    scheduled: Tiers = frozenset()  # From its status. A repair may go to a node that never heard that.
 
 
 class Ready(Message):

@@ -19,7 +19,7 @@ void device_leave(const struct device *device, unsigned capture_mode) {
 
 bool device_open(struct device *device, const char *library, int ordinal, struct failure *failure) {
     const struct driver *driver = &device->driver;
-    pthread_mutex_init(&device->enqueue_lock, NULL);
+    pthread_mutex_init(&device->lock, NULL);
     return driver_load(&device->driver, library, failure) && TRY(cuDeviceGet, &device->handle, ordinal) &&
            TRY(cuDeviceGetPCIBusId, device->bus_id, sizeof device->bus_id - 1, device->handle) &&
            TRY(cuDevicePrimaryCtxRetain, &device->context, device->handle);

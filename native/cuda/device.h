@@ -17,13 +17,15 @@ struct device {
     cu_function pack;
     cu_address staging;
     size_t staging_bytes;
-    pthread_mutex_t enqueue_lock; /* Transfers share the staging buffer, so they must not interleave. */
+
+    pthread_mutex_t lock;    /* Over the stream, and the progress of every transfer on it. */
+    struct transfer *newest; /* Until it is over. Only this one can have anything left to send. */
 };
 
 /* `device` starts zeroed. Whatever these return, end with device_close. */
 bool device_open(struct device *device, const char *library, int ordinal, struct failure *failure);
 bool device_can_batch(const struct device *device);
-/* Adds what transfers need; pinning works without it. `image` is the compiled kernel. */
+/* Adds what transfers need; pinning works without it. `image` is the kernel's PTX, ending in a zero. */
 bool device_prepare(struct device *device, const void *image, size_t staging_bytes, struct failure *failure);
 void device_close(struct device *device);
 

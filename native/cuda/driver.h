@@ -30,7 +30,7 @@ enum {
     SOURCE_ORDER_STREAM = 1,
     COPY_BESIDE_COMPUTE = 1,
     HOST_POINTERS_WORK = 91,
-    NOT_READY = 600,
+    OUT_OF_MEMORY = 2,
 };
 
 /* X(name, suffix of the exported symbol, parameters) */
@@ -52,7 +52,6 @@ enum {
     X(cuStreamDestroy, "_v2", (cu_stream))                                                           \
     X(cuEventCreate, "", (cu_event *, unsigned))                                                     \
     X(cuEventRecord, "", (cu_event, cu_stream))                                                      \
-    X(cuEventQuery, "", (cu_event))                                                                  \
     X(cuEventSynchronize, "", (cu_event))                                                            \
     X(cuEventDestroy, "_v2", (cu_event))                                                             \
     X(cuMemAlloc, "_v2", (cu_address *, size_t))                                                     \

@@ -19,17 +19,6 @@
         Py_END_ALLOW_THREADS   \
     } while (0)
 
-/* setup.py compiles pack.cu and writes it out as an array, if nvcc is there. */
-#ifdef HAVE_PACK_IMAGE
-static const _Alignas(16) unsigned char pack_image[] = {
-#include "pack_image.inc"
-};
-#define PACK_IMAGE_BYTES sizeof pack_image
-#else
-static const unsigned char pack_image[1];
-#define PACK_IMAGE_BYTES 0
-#endif
-
 typedef struct {
     PyObject_HEAD
     struct device device;
@@ -46,19 +35,20 @@ typedef struct {
     PyObject_HEAD
     Device *device;
     struct transfer transfer;
-    Py_buffer memory;
+    struct device_run *runs;
+    Py_buffer memory, layouts;
     PyObject *keep;
 } Transfer;
 
 static PyTypeObject *pin_type, *transfer_type;
-static PyObject *driver_error;
+static PyObject *driver_error, *device_full;
 
 static PyObject *raise_failure(const Device *device, struct failure failure) {
     const char *name = NULL;
     if (!failure.code) return PyErr_Format(driver_error, "%s", failure.what);
     WITHOUT_GIL(device->device.driver.cuGetErrorName(failure.code, &name));
-    return PyErr_Format(driver_error, "%s returned %s (%u)", failure.what, name ? name : "an error",
-                        failure.code);
+    return PyErr_Format(failure.code == OUT_OF_MEMORY ? device_full : driver_error, "%s returned %s (%u)",
+                        failure.what, name ? name : "an error", failure.code);
 }
 
 static bool is_ours(const Device *device) {
@@ -92,10 +82,7 @@ static PyObject *py_transfer_guard(PyObject *object, PyObject *args) {
 
 static PyObject *py_transfer_done(PyObject *object, PyObject *unused) {
     Transfer *self = (Transfer *)object;
-    bool done;
-    if (!is_ours(self->device)) return NULL;
-    WITHOUT_GIL(done = transfer_done(&self->transfer));
-    return PyBool_FromLong(done);
+    return is_ours(self->device) ? PyBool_FromLong(transfer_done(&self->transfer)) : NULL;
 }
 
 static PyObject *py_transfer_wait(PyObject *object, PyObject *unused) {
@@ -119,7 +106,9 @@ static PyObject *py_transfer_gate(PyObject *object, PyObject *unused) {
 static void transfer_dealloc(PyObject *object) {
     Transfer *self = (Transfer *)object;
     if (self->device->owner == getpid()) WITHOUT_GIL(transfer_destroy(&self->transfer));
+    free(self->runs);
     PyBuffer_Release(&self->memory);
+    PyBuffer_Release(&self->layouts);
     Py_XDECREF(self->keep);
     Py_DECREF(self->device);
     free_object(object);
@@ -158,13 +147,11 @@ static PyObject *py_device_can_batch(PyObject *object, PyObject *unused) {
 static PyObject *py_device_prepare(PyObject *object, PyObject *args) {
     Device *self = (Device *)object;
     const char *image;
-    Py_ssize_t image_bytes, staging_bytes;
+    Py_ssize_t staging_bytes;
     struct failure failure = {0};
-    if (!PyArg_ParseTuple(args, "y#n", &image, &image_bytes, &staging_bytes) || !is_ours(self)) return NULL;
-    if (!image_bytes || staging_bytes < 64 || staging_bytes % 64 || staging_bytes > MAX_STAGING_BYTES ||
-        self->device.stream)
-        return PyErr_Format(PyExc_ValueError,
-                            "prepare once, with a kernel and a staging size of 64 B to 256 MiB");
+    if (!PyArg_ParseTuple(args, "yn", &image, &staging_bytes) || !is_ours(self)) return NULL;
+    if (staging_bytes < 64 || staging_bytes % 64 || staging_bytes > MAX_STAGING_BYTES || self->device.stream)
+        return PyErr_Format(PyExc_ValueError, "prepare once, with a staging size of 64 B to 256 MiB");
     WITHOUT_GIL(device_prepare(&self->device, image, (size_t)staging_bytes, &failure));
     return failure.what ? raise_failure(self, failure) : Py_NewRef(Py_None);
 }
@@ -185,14 +172,14 @@ static PyObject *py_device_pin(PyObject *object, PyObject *memory) {
     return NULL;
 }
 
-static bool start(Transfer *self, struct transfer_request request, const Py_buffer *runs,
-                  const Py_buffer *layouts) {
+static bool start(Transfer *self, struct transfer_request request, const Py_buffer *runs) {
+    const Py_buffer *layouts = &self->layouts;
     if (!is_table(runs, sizeof(struct run_row), "runs") ||
         !is_table(layouts, sizeof(struct layout), "layouts"))
         return false;
     const struct run_row *rows = runs->buf;
     request.run_count = (size_t)runs->len / sizeof *rows;
-    struct device_run *list = malloc((request.run_count + 1) * sizeof *list);
+    struct device_run *list = self->runs = malloc((request.run_count + 1) * sizeof *list);
     if (!list) return PyErr_NoMemory();
     for (size_t i = 0; i < request.run_count; i++)
         list[i] = (struct device_run){(uint64_t)rows[i].address, rows[i].position, rows[i].nbytes, NULL};
@@ -209,37 +196,37 @@ static bool start(Transfer *self, struct transfer_request request, const Py_buff
     request.memory_bytes = self->memory.len;
     if (!failure.what)
         WITHOUT_GIL(transfer_start(&self->transfer, &self->device->device, &request, &failure));
-    free(list);
     return !failure.what || raise_failure(self->device, failure);
 }
 
 static PyObject *py_device_transfer(PyObject *object, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"memory", "runs", "layouts", "after", "upload", "batched", "keep", NULL};
-    PyObject *memory, *keep;
-    Py_buffer runs, layouts;
+    static char *names[] = {"memory",  "runs",      "layouts",     "after", "upload",
+                            "batched", "pin_bytes", "bytes_per_s", "keep",  NULL};
+    PyObject *memory, *layouts, *keep;
+    Py_buffer runs;
     unsigned long long after;
+    long long pin_bytes;
+    double bytes_per_s;
     int upload, batched;
     if (!is_ours((Device *)object) ||
-        !PyArg_ParseTupleAndKeywords(args, kwargs, "Oy*y*KppO", names, &memory, &runs, &layouts, &after,
-                                     &upload, &batched, &keep))
+        !PyArg_ParseTupleAndKeywords(args, kwargs, "Oy*OKppLdO", names, &memory, &runs, &layouts, &after,
+                                     &upload, &batched, &pin_bytes, &bytes_per_s, &keep))
         return NULL;
     Transfer *self = (Transfer *)PyType_GenericAlloc(transfer_type, 0);
     if (self) {
         self->device = (Device *)Py_NewRef(object);
         self->keep = Py_NewRef(keep);
-        const struct transfer_request request = {
-            .upload = upload, .batched = batched, .after = (cu_stream)after};
+        const struct transfer_request request = {.pin_bytes = pin_bytes,
+                                                 .upload = upload,
+                                                 .batched = batched,
+                                                 .bytes_per_s = bytes_per_s,
+                                                 .after = (cu_stream)after};
         if (PyObject_GetBuffer(memory, &self->memory, upload ? PyBUF_SIMPLE : PyBUF_WRITABLE) < 0 ||
-            !start(self, request, &runs, &layouts))
+            PyObject_GetBuffer(layouts, &self->layouts, PyBUF_SIMPLE) < 0 || !start(self, request, &runs))
             Py_CLEAR(self);
     }
     PyBuffer_Release(&runs);
-    PyBuffer_Release(&layouts);
     return (PyObject *)self;
-}
-
-static PyObject *py_kernel_image(PyObject *module, PyObject *unused) {
-    return PyBytes_FromStringAndSize((const char *)pack_image, PACK_IMAGE_BYTES);
 }
 
 #define MADE_BY_DEVICE (Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION)
@@ -272,15 +259,15 @@ static PyType_Slot device_slots[] = {
 static PyType_Spec device_spec = {"mithril_ckpt._cuda.Device", sizeof(Device), 0, Py_TPFLAGS_DEFAULT,
                                   device_slots};
 
-static PyMethodDef functions[] = {{"kernel_image", py_kernel_image, METH_NOARGS, NULL}, {0}};
-static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mithril_ckpt._cuda", .m_size = -1,
-                                 .m_methods = functions};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "mithril_ckpt._cuda", .m_size = -1};
 
 PyMODINIT_FUNC PyInit__cuda(void) {
     PyObject *module = PyModule_Create(&definition);
     if (module &&
         (!(driver_error = PyErr_NewException("mithril_ckpt._cuda.DriverError", PyExc_RuntimeError, NULL)) ||
          PyModule_AddObjectRef(module, "DriverError", driver_error) < 0 ||
+         !(device_full = PyErr_NewException("mithril_ckpt._cuda.DeviceFull", driver_error, NULL)) ||
+         PyModule_AddObjectRef(module, "DeviceFull", device_full) < 0 ||
          !(pin_type = add_type(module, &pin_spec)) || !(transfer_type = add_type(module, &transfer_spec)) ||
          !add_type(module, &device_spec)))
         Py_CLEAR(module);

@@ -1,94 +1,53 @@
+#define _GNU_SOURCE
 #include "transfer.h"
 
-#include <stdlib.h>
+#include <signal.h>
 
 #include "../blocks.h"
 
-#define MAX_BATCH 256
-#define BYTES_PER_THREAD 64
-#define MAX_GRID_BLOCKS 1024
+#define NS_PER_S 1000000000
 
-/* The state of one transfer_start. */
-struct enqueuer {
-    struct schedule schedule;
-    struct transfer *transfer;
-    const struct transfer_request *request;
-    struct failure *failure;
-    int64_t unmarked_bytes;
-    size_t waiting; /* Copies not yet given to the driver. */
-    cu_address on_device[MAX_BATCH], on_host[MAX_BATCH];
-    size_t sizes[MAX_BATCH];
-};
+/* All the static functions but `feed` and `await_position` are called with the device's lock. */
 
-static bool flush_copies(struct enqueuer *self) {
-    const struct driver *driver = &self->transfer->device->driver;
-    const cu_stream stream = self->transfer->device->stream;
-    struct failure *failure = self->failure;
-    const size_t count = self->waiting;
-    const bool upload = self->request->upload;
-    self->waiting = 0;
-    if (count > 1 && self->request->batched && (driver->batch_13 || driver->batch_12)) {
-        struct copy_attributes attributes = {.source_order = SOURCE_ORDER_STREAM,
-                                             .flags = COPY_BESIDE_COMPUTE};
-        cu_address *to = upload ? self->on_device : self->on_host,
-                   *from = upload ? self->on_host : self->on_device;
-        const cu_attributes all = (cu_attributes)&attributes;
-        size_t first = 0, culprit;
-        return succeeded(
-            failure, "cuMemcpyBatchAsync",
-            driver->batch_13
-                ? driver->batch_13(to, from, self->sizes, count, all, &first, 1, stream)
-                : driver->batch_12(to, from, self->sizes, count, all, &first, 1, &culprit, stream));
-    }
-    for (size_t i = 0; i < count; i++) {
-        void *host = (void *)self->on_host[i];
-        if (!(upload ? TRY(cuMemcpyHtoDAsync, self->on_device[i], host, self->sizes[i], stream)
-                     : TRY(cuMemcpyDtoHAsync, host, self->on_device[i], self->sizes[i], stream)))
-            return false;
-    }
-    return true;
+static bool has_more(const struct transfer *transfer) {
+    return transfer->sender.has_next && !transfer->failure.what;
 }
 
-static bool add_mark(struct enqueuer *self, int64_t stop) {
-    struct transfer *transfer = self->transfer;
+static void send_part(struct transfer *transfer, int64_t nbytes, bool gentle) {
     const struct driver *driver = &transfer->device->driver;
-    struct failure *failure = self->failure;
+    struct failure *failure = &transfer->failure;
     struct mark *mark = &transfer->marks[transfer->mark_count];
-    if (!flush_copies(self) || !TRY(cuEventCreate, &mark->event, EVENT_BLOCKING_SYNC | EVENT_DISABLE_TIMING))
-        return false;
-    transfer->mark_count++;
-    mark->stop = stop;
-    self->unmarked_bytes = 0;
-    return TRY(cuEventRecord, mark->event, transfer->device->stream);
-}
-
-static bool enqueue_launch(struct schedule *schedule, const struct pack_launch *launch, unsigned pieces) {
-    struct enqueuer *self = (struct enqueuer *)schedule;
-    const struct device *device = self->transfer->device;
-    const struct driver *driver = &device->driver;
-    struct failure *failure = self->failure;
-    int64_t longest = 0;
-    for (unsigned i = 0; i < pieces; i++) longest = max(longest, launch->pieces[i].nbytes);
-    const int64_t blocks = min(1 + (longest - 1) / (PACK_BLOCK_THREADS * BYTES_PER_THREAD), MAX_GRID_BLOCKS);
-    void *parameters[] = {(void *)launch};
-    return flush_copies(self) && TRY(cuLaunchKernel, device->pack, (unsigned)blocks, pieces, 1,
-                                     PACK_BLOCK_THREADS, 1, 1, 0, device->stream, parameters, NULL);
-}
-
-static bool enqueue_copy(struct schedule *schedule, uint64_t address, int64_t position, int64_t nbytes) {
-    struct enqueuer *self = (struct enqueuer *)schedule;
-    /* A batch has no inner order, but none is needed: two uses of one staging byte have a launch between. */
-    self->on_device[self->waiting] = address;
-    self->on_host[self->waiting] = (cu_address)(self->request->memory + position);
-    self->sizes[self->waiting++] = (size_t)nbytes;
-    self->unmarked_bytes += nbytes;
-    if (!schedule->upload && self->unmarked_bytes >= schedule->staging_bytes) {
-        /* A copy engine ignores priorities, and serves one stream for as long as that has a copy ready. An
-         * empty kernel makes a gap, or the trainer's `loss.item()` would wait for the whole snapshot. */
-        static const struct pack_launch nothing;
-        return add_mark(self, position + nbytes) && enqueue_launch(schedule, &nothing, 1);
+    if (sender_send(&transfer->sender, nbytes, gentle, failure) &&
+        (mark->event || TRY(cuEventCreate, &mark->event, EVENT_BLOCKING_SYNC | EVENT_DISABLE_TIMING)) &&
+        TRY(cuEventRecord, mark->event, transfer->device->stream)) {
+        mark->stop = transfer->sender.sent_stop;
+        transfer->mark_count++;
     }
-    return self->waiting < MAX_BATCH || flush_copies(self);
+}
+
+/* The stream must hold nothing of this transfer. */
+static void send_gently(struct transfer *transfer) {
+    const int64_t before_bytes = transfer->sender.sent_bytes;
+    struct timespec *at = &transfer->next_part_at;
+    transfer->mark_count = transfer->passed_count = 0;
+    clock_gettime(CLOCK_MONOTONIC, at);
+    send_part(transfer, (int64_t)transfer->device->staging_bytes, true);
+    const double share_s = (double)(transfer->sender.sent_bytes - before_bytes) / transfer->bytes_per_s;
+    const int64_t ns = at->tv_nsec + (int64_t)(share_s * NS_PER_S);
+    *at = (struct timespec){at->tv_sec + ns / NS_PER_S, ns % NS_PER_S};
+}
+
+static void send_rest(struct transfer *transfer) {
+    unsigned mode;
+    if (!has_more(transfer)) return;
+    if (device_enter(transfer->device, &mode, &transfer->failure)) {
+        const int64_t rest_bytes = transfer->total_bytes - transfer->sender.sent_bytes;
+        const int64_t nbytes = max(rest_bytes / (MAX_MARKS - 2), (int64_t)transfer->device->staging_bytes);
+        while (has_more(transfer))
+            send_part(transfer, transfer->mark_count < MAX_MARKS - 1 ? nbytes : INT64_MAX, false);
+        device_leave(transfer->device, mode);
+    }
+    pthread_cond_signal(&transfer->hurried);
 }
 
 static bool follow(const struct device *device, cu_stream stream, struct failure *failure) {
@@ -100,108 +59,164 @@ static bool follow(const struct device *device, cu_stream stream, struct failure
     return ok;
 }
 
-static void await_mark(struct transfer *transfer, struct mark *mark) {
-    if (mark->passed) return;
-    const struct driver *driver = &transfer->device->driver;
-    struct failure problem = {0}, *failure = &problem;
-    unsigned mode;
-    if (device_enter(transfer->device, &mode, failure)) {
-        TRY(cuEventSynchronize, mark->event);
-        device_leave(transfer->device, mode);
-    }
-    if (problem.what) {
+static void announce(struct transfer *transfer, int64_t stop) {
+    transfer->landed_stop = stop;
+    pthread_cond_broadcast(&transfer->landed);
+}
+
+static void await_mark(struct transfer *transfer) {
+    struct device *device = transfer->device;
+    const struct mark mark = transfer->marks[transfer->passed_count++];
+    pthread_mutex_unlock(&device->lock);
+    const cu_result result = device->driver.cuEventSynchronize(mark.event);
+    pthread_mutex_lock(&device->lock);
+    if (succeeded(&transfer->failure, "cuEventSynchronize", result)) announce(transfer, mark.stop);
+}
+
+static void finish(struct transfer *transfer) {
+    struct device *device = transfer->device;
+    if (transfer->failure.what) {
         /* The snapshot is lost, but its copies must not go on into memory that is about to be reused. */
-        driver->cuStreamSynchronize(transfer->device->stream);
-        pthread_mutex_lock(&transfer->lock);
-        fail(&transfer->failure, problem.what, problem.code);
-        pthread_mutex_unlock(&transfer->lock);
+        pthread_mutex_unlock(&device->lock);
+        device->driver.cuStreamSynchronize(device->stream);
+        pthread_mutex_lock(&device->lock);
     }
-    mark->passed = true;
+    for (size_t i = 0; i < MAX_MARKS && transfer->marks[i].event; i++)
+        device->driver.cuEventDestroy(transfer->marks[i].event);
+    if (device->newest == transfer) device->newest = NULL;
+}
+
+static void *feed(void *argument) {
+    struct transfer *transfer = argument;
+    struct device *device = transfer->device;
+    unsigned mode;
+    pthread_setname_np(pthread_self(), "mithril-feed");
+    pthread_mutex_lock(&device->lock);
+    const bool entered = device_enter(device, &mode, &transfer->failure);
+    for (bool due = false; !transfer->failure.what;) {
+        if (transfer->passed_count < transfer->mark_count) {
+            await_mark(transfer);
+            due = false;
+        } else if (!transfer->sender.has_next) {
+            break;
+        } else if (due) {
+            send_gently(transfer);
+        } else {
+            due = pthread_cond_timedwait(&transfer->hurried, &device->lock, &transfer->next_part_at) != 0;
+        }
+    }
+    finish(transfer);
+    if (entered) device_leave(device, mode);
+    announce(transfer, INT64_MAX);
+    pthread_mutex_unlock(&device->lock);
+    return NULL;
+}
+
+static void start_feeder(struct transfer *transfer) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    transfer->has_feeder = pthread_create(&transfer->feeder, NULL, feed, transfer) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (!transfer->has_feeder) fail(&transfer->failure, "no thread can be started", 0);
 }
 
 static void await_position(struct gate *gate, int64_t stop) {
     struct transfer *transfer = (struct transfer *)gate;
-    size_t low = 0, high = transfer->mark_count - 1;
-    while (low < high) {
-        size_t middle = low + (high - low) / 2;
-        if (transfer->marks[middle].stop >= stop)
-            high = middle;
-        else
-            low = middle + 1;
-    }
-    await_mark(transfer, &transfer->marks[low]);
+    if (transfer->landed_stop >= stop) return;
+    pthread_mutex_lock(&transfer->device->lock);
+    while (transfer->landed_stop < stop) pthread_cond_wait(&transfer->landed, &transfer->device->lock);
+    pthread_mutex_unlock(&transfer->device->lock);
 }
 
 bool transfer_start(struct transfer *transfer, struct device *device, const struct transfer_request *request,
                     struct failure *failure) {
-    struct enqueuer self = {
-        .schedule = {request->runs, request->run_count, device->staging, (int64_t)device->staging_bytes,
-                     request->upload, enqueue_launch, enqueue_copy},
-        .transfer = transfer,
-        .request = request,
-        .failure = failure,
-    };
     transfer->gate.wait = await_position;
     transfer->device = device;
-    pthread_mutex_init(&transfer->lock, NULL);
+    transfer->bytes_per_s = request->bytes_per_s;
+    transfer->sender = (struct sender){
+        .device = device,
+        .schedule = {.runs = request->runs,
+                     .run_count = request->run_count,
+                     .staging = device->staging,
+                     .staging_bytes = (int64_t)device->staging_bytes,
+                     .upload = request->upload},
+        .memory = request->memory,
+        .pin_bytes = request->pin_bytes,
+        .batched = request->batched,
+    };
+    pthread_condattr_t monotonic;
+    pthread_condattr_init(&monotonic);
+    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
+    pthread_cond_init(&transfer->hurried, &monotonic);
+    pthread_cond_init(&transfer->landed, NULL);
+    pthread_condattr_destroy(&monotonic);
+
     if (!device->staging_bytes) return fail(failure, "the device is not prepared for transfers", 0);
-    const char *problem = schedule_check(&self.schedule, request->memory_bytes);
+    if (request->pin_bytes < 1 || !(request->bytes_per_s == 0 || request->bytes_per_s >= 1))
+        return fail(failure, "the size of a pinned part and the rate must be at least 1", 0);
+    const char *problem = schedule_check(&transfer->sender.schedule, request->memory_bytes);
     if (problem) return fail(failure, problem, 0);
-    transfer->marks =
-        calloc((size_t)request->memory_bytes / device->staging_bytes + 1, sizeof *transfer->marks);
-    if (!transfer->marks) return fail(failure, "out of host memory", 0);
+    for (size_t i = 0; i < request->run_count; i++) transfer->total_bytes += request->runs[i].nbytes;
+    sender_begin(&transfer->sender);
 
     unsigned mode;
     if (!device_enter(device, &mode, failure)) return false;
-    pthread_mutex_lock(&device->enqueue_lock);
-    bool ok =
-        follow(device, request->after, failure) && schedule_run(&self.schedule) && add_mark(&self, INT64_MAX);
-    if (!ok) device->driver.cuStreamSynchronize(device->stream);
-    pthread_mutex_unlock(&device->enqueue_lock);
+    pthread_mutex_lock(&device->lock);
+    /* Transfers share the staging buffer, so they must not interleave. */
+    if (device->newest) send_rest(device->newest);
+    device->newest = transfer;
+    if (follow(device, request->after, &transfer->failure)) {
+        if (request->bytes_per_s > 0)
+            send_gently(transfer);
+        else
+            send_rest(transfer);
+    }
+    if (!transfer->failure.what) start_feeder(transfer);
+    if (!transfer->has_feeder) finish(transfer);
+    *failure = transfer->failure;
+    pthread_mutex_unlock(&device->lock);
     device_leave(device, mode);
-    if (!ok && transfer->mark_count) transfer->marks[transfer->mark_count - 1].passed = true;
-    return ok;
+    return !failure->what;
 }
 
 void transfer_guard(struct transfer *transfer, cu_stream stream) {
-    const struct driver *driver = &transfer->device->driver;
-    struct mark *last = &transfer->marks[transfer->mark_count - 1];
+    struct device *device = transfer->device;
+    const struct driver *driver = &device->driver;
     struct failure problem = {0}, *failure = &problem;
     unsigned mode;
-    if (last->passed) return;
-    if (device_enter(transfer->device, &mode, failure)) {
-        TRY(cuStreamWaitEvent, stream, last->event, 0);
-        device_leave(transfer->device, mode);
+    if (transfer_done(transfer)) return;
+    pthread_mutex_lock(&device->lock);
+    send_rest(transfer);
+    if (!transfer_done(transfer) && !transfer->failure.what && transfer->mark_count &&
+        device_enter(device, &mode, failure)) {
+        TRY(cuStreamWaitEvent, stream, transfer->marks[transfer->mark_count - 1].event, 0);
+        device_leave(device, mode);
     }
-    if (problem.what) await_mark(transfer, last);
+    pthread_mutex_unlock(&device->lock);
+    if (problem.what) await_position(&transfer->gate, INT64_MAX);
 }
 
-bool transfer_done(struct transfer *transfer) {
-    const struct mark *last = &transfer->marks[transfer->mark_count - 1];
-    unsigned mode;
-    if (last->passed || !device_enter(transfer->device, &mode, &(struct failure){0})) return true;
-    bool done = transfer->device->driver.cuEventQuery(last->event) != NOT_READY;
-    device_leave(transfer->device, mode);
-    return done;
-}
+bool transfer_done(const struct transfer *transfer) { return transfer->landed_stop == INT64_MAX; }
 
 bool transfer_wait(struct transfer *transfer, struct failure *failure) {
-    await_mark(transfer, &transfer->marks[transfer->mark_count - 1]);
-    pthread_mutex_lock(&transfer->lock);
+    if (!transfer_done(transfer)) {
+        pthread_mutex_lock(&transfer->device->lock);
+        send_rest(transfer);
+        pthread_mutex_unlock(&transfer->device->lock);
+        await_position(&transfer->gate, INT64_MAX);
+    }
     *failure = transfer->failure;
-    pthread_mutex_unlock(&transfer->lock);
     return !failure->what;
 }
 
 void transfer_destroy(struct transfer *transfer) {
-    unsigned mode;
-    if (transfer->mark_count) {
-        await_mark(transfer, &transfer->marks[transfer->mark_count - 1]);
-        if (device_enter(transfer->device, &mode, &(struct failure){0})) {
-            for (size_t i = 0; i < transfer->mark_count; i++)
-                transfer->device->driver.cuEventDestroy(transfer->marks[i].event);
-            device_leave(transfer->device, mode);
-        }
+    if (transfer->has_feeder) {
+        transfer_wait(transfer, &(struct failure){0});
+        pthread_join(transfer->feeder, NULL);
     }
-    free(transfer->marks);
+    if (transfer->device) {
+        pthread_cond_destroy(&transfer->hurried);
+        pthread_cond_destroy(&transfer->landed);
+    }
 }

@@ -1,6 +1,8 @@
 """`mithril doctor`."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -8,6 +10,7 @@ from mithril_ckpt import _native
 from mithril_ckpt.admin.doctor import judge_copy_paths
 from mithril_ckpt.tiers import shared_memory
 from tests.support.commands import attempt, mithril
+from tests.support.compilers import compile_c
 from tests.support.proxy import FaultyProxy
 
 
@@ -67,3 +70,43 @@ def test_a_slow_copy_path_is_a_warning_and_a_broken_device_a_problem():
         "cuda:2": "unusable: ECC",
     }
     assert [finding.verdict for finding in judge_copy_paths(lines)] == ["ok", "warning", "problem"]
+
+
+# Runs a command under a seccomp filter that refuses mbind, as Docker's default one does.
+WITHOUT_MBIND = r"""
+#include <errno.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+int main(int argc, char **argv) {
+    struct sock_filter rules[] = {
+        BPF_STMT(BPF_LD | BPF_W | BPF_ABS, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_mbind, 0, 1),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | EPERM),
+        BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
+    };
+    struct sock_fprog filter = {4, rules};
+    return prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) || prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &filter) ||
+           execv(argv[1], argv + 1);
+}
+"""
+NUMA_FINDING = """
+import pathlib, sys
+from mithril_ckpt.admin import doctor
+doctor._NUMA_NODES = pathlib.Path(sys.argv[1])
+print(*(f"{f.verdict}: {f.detail}" for f in doctor._memory() if f.check == "NUMA"))
+"""
+
+
+@pytest.mark.parametrize(("nodes", "verdict"), [(1, "ok"), (2, "warning")])
+def test_a_refused_mbind_is_reported(tmp_path, nodes, verdict):
+    (tmp_path / "confine.c").write_text(WITHOUT_MBIND)
+    confine = compile_c(tmp_path / "confine", tmp_path / "confine.c")
+    for node in range(nodes):
+        (tmp_path / f"node{node}").mkdir()
+    line = subprocess.check_output([confine, sys.executable, "-c", NUMA_FINDING, tmp_path], text=True)
+    assert line.startswith(f"{verdict}: mbind failed (Operation not permitted)")
+    assert ("SYS_NICE" in line) == (nodes > 1)

@@ -174,20 +174,17 @@ static void check_gather(void) {
     free_sample(&sample);
 }
 
-static __thread uint8_t *host;
-
-static bool launch_here(struct schedule *schedule, const struct pack_launch *launch, unsigned pieces) {
-    const unsigned threads = 1 + below(9);
-    for (unsigned row = 0; row < pieces; row++)
-        for (unsigned thread = 0; thread < threads; thread++) pack_thread(launch, row, thread, threads);
-    return true;
-}
-
-static bool copy_here(struct schedule *schedule, uint64_t address, int64_t position, int64_t nbytes) {
-    assert(nbytes > 0 && nbytes <= schedule->staging_bytes);
-    memcpy(schedule->upload ? (void *)address : host + position,
-           schedule->upload ? host + position : (void *)address, nbytes);
-    return true;
+static void run_here(struct schedule *schedule, uint8_t *host) {
+    for (struct action action; schedule_next(schedule, &action);) {
+        const unsigned threads = 1 + below(9);
+        for (unsigned row = 0; row < action.pieces; row++)
+            for (unsigned thread = 0; thread < threads; thread++)
+                pack_thread(&action.launch, row, thread, threads);
+        if (action.pieces) continue;
+        assert(action.nbytes > 0);
+        memcpy(schedule->upload ? (void *)action.address : host + action.position,
+               schedule->upload ? host + action.position : (void *)action.address, action.nbytes);
+    }
 }
 
 /* Every fifth run belongs to another device, and must be left alone. */
@@ -196,9 +193,8 @@ static void check_schedule(bool upload) {
     struct device_run runs[MAX_RUNS];
     make_sample(&sample, !upload);
     const int64_t staging_bytes = 64 * (1 + below(below(2) ? 50 : 9000));
-    struct schedule schedule = {
-        runs, 0, (uint64_t)aligned_alloc(64, staging_bytes), staging_bytes, upload, launch_here, copy_here};
-    host = memcpy(malloc(sample.image_bytes), sample.expected, sample.image_bytes);
+    struct schedule schedule = {runs, 0, (uint64_t)aligned_alloc(64, staging_bytes), staging_bytes, upload};
+    uint8_t *host = memcpy(malloc(sample.image_bytes), sample.expected, sample.image_bytes);
     for (size_t i = 0; i < sample.count; i++) {
         const struct gather_run *run = &sample.runs[i];
         if (i % 5 == 4 && sample.count < MAX_RUNS) continue;
@@ -206,7 +202,8 @@ static void check_schedule(bool upload) {
             (struct device_run){(uint64_t)run->source, run->position, run->nbytes, run->layout};
         memset(upload ? (void *)run->source : host + run->position, 0xAA, run->nbytes);
     }
-    assert(!schedule_check(&schedule, sample.image_bytes) && schedule_run(&schedule));
+    assert(!schedule_check(&schedule, sample.image_bytes));
+    run_here(&schedule, host);
     for (size_t i = 0; i < sample.count; i++) {
         const struct gather_run *run = &sample.runs[i];
         assert(memcmp(upload ? run->source : host + run->position, sample.expected + run->position,

@@ -2,7 +2,19 @@
  *
  * Enqueueing does nothing. An operation runs only when the host synchronises with something that
  * follows it, so a missing wait gives wrong bytes every time instead of once in a while. "Device"
- * memory is ordinary memory, and the pack kernel runs from the source that the GPU gets. */
+ * memory is ordinary memory, and the pack kernel runs from the source of the PTX.
+ *
+ * It has the limits that real drivers and cards are reported to have. Tests change them with double_set.
+ *
+ *   A stream holds STREAM_ENTRIES, each copy of a batch among them, and then blocks the host.
+ *   PTX must be no newer than the driver, and for no newer a card than "capability".
+ *   A copy may not leave a pinned range.
+ *   "one connection": kernels of all streams run in the order of their launch.
+ *   "full": nothing can be allocated or pinned.
+ *   "seam": a batched copy stops short at this address, where one mapping ends and the next begins.
+ *   "no bytes": copies and kernels move nothing, so that their memory need not exist.
+ *   "pins allowed": off the main thread, a registration blocks once this many have been made. */
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,20 +29,23 @@ enum {
     INVALID_VALUE = 1,
     INVALID_DEVICE = 101,
     INVALID_CONTEXT = 201,
+    NO_BINARY_FOR_GPU = 209,
+    INVALID_PTX = 218,
+    UNSUPPORTED_PTX_VERSION = 222,
     INVALID_HANDLE = 400,
     NOT_FOUND = 500,
     ALREADY_REGISTERED = 712,
     NOT_REGISTERED = 713,
     INJECTED = 999
 };
-enum { DEVICES = 2, MAX_PINS = 64, MAX_NAMES = 64 };
+enum { DEVICES = 2, MAX_PINS = 256, MAX_NAMES = 96, STREAM_ENTRIES = 1000 };
 
 struct point {
     struct CUstream_st *stream;
     size_t ops;
 };
 struct op {
-    struct point wait;
+    struct point wait, last_kernel;
     void *to, *from;
     size_t nbytes;
     struct pack_launch *launch;
@@ -44,6 +59,7 @@ struct CUstream_st {
 };
 struct CUctx_st {
     struct CUstream_st legacy;
+    struct point last_kernel;
 };
 struct CUevent_st {
     cu_context context;
@@ -55,8 +71,8 @@ struct tally {
     bool ignored;
 };
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t released = PTHREAD_COND_INITIALIZER;
+static pthread_mutex_t lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP; /* For callbacks. */
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 static struct CUctx_st contexts[DEVICES] = {{{.context = &contexts[0]}}, {{.context = &contexts[1]}}};
 static struct {
     char *start;
@@ -77,15 +93,18 @@ static struct tally *tally(const char *name) {
     return entry;
 }
 
+static bool is_holder(void) { return held && pthread_equal(holder, pthread_self()); }
 static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
 #define LOCKED __attribute__((cleanup(unlock))) int locked = pthread_mutex_lock(&lock)
-#define COUNT(name, change) (tally(name)->calls += (change))
+#define VALUE(name) (tally(name)->calls)
+#define COUNT(name, change) (pthread_cond_broadcast(&changed), VALUE(name) += (change))
 #define REQUIRE(condition, error) \
     if (!(condition)) return COUNT("misuse", 1), (error)
 #define ENTER                                                                \
     if (owner && owner != getpid()) abort();                                 \
     LOCKED;                                                                  \
     struct tally *self = tally(__func__);                                    \
+    COUNT("calls by the holder", is_holder());                               \
     if (++self->calls == self->fail_at) return COUNT("faults", 1), INJECTED; \
     if (self->ignored) return OK
 #define ENTER_CONTEXT \
@@ -96,41 +115,65 @@ static void unlock(int *unused) { pthread_mutex_unlock(&lock); }
     if (!stream) stream = &CURRENT->legacy; \
     REQUIRE(stream->context == CURRENT, INVALID_HANDLE)
 
-static void push(cu_stream stream, struct op op) {
-    stream->ops = realloc(stream->ops, (stream->count + 1) * sizeof op);
-    stream->ops[stream->count++] = op;
-}
-
 static void run_until(struct point point) {
     while (point.stream && point.stream->done < point.ops) {
         struct op op = point.stream->ops[point.stream->done++];
         run_until(op.wait);
-        if (op.nbytes) memcpy(op.to, op.from, op.nbytes);
+        run_until(op.last_kernel);
+        if (op.nbytes) COUNT("bytes copied", op.nbytes);
         if (op.call) op.call();
-        for (unsigned row = 0; row < op.rows; row++)
-            for (unsigned thread = 0; thread < op.threads; thread++)
-                pack_thread(op.launch, row, thread, op.threads);
+        if (!VALUE("no bytes")) {
+            if (op.nbytes) memcpy(op.to, op.from, op.nbytes);
+            for (unsigned row = 0; row < op.rows; row++)
+                for (unsigned thread = 0; thread < op.threads; thread++)
+                    pack_thread(op.launch, row, thread, op.threads);
+        }
         free(op.launch);
     }
 }
 
 static void synchronize(struct point point) {
-    if (held && pthread_equal(holder, pthread_self())) COUNT("waits by the holder", 1);
-    while (held && !pthread_equal(holder, pthread_self())) pthread_cond_wait(&released, &lock);
+    if (is_holder()) {
+        COUNT("waits by the holder", 1);
+    } else if (held) {
+        COUNT("waits by others", 1);
+        while (held && !VALUE("passes")) pthread_cond_wait(&changed, &lock);
+        if (held) COUNT("passes", -1);
+    }
     run_until(point);
 }
 
-static cu_result copy(cu_stream stream, void *to, void *from, size_t nbytes) {
+static void push(cu_stream stream, struct op op) {
+    if (stream->count - stream->done >= STREAM_ENTRIES) {
+        COUNT("full streams", 1);
+        synchronize((struct point){stream, stream->done + 1});
+    }
+    if ((op.launch || op.call) && VALUE("one connection")) {
+        op.last_kernel = stream->context->last_kernel;
+        stream->context->last_kernel = (struct point){stream, stream->count + 1};
+    }
+    stream->ops = realloc(stream->ops, (stream->count + 1) * sizeof op);
+    stream->ops[stream->count++] = op;
+}
+
+static cu_result check_copy(char *to, char *from, size_t nbytes) {
     bool pinned = false;
     for (int i = 0; i < MAX_PINS; i++) {
         char *start = pins[i].start, *stop = start + pins[i].nbytes, *ends[] = {to, from};
         for (int side = 0; side < 2; side++) {
-            if (ends[side] < start || ends[side] >= stop) continue;
-            REQUIRE(ends[side] + nbytes <= stop, INVALID_VALUE);
+            if (ends[side] + nbytes <= start || ends[side] >= stop) continue;
+            REQUIRE(ends[side] >= start && ends[side] + nbytes <= stop, INVALID_VALUE);
             pinned = true;
         }
     }
     COUNT(pinned ? "pinned copies" : "pageable copies", 1);
+    return OK;
+}
+
+static cu_result copy(cu_stream stream, void *to, void *from, size_t nbytes) {
+    const cu_result result = check_copy(to, from, nbytes);
+    if (result) return result;
+    COUNT("bytes enqueued", nbytes);
     push(stream, (struct op){.to = to, .from = from, .nbytes = nbytes});
     return OK;
 }
@@ -141,8 +184,16 @@ static cu_result batch(cu_address *to, cu_address *from, size_t *sizes, size_t c
             INVALID_VALUE);
     REQUIRE(((struct copy_attributes *)attributes)->source_order == SOURCE_ORDER_STREAM, INVALID_VALUE);
     cu_result result = OK;
+    const cu_address seam = VALUE("seam");
     /* Backwards, since a batch promises no order. */
-    while (count-- && !result) result = copy(stream, (void *)to[count], (void *)from[count], sizes[count]);
+    while (count-- && !result) {
+        size_t nbytes = sizes[count];
+        for (int side = 0; side < 2; side++) {
+            const cu_address start = side ? to[count] : from[count];
+            if (start < seam && seam < start + nbytes) nbytes = seam - start;
+        }
+        result = copy(stream, (void *)to[count], (void *)from[count], nbytes);
+    }
     return result;
 }
 
@@ -220,6 +271,7 @@ cu_result cuCtxGetStreamPriorityRange(int *low, int *high) {
 }
 cu_result cuMemAlloc_v2(cu_address *out, size_t n) {
     ENTER_CONTEXT;
+    if (VALUE("full")) return COUNT("refusals", 1), OUT_OF_MEMORY;
     COUNT("live", 1);
     *out = (cu_address)memset(aligned_alloc(64, n), 0xEE, n);
     return OK;
@@ -232,6 +284,13 @@ cu_result cuMemFree_v2(cu_address address) {
 }
 cu_result cuModuleLoadData(cu_module *out, const void *image) {
     ENTER_CONTEXT;
+    const char *version = strstr(image, ".version "), *target = strstr(image, ".target sm_"),
+               *parameter = strstr(image, PACK_KERNEL "_param_0[");
+    if (!version || !target || !parameter) return INVALID_PTX;
+    /* CUDA 12.0 came with PTX 8.0, and 13.0 with 9.0. */
+    if (atof(strchr(version, ' ')) > DRIVER_VERSION / 1000 - 4) return UNSUPPORTED_PTX_VERSION;
+    if (VALUE("capability") && atol(strchr(target, '_') + 1) > VALUE("capability")) return NO_BINARY_FOR_GPU;
+    REQUIRE(atol(strchr(parameter, '[') + 1) == sizeof(struct pack_launch), INVALID_VALUE);
     COUNT("live", 1);
     *out = (cu_module)CURRENT;
     return OK;
@@ -293,6 +352,7 @@ cu_result cuEventRecord(cu_event event, cu_stream stream) {
     ENTER_CONTEXT;
     RESOLVE(stream);
     REQUIRE(event->context == CURRENT, INVALID_HANDLE);
+    push(stream, (struct op){0});
     event->point = (struct point){stream, stream->count};
     return OK;
 }
@@ -302,11 +362,6 @@ cu_result cuStreamWaitEvent(cu_stream stream, cu_event event, unsigned flags) {
     RESOLVE(stream);
     push(stream, (struct op){.wait = event->point});
     return OK;
-}
-
-cu_result cuEventQuery(cu_event event) {
-    ENTER;
-    return event->point.stream->done < event->point.ops ? NOT_READY : OK;
 }
 
 cu_result cuEventSynchronize(cu_event event) {
@@ -319,6 +374,11 @@ cu_result cuEventSynchronize(cu_event event) {
 cu_result cuMemHostRegister_v2(void *memory, size_t nbytes, unsigned flags) {
     ENTER_CONTEXT;
     REQUIRE(nbytes && flags == REGISTER_PORTABLE, INVALID_VALUE);
+    if (VALUE("full")) return COUNT("refusals", 1), OUT_OF_MEMORY;
+    while (gettid() != getpid() && VALUE("pins allowed") && VALUE("pins") >= VALUE("pins allowed"))
+        pthread_cond_wait(&changed, &lock);
+    COUNT("pins", 1);
+    COUNT(gettid() == getpid() ? "bytes pinned by the main thread" : "bytes pinned aside", nbytes);
     int vacant = 0;
     for (int i = 0; i < MAX_PINS; i++) {
         REQUIRE(pins[i].start + pins[i].nbytes <= (char *)memory || pins[i].start >= (char *)memory + nbytes,
@@ -372,6 +432,20 @@ long double_count(const char *name) {
     LOCKED;
     return tally(name)->calls;
 }
+void double_set(const char *name, long value) {
+    LOCKED;
+    COUNT(name, value - VALUE(name));
+}
+/* Blocks until the count is at least `value`. */
+void double_await(const char *name, long value) {
+    LOCKED;
+    while (VALUE(name) < value) pthread_cond_wait(&changed, &lock);
+}
+/* For a copy that torch makes. */
+void double_check_copy(void *to, void *from, size_t nbytes) {
+    LOCKED;
+    check_copy(to, from, nbytes);
+}
 void double_fail(const char *name, long nth) {
     LOCKED;
     tally(name)->fail_at = tally(name)->calls + nth;
@@ -381,12 +455,12 @@ void double_ignore(const char *name, bool ignored) {
     LOCKED;
     tally(name)->ignored = ignored;
 }
-/* While held, only this thread can make the device advance. */
+/* While held, only this thread can make the device advance. Others get as many waits as "passes" says. */
 void double_hold(bool hold) {
     LOCKED;
     held = hold;
     holder = pthread_self();
-    pthread_cond_broadcast(&released);
+    pthread_cond_broadcast(&changed);
 }
 void double_reset(void) {
     LOCKED;

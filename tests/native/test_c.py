@@ -8,6 +8,7 @@ import google_crc32c
 import pytest
 
 from mithril_ckpt import _native
+from mithril_ckpt.snapshot.runtime import Runtime
 from tests.support.compilers import NATIVE, ROOT, compile_c, require_tool
 
 SOURCES = [
@@ -42,6 +43,17 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
 def test_under_thread_sanitizer(tmp_path):
     program = compile_c(tmp_path / "check", "-O1", "-fsanitize=thread", *SOURCES)
     assert run(program, "plans", "best") == _native.kernels()[:1]
+
+
+@pytest.mark.parametrize("sanitizers", ["thread", "address,undefined"])
+def test_the_feeder_of_gpu_copies_under_sanitizers(tmp_path, monkeypatch, sanitizers):
+    monkeypatch.setenv("ASAN_OPTIONS", "detect_leaks=0")  # The double never frees a stream.
+    flags = ["-O1", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all"]
+    driver = [ROOT / "tests/native/driver_double.c", "-shared", "-fPIC", "-DDRIVER_VERSION=13000"]
+    double = compile_c(tmp_path / "double.so", *flags, *driver)
+    sources = [NATIVE / f"cuda/{name}.c" for name in ("device", "driver", "schedule", "sender", "transfer")]
+    program = compile_c(tmp_path / "check", *flags, ROOT / "tests/native/transfer_check.c", *sources, "-ldl")
+    assert run(program, double, Runtime().kernel_ptx()) == []
 
 
 def test_on_arm(tmp_path):

@@ -1,9 +1,8 @@
 """The CUDA path against the driver double, where a missing wait always shows as wrong bytes."""
 
-import gc
 import os
 import warnings
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import nullcontext
 from functools import partial
 
@@ -13,23 +12,16 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import mithril_ckpt as mc
-from mithril_ckpt import _cuda
 from mithril_ckpt.errors import CheckpointError, CheckpointWarning, InvalidArgument, SnapshotDropped
-from mithril_ckpt.snapshot import devices, sink
+from mithril_ckpt.snapshot import devices
 from mithril_ckpt.snapshot.backends import TorchBackend, UploadPlan
 from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
 from mithril_ckpt.snapshot.copy_plan import locate, make_plan
 from mithril_ckpt.snapshot.runtime import Runtime
-from tests.support.compilers import require_tool
-from tests.support.cuda_double import GPU, OTHER_GPU, RuntimeDouble, build_driver_double
+from tests.support.cuda_double import GPU, OTHER_GPU, OptimizerDouble, both_copy_paths, ready, weights
 from tests.support.images import BLOCK_BYTES, Image, awkward_tensors, bytes_of, noise
 
-pytestmark = pytest.mark.filterwarnings(
-    "error::mithril_ckpt.errors.CheckpointWarning", "ignore:This build has no CUDA kernel"
-)
-both_copy_paths = pytest.mark.parametrize(
-    "gpu", [{}, {"has_kernel": False}], ids=["native", "torch"], indirect=True
-)
+pytestmark = pytest.mark.filterwarnings("error::mithril_ckpt.errors.CheckpointWarning")
 BATCH = "cuMemcpyBatchAsync_v2"
 FALLIBLE = [
     "cuInit",
@@ -54,44 +46,10 @@ FALLIBLE = [
 ]
 
 
-@pytest.fixture(scope="module")
-def drivers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("drivers")
-    return {version: build_driver_double(folder, version) for version in (12040, 12080, 13000)}
-
-
-@pytest.fixture
-def gpu(request, drivers, monkeypatch):
-    """Buffers are small, so that modest tensors take several rounds. Nothing may be misused or leak."""
-    monkeypatch.setattr(devices, "STAGING_BYTES", 512 << 10)
-    monkeypatch.setattr(sink, "BOUNCE_BYTES", 256 << 10)
-    monkeypatch.setattr(sink, "BOUNCE_BUFFERS", 2)
-    options = dict(getattr(request, "param", {}))
-    runtime = RuntimeDouble(drivers[options.pop("version", 13000)], **options)
-    yield runtime
-    if runtime.count("live"):
-        gc.collect()
-    assert (runtime.count("misuse"), runtime.count("live")) == (0, 0)
-
-
-def ready(gpu, image, **options):
-    """A copier that has pinned the slot and passed its self-check, and the slot dirty again."""
-    copier = Copier(2, runtime=gpu, **options)
-    copier.pin(image.memory, map(gpu.device_of, image.batch.tensors))
-    dirty = bytes(image.memory)
-    image.start(copier).wait()
-    image.memory[:], image.crcs[:] = dirty, 7
-    return copier
-
-
 def spread(gpu, tensors):
     """Over two GPUs and the host, in runs of three."""
     places = [GPU, None, OTHER_GPU]
     return [gpu.to_device(t.detach(), p) if (p := places[i // 3 % 3]) else t for i, t in enumerate(tensors)]
-
-
-def weights(gpu):
-    return [gpu.to_device(noise(n)) for n in (100, 200, 700_000, 300_000, 50)]
 
 
 @pytest.mark.parametrize(
@@ -99,8 +57,8 @@ def weights(gpu):
     [
         ({"version": 13000}, BATCH),
         ({"version": 12080}, "cuMemcpyBatchAsync"),
-        ({"version": 12040}, "cuMemcpyDtoHAsync_v2"),
-        ({"has_kernel": False}, "cuMemHostRegister_v2"),
+        ({"version": 12000}, "cuMemcpyDtoHAsync_v2"),
+        ({"native": False}, "cuMemHostRegister_v2"),
     ],
     indirect=["gpu"],
 )
@@ -133,7 +91,7 @@ def test_small_tensors_share_launches_and_copies_and_the_slot_is_pinned_once(gpu
     assert image.is_right()
     assert [gpu.count(name) - count for name, count in zip(names, before, strict=True)] == [9, 1, 0]
     copier.unpin(image.memory)
-    assert gpu.count("cuMemHostUnregister") == gpu.count("cuMemHostRegister_v2")
+    assert gpu.count("cuMemHostUnregister") == gpu.count("pins")
 
 
 def training_step_is_saved(gpu, first, *, removed=None, own_stream=False, foreground=False):
@@ -197,21 +155,19 @@ def test_after_a_foreground_copy_any_stream_may_write(gpu):
     tensors = spread(gpu, [noise(n) for n in range(1000, 1009)])
     image = Image(tensors)
     copier = ready(gpu, image)
-    with gpu.held():
+
+    def copy_then_write():
         copy = image.start(copier, background=False)
         for tensor in tensors:
             tensor.zero_()
-    copy.wait()
+        return copy
+
+    with ThreadPoolExecutor(1) as thread, gpu.held():
+        started = thread.submit(copy_then_write)
+        gpu.await_count("waits by others", 1)
+        assert not wait([started], timeout=0.1).done
+    started.result().wait()
     assert image.is_right()
-
-
-def test_each_part_of_a_long_copy_has_an_event_and_a_gap_for_other_copies(gpu):
-    image = Image([gpu.to_device(noise(4 << 20))])
-    copier = ready(gpu, image)
-    waits, launches = gpu.count("cuEventSynchronize"), gpu.count("cuLaunchKernel")
-    image.start(copier).wait()
-    assert image.is_right() and gpu.count("cuEventSynchronize") - waits >= 4
-    assert gpu.count("cuLaunchKernel") - launches == 8
 
 
 def test_a_device_that_sees_pinned_memory_at_other_addresses_gets_no_batch(gpu):
@@ -219,14 +175,6 @@ def test_a_device_that_sees_pinned_memory_at_other_addresses_gets_no_batch(gpu):
     with gpu.without("cuDeviceGetAttribute"):  # Leaves the answer at 0.
         image.start(ready(gpu, image)).wait()
     assert image.is_right() and gpu.count("cuDeviceGetAttribute") and not gpu.count(BATCH)
-
-
-@pytest.mark.parametrize("gpu", [{"has_kernel": False}], indirect=True)
-def test_a_build_without_the_kernel_says_so_once(gpu):
-    image = Image(weights(gpu))
-    with pytest.warns(CheckpointWarning, match="nvcc") as caught:
-        image.start(ready(gpu, image)).wait()
-    assert image.is_right() and len(caught) == 1
 
 
 @both_copy_paths
@@ -334,7 +282,7 @@ def test_runs_out_of_bounds_write_nothing(gpu, on_gpu, runs):
     ("gpu", "broken", "message"),
     [
         ({}, "cuLaunchKernel", "read wrong bytes.*Using torch"),
-        ({"version": 12040}, "cuMemcpyHtoDAsync_v2", "wrote wrong bytes.*Using torch"),
+        ({"version": 12000}, "cuMemcpyHtoDAsync_v2", "wrote wrong bytes.*Using torch"),
         ({}, BATCH, "Using single copies"),
     ],
     indirect=["gpu"],
@@ -358,7 +306,7 @@ def test_without_a_driver_torch_copies(gpu):
 
 @pytest.mark.parametrize(
     ("gpu", "call"),
-    [({"version": 12040} if call.startswith(("cuMemcpyD", "cuMemcpyH")) else {}, call) for call in FALLIBLE],
+    [({"version": 12000} if call.startswith(("cuMemcpyD", "cuMemcpyH")) else {}, call) for call in FALLIBLE],
     indirect=["gpu"],
 )
 def test_whichever_driver_call_fails_the_bytes_are_right_or_an_error_says_otherwise(gpu, call):
@@ -390,7 +338,8 @@ def test_whichever_driver_call_fails_the_bytes_are_right_or_an_error_says_otherw
             try:
                 save_and_restore(copier)
             except CheckpointError as error:
-                assert call == "cuEventSynchronize" and "cuda:0 failed: cuEventSynchronize" in str(error)
+                # Past its first part, a copy is in flight.
+                assert f"cuda:0 failed: {call.removesuffix('_v2')}" in str(error)
                 save_and_restore(copier)
         copier.close()
         if gpu.count("faults") < nth:
@@ -409,18 +358,6 @@ def test_a_failure_in_flight_drops_the_snapshot_for_every_waiter(gpu):
                 copy.wait()
     image.start(copier).wait()
     assert image.is_right()
-
-
-class OptimizerDouble(torch.optim.Optimizer):
-    """Its step is enqueued on the double's stream, as a real one is on a GPU's."""
-
-    def __init__(self, parameters, gpu):
-        super().__init__(parameters, {})
-        self.gpu = gpu
-
-    def step(self):
-        for parameter in self.param_groups[0]["params"]:
-            self.gpu.streams[GPU].enqueue(lambda data=parameter.data: data.add_(1))
 
 
 @both_copy_paths
@@ -499,11 +436,3 @@ def test_the_real_runtime_drives_torchs_own_stream_classes():
     upload = UploadPlan(targets, locate(targets).addresses, image.runs())
     backend.upload(upload, image.memory, runtime.current_stream(cpu)).wait()
     assert list(map(bytes_of, targets)) == list(map(bytes_of, plan.tensors))
-
-
-def test_the_kernel_is_in_the_package_when_nvcc_is_here():
-    if not os.environ.get("MITHRIL_CUDA"):
-        require_tool("nvcc")
-    image = _cuda.kernel_image()
-    assert bool(image) == (os.environ.get("MITHRIL_CUDA") != "0")
-    assert not image or (image.startswith(b"\x50\xed\x55\xba") and b"mithril_pack" in image)

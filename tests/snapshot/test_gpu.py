@@ -2,30 +2,30 @@
 
 import warnings
 
+import numpy as np
 import pytest
 import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt import _cuda
+from mithril_ckpt.snapshot.backends import PIN_BYTES
 from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
+from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.snapshot.runtime import Runtime
+from mithril_ckpt.tiers.shared_memory import Region
 from tests.support.images import Image, awkward_tensors, bytes_of, noise
 
 pytestmark = [
     pytest.mark.gpu,
     pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device"),
     # Falling back is right for a user, but here it would hide the fault.
-    pytest.mark.filterwarnings("error:.*(native CUDA path|Batched copies|Cannot pin)"),
+    pytest.mark.filterwarnings("error:.*(native CUDA path|Batched copies|Cannot pin|is full)"),
 ]
 GPU = torch.device("cuda", 0)
 
 
 @pytest.fixture(params=["native", "torch"], autouse=True)
 def backend(request, monkeypatch):
-    if request.param == "torch":
-        monkeypatch.setattr(Runtime, "kernel_image", lambda _: b"")
-    elif not _cuda.kernel_image():
-        pytest.skip("the package was built without nvcc")
+    monkeypatch.setenv("MITHRIL_CUDA", "1" if request.param == "native" else "0")
     return request.param
 
 
@@ -54,7 +54,7 @@ def test_the_self_check_passes(backend):
 @pytest.mark.parametrize("everywhere", [False, True], ids=["one GPU", "every GPU and the host"])
 def test_round_trip(everywhere):
     places = [*Runtime().visible_devices(), "cpu"] if everywhere else [GPU]
-    large = [noise(100 << 20), noise(5000, 3000, dtype=torch.float32).t()]
+    large = [noise(PIN_BYTES + (40 << 20)), noise(5000, 3000, dtype=torch.float32).t()]
     originals = [*awkward_tensors(), *large, *(noise(1 + i) for i in range(1000))]
     image = Image([moved(tensor, places[i // 3 % len(places)]) for i, tensor in enumerate(originals)])
     copier = pinned_copier(image)
@@ -95,6 +95,20 @@ def test_a_copy_sees_one_step_and_the_host_never_waits(own_stream, background):
     copy.wait()
     stream.synchronize()
     assert image.is_right()
+
+
+@pytest.mark.parametrize("backend", ["native"], indirect=True)
+def test_the_trainers_own_copy_passes_a_long_one():
+    source, loss = torch.ones(4 << 30, dtype=torch.uint8, device=GPU), torch.ones((), device=GPU)
+    batch = Batch([source], np.array([0]), np.array([source.nbytes]), 0, source.nbytes)
+    memory, crcs = Region.allocate(source.nbytes).view, np.empty(source.nbytes >> 20, np.uint32)
+    copier = Copier()
+    copier.pin(memory, [GPU])
+    loss.item()
+    copy = copier.start(batch, memory, 1 << 20, crcs, background=True)
+    assert [loss.item() for _ in range(3)] == [1, 1, 1] and not copy.done()
+    copy.wait()
+    assert np.frombuffer(memory, np.uint8).min() == 1 and len(set(crcs.tolist())) == 1
 
 
 def test_a_freed_source_is_not_reused_before_its_copy():
@@ -160,11 +174,12 @@ def test_an_overlapped_save_and_the_next_optimizer_step_do_not_wait_for_the_devi
     with mc.Checkpointer(tmp_path / "run", overlap=True, slots=3) as ckpt:
         ckpt.restore(state)
         train_step(state)
-        ckpt.save(1, state).wait()
-        train_step(state)
+        for step in (1, 2, 3):  # Until every slot is pinned.
+            ckpt.save(step, state).wait()
+            train_step(state)
         keep_busy()
         busy = torch.cuda.current_stream().record_event()
-        ckpt.save(2, state)
+        ckpt.save(4, state)
         train_step(state)
         assert not busy.query()
 

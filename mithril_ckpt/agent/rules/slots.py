@@ -42,6 +42,7 @@ class Piece:
     losses: dict[TierName, str] = field(default_factory=dict)  # Of those, the failures, with their reasons.
     sealed: bool = False  # Its local commit record is written.
     replayed: bool = False  # An earlier agent may have written it already.
+    released: bool = False  # An earlier job saved it, and its slot's owner counts on overwriting it.
     snapshot: SnapshotId = field(init=False)
     term: tuple[int, int] = field(init=False)  # The job that saved it: epoch and generation.
 
@@ -83,6 +84,11 @@ class SlotPool:
     def owned(self, owner: Hashable | None) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.owner == owner]
 
+    def in_turn(self, owner: Hashable) -> list[Slot]:
+        """Its slots in the order in which they are written: the empty ones, then by their piece's age."""
+        oldest = SnapshotId(0, 0, 0)
+        return sorted(self.owned(owner), key=lambda slot: slot.piece.snapshot if slot.piece else oldest)
+
     def held_bytes(self) -> int:
         return sum(slot.nbytes for slot in self.slots.values())
 
@@ -103,6 +109,9 @@ class SlotPool:
         mine = self.owned(owner)
         for slot in mine:
             slot.owner = None
+        for slot in self.owned(None):
+            if slot.piece:
+                slot.piece.released = False
         fitting = [
             s for s in self.owned(None) if s.nbytes >= nbytes and (s in mine or s.nbytes <= 2 * nbytes)
         ]
@@ -116,14 +125,14 @@ class SlotPool:
             if taken < count and lasting + stuck < count:
                 slot.owner = owner
                 taken, lasting = taken + 1, lasting + stuck
+                if slot.piece:
+                    slot.piece.released = not protected
         return count - taken
 
     def grant(self, owner: Hashable) -> Slot | None:
-        """Start filling a free slot: an empty one, else the one with the oldest piece."""
-        free = [slot for slot in self.owned(owner) if self.is_free(slot)]
-        if not free:
+        """Start filling the first free slot in turn."""
+        if (slot := next(filter(self.is_free, self.in_turn(owner)), None)) is None:
             return None
-        slot = min(free, key=lambda slot: slot.piece.snapshot if slot.piece else SnapshotId(0, 0, 0))
         self._empty(slot)
         slot.filling = True
         return slot
