@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from mithril_ckpt.agent.trainer_session import TrainerSession
 
 _JOB_WAIT_S = 1.0
+_DEPARTURE_WAIT_S = 2.0
 _LOCAL_DIRS_KEPT = 4
 
 
@@ -57,6 +58,10 @@ class Agent:
 
     def writers(self) -> "list[TrainerSession]":
         return [trainer for trainer in self.trainers if trainer.job and not trainer.fenced]
+
+    def departing(self) -> "list[TrainerSession]":
+        """Writers that are gone, and whose last messages may not have been handled yet."""
+        return [trainer for trainer in self.writers() if trainer.has_hung_up()]
 
     @contextmanager
     def change(self) -> Iterator[Ledger]:
@@ -135,6 +140,8 @@ class Agent:
             receipts = [receipt for one in found for receipt in one.receipts]
             return Holdings(receipts, [snapshot for one in found for snapshot in one.committed])
         with self.lock:
+            # A dead trainer's last step would otherwise displace the one that a restore chooses from this.
+            self.changed.wait_for(lambda: not self.departing(), _DEPARTURE_WAIT_S)
             pieces = self.ledger.pieces.values() if self.ledger.run == request.run else ()
             return Holdings([piece.receipt for piece in pieces if piece.slot])
 

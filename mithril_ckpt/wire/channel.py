@@ -164,6 +164,10 @@ class Channel:
     def readable(self, timeout_s: float | None = 0) -> bool:
         return self._poll(select.POLLIN, timeout_s)
 
+    def has_hung_up(self) -> bool:
+        """Whether the other end will send no more. What it has sent may still be unread."""
+        return self._poll(select.POLLRDHUP, 0)
+
     def await_event(self, event: int, timeout_s: float | None) -> None:
         if not self._poll(event, timeout_s):
             raise TimeoutError("timed out")
