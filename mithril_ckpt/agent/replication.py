@@ -15,7 +15,7 @@ from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.tiers.tier import Unreachable, checked_crcs
 from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Repair
+from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Repair, SnapshotStatus, Tiers
 
 _OFFER_WAIT_S = 1.0
 _IDLE_CHECK_S = 0.2
@@ -83,8 +83,11 @@ class _PeerSender:
                 self._agent.ledger.doubt_copies(self._rank, self._peer.name)
 
 
-def _peer_tier(node: Node, secret: str, pacer: Pacer, *, repair: bool = False) -> PeerTier:
-    return PeerTier(node.name, partial(Channel.dial, node, secret, PUSH_TIMEOUT_S), pacer, repair=repair)
+def _peer_tier(
+    node: Node, secret: str, pacer: Pacer, *, repair: bool = False, scheduled: Tiers = frozenset()
+) -> PeerTier:
+    dial = partial(Channel.dial, node, secret, PUSH_TIMEOUT_S)
+    return PeerTier(node.name, dial, pacer, repair=repair, scheduled=scheduled)
 
 
 def _copy(agent: Agent, piece: Piece, peer: PeerTier) -> bool:
@@ -103,7 +106,9 @@ def repair(agent: Agent, request: Repair) -> None:
     for receipt, node in request.orders:
         try:
             if piece := agent.ledger.find(receipt):
-                with closing(_peer_tier(node, request.secret, pacer, repair=True)) as peer:
+                scheduled = agent.ledger.scheduled(receipt.snapshot)
+                peer = _peer_tier(node, request.secret, pacer, repair=True, scheduled=scheduled)
+                with closing(peer):
                     _copy(agent, piece, peer)
         except CheckpointError as error:
             cause = error.__context__ if isinstance(error, Unreachable) else error
@@ -137,7 +142,7 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
     """None if the copy is not needed. Raises `Timeout` to have the sender offer it again."""
     receipt = offer.receipt
     if offer.repair:
-        return _slot_for_repair(agent, receipt)
+        return _slot_for_repair(agent, receipt, offer.scheduled)
     owner, ledger = CopiesOf(receipt.rank), agent.ledger
     term = receipt.snapshot.epoch, receipt.snapshot.generation
     with agent.lock:
@@ -157,11 +162,12 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
     return slot
 
 
-def _slot_for_repair(agent: Agent, receipt: Receipt) -> Slot | None:
+def _slot_for_repair(agent: Agent, receipt: Receipt, scheduled: Tiers) -> Slot | None:
     with agent.change() as ledger:
         if ledger.run != receipt.run and agent.writers():
             raise Fenced(f"node {agent.node} refused {receipt}: it serves another run")
         agent.switch_run(receipt.run)
+        ledger.statuses.merge(SnapshotStatus(receipt.snapshot, scheduled=scheduled))  # For a rescue's record.
         if not ledger.wants_copy(receipt):
             return None
         ledger.keep(receipt.snapshot)

@@ -83,14 +83,22 @@ class AgentTier:
 class PeerTier(AgentTier, Tier):
     """Another node's slots. One thread at a time may write; its connection stays open until `close`.
 
-    A `repair` copy replaces one that was lost with a node, and needs no running job on the peer.
+    A `repair` copy replaces one that was lost with a node, and needs no running job on the peer. It brings
+    along the tiers that its step is `scheduled` for.
     """
 
     def __init__(
-        self, node: str, connect: Callable[[], Channel], pacer: Pacer, *, repair: bool = False
+        self,
+        node: str,
+        connect: Callable[[], Channel],
+        pacer: Pacer,
+        *,
+        repair: bool = False,
+        scheduled: m.Tiers = frozenset(),
     ) -> None:
         super().__init__(node, connect, "memory")
         self._agent_name, self._pacer, self._repair = f"the agent of node {node}", pacer, repair
+        self._scheduled = scheduled
         self._writing: Channel | None = None
 
     def connect(self) -> Channel:
@@ -118,7 +126,7 @@ class PeerTier(AgentTier, Tier):
         self, channel: Channel, receipt: Receipt, source: Reader, progress: Callable[[int], None]
     ) -> None:
         with reading():
-            channel.send(m.Push(receipt, source.manifest(), self._repair))
+            channel.send(m.Push(receipt, source.manifest(), self._repair, self._scheduled))
         answer = channel.receive()
         if isinstance(answer, m.Failure):
             raise answer.error()

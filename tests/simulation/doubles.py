@@ -220,10 +220,12 @@ class RootDouble(TierDouble, Root):
     def _running_machine(self):
         return f"{self._cluster.clock.running.process.machine.number:016x}"
 
+    def notices_of(self, snapshot):
+        return [key for key in self.store.keys if key.startswith(f"{paths.snapshot_folder(snapshot)}/")]
+
     def delete(self, snapshot, takes_down):
         super().delete(snapshot)
-        folder = paths.snapshot_folder(snapshot)
-        self.store.keys -= {k for k in self.store.keys if k.startswith(f"{folder}/") and takes_down(k)}
+        self.store.keys.difference_update(filter(takes_down, self.notices_of(snapshot)))
 
     def record(self, key, kind):
         self.call()
@@ -260,6 +262,8 @@ class MemoryDouble:
     def holdings(self, run):
         if not (process := self._machine.process):
             return Holdings()
+        for session in process.agent.departing():  # The agent waits for these, which this caller cannot.
+            session._channel.up.drain()
         return process.agent.list_pieces(Survey(run, "memory"))
 
     def open(self, receipt):

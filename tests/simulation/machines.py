@@ -44,7 +44,8 @@ class Wire:
 
     def __init__(self, clock, name, receiver, hear, ended):
         self._queue, self._sent, self.closed = deque(), ConditionDouble(clock), False
-        clock.start(name, receiver, self._deliver(hear, ended))
+        self._hear, self._ended = hear, ended
+        clock.start(name, receiver, self._deliver())
 
     def send(self, message):
         if not self.closed:
@@ -59,13 +60,21 @@ class Wire:
         self._queue.clear()
         self.close()
 
-    def _deliver(self, hear, ended):
+    def drain(self):
+        """Deliver the rest of a closed wire at once, and its end."""
+        while self._queue:
+            self._hear(self._queue.popleft())
+        if ended := self._ended:
+            self._ended = None
+            ended()
+
+    def _deliver(self):
         queue, sent = self._queue, (self._sent,)
         while queue or not self.closed:
             if queue:
-                hear(queue.popleft())
+                self._hear(queue.popleft())
             yield None if queue or self.closed else sent
-        ended()
+        self.drain()
 
 
 class AgentProcess:
@@ -194,7 +203,8 @@ class AgentProcess:
 
     def copy(self, piece, peer, *, repair):
         """True if the sender hears that the peer holds the piece."""
-        offer = Push(piece.receipt, b"", repair)
+        scheduled = self.agent.ledger.scheduled(piece.snapshot) if repair else frozenset()
+        offer = Push(piece.receipt, b"", repair, scheduled)
         if slot := replication.slot_for(peer.agent, offer):
             source, region = self.agent.lease(piece), slot.region
             if region.writer:

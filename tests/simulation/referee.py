@@ -161,6 +161,8 @@ class Referee:
             raise Violation(f"epoch {epoch} deletes {snapshot} from {tier.where}")
         if tier.name == "remote" and snapshot in self.pinned:
             raise Violation(f"the pinned {snapshot} is deleted")
+        if tier.name == "remote" and not tier.notices_of(snapshot):
+            raise Violation(f"{snapshot} is deleted with no notice standing, so a pin would not wait")
         newer = [s for s in self._ever_committed[tier] if s > snapshot]
         for claim in self.rollbacks[-1:] if tier.name == "remote" else ():
             if (

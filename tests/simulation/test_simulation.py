@@ -14,6 +14,7 @@ from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.ledger import Ledger
 from mithril_ckpt.agent.rules.slots import SlotPool
 from mithril_ckpt.format import history
+from mithril_ckpt.tiers.notices import Notices
 from mithril_ckpt.tiers.root import Root
 from tests.simulation.clock import Violation
 from tests.simulation.cluster import FIRST_INCIDENTS, INCIDENTS, simulate
@@ -47,6 +48,12 @@ def test_no_schedule_breaks_a_guarantee():
 def test_rare_schedules(seed):
     """Late commits, copies and news, a disk that is long away, and a lost piece whose step completes."""
     assert simulate(seed, incidents=FIRST_INCIDENTS)["complete in memory"]
+
+
+@pytest.mark.parametrize("seed", [29, 13577, 41187, 19635, 19929, 43266, 75946, 28848])
+def test_rare_schedules_with_later_incidents(seed):
+    """Two deletes of one step, a dead trainer's last step, a node that missed a job, a new agent's slots."""
+    assert simulate(seed, incidents=INCIDENTS[:21])["complete in memory"]
 
 
 def test_a_seed_replays_the_same_events():
@@ -102,6 +109,7 @@ BROKEN_RULES = {
     "a rollback needs a step": (history, "rollback_target", _nothing, "lost_rollback", "had abandoned"),
     "retention ignores pins": (Root, "pins", lambda root: {}, "pin", "pinned"),
     "a pin does not wait for a delete": (Root, "is_retiring", _nothing, "pin", "pinned"),
+    "a delete takes down all notices": (Notices, "is_void", lambda *_: True, "crash_loop", "no notice"),
     "nobody looks for a successor": (Root, "successor", _nothing, "takeover", "successor's claim"),
     "nothing is rescued after a crash": (Ledger, "rescue", _nothing, "preemption", "restore gave"),
     "a change wakes no link": (Agent, "wake", _wake_no_link, "outage", "stuck"),

@@ -54,6 +54,9 @@ class _Connection:
 
     socket = readable = None
 
+    def has_hung_up(self):
+        return self.up.closed
+
     def call(self, attach, kind):
         return m.Attached(0)
 

@@ -67,7 +67,7 @@ def test_a_pin_is_not_promised_between_two_deletes_of_its_step(tmp_path, monkeyp
 
         def overtaken(*args):
             quick.retire([snap(1)])
-            assert not piece_folder(tmp_path / "run", 1).exists()
+            assert quick.lacks(snap(1), 1) == [0]
             with pytest.raises(StepNotFound, match="retention is deleting"):
                 ckpt.pin(1, "best")  # It would copy the step back from memory.
             delete(*args)

@@ -9,6 +9,9 @@ failed there. Until a new job has a floor, what it may resume from is protected 
 once its piece is not protected and no write needs it. An upload can go by way of the local tier, so that a
 slow root holds no slot; such snapshots are the *backlog*, which has a limit.
 
+`kept` may grow during a job, by a repair or by what trainers tell a new agent. That does not reach a piece
+that is *released*: its slot went to an owner as one that can come free, and may be the only such one it has.
+
 For each durable tier, a piece is:
 
     State   Meaning                            Event                                        Next
@@ -101,6 +104,8 @@ class Ledger:
             kept = {*held[-2:], *complete[-1:], *safest[-1:], *held[:COPIES_PER_RANK]}
         self.rescue(everything=False)
         self.pool.disown_copies()
+        for piece in self.pieces.values():
+            piece.released = False
         self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
         self._newest, self._term, self._safest = None, job.term, "peer" if job.peers else "memory"
         self._durable = frozenset(DURABLE if job.settings.local_dir else ("remote",))
@@ -125,6 +130,7 @@ class Ledger:
             # Sealed again, a snapshot that retention has deleted since would get a record.
             piece.replayed, piece.sealed = True, piece.snapshot in sealed
             if not self._is_current(piece):
+                piece.released = begin.kept is not None and piece.snapshot not in begin.kept
                 if begin.kept is None and piece.snapshot.epoch == begin.job.claim.epoch:
                     self.keep(piece.snapshot)
                 self.rescue(everything=False, only=[piece])
@@ -376,10 +382,13 @@ class Ledger:
             piece = self.pieces.get((receipt.snapshot, receipt.rank))
             return piece if piece and piece.receipt == receipt else None
 
+    def scheduled(self, snapshot: SnapshotId) -> Tiers:
+        with self._lock:
+            return self.statuses[snapshot].scheduled
+
     def is_extra(self, snapshot: SnapshotId, tier: TierName) -> bool:
         """Whether the snapshot goes to this tier though no schedule asked for it."""
-        with self._lock:
-            return tier not in self.statuses[snapshot].scheduled
+        return tier not in self.scheduled(snapshot)
 
     def holds_up_others(self, snapshot: SnapshotId, tier: TierName) -> bool:
         with self._lock:
@@ -439,7 +448,7 @@ class Ledger:
         if self.job is None:
             return True
         ahead = piece.snapshot in self.kept and (self.floor is None or piece.snapshot >= self.floor)
-        return ahead and not self._is_current(piece)
+        return ahead and not self._is_current(piece) and not piece.released
 
     def is_protected(self, piece: Piece) -> bool:
         """The newest complete snapshot stays, and so does every one that may yet replace it."""

@@ -1,3 +1,5 @@
+import pytest
+
 from mithril_ckpt.agent.rules.ledger import MIN_BACKLOG_STEPS, Ledger
 from mithril_ckpt.wire.messages import TIERS, Begin, HeldPiece, StatusChanged
 from tests.simulation.doubles import RegionDouble
@@ -82,6 +84,33 @@ def test_a_restored_step_stays_until_the_new_job_has_its_own():
     assert needed(ledger) == [1, 5]
     hear(ledger, 5, complete="memory", epoch=2)
     assert needed(ledger) == [5]
+
+
+def replay(ledger, rank, steps, kept):
+    """A trainer of the ledger's job, with one step of the generation before in each of its slots."""
+    slots = {10 * rank + step: ledger.pool.add(RegionDouble(10 * rank + step, 100), rank) for step in steps}
+    held = [HeldPiece(receipt(step, rank, 2), b"", 10 * rank + step) for step in steps]
+    ledger.replay(Begin(ledger.job, rank, [], held, None, kept), slots)
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_a_rank_that_had_yet_to_reserve_does_not_tie_up_anothers_slots_in_a_new_agent(order):
+    ledger = ledger_of(ranks_per_node=2, generation=1)
+    for rank in order:
+        replay(ledger, rank, [2, 3], None if rank else [snap(3)])
+    assert ledger.pool.grant(0).id == 2 and needed(ledger).count(3) == 2
+
+
+def test_a_late_repair_leaves_a_trainer_a_slot_to_write_and_the_next_job_may_keep_its_step():
+    ledger = ledger_of()
+    save(ledger, 1), save(ledger, 2)
+    ledger.pool.disown("trainer")
+    ledger.begin(job(epoch=2, inherited=(snap(2),)))
+    assert ledger.pool.reserve("next", 2, 100) == 0
+    ledger.keep(snap(1))
+    assert needed(ledger) == [2]
+    ledger.begin(job(epoch=3, inherited=(snap(1),)))
+    assert needed(ledger) == [1]
 
 
 def test_a_rescue_writes_the_newest_first_and_a_successor_waives_later_steps():
