@@ -1,9 +1,9 @@
 """Tensors of every awkward kind, and a slow, plain model of the image that they make."""
 
-import google_crc32c
 import numpy as np
 import torch
 
+from mithril_ckpt._native import crc32c  # tests/native/ checks it against an independent library.
 from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.tiers.shared_memory import Region
 
@@ -65,7 +65,7 @@ class Image:
         self.expected_crcs = np.full_like(self.crcs, 7)
         for at in range(self.batch.start, self.batch.stop, BLOCK_BYTES):
             block = bytes(self.expected[at : at + BLOCK_BYTES])
-            self.expected_crcs[at // BLOCK_BYTES] = google_crc32c.value(block)
+            self.expected_crcs[at // BLOCK_BYTES] = crc32c(block)
 
     def start(self, copier, *, background=True):
         return copier.start(self.batch, self.memory, BLOCK_BYTES, self.crcs, background=background)

@@ -1,14 +1,16 @@
 """Real trainer processes that a test drives call by call. They fork from a server that has torch loaded."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
 import subprocess
 import traceback
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -44,6 +46,7 @@ def started(command, **variables):
 def _serve(pipe, environment):
     os.environ.clear()
     os.environ.update(environment)
+    faulthandler.register(signal.SIGURG)  # `make test-gpu` asks a check that hangs where it is.
     torch.set_num_threads(1)
     me = SimpleNamespace()
     while True:
@@ -62,20 +65,28 @@ def _serve(pipe, environment):
 
 
 class Process:
-    """`call(f, ...)` runs `f(me, ...)` there; `me` is a namespace that lasts between calls."""
+    """`call(f, ...)` runs `f(me, ...)` there; `me` is a namespace that lasts between calls.
 
-    def __init__(self, node=None, **environment):
+    `fresh` starts a new interpreter in place of a fork, for variables that torch reads as it is imported.
+    """
+
+    def __init__(self, node=None, *, fresh=False, **environment):
         self.node, self.warnings = node, []
         self._pipe, theirs = FORKS.Pipe()
         named = {"MITHRIL_NODE": node} if node else {}
         whole = {**os.environ, "GLOO_SOCKET_IFNAME": "lo", **named, **environment}
-        self._process = FORKS.Process(target=_serve, args=(theirs, whole))
-        self._process.start()
+        context = multiprocessing.get_context("spawn") if fresh else FORKS
+        self._process = context.Process(target=_serve, args=(theirs, whole))
+        with mock.patch.dict(os.environ, whole) if fresh else nullcontext():
+            self._process.start()
         theirs.close()
         self.pid = self._process.pid
 
     def start(self, function, *args, **kwargs):
         self._pipe.send((function, args, kwargs))
+
+    def has_replied(self):
+        return self._pipe.poll()
 
     def outcome(self):
         """The result, or the exception as a value."""
