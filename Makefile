@@ -1,6 +1,7 @@
 # `make demo` and `make test` set up all that they need in .venv.
 PYTHON ?= python3
 VENV ?= .venv
+REPORT ?= gpu-report.json
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.[ch] native/cuda/*)
@@ -21,9 +22,9 @@ test-long: $(VENV)/installed-dev
 test-recipes: $(VENV)/installed-dev
 	MITHRIL_LONG=1 $(BIN)/python -m pytest -m long tests/recipes
 
-test-gpu: $(VENV)/installed-dev
-	$(BIN)/python -m pytest -m gpu
-	$(BIN)/python benchmarks/gpu.py
+# With PYTHON's own torch: no venv, no network, and nothing is installed. ARGS=--help lists the options.
+test-gpu:
+	$(PYTHON) -m tests.gpu.runner --report "$(REPORT)" $(ARGS)
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
