@@ -60,9 +60,14 @@ def _empty(
         raise OutOfMemory(why) from None
 
 
+def _scratch(like: torch.Tensor, path: Path) -> torch.Tensor:
+    """A restore holds all of these at once, and a GPU may have no room for a second copy of its state."""
+    return _empty(tuple(like.shape), like.dtype, torch.device("cpu") if like.is_cuda else like.device, path)
+
+
 def _copy(target: torch.Tensor, scratch: torch.Tensor) -> None:
     if any(size > 1 and not stride for size, stride in zip(target.shape, target.stride(), strict=True)):
-        target.data = scratch  # An expanded view has no room for different values.
+        target.data = scratch.to(target.device)  # An expanded view has no room for different values.
         return
     with torch.inference_mode(target.is_inference()), torch.no_grad():
         raw = _RAW.get(target.element_size())
@@ -172,7 +177,7 @@ class Targets:
             twin = True
         target = local
         if twin or not local.is_contiguous() or local.is_conj() or local.is_neg():
-            target = _empty(tuple(local.shape), local.dtype, local.device, path)
+            target = _scratch(local, path)
             if twin:
                 self._twins.append((path, local, target))
             else:
@@ -275,7 +280,7 @@ class Targets:
                 self._saved.boxes(item.rank, stored, _whole(entry.shape))
             tensor = target = _empty(entry.shape, dtype, device, item.path, entry.order)
             if not tensor.is_contiguous():
-                target = _empty(entry.shape, dtype, device, item.path)
+                target = _scratch(tensor, item.path)
                 self._copies.append((tensor, target))
             if tensor.numel():
                 self._read(target, item.rank, stored, None)
@@ -290,7 +295,7 @@ class Targets:
         for target, scratch in self._copies:
             _copy(target, scratch)
         for path, live, scratch in self._twins:
-            if not _same_bytes(live, scratch):
+            if not _same_bytes(live.to(scratch.device), scratch):
                 warn(
                     f"{show(path)} is tied to an earlier tensor here, but was saved apart with other values; "
                     "it now has the earlier one's"
