@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.local_agents import Address
-from mithril_ckpt.wire.messages import JobSpec, Message, Node
+from mithril_ckpt.wire.messages import JobHealth, JobSpec, Message, Node
 from mithril_ckpt.world.agreement import Agreement
 
 _LOOPBACK = "127.0.0.1"
@@ -37,12 +37,14 @@ class OwnAgent(Protocol):
     """What the world needs of this rank's `AgentSession`."""
 
     address: Address
+    health: JobHealth
 
     def listen(self, host: str, secret: str) -> int: ...
     def begin(self, job: JobSpec, rank: int) -> None: ...
     def end_job(self, reason: str) -> None: ...
     def abandon(self, reason: str) -> None: ...
     def check_not_abandoned(self) -> bool: ...
+    def latest(self) -> Any: ...
     def tell(self, message: Message) -> None: ...
 
 
