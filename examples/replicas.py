@@ -2,6 +2,8 @@
 
 mithril run --replicas 3 --spares 1 examples/replicas.py /tmp/replicas-run
 mithril run --replicas 2 --spares 1 --ranks-per-replica 2 examples/replicas.py /tmp/replicas-fsdp
+
+It trains on GPUs if there are any. One is enough, since the ranks can share it.
 """
 
 import argparse

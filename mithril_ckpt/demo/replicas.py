@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import signal
 import time
+from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,13 @@ def _digests(events: Events) -> dict[int, str]:
 
 
 class _ForkedRank:
-    """Forked from a server that has imported torch, which saves each rank a few seconds."""
+    """Forked from a server that has imported torch, which saves a few seconds. CUDA needs a fresh start."""
 
     def __init__(self, environment: dict[str, str], folder: Path, kill_at: int) -> None:
-        forks = multiprocessing.get_context("forkserver")
-        forks.set_forkserver_preload(["mithril_ckpt.recovery.group", "torch._dynamo"])
-        self._process = forks.Process(target=_train, args=(environment, folder, kill_at))
+        on_gpu = bool(environment.get("CUDA_VISIBLE_DEVICES"))
+        context: Any = multiprocessing.get_context("spawn" if on_gpu else "forkserver")
+        context.set_forkserver_preload(["mithril_ckpt.recovery.group", "torch._dynamo"])
+        self._process: BaseProcess = context.Process(target=_train, args=(environment, folder, kill_at))
         self._process.start()
         self.pid = self._process.pid or 0
 
@@ -57,8 +59,9 @@ def _run(folder: Path, kill_at: int) -> Events:
     folder.mkdir()
     launcher.logger.setLevel(logging.ERROR)  # The timeline says the same.
     layout = launcher.GroupShape(_REPLICAS, spares=1 if kill_at else 0)
+    # On one GPU, since a spare on another could change NCCL's ring, and with it the order of the sums.
     job = launcher.Launcher(
-        lambda env: _ForkedRank(env, folder, kill_at), layout, refill=False, max_restarts=0
+        lambda env: _ForkedRank(env, folder, kill_at), layout, refill=False, max_restarts=0, most_gpus=1
     )
     if code := job.run():
         raise CheckpointError(f"the demo's replicas ended with status {code}; their errors are above")
@@ -91,10 +94,11 @@ def _train(environment: dict[str, str], folder: Path, kill_at: int) -> None:
     torch.set_num_threads(1)
     journal = _Journal(folder / "events")
     logging.getLogger("mithril_ckpt").addHandler(journal)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
     torch.manual_seed(0)
     model = nn.Sequential(
         nn.Linear(256, 1024), nn.BatchNorm1d(1024), nn.GELU(), nn.Dropout(), nn.Linear(1024, 256)
-    )
+    ).to(device)
     optimizer = torch.optim.AdamW(model.parameters())
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     state = {"model": model, "optim": optimizer, "sched": scheduler, "rng": mc.RNG()}
@@ -106,7 +110,7 @@ def _train(environment: dict[str, str], folder: Path, kill_at: int) -> None:
             torch.manual_seed(job.replica)
         for step in job.steps(_STEPS):
             optimizer.zero_grad()
-            inputs = torch.randn(32, 256)
+            inputs = torch.randn(32, 256, device=device)
             nn.functional.mse_loss(model(inputs), inputs.sin()).backward()
             if doomed and step == kill_at:
                 while not (folder / "spare is warm").exists():
@@ -119,5 +123,5 @@ def _train(environment: dict[str, str], folder: Path, kill_at: int) -> None:
                 journal.note(kind="committed", replica=job.replica, step=step)
     moments = (tensor for p in model.parameters() for tensor in optimizer.state[p].values())
     tensors = [*model.state_dict().values(), *moments]
-    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+    digest = hashlib.sha256(b"".join(tensor.cpu().numpy().tobytes() for tensor in tensors)).hexdigest()
     journal.note(kind="finished", replica=job.replica, digest=digest)

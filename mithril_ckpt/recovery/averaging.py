@@ -1,38 +1,29 @@
-"""Averaging gradients across replicas, in a process group that lasts one generation.
+"""Averaging gradients across replicas, over a link that lasts one generation.
 
-Gloo cannot cancel a collective, and a group's destructor waits for those still pending. So gradients are
-reduced in buffers of our own, and a thread of its own builds the group, waits for it and drops
-it. The training thread can walk away at any moment and leave all three behind.
+Gradients are reduced in buffers of our own, and a thread of its own connects the link, waits for it and
+closes it. So the training thread can walk away at any moment and leave all three behind.
 """
 
-import ctypes
-import os
-import queue
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from mithril_ckpt.errors import UnsupportedState
-from mithril_ckpt.threads import background
+from mithril_ckpt.recovery import libnccl
+from mithril_ckpt.recovery.gloo_link import GlooLink
+from mithril_ckpt.recovery.nccl_link import NcclLink
+from mithril_ckpt.recovery.worker import Worker
 
 BUCKET_BYTES = 32 << 20
 # One bucket travels while the next is filled.
 _IN_FLIGHT = 2
-# A collective waits as long as the slowest replica keeps making progress; the judge decides when to stop.
-_COLLECTIVE_TIMEOUT = timedelta(days=1)
-_CONNECT_TIMEOUT = timedelta(minutes=2)
-_NCCL_POLL_S = 0.0001
-_GLOO_WAIT = timedelta(seconds=0.25)
-_CLOSE_PATIENCE_S = 1.0
+_FINISH_PATIENCE_S = 1.0
 
 
 class Interrupted(Exception):
@@ -40,21 +31,33 @@ class Interrupted(Exception):
 
 
 class LinkFailed(Exception):
-    """The process group reported an error. It says nothing reliable about whose fault that is."""
+    """The link reported an error. It says nothing reliable about whose fault that is."""
+
+
+class Link(Protocol):
+    """The training thread calls `allocate` and `begin_sum`, and the exchange's thread all else."""
+
+    close_patience_s: float
+
+    def connect(self, store: dist.Store) -> None: ...
+
+    def allocate(self, dtype: torch.dtype, count: int) -> torch.Tensor: ...
+
+    def begin_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        """The result returns once `tensor` holds the sum over the replicas."""
+
+    def close(self) -> None: ...
 
 
 @dataclass
 class _Bucket:
     parameters: list[torch.Tensor]
     buffer: torch.Tensor
-    reduced: Future[Any]
+    reduced: Future[str | None]
 
 
 class Exchange:
-    """Owns one generation's process group, which only its thread waits for. The training thread calls it.
-
-    It connects in the background at once, so that the first step's forward pass hides the cost.
-    """
+    """Owns one generation's link, which only its thread waits for. The training thread calls it."""
 
     def __init__(
         self,
@@ -64,17 +67,39 @@ class Exchange:
         device: torch.device,
         wait: Callable[[Future[Any]], bool],
         outdated: Callable[[], bool],
+        earlier: Sequence["Exchange"] = (),
     ) -> None:
-        """`wait` blocks until a future is done, or returns false to give up. Our thread asks `outdated`."""
-        self._size = size
-        self._device = device
-        self._wait, self._outdated = wait, outdated
-        self._group: Any = None
-        self._abandoned = self._aborted = self._closing = False
+        """`wait` blocks until a future is done, or returns false to give up. Our thread asks `outdated`.
+
+        It starts to connect at once, or on a GPU when the `earlier` exchanges have freed their memory.
+        """
+        self._size, self._wait = size, wait
+        self._abandoned = self._closing = False
         self._free: dict[torch.dtype, list[torch.Tensor]] = {}
-        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
-        self._thread = background("mithril-exchange", self._serve)
-        self._connected = self._submit(lambda: self._connect(open_store(), index) if size > 1 else None)
+        self._link: Link
+        if device.type == "cuda" and (nccl := libnccl.library()):
+            workers = [exchange._worker for exchange in earlier]
+            self._link = NcclLink(
+                nccl,
+                index,
+                size,
+                device,
+                over=lambda: self._abandoned or outdated(),
+                earlier_freed=lambda: all(worker.ended() for worker in workers),
+            )
+        else:
+            self._link = GlooLink(index, size, lambda: self._closing)
+        self._worker: Worker = Worker("mithril-exchange")
+        self._connected = self._worker.submit(lambda: self._link.connect(open_store()) if size > 1 else None)
+
+    def make_way(self) -> None:
+        """Call before the generation's first step. Gloo goes on connecting behind it, but NCCL must not.
+
+        The step would take the memory that was freed for NCCL, and its own collectives could deadlock with
+        those of the warm-up.
+        """
+        if isinstance(self._link, NcclLink):
+            self._await(self._connected)
 
     def average(self, parameters: Sequence[torch.Tensor]) -> None:
         """Replace each gradient by its mean. If this raises, the gradients are garbage.
@@ -83,31 +108,35 @@ class Exchange:
         """
         if self._size == 1:
             return
-        self._result(self._connected)
+        self._await(self._connected)
         pending: deque[_Bucket] = deque()
-        with torch.no_grad():
-            for members in _buckets(parameters):
-                if len(pending) == _IN_FLIGHT:
+        try:
+            with torch.no_grad():
+                for members in _buckets(parameters):
+                    if len(pending) == _IN_FLIGHT:
+                        self._land(pending.popleft())
+                    pending.append(self._launch(members))
+                while pending:
                     self._land(pending.popleft())
-                pending.append(self._launch(members))
-            while pending:
-                self._land(pending.popleft())
+        except torch.OutOfMemoryError as error:  # The replica is sound, and so is the step that it holds.
+            raise LinkFailed(str(error).partition("\n")[0]) from None
 
     def abandon(self) -> None:
-        self._abandoned = True
-        self._free.clear()
-        self._jobs.put(None)
+        if not self._abandoned:
+            self._abandoned = True
+            self._free.clear()
+            self._worker.submit(self._link.close)
+            self._worker.end()
 
     def close(self) -> None:
         """End the thread even if a peer is stuck: one that wakes in torch as Python exits aborts it."""
         self.abandon()
-        if not self.ended(_CLOSE_PATIENCE_S):
+        if not self.ended(_FINISH_PATIENCE_S):
             self._closing = True
-            self.ended(_CLOSE_PATIENCE_S)
+            self.ended(self._link.close_patience_s)
 
     def ended(self, timeout_s: float = 0.0) -> bool:
-        self._thread.join(timeout_s)
-        return not self._thread.is_alive()
+        return self._worker.ended(timeout_s)
 
     def _launch(self, parameters: list[torch.Tensor]) -> _Bucket:
         sizes = [_local(parameter).numel() for parameter in parameters]
@@ -117,26 +146,21 @@ class Exchange:
         for parameter, span in zip(parameters, spans, strict=True):
             if parameter.grad is None:
                 span.zero_()
-            else:
-                gradient = _gradient(parameter)
-                # Dividing first keeps a sum of half-precision gradients in range.
-                torch.div(gradient.to(self._device), self._size, out=span.view(gradient.shape))
+            # Dividing first keeps a sum of half-precision gradients in range.
+            elif (gradient := _gradient(parameter)).device == span.device:
+                torch.div(gradient, self._size, out=span.view(gradient.shape))
+            else:  # On its own device, since a CPU rounds a quotient in another way than a GPU.
+                span.view(gradient.shape).copy_(gradient.div_(self._size))
         present.copy_(torch.tensor([parameter.grad is not None for parameter in parameters]))
         used = buffer[:count]
-        options = dist.AllreduceOptions()
-        options.timeout = _COLLECTIVE_TIMEOUT
         try:
-            work = self._group.allreduce([torch.view_as_real(used) if used.is_complex() else used], options)
+            finish = self._link.begin_sum(torch.view_as_real(used) if used.is_complex() else used)
         except RuntimeError as error:
             raise LinkFailed(str(error)) from error
-        return _Bucket(parameters, buffer, self._submit(lambda: self._finish(work)))
+        return _Bucket(parameters, buffer, self._worker.submit(finish))
 
     def _land(self, bucket: _Bucket) -> None:
-        work = self._result(bucket.reduced)
-        try:
-            work.wait()  # It is complete; on CUDA this orders our stream after it.
-        except RuntimeError as error:  # NCCL counts a failed collective as complete, and raises only here.
-            raise LinkFailed(str(error).partition("\n")[0]) from error
+        self._await(bucket.reduced)
         sizes = [_local(parameter).numel() for parameter in bucket.parameters]
         *spans, present = bucket.buffer[: sum(sizes) + len(sizes)].split([*sizes, len(sizes)])
         for index, (parameter, span) in enumerate(zip(bucket.parameters, spans, strict=True)):
@@ -149,70 +173,17 @@ class Exchange:
         self._free.setdefault(bucket.buffer.dtype, []).append(bucket.buffer)
 
     def _borrow(self, dtype: torch.dtype, count: int) -> torch.Tensor:
-        free = self._free.get(dtype)
-        if free and (buffer := free.pop()).numel() >= count:
-            return buffer
-        return torch.empty(count, dtype=dtype, device=self._device)
+        if free := self._free.get(dtype):
+            if free[-1].numel() >= count:
+                return free.pop()
+            free.pop()  # First, so that its memory can be part of the larger one.
+        return self._link.allocate(dtype, count)
 
-    def _result(self, future: Future[Any]) -> Any:
+    def _await(self, future: Future[str | None]) -> None:
         if not self._wait(future):
             raise Interrupted
-        if (error := future.exception()) is not None:
-            raise error
-        return future.result()
-
-    def _submit(self, job: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future()
-        self._jobs.put((job, future))
-        return future
-
-    def _serve(self) -> None:
-        while (item := self._jobs.get()) is not None:
-            try:
-                item[1].set_result(item[0]())
-            except Exception as error:
-                item[1].set_exception(LinkFailed(str(error).partition("\n")[0]))
-        self._abort()
-        self._group = None  # Closes its sockets, which frees any replica still blocked on this one.
-
-    def _abort(self) -> None:
-        if self._group is not None and self._device.type == "cuda" and not self._aborted:
-            self._aborted = True
-            self._group.abort()
-
-    def _connect(self, store: dist.Store, index: int) -> None:
-        if self._device.type == "cuda":
-            torch.cuda.set_device(self._device)
-            options = dist.ProcessGroupNCCL.Options()
-            options._timeout = _COLLECTIVE_TIMEOUT  # On a timeout, NCCL's watchdog would end the process.
-            self._group = dist.ProcessGroupNCCL(store, index, self._size, options)
-            self._group.eager_connect_single_device(self._device)
-        elif (host := os.environ.get("MITHRIL_HOST")) and "GLOO_SOCKET_IFNAME" not in os.environ:
-            gloo: Any = dist.ProcessGroupGloo
-            settings = gloo._Options()
-            settings._timeout = _CONNECT_TIMEOUT
-            settings._devices = [gloo.create_device(hostname=host)]
-            self._group = gloo(store, index, self._size, settings)
-        else:
-            self._group = dist.ProcessGroupGloo(store, index, self._size, _CONNECT_TIMEOUT)
-
-    def _finish(self, work: dist.Work) -> dist.Work:
-        if self._device.type == "cuda":
-            while not work.is_completed():  # NCCL's wait does not block the host.
-                # The training thread may be unable to say so: loading a kernel or freeing memory waits for
-                # the device, and with it for this collective.
-                if self._abandoned or self._outdated():
-                    self._abort()
-                    raise RuntimeError("the generation has ended")
-                time.sleep(_NCCL_POLL_S)
-            return work
-        while not work.is_completed():
-            if self._closing:  # Never to be destroyed, since the group's destructor would wait too.
-                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, work)))
-                break
-            with suppress(RuntimeError):  # A timeout, or a failure, which `_land` raises again.
-                work.wait(_GLOO_WAIT)
-        return work
+        if (failure := future.result()) is not None:
+            raise LinkFailed(failure)
 
 
 def device_for(parameters: Sequence[torch.Tensor]) -> torch.device:

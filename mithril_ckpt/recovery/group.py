@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from datetime import timedelta
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -22,7 +23,7 @@ from mithril_ckpt.recovery.regroup import Regroup
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import GroupEnding, Stage, View
 from mithril_ckpt.recovery.rules.progress import Activity
-from mithril_ckpt.recovery.settings import check_nccl_environment, read_settings
+from mithril_ckpt.recovery.settings import check_nccl, read_settings
 from mithril_ckpt.recovery.trained import trained_in
 from mithril_ckpt.state.optimizers import parameters_in
 
@@ -81,7 +82,7 @@ class ReplicaGroup:
         private_state.capture(state)  # What cannot travel with a vote is refused before this replica counts.
         self._ckpt, self._state = ckpt, state
         if device_for(trained.parameters).type == "cuda":
-            check_nccl_environment()
+            check_nccl()
         self._exchanges: list[Exchange] = []
         self._phase: Literal["new", "between", "open", "committed", "aborted", "over"] = "new"
         self._step = 0
@@ -140,8 +141,7 @@ class ReplicaGroup:
         except Interrupted:
             return False
         except LinkFailed as error:
-            self._exchanges[-1].abandon()  # First: the current stream may be waiting for the failed kernel.
-            self._regroup.give_up_on(self._view, f"the all-reduce failed: {error}")
+            self._give_up_on_link(f"the all-reduce failed: {error}")
             return False
         else:
             if self._regroup.vote(self._view, Stage.RUN):
@@ -235,6 +235,7 @@ class ReplicaGroup:
         self._step = opening.step
         self._exchanges = [exchange for exchange in self._exchanges if not exchange.ended()]
         self._exchanges.append(self._open_exchange(opening, opening.members.index(self.replica)))
+        self._await_link()
         self._regroup.announce(opening)
         # A fault may have dropped this step's scheduled save. With one every step, the next will do.
         if opening.faults and opening.donors == opening.members and self._settings.policy.save_every > 1:
@@ -255,7 +256,20 @@ class ReplicaGroup:
             device,
             wait,
             lambda: self._monitor.view.generation != opening.generation,
+            self._exchanges,
         )
+
+    def _await_link(self) -> None:
+        """If this fails, a step that cannot count still follows: the replica's other ranks may be in it."""
+        try:
+            with self._incarnation.doing(Activity.WAITING), suppress(Interrupted):
+                self._exchanges[-1].make_way()
+        except LinkFailed as error:
+            self._give_up_on_link(f"the replicas could not connect: {error}")
+
+    def _give_up_on_link(self, cause: str) -> None:
+        self._exchanges[-1].abandon()  # First: the current stream may be waiting for the failed kernel.
+        self._regroup.give_up_on(self._view, cause)
 
     def _end_step(self, *, save: bool) -> bool:
         """Whether the next step belongs to the same generation."""

@@ -13,13 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-import torch
 from torch.distributed import TCPStore
 
 from mithril_ckpt.recovery import store
+from mithril_ckpt.recovery.gpu_shares import GpuShares, visible_gpus
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.rules.membership import Stage, View
-from mithril_ckpt.recovery.settings import NCCL_ENVIRONMENT
 
 logger = logging.getLogger(__name__)
 
@@ -88,7 +87,13 @@ class Launcher:
     """Owns the replicas' processes. One thread calls `run`, and only reads the group's view."""
 
     def __init__(
-        self, spawn: Spawn, shape: GroupShape, *, refill: bool = True, max_restarts: int = 3
+        self,
+        spawn: Spawn,
+        shape: GroupShape,
+        *,
+        refill: bool = True,
+        max_restarts: int = 3,
+        most_gpus: int | None = None,
     ) -> None:
         self.running: dict[int, LaunchedReplica] = {}
         self.view: View | None = None
@@ -96,7 +101,13 @@ class Launcher:
         self._shape = shape
         self._refill = refill
         self._max_restarts = max_restarts
-        self._devices = _devices(shape)
+        self._gpus = GpuShares(visible_gpus()[:most_gpus], shape.nodes, shape.ranks)
+        if self._gpus.shared:
+            logger.warning(
+                "%d ranks take turns on %d GPUs, and NCCL runs over sockets. That is for trying things out.",
+                shape.nodes * shape.ranks,
+                len(self._gpus.gpus),
+            )
         self._stop = threading.Event()
         self._preempting = self._deferred = False
         self._furthest_step = 0
@@ -202,7 +213,7 @@ class Launcher:
         env = {
             "OMP_NUM_THREADS": "1",
             "GLOO_SOCKET_IFNAME": "lo",
-            **NCCL_ENVIRONMENT,
+            "NCCL_SOCKET_IFNAME": "lo",
             **os.environ,
             "MITHRIL_STORE": self._address,
             "MITHRIL_REPLICAS": str(self._shape.replicas),
@@ -215,11 +226,10 @@ class Launcher:
             "WORLD_SIZE": str(ranks),
             "LOCAL_WORLD_SIZE": str(ranks),
         }
-        if self._devices:
-            env["CUDA_VISIBLE_DEVICES"] = ",".join(self._devices[index * ranks : (index + 1) * ranks])
         self.running[index] = replica = LaunchedReplica(node, [], rendezvous)
-        for rank in map(str, range(ranks)):
-            replica.ranks.append(self._spawn({**env, "RANK": rank, "LOCAL_RANK": rank}))
+        for rank in range(ranks):
+            own = {"RANK": str(rank), "LOCAL_RANK": str(rank), **self._gpus.environment(index, rank)}
+            replica.ranks.append(self._spawn(env | own))
 
     def _drain(self, code: int) -> int:
         """Let the ranks leave by themselves."""
@@ -259,13 +269,3 @@ def _send(kill: Callable[[int, int], None], pids: list[int], number: int) -> Non
     for pid in pids:
         with suppress(ProcessLookupError):
             kill(pid, number)
-
-
-def _devices(shape: GroupShape) -> list[str]:
-    """The GPUs to deal out to the nodes, if there are enough."""
-    count = torch.cuda.device_count()
-    if 0 < count < shape.nodes * shape.ranks:
-        logger.warning("%d ranks will share %d GPUs, which NCCL refuses.", shape.nodes * shape.ranks, count)
-        return []
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return (visible.split(",") if visible else [str(device) for device in range(count)])[:count]

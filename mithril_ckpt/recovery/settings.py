@@ -8,13 +8,11 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.options import seconds
+from mithril_ckpt.recovery import libnccl
 from mithril_ckpt.recovery.rules.membership import GroupPolicy
 from mithril_ckpt.recovery.store import parse_address
 
 _HOW = "Start the script with `mithril run`, or see docs/guides/replicas.md for a cluster."
-# After an all-reduce has failed, the first keeps NCCL's watchdog from ending a survivor at once. The second
-# keeps the default group's monitor from doing so eight minutes later, once it has dumped its trace.
-NCCL_ENVIRONMENT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}
 
 
 @dataclass(frozen=True)
@@ -72,11 +70,14 @@ def read_settings(
     )
 
 
-def check_nccl_environment() -> None:
-    if wrong := [
-        f"{name}={value}" for name, value in NCCL_ENVIRONMENT.items() if os.environ.get(name) != value
-    ]:
-        warn(f"NCCL's watchdog may end this replica if another fails. Start it with {' and '.join(wrong)}.")
+def check_nccl() -> None:
+    if libnccl.library() is None:
+        warn(
+            "Found no NCCL library, so the replicas average their gradients through host memory with Gloo, "
+            "which is slower. Put libnccl.so.2 on LD_LIBRARY_PATH."
+        )
+    elif os.environ.get("NCCL_COMM_BLOCKING") == "1":  # It overrides a communicator's own setting.
+        warn("A replica that is lost may hang the others in NCCL. Start the job without NCCL_COMM_BLOCKING.")
 
 
 def _variable(name: str) -> str:

@@ -189,15 +189,17 @@ def test_a_stray_module_goes_in_the_state_and_a_skipped_update_is_committed():
     assert_same(mc.load("run", 2)["head"]["weight"], head.weight)
 
 
-def test_nccl_is_set_as_the_warning_says(monkeypatch):
-    for name in settings.NCCL_ENVIRONMENT:
-        monkeypatch.delenv(name, raising=False)
-    with pytest.warns(mc.CheckpointWarning, match="Start it with") as caught:
-        settings.check_nccl_environment()
-    for setting in str(caught[0].message).partition("Start it with ")[2].rstrip(".").split(" and "):
-        monkeypatch.setenv(*setting.split("="))
+def test_nccl_is_set_up_as_the_warnings_say(monkeypatch):
+    monkeypatch.setenv("NCCL_COMM_BLOCKING", "1")
+    monkeypatch.setattr(settings.libnccl, "library", lambda: None)
+    with pytest.warns(mc.CheckpointWarning, match="Put libnccl.so.2 on LD_LIBRARY_PATH"):
+        settings.check_nccl()
+    monkeypatch.setattr(settings.libnccl, "library", object)
+    with pytest.warns(mc.CheckpointWarning, match="without NCCL_COMM_BLOCKING"):
+        settings.check_nccl()
+    monkeypatch.delenv("NCCL_COMM_BLOCKING")
     with warnings.catch_warnings(action="error"):
-        settings.check_nccl_environment()
+        settings.check_nccl()
 
 
 def run_command(me, words):

@@ -1,6 +1,7 @@
 """Runs the real launcher over ranks that are forked from one server, which has imported torch once."""
 
 import json
+import multiprocessing
 import os
 import signal
 import sys
@@ -19,7 +20,8 @@ PATIENCE_S = 120
 
 class Forked:
     def __init__(self, environment, script):
-        self._process = FORKS.Process(target=trainer.main, args=(environment, script))
+        context = multiprocessing.get_context("spawn") if script.device == "cuda" else FORKS
+        self._process = context.Process(target=trainer.main, args=(environment, script))
         self._process.start()
         self.pid = self._process.pid
         self._polling = threading.Lock()

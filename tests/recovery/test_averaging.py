@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -95,27 +94,3 @@ def test_a_sparse_gradient_is_refused(pair):
     sparse.grad = sparse.grad.to_sparse()
     with pytest.raises(mc.UnsupportedState, match="sparse=False"):
         pair[0].average([sparse])
-
-
-def test_a_collective_that_fails_only_at_its_last_wait_is_a_failed_link(pair, monkeypatch):
-    class FakeNcclWork:
-        def wait(self):
-            raise dist.DistBackendError("remote process exited\nmore detail")
-
-    monkeypatch.setattr(Exchange, "_finish", lambda self, work: FakeNcclWork())
-    with ThreadPoolExecutor() as pool:
-        for outcome in [pool.submit(exchange.average, [parameter(1)]) for exchange in pair[:2]]:
-            with pytest.raises(LinkFailed, match=r"remote process exited$"):
-                outcome.result()
-
-
-def test_the_thread_aborts_nccl_by_itself_when_the_generation_ends():
-    over, aborts = threading.Event(), []
-    exchange = Exchange(dist.HashStore, 0, 1, torch.device("cuda"), lambda future: True, over.is_set)
-    exchange._group = fake_nccl = SimpleNamespace(abort=lambda: aborts.append(over.is_set()))
-    fake_nccl.is_completed = lambda: False
-    pending = exchange._submit(lambda: exchange._finish(fake_nccl))
-    over.set()
-    assert isinstance(pending.exception(60), LinkFailed) and aborts == [True]
-    exchange.close()
-    assert exchange.ended(60) and aborts == [True]

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from torch import nn
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import incarnation, settings, store
+from mithril_ckpt.recovery import incarnation, store
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import GroupPolicy
@@ -67,13 +67,6 @@ def test_a_wrong_option_is_refused_before_anything_starts(server, monkeypatch, o
     with pytest.raises(mc.InvalidArgument, match=complaint):
         mc.ReplicaGroup(None, {}, **options)
     assert GroupKeys(server).peek() is None
-
-
-def test_nccl_settings_that_would_end_a_survivor_are_named(monkeypatch):
-    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    monkeypatch.delenv("TORCH_NCCL_DUMP_ON_TIMEOUT", raising=False)
-    with pytest.warns(mc.CheckpointWarning, match=r"Start it with TORCH_NCCL_DUMP_ON_TIMEOUT=0\.$"):
-        settings.check_nccl_environment()
 
 
 def test_wrong_calls_name_the_cure_and_lose_nothing(server, ckpt, model):

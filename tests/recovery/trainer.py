@@ -13,6 +13,7 @@ import traceback
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 import torch._dynamo  # The first optimizer imports it, which would take every forked rank a second.
@@ -22,12 +23,13 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import averaging, store
+from mithril_ckpt.recovery import averaging, group, libnccl, store
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Stage
 from mithril_ckpt.wire.local_agents import agents
+from tests.support.nccl_double import NcclDouble
 
 MICROBATCHES = 2
 
@@ -59,6 +61,8 @@ class Script:
     # Keeps a count that differs by replica and changes after the commit.
     late_counter: bool = False
     should_stop: bool = False
+    # "cpu", "cuda", or "double" for the CPU with the double of NCCL between the replicas.
+    device: str = "cpu"
 
 
 class Batches:
@@ -104,7 +108,7 @@ def seed(replica, rank):
 
 def backward(state, replica, rank):
     for _ in range(MICROBATCHES):
-        x, y = state["data"].next(replica, rank)
+        x, y = (each.to(state["model"][0].weight.device) for each in state["data"].next(replica, rank))
         loss = nn.functional.mse_loss(state["model"](x), y) / MICROBATCHES
         loss.backward()
         state["loss"] += loss.item()
@@ -115,7 +119,7 @@ def digest(*values):
     for value in values:
         if isinstance(value, torch.Tensor):
             value = value.to_local() if isinstance(value, DTensor) else value
-            sha.update(value.detach().numpy().tobytes())
+            sha.update(value.detach().cpu().numpy().tobytes())
         else:
             sha.update(repr(value).encode())
     return sha.hexdigest()[:16]
@@ -124,13 +128,19 @@ def digest(*values):
 def digests(state):
     model, optimizer = state["model"], state["optim"]
     moments = [value for p in model.parameters() for _, value in sorted(optimizer.state.get(p, {}).items())]
+    on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return {
         "shared": digest(*model.parameters(), *moments),
         "schedule": digest(optimizer.param_groups[0]["lr"], state["sched"].last_epoch),
         "buffers": digest(*model.buffers()),
-        "rng": digest(torch.get_rng_state(), random.getstate()),
+        "rng": digest(torch.get_rng_state(), random.getstate(), *on_gpu),
         "data": digest(state["data"].position, state["loss"]),
     }
+
+
+def refuse_the_card(*_, device=None, **__):
+    if isinstance(device, torch.device) and device.type == "cuda":
+        raise torch.OutOfMemoryError("scripted")
 
 
 class Trainer:
@@ -181,6 +191,8 @@ class Trainer:
                 if fault.action == "kill agent":
                     self.job._monitor.wait(lambda: False)
                 os.kill(os.getpid(), number)
+            case "no room":
+                self.tap(torch, "empty", before=refuse_the_card)
             case "break link":
                 raise averaging.LinkFailed("scripted")
             case _:
@@ -206,6 +218,9 @@ class Trainer:
         averaging.BUCKET_BYTES = 256  # Several buckets, so that a rank can die between two.
         self.tap(averaging.Exchange, "_land", after=lambda *_: self.reach("all-reduce"))
         self.tap(averaging.Exchange, "average", after=lambda *_: self.reach("reduced"))
+        # Before a generation's first step, `step` is still the last one's, or 0.
+        self.tap(libnccl.Communicator, "connect", lambda *_: self.reach("connect"), self.note_link)
+        self.tap(libnccl.Communicator, "all_reduce", lambda *_: self.reach("NCCL call"))
         # Where a rank would wait for its GPU: in `commit`, and between steps before a save.
         self.tap(Incarnation, "_catch_up", lambda _: self.job and self.reach(waits.get(self.job._phase)))
         self.tap(GroupKeys, "vote", before=in_step("vote"), after=in_step("voted"))
@@ -224,11 +239,21 @@ class Trainer:
         # The weights are in by now, and the rest is not.
         model.register_load_state_dict_post_hook(lambda *_: self.reach("restore", self.restoring))
 
+    def note_link(self, communicator, unique_id, index, size):
+        self.note("nccl", size=size)
+
+    def use_nccl_double(self):
+        patch = SimpleNamespace(setattr=lambda owner, name, value, **_: setattr(owner, name, value))
+        NcclDouble(self.script.folder, patch)
+        group.device_for = lambda _: torch.device("cuda", 0)
+
     def run(self):
         script = self.script
         # Only replica 0's weights count, so all others start with different ones.
         torch.manual_seed(0 if os.environ["MITHRIL_REPLICA"] == "0" else os.getpid())
-        model = build_model()
+        model = build_model().to("cuda" if script.device == "cuda" else "cpu")
+        if script.device == "double":
+            self.use_nccl_double()
         if script.fsdp:
             dist.init_process_group("gloo")
             for module in (model[0], model[4], model):

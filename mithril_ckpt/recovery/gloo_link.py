@@ -1,0 +1,62 @@
+"""One generation's connection between replicas through Gloo, in host memory.
+
+Gloo cannot cancel a collective, and a group's destructor waits for those still pending. So the exchange's
+thread builds the group, waits for it and drops it, and may be left behind with it.
+"""
+
+import ctypes
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+# A collective waits as long as the slowest replica keeps making progress; the judge decides when to stop.
+_COLLECTIVE_TIMEOUT = timedelta(days=1)
+_CONNECT_TIMEOUT = timedelta(minutes=2)
+_WAIT = timedelta(seconds=0.25)
+
+
+class GlooLink:
+    """Owns the process group. `averaging.Link` says which thread makes which call."""
+
+    close_patience_s = 1.0
+
+    def __init__(self, index: int, size: int, closing: Callable[[], bool]) -> None:
+        """Once `closing`, it no longer waits for a collective."""
+        self._index, self._size, self._closing = index, size, closing
+        self._group: Any = None
+
+    def connect(self, store: dist.Store) -> None:
+        if (host := os.environ.get("MITHRIL_HOST")) and "GLOO_SOCKET_IFNAME" not in os.environ:
+            gloo: Any = dist.ProcessGroupGloo
+            settings = gloo._Options()
+            settings._timeout = _CONNECT_TIMEOUT
+            settings._devices = [gloo.create_device(hostname=host)]
+            self._group = gloo(store, self._index, self._size, settings)
+        else:
+            self._group = dist.ProcessGroupGloo(store, self._index, self._size, _CONNECT_TIMEOUT)
+
+    def allocate(self, dtype: torch.dtype, count: int) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device="cpu")
+
+    def begin_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        options = dist.AllreduceOptions()
+        options.timeout = _COLLECTIVE_TIMEOUT
+        return partial(self._finish, self._group.allreduce([tensor], options))
+
+    def close(self) -> None:
+        self._group = None  # Closes its sockets, which frees any replica still blocked on this one.
+
+    def _finish(self, work: dist.Work) -> None:
+        while not work.is_completed():
+            if self._closing():  # Never to be destroyed, since the group's destructor would wait too.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self._group, work)))
+                raise RuntimeError("the group has closed")
+            with suppress(RuntimeError):  # A timeout, or a failure, which the last wait raises again.
+                work.wait(_WAIT)
+        work.wait()

@@ -1,0 +1,133 @@
+"""One generation's connection between replicas through NCCL, made so that no lost peer can hang it.
+
+A peer that is lost often causes no error: NCCL just goes on waiting, on the host or in a kernel. And while
+such a kernel runs, any CUDA call of any thread may block, since loading a kernel or freeing memory waits for
+the whole device. Only an abort ends that, and NCCL allows none while another thread is in one of its calls.
+
+    Thread          Does                                                   May block
+    Training        Fills and empties buckets; never calls NCCL            On the device, until the abort
+    The exchange's  Makes every NCCL call, polls, and aborts               Never while a kernel of ours runs
+    The stream's    Waits for the kernel, with the GIL released            On the device, until the abort
+
+So there is one collective at a time: starting another is a CUDA call.
+"""
+
+import ctypes
+import os
+import time
+from collections.abc import Callable
+from concurrent import futures
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from mithril_ckpt.errors import warn
+from mithril_ckpt.recovery.libnccl import Communicator
+from mithril_ckpt.recovery.worker import Worker
+
+_ID_KEY = "nccl id"
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.00002, 0.02
+# NCCL picks an algorithm by size, and connects each at its first use. The least leaves it the most room.
+_WARM_UP_BYTES = (8, 1 << 20, 32 << 20)
+_EARLIER_PATIENCE_S = 10.0
+
+
+class NcclLink:
+    """Owns the communicator and its stream. `averaging.Link` says which thread makes which call."""
+
+    close_patience_s = 10.0  # An abort takes a while, and CUDA must not shut down under it.
+
+    def __init__(
+        self,
+        nccl: ctypes.CDLL,
+        index: int,
+        size: int,
+        device: torch.device,
+        over: Callable[[], bool],
+        earlier_freed: Callable[[], bool],
+    ) -> None:
+        """It aborts once `over`. `earlier_freed` says whether this rank's earlier links have closed."""
+        self._index, self._size, self._device = index, size, device
+        self._over, self._earlier_freed = over, earlier_freed
+        self._communicator = Communicator(nccl)
+        self._stream: torch.cuda.Stream | None = None
+        self._stream_waiter = Worker("mithril-nccl-stream")
+        if torch.are_deterministic_algorithms_enabled():
+            os.environ.setdefault("NCCL_ALGO", "^NVLS")  # As torch's groups do: a switch sums in any order.
+
+    def connect(self, store: dist.Store) -> None:
+        """Returns with all that NCCL sets up lazily in place, its device memory included."""
+        try:
+            torch.cuda.set_device(self._device)
+            self._stream_waiter.submit(partial(torch.cuda.set_device, self._device))
+            if self._index == 0:
+                store.set(_ID_KEY, self._communicator.make_id())  # type: ignore[arg-type]
+            self._make_room()
+            self._stream = torch.cuda.Stream(self._device)
+            self._poll(lambda: store.check([_ID_KEY]))  # The store's own wait could not be given up.
+            self._communicator.connect(store.get(_ID_KEY), self._index, self._size)
+            self._poll(self._communicator.ready)
+            for nbytes in _WARM_UP_BYTES:
+                self.begin_sum(self.allocate(torch.float32, nbytes // 4))()
+        except BaseException:
+            self.close()
+            raise
+
+    def allocate(self, dtype: torch.dtype, count: int) -> torch.Tensor:
+        try:
+            return torch.empty(count, dtype=dtype, device=self._device)
+        except torch.OutOfMemoryError:
+            pass
+        warn(
+            f"{self._device} has no room for a bucket of gradients, so the replicas average it through host "
+            "memory, which is slower."
+        )
+        return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+    def begin_sum(self, tensor: torch.Tensor) -> Callable[[], None]:
+        filled = torch.cuda.current_stream(self._device).record_event()
+        return partial(self._sum, tensor, filled)
+
+    def close(self) -> None:
+        stream, self._stream = self._stream, None
+        self._communicator.abort()
+        self._stream_waiter.end()
+        if stream is not None:
+            stream.synchronize()  # Until its kernel has quit, a bucket's memory is not free for other uses.
+        self._stream_waiter.ended(self.close_patience_s)
+
+    def _make_room(self) -> None:
+        """NCCL allocates beside torch. It can use neither an old communicator's memory nor torch's cache."""
+        deadline_s = time.monotonic() + _EARLIER_PATIENCE_S
+        self._poll(lambda: self._earlier_freed() or time.monotonic() > deadline_s)
+        torch.cuda.empty_cache()
+
+    def _sum(self, tensor: torch.Tensor, filled: torch.cuda.Event) -> None:
+        try:
+            if (stream := self._stream) is None:
+                raise RuntimeError("an earlier all-reduce failed")
+            stream.wait_event(filled)
+            self._communicator.all_reduce(tensor, stream.cuda_stream)
+            self._poll(self._communicator.ready)
+            finished = self._stream_waiter.submit(stream.synchronize)
+            while not futures.wait([finished], _LONGEST_PAUSE_S).done:
+                self._check_not_over()
+                self._communicator.ready()  # Raises if the network has failed.
+            if failure := finished.result():
+                raise RuntimeError(failure)
+            self._communicator.ready()
+        except BaseException:
+            self.close()  # Now, and not when the training thread says so: it may be waiting for the device.
+            raise
+
+    def _poll(self, ready: Callable[[], bool]) -> None:
+        pause_s = _FIRST_PAUSE_S
+        while not ready():
+            self._check_not_over()
+            time.sleep(pause_s)
+            pause_s = min(_LONGEST_PAUSE_S, pause_s * 1.25)
+
+    def _check_not_over(self) -> None:
+        if self._over():
+            raise RuntimeError("the generation has ended")
