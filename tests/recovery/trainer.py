@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import averaging, group, libnccl, store
+from mithril_ckpt.recovery import averaging, group, libnccl, nccl_link, store
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.rules import membership
@@ -139,7 +139,8 @@ def digests(state):
 
 
 def refuse_the_card(*_, device=None, **__):
-    if isinstance(device, torch.device) and device.type == "cuda":
+    """To buckets alone, since a full card still has room in torch's pool of small blocks."""
+    if str(device).startswith("cuda") and sys._getframe(2).f_globals is vars(nccl_link):
         raise torch.OutOfMemoryError("scripted")
 
 
