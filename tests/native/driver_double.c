@@ -19,6 +19,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "cuda/driver.h"
@@ -436,10 +437,11 @@ void double_set(const char *name, long value) {
     LOCKED;
     COUNT(name, value - VALUE(name));
 }
-/* Blocks until the count is at least `value`. */
+/* Blocks until the count is at least `value`, or a minute has passed. */
 void double_await(const char *name, long value) {
     LOCKED;
-    while (VALUE(name) < value) pthread_cond_wait(&changed, &lock);
+    const struct timespec deadline = {time(NULL) + 60};
+    while (VALUE(name) < value && !pthread_cond_timedwait(&changed, &lock, &deadline)) continue;
 }
 /* For a copy that torch makes. */
 void double_check_copy(void *to, void *from, size_t nbytes) {

@@ -158,6 +158,7 @@ class RuntimeDouble(Runtime):
 
     def await_count(self, name, value):
         self._library.double_await(name.encode(), value)
+        assert self.count(name) >= value, name
 
     def fail(self, call, nth=1):
         self._library.double_fail(call.encode(), nth)
