@@ -31,7 +31,10 @@ FIRST_INCIDENTS = (
     *("trainer_crash", "node_loss", "preemption", "takeover", "rollback", "generation"),
     *("agent_sigterm", "deleted_root"),
 )
-INCIDENTS = (*FIRST_INCIDENTS, "full_disk", "stop_signal", "lost_rollback", "rollback_command", "crash_loop")
+INCIDENTS = (
+    *FIRST_INCIDENTS,
+    *("full_disk", "stop_signal", "lost_rollback", "rollback_command", "crash_loop", "gpu_crash"),
+)
 _TICKS_LIMIT = 200_000
 
 
@@ -60,7 +63,7 @@ class Cluster:
         self.machines_of, self.trainers = {}, []
         self.launch = self.claim = None
         self.launches = self.pinning = 0
-        self.drops_next_copy = self.hurries = False
+        self.drops_next_copy = self.hurries = self.adopts = False
         self._incidents = rng.choices(incidents, k=rng.choice((1, 1, 1, 2, 2, 4)))
         self._steps_to_incident, self._final_steps = rng.randint(1, 3), rng.randint(1, 2)
         self._busy = self._restarting = False
@@ -367,6 +370,11 @@ class Cluster:
 
     def _trainer_crash(self, machine):
         self.rng.choice(self.launch.trainers).kill()
+
+    def _gpu_crash(self, machine):
+        """From now on a new trainer adopts the slots at hand, as it does after a restore to a GPU."""
+        self.adopts = True
+        self._trainer_crash(machine)
 
     def _node_loss(self, machine):
         machine.kill_agent()

@@ -35,7 +35,7 @@ def test_no_schedule_breaks_a_guarantee():
     for counts in map_on_all_cores(simulate, range(SCHEDULES)) if LONG else map(simulate, range(SCHEDULES)):
         seen.update(counts)
     outcomes = ("fenced", "pinned", "repair", "older step restored", "new run", "complete in peer")
-    outcomes += ("write to a full disk", "rolled back by command")
+    outcomes += ("write to a full disk", "rolled back by command", "adopted slots")
     by_tier = [
         what.format(tier)
         for what in ("complete in {}", "{} delete", "failed {} call")

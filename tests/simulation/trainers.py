@@ -190,6 +190,11 @@ class Trainer:
 
     def _train(self, launch):
         cluster, session, job = self.cluster, self.session, launch.job
+        if cluster.adopts and not session.regions:
+            session.adopt(cluster.slots, slot_bytes_for(_SMALL.image_bytes))
+            yield from session.answer()
+            cluster.seen["adopted slots"] += bool(session.regions)
+            yield 50 * cluster.rng.random()  # Its first step.
         while True:
             try:
                 cluster.root.claim(job.claim)
