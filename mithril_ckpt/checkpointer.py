@@ -117,7 +117,9 @@ class Checkpointer:
         self._copier = Copier(stream_ordered=options.overlap)
         agreement = Agreement.of(process_group, options.timeout_s)
         address = Address.of(options.url, node_name())
-        self._session = session = AgentSession.open(address, options.settings.local_dir, options.timeout_s)
+        self._session = session = AgentSession.open(
+            address, options.settings.local_dir, options.timeout_s, agreement.member
+        )
         try:
             self._world = world = World(agreement, session, self._root, options)
         except BaseException:

@@ -46,6 +46,7 @@ class Agent:
         self.local_dirs: list[str] = []  # Where this job and earlier ones keep their local tiers.
         self.coordinator: Coordinator | None = None  # On the job's first node.
         self.successor: Claim | None = None  # Of a job that has taken the run over.
+        self.writing_group: str | None = None  # That of the last trainer to begin a job.
         self.leaving = False  # It goes as soon as it has stored what it holds.
         self.orphaned = False  # The job has crashed, and no writer is left.
         self._allocating = self.system.lock()  # Taken before `lock`.
@@ -109,14 +110,14 @@ class Agent:
         """Give `owner` exactly `count` slots of at least `nbytes`. Call without the lock."""
         with self._allocating:
             with self.change() as ledger:
-                lacking = ledger.pool.reserve(owner, count, nbytes)
+                lacking = ledger.pool.reserve(owner, count, nbytes, numa_node)
                 ledger.pool.sweep(lacking * nbytes)
             if lacking:
                 self.system.require_memory(lacking * nbytes, f"{lacking} slots on node {self.node}")
             for _ in range(lacking):
                 region = self.system.allocate_region(nbytes, numa_node)
                 with self.lock:
-                    ledger.pool.add(region, owner)
+                    ledger.pool.add(region, owner, numa_node)
                     self.health.advance()
 
     # For those who read from this node. Call without the lock.
@@ -241,13 +242,17 @@ class Agent:
 
     def attach(self, trainer: "TrainerSession") -> None:
         self.trainers.append(trainer)
+        if trainer.member:
+            self.health.note_member(trainer.member, dead=False)
 
-    def writer_joined(self) -> None:
-        self.orphaned = False
+    def writer_joined(self, trainer: "TrainerSession") -> None:
+        self.orphaned, self.writing_group = False, trainer.member.group if trainer.member else None
 
     def detach(self, trainer: "TrainerSession", *, clean: bool) -> None:
         self.trainers.remove(trainer)
         self.ledger.pool.disown(trainer)
+        if trainer.member and not (clean or trainer.stopping):
+            self.health.note_member(trainer.member, dead=True)
         if not clean and trainer.job and self.job and trainer.job.claim == self.job.claim:
             self._crashed = True
         if self._crashed and not self.writers():

@@ -1,4 +1,4 @@
-"""Which tiers are failing and whether anything still moves, on this node and in the whole job."""
+"""Failing tiers, dead trainers, and whether anything still moves, on this node and in the whole job."""
 
 import time
 from collections import Counter
@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from mithril_ckpt.errors import OutOfMemory, StorageError
 from mithril_ckpt.format.events import Trouble
-from mithril_ckpt.wire.messages import DURABLE, JobHealth, JobSpec, TierFault, TierName
+from mithril_ckpt.wire.messages import DURABLE, JobHealth, JobSpec, Member, TierFault, TierName
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.agent import Agent
@@ -34,6 +34,7 @@ class Health:
         self._outages: dict[tuple[TierName, str], tuple[float, TierFault]] = {}  # Since when, by activity.
         self._heard: dict[Hashable, JobHealth] = {}  # By link: from the coordinator, or there from all.
         self._refreshed_at_s = 0.0
+        self._dead: list[Member] = []  # On this node, the latest first.
 
     def is_failing(self, tier: TierName) -> bool:
         return any(at == tier and activity != MAKING_ROOM for at, activity in self._outages)
@@ -72,6 +73,12 @@ class Health:
             self.refresh()
             return attempts
 
+    def note_member(self, member: Member, *, dead: bool) -> None:
+        """One that attaches again had only lost its connection."""
+        if dead or member in self._dead:
+            self._dead = [member] * dead + [other for other in self._dead if other != member][:_FAULTS_SHOWN]
+            self.refresh()
+
     def hear(self, link: Hashable, health: JobHealth) -> None:
         self._heard[link] = health
 
@@ -83,6 +90,8 @@ class Health:
 
     def start_afresh(self) -> None:
         self._heard, self._outages = {}, {}
+        groups = {trainer.member.group for trainer in self._agent.trainers if trainer.member}
+        self._dead = [member for member in self._dead if member.group in groups]
         self.refresh()
 
     def tick(self, now_s: float) -> None:
@@ -100,7 +109,7 @@ class Health:
             fault if activity == OUT_OF_ROOM else replace(fault, age_s=round(now_s - since_s, 1))
             for (_, activity), (since_s, fault) in self._outages.items()
         )
-        of_node = JobHealth(self.progress, own, (), agent.successor)
+        of_node = JobHealth(self.progress, own, (), agent.successor, tuple(self._dead))
         others = [fault for health in heard for fault in health.faults if fault.node != agent.node]
         faults = sorted([*own, *others], key=lambda f: (f.pruning, f.transient, -f.age_s))[:_FAULTS_SHOWN]
         progress = self.progress + sum(health.progress for health in heard)
@@ -108,7 +117,12 @@ class Health:
             progress, lags = progress + agent.coordinator.progress, agent.coordinator.lags()
         else:
             lags = tuple(lag for health in heard for lag in health.lags)
-        of_job = JobHealth(progress, tuple(faults), lags, agent.successor)
+        # Through the coordinator if there is one, so that a death is never known before the steps that lag.
+        witnesses = [*heard, of_node] if agent.coordinator or not heard else heard
+        dead = {member.group: member for health in witnesses for member in health.dead}
+        of_job = JobHealth(
+            progress, tuple(faults), lags, agent.successor, tuple(dead.values())[:_FAULTS_SHOWN]
+        )
         if (of_node, of_job) != (self.of_node, self.of_job):
             self.of_node, self.of_job = of_node, of_job
             agent.wake()

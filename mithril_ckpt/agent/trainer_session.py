@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent import coordinator_link, replication
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.rules.slots import Slot
+from mithril_ckpt.agent.rules.slots import Slot, in_turn
 from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument
 from mithril_ckpt.tiers.shared_memory import Region
@@ -31,10 +31,13 @@ class TrainerSession:
         self._pid = agent.system.peer_process(channel.socket)
         self.has_unread_news, self.has_hung_up = channel.readable, channel.has_hung_up
         self.starts_agents = True
+        self.member: m.Member | None = None
+        self.stopping = False  # It has come to the step at which its job stops.
         self.job: m.JobSpec | None = None
         self.rank = 0
         self.fenced = ""  # The reason.
         self._has_slots = False
+        self._listens = False  # Until its first ping or job, it takes every message for a reply.
         self._granted: Slot | None = None  # For its next step.
         self._outbox: list[tuple[m.Message, list[Region]]] = []
         # What it has been told.
@@ -47,11 +50,11 @@ class TrainerSession:
         with agent.change():
             if not lifetime.admit_trainer():
                 return
-            self.starts_agents = attach.starts_agents
+            self.starts_agents, self.member = attach.starts_agents, attach.member
             agent.attach(self)
             if attach.local_dir:
                 agent.use_local_dir(attach.local_dir)
-            self._outbox.append((m.Attached(os.getpid()), []))
+            self._outbox.append((m.Attached(os.getpid(), adopts=True), []))
         leave, threads = None, []
         try:
             threads.append(start_thread("trainer exit", self._watch_exit))
@@ -89,6 +92,7 @@ class TrainerSession:
                 self._filled(message)
             case m.StatusChanged():
                 with agent.change() as ledger:
+                    self.stopping |= message.last
                     if self._is_current():
                         ledger.learn(message)
             case m.Repair():
@@ -97,13 +101,18 @@ class TrainerSession:
                 self._reply(m.Listening(daemon.listeners.listen(message)))
             case m.Begin():
                 self._begin(message, list(map(agent.system.map_region, self._channel.take_descriptors())))
+            case m.Adopt(coming):
+                with agent.change() as ledger:
+                    self._send_slots(ledger.pool.adopt(self, coming.count, coming.nbytes, coming.numa_node))
             case m.Reserve():
                 self._reserve(message)
             case m.OpenLog() | m.LogEntry() | m.LogExit():
                 daemon.events.hear(self, message)
             case m.Ping():
                 daemon.listeners.stay_reachable()  # The trainer is about to open another connection.
-                self._reply(m.Done())
+                with agent.change():
+                    self._outbox.append((m.Done(), []))
+                    self._listens = True
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__}")
 
@@ -132,7 +141,7 @@ class TrainerSession:
             slots = {region.id: ledger.pool.add(region, self) for region in regions}
             self._daemon.events.sampler.replayed(begin.statuses)
             ledger.replay(begin, slots)
-            agent.writer_joined()
+            agent.writer_joined(self)
             if granted := slots.get(begin.granted or -1):
                 granted.mark_filling(True)
                 self._granted, self._grant_sent = granted, True
@@ -145,18 +154,18 @@ class TrainerSession:
 
     def _reserve(self, request: m.Reserve) -> None:
         agent = self._agent
-        with agent.change() as ledger:
+        with agent.change():
             self._end_grant()
             self._has_slots = False
-            if request.at_hand:
-                ledger.pool.reserve(self, request.count, request.nbytes)
-        if not request.at_hand:
-            agent.reserve(self, request.count, request.nbytes, request.numa_node)
+        agent.reserve(self, request.count, request.nbytes, request.numa_node)
         with agent.change() as ledger:
-            slots = ledger.pool.in_turn(self)
-            reply = m.Slots([slot.id for slot in slots], sorted(ledger.kept))
-            self._outbox.append((reply, [slot.region for slot in slots]))
-            self._has_slots = not request.at_hand
+            self._send_slots(ledger.pool.owned(self))
+            self._has_slots = True
+
+    def _send_slots(self, slots: list[Slot]) -> None:
+        slots = in_turn(slots)
+        reply = m.Slots([slot.id for slot in slots], sorted(self._agent.ledger.kept))
+        self._outbox.append((reply, [slot.region for slot in slots]))
 
     def _filled(self, filled: m.Filled) -> None:
         with self._agent.change() as ledger:
@@ -204,7 +213,7 @@ class TrainerSession:
         if self._outbox:
             return self._outbox.pop(0)
         if not self.job:
-            return None
+            return self._news_of_the_dead()
         ledger, health = self._agent.ledger, self._agent.health.of_job
         statuses = ledger.statuses.since(self._statuses_sent) if ledger.run == self.job.claim.run else []
         granted = self._granted.id if self._granted and not self._grant_sent else None
@@ -215,3 +224,12 @@ class TrainerSession:
         self._statuses_sent, self._grant_sent, self._last = ledger.statuses.version, True, latest
         shown = [ledger.for_trainer(status, self.rank) for status in statuses]
         return m.Update(shown, health, granted, blocker, self.fenced), []
+
+    def _news_of_the_dead(self) -> tuple[m.Message, list[Region]] | None:
+        """Before a trainer's first save. Once a sibling has saved, that step needs it to stay."""
+        agent, group = self._agent, self.member and self.member.group
+        dead = tuple(one for one in agent.health.of_node.dead if one.group == group != agent.writing_group)
+        if not self._listens or dead == self._last:
+            return None
+        self._last = dead
+        return m.Update(health=m.JobHealth(dead=dead)), []

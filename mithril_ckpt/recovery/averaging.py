@@ -68,22 +68,29 @@ class Exchange:
         wait: Callable[[Future[Any]], bool],
         outdated: Callable[[], bool],
         earlier: Sequence["Exchange"] = (),
+        parameters: Sequence[torch.Tensor] = (),
     ) -> None:
         """`wait` blocks until a future is done, or returns false to give up. Our thread asks `outdated`.
 
         It starts to connect at once, or on a GPU when the `earlier` exchanges have freed their memory.
+        There it also warms up for the buckets that `parameters` make.
         """
         self._size, self._wait = size, wait
         self._abandoned = self._closing = False
+        self._followed: bool = False
         self._free: dict[torch.dtype, list[torch.Tensor]] = {}
         self._link: Link
         if device.type == "cuda" and (nccl := libnccl.library()):
-            workers = [exchange._worker for exchange in earlier]
+            # An abort can hang, and then is waited for only once.
+            workers = [exchange._worker for exchange in earlier if not exchange._followed]
+            for exchange in earlier:
+                exchange._followed = True
             self._link = NcclLink(
                 nccl,
                 index,
                 size,
                 device,
+                max((sum(_local(p).nbytes for p in bucket) for bucket in _buckets(parameters)), default=0),
                 over=lambda: self._abandoned or outdated(),
                 earlier_freed=lambda: all(worker.ended() for worker in workers),
             )

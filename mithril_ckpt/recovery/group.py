@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from types import TracebackType
 from typing import Any, Literal, Self
 
@@ -255,8 +256,9 @@ class ReplicaGroup:
             len(opening.seats),
             device,
             wait,
-            lambda: self._monitor.view.generation != opening.generation,
+            partial(self._monitor.has_left, opening.generation),
             self._exchanges,
+            [parameter for parameter in self._trained.parameters if parameter.requires_grad],
         )
 
     def _await_link(self) -> None:

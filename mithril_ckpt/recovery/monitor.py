@@ -74,6 +74,10 @@ class Monitor:
         """Whether the group has gone on without this incarnation."""
         return self._admitted and self._me[0] not in self.view.names
 
+    def has_left(self, generation: int) -> bool:
+        """Whether that generation is over, or the store is lost, so that no news of its end could come."""
+        return self.view.generation != generation or self._error is not None
+
     def wait(self, ready: Callable[[], object], timeout_s: float | None = None) -> bool:
         """Block until `ready`. Raises if this rank is fenced or the store is lost."""
         deadline = None if timeout_s is None else time.monotonic() + timeout_s

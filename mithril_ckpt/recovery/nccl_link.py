@@ -17,7 +17,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent import futures
-from functools import partial
+from functools import cache, partial
 
 import torch
 import torch.distributed as dist
@@ -26,11 +26,16 @@ from mithril_ckpt.errors import warn
 from mithril_ckpt.recovery.libnccl import Communicator
 from mithril_ckpt.recovery.worker import Worker
 
-_ID_KEY = "nccl id"
+_ID_KEY, _BUCKET_KEY = "nccl id", "bucket bytes"
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.00002, 0.02
-# NCCL picks an algorithm by size, and connects each at its first use. The least leaves it the most room.
-_WARM_UP_BYTES = (8, 1 << 20, 32 << 20)
+_MOST_WARM_UP_BYTES = 256 << 20  # Beyond this, bandwidth alone decides NCCL's choice.
 _EARLIER_PATIENCE_S = 10.0
+
+
+@cache
+def _stream_of(device: torch.device) -> torch.cuda.Stream:
+    """torch deals out 32 streams in turn, so a new one for each generation would come to be the user's."""
+    return torch.cuda.Stream(device)
 
 
 class NcclLink:
@@ -44,11 +49,16 @@ class NcclLink:
         index: int,
         size: int,
         device: torch.device,
+        bucket_bytes: int,
         over: Callable[[], bool],
         earlier_freed: Callable[[], bool],
     ) -> None:
-        """It aborts once `over`. `earlier_freed` says whether this rank's earlier links have closed."""
+        """It aborts once `over`. `earlier_freed` says whether this rank's earlier links have closed.
+
+        `bucket_bytes` is the size of the largest sum to expect.
+        """
         self._index, self._size, self._device = index, size, device
+        self._bucket_bytes = bucket_bytes
         self._over, self._earlier_freed = over, earlier_freed
         self._communicator = Communicator(nccl)
         self._stream: torch.cuda.Stream | None = None
@@ -62,14 +72,15 @@ class NcclLink:
             torch.cuda.set_device(self._device)
             self._stream_waiter.submit(partial(torch.cuda.set_device, self._device))
             if self._index == 0:
+                # Its size holds for all: a spare's script may not have unfrozen the same parameters yet.
+                store.set(_BUCKET_KEY, str(min(self._bucket_bytes, _MOST_WARM_UP_BYTES)))
                 store.set(_ID_KEY, self._communicator.make_id())  # type: ignore[arg-type]
             self._make_room()
-            self._stream = torch.cuda.Stream(self._device)
+            self._stream = _stream_of(self._device)
             self._poll(lambda: store.check([_ID_KEY]))  # The store's own wait could not be given up.
             self._communicator.connect(store.get(_ID_KEY), self._index, self._size)
             self._poll(self._communicator.ready)
-            for nbytes in _WARM_UP_BYTES:
-                self.begin_sum(self.allocate(torch.float32, nbytes // 4))()
+            self._warm_up(int(store.get(_BUCKET_KEY)))
         except BaseException:
             self.close()
             raise
@@ -102,6 +113,14 @@ class NcclLink:
         deadline_s = time.monotonic() + _EARLIER_PATIENCE_S
         self._poll(lambda: self._earlier_freed() or time.monotonic() > deadline_s)
         torch.cuda.empty_cache()
+
+    def _warm_up(self, nbytes: int) -> None:
+        """NCCL picks an algorithm by size, and connects each at its first use, so this tries many."""
+        self.begin_sum(self.allocate(torch.float32, 1))()  # First, since it leaves NCCL the most room.
+        buffer = self.allocate(torch.float32, count := nbytes // 4)
+        while count:
+            self.begin_sum(buffer[:count])()
+            count //= 2
 
     def _sum(self, tensor: torch.Tensor, filled: torch.cuda.Event) -> None:
         try:

@@ -62,10 +62,12 @@ class AgentSession:
         timeout_s: float,
         changed: threading.Condition,
         new_lock: Callable[[], AbstractContextManager[object]] = threading.Lock,
+        member: m.Member | None = None,
     ) -> None:
         """Use `open`. The simulation calls this, with locks of its own and no thread."""
         self.address, self._local_dir, self._timeout_s = address, local_dir, timeout_s
-        self._starts_agents = trainers_start_agents()
+        self._starts_agents, self._member = trainers_start_agents(), member
+        self._agent_adopts = False
         self.changed = changed
         self.regions: dict[int, Region] = {}
         self.reserved = False  # Whether `regions` are the slots that this job last asked for.
@@ -98,9 +100,11 @@ class AgentSession:
         self._listener: threading.Thread
 
     @classmethod
-    def open(cls, address: Address, local_dir: str | None, timeout_s: float) -> Self:
+    def open(
+        cls, address: Address, local_dir: str | None, timeout_s: float, member: m.Member | None = None
+    ) -> Self:
         linger_s(), metrics_address()  # The agent could only log a bad value.
-        session = cls(address, local_dir, timeout_s, interruptible_condition())
+        session = cls(address, local_dir, timeout_s, interruptible_condition(), member=member)
         session._attach()
         session._listener = background("mithril session", session._listen_for_news)
         return session
@@ -157,9 +161,10 @@ class AgentSession:
         self._call(m.Reserve(count, nbytes, numa_node), m.Slots)
         self.reserved = True
 
-    def adopt(self, count: int, nbytes: int) -> None:
-        """Map slots that an earlier trainer left, if there are any. Nothing is allocated or overwritten."""
-        self._call(m.Reserve(count, nbytes, at_hand=True), m.Slots)
+    def adopt(self, count: int, nbytes: int, numa_node: int | None) -> None:
+        """Map slots that an earlier trainer left, if there are any. Only `reserve` makes them ours."""
+        if self._agent_adopts:
+            self._call(m.Adopt(m.Reserve(count, nbytes, numa_node)), m.Slots)
 
     def unmap_adopted(self) -> None:
         with self.changed:
@@ -364,7 +369,8 @@ class AgentSession:
         return await_sidecar(self.address, self._patience_s, self._timeout_s, lambda: self._ended)
 
     def _replay(self, channel: Channel) -> int:
-        pid = channel.call(m.Attach(self._local_dir, self._starts_agents), m.Attached).pid
+        attached = channel.call(m.Attach(self._local_dir, self._starts_agents, self._member), m.Attached)
+        self._agent_adopts = attached.adopts
         for listen in self._listens:
             channel.call(listen, m.Listening)
         if self._begin and not isinstance(self.error, Fenced):
@@ -382,7 +388,9 @@ class AgentSession:
                 self.error = error
             if self._last:
                 channel.send(self._last)
-        return pid
+        elif self._member:
+            channel.call(m.Ping(), m.Done)  # News may come from here on.
+        return attached.pid
 
     def _replace_agent(self) -> None:
         with self._sending:

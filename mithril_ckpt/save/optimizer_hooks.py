@@ -22,8 +22,8 @@ class _Hooked:
 class StepHooks:
     """Owns the hooks on the optimizers. It belongs to the training thread, but for `abandon`."""
 
-    def __init__(self, guard: Callable[[], None]) -> None:
-        self._guard = guard
+    def __init__(self, guard: Callable[[], None], before_capture: Callable[[], None]) -> None:
+        self._guard, self._before_capture = guard, before_capture
         self._hooked: dict[int, _Hooked] = {}
         self._all_hooked = True
 
@@ -39,7 +39,8 @@ class StepHooks:
 
     def close(self) -> None:
         self.attach([])
-        self._guard = lambda: None  # Or a cycle would keep a closed Checkpointer's store alive.
+        # Or a cycle would keep a closed Checkpointer's store alive.
+        self._guard = self._before_capture = lambda: None
 
     def abandon(self) -> None:
         """Detach, from a thread that cannot tell whether an optimizer is going through its hooks."""
@@ -62,6 +63,7 @@ class StepHooks:
             hooked.ran = True
             if _is_capturing():  # Nothing is written now, and waiting for our event would end the capture.
                 hooked.captured = True
+                self._before_capture()
                 return None
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure) or not type(optimizer).step.__module__.startswith("torch.optim."):

@@ -51,6 +51,11 @@ class PendingSnapshot:
             if self._check():
                 background("mithril publish", self._publish)
 
+    def before_capture(self) -> None:
+        """A graph is capturing an optimizer's step, and its replays will run no hook."""
+        if work := self._work:
+            work[1][-1].drain()
+
     def poll(self) -> None:
         """Like `guard`, if that would not have to wait."""
         if (work := self._work) and work[1][-1].done():
@@ -108,6 +113,10 @@ class PendingSnapshot:
             capture, copies, memory, crcs = self._work
             held, failure = None, self._torn or ""
             try:
+                for (
+                    copy
+                ) in copies:  # Now: later the trainer may be capturing, which torch's wait would break.
+                    copy.wait_for_sources()
                 for copy in reversed(copies):
                     copy.wait()
                 if not failure:

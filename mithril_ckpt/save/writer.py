@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from mithril_ckpt.errors import CheckpointError, SnapshotDropped
+from mithril_ckpt.errors import CheckpointError, OutOfMemory, SnapshotDropped
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession, Tracked
@@ -44,13 +44,15 @@ class Writer:
         self._devices: set[torch.device] = set()  # All that the slots have been pinned for.
         self._adopted = False  # The slots come from `adopt_slots`, and have not been reserved.
         self._pending: PendingSnapshot | None = None
-        self._hooks = StepHooks(self._guard)
+        self._hooks = StepHooks(self._guard, self._before_capture)
         self._publisher: Publisher | None = None
 
     def adopt_slots(self, image_bytes: int) -> None:
         """After a restore to a GPU, pin the slots that the last trainer left while the first step runs."""
         if not self._session.regions and (gpus := self._copier.gpus_in_use()):
-            self._session.adopt(self._options.slots, slot_bytes_for(image_bytes))
+            self._session.adopt(
+                self._options.slots, slot_bytes_for(image_bytes), self._copier.numa_node(gpus)
+            )
             self._adopted = True
             self._pin(gpus)
 
@@ -64,11 +66,18 @@ class Writer:
         if not (session.reserved and fits):
             held_bytes = min((region.nbytes for region in session.regions.values()), default=0)
             nbytes = held_bytes if fits else slot_bytes_for(image_bytes + room_bytes)
-            if self._adopted and not fits:  # The agent may need their memory for the new ones.
-                session.unmap_adopted()
+            reserve = partial(
+                session.reserve, self._options.slots, nbytes, self._copier.numa_node(capture.devices)
+            )
+            try:
+                reserve()
+            except OutOfMemory:
+                if not self._adopted:
+                    raise
+                session.unmap_adopted()  # They are too small, or the agent has let go of them.
                 self._pin(())
+                reserve()
             self._adopted = False
-            session.reserve(self._options.slots, nbytes, self._copier.numa_node(capture.devices))
             self._pin(capture.devices)
         elif not capture.devices <= self._devices:
             self._pin(capture.devices)
@@ -85,6 +94,9 @@ class Writer:
         place, members = world.place, world.replicas.members if world.replicas else ()
         sign = partial(Receipt, job.claim.run, snapshot, place.rank, place.world, members=members)
         slot = self._take_slot()
+        self._copier.pin(
+            self._session.regions[slot].view, self._devices
+        )  # If that failed, it may work by now.
         with uninterrupted():
             pending = self._pending = PendingSnapshot(
                 self._session, self._copier, capture, slot, status, sign
@@ -195,3 +207,7 @@ class Writer:
             started_s = time.perf_counter()
             pending.guard()
             self.copy_wait_s += time.perf_counter() - started_s
+
+    def _before_capture(self) -> None:
+        if pending := self._pending:
+            pending.before_capture()

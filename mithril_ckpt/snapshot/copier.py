@@ -16,7 +16,7 @@ from operator import methodcaller
 import numpy as np
 import torch
 
-from mithril_ckpt import _native
+from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.format.byte_runs import Crcs
 from mithril_ckpt.snapshot.backends import AT_ONCE, Transfer, hold_back
@@ -59,6 +59,13 @@ class Copy:
         self._host.wait(self._threads)
         for device, transfer in self._transfers.items():
             hold_back(self._devices.runtime.current_stream(device), transfer)
+
+    def drain(self) -> None:
+        """Wait for the parts that `torch.cuda.synchronize()` did not find enqueued. Safe during a capture."""
+        for transfer in self._transfers.values():
+            if isinstance(transfer, _cuda.Transfer):
+                with suppress(RuntimeError):  # `wait` reports it.
+                    transfer.wait()
 
     def wait(self) -> None:
         """Return when the bytes and checksums have landed. Even if it raises, nothing is still writing."""
@@ -107,7 +114,10 @@ class Copier:
         self._bytes_per_s = _background_bytes_per_s()
 
     def pin(self, memory: memoryview, devices: Iterable[torch.device]) -> None:
-        """Begin to let GPUs among `devices` write to a slot directly. `unpin` it before unmapping."""
+        """Begin to let GPUs among `devices` write to a slot directly. `unpin` it before unmapping.
+
+        Call it again, while no copy into the slot runs, to have a failure tried again.
+        """
         if device := next(filter(self._devices.runtime.is_cuda, devices), None):
             self._pinner.add(memory, device)
 

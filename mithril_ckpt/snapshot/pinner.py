@@ -21,7 +21,9 @@ class _Slot:
     device: torch.device
     unpinned: list[memoryview]  # Its parts, in order.
     pins: list[_cuda.Pin] = field(default_factory=list)
-    refused: bool = False  # The thread failed, and leaves the slot to `finish`.
+    refused: bool = False  # The thread or `finish` failed, so the thread leaves it alone.
+    given_up: bool = False  # `finish` failed.
+    asked_again: int = 0
 
 
 class Pinner:
@@ -35,8 +37,11 @@ class Pinner:
         self._working = False
 
     def add(self, memory: memoryview, device: torch.device) -> None:
-        """Slots are pinned in the order in which they were added."""
-        if (address := _native.address(memory)) in self._slots:
+        """Slots are pinned in the order in which they were added. One that failed gets ever rarer tries."""
+        if slot := self._slots.get(address := _native.address(memory)):
+            if slot.given_up:
+                slot.asked_again += 1
+                slot.given_up = slot.asked_again.bit_count() > 1
             return
         size = backends.PIN_BYTES
         parts = [memory[at : at + size] for at in range(0, len(memory), size)]
@@ -46,14 +51,15 @@ class Pinner:
                 self._thread, self._working = background("mithril pin", self._work), True
 
     def finish(self, memory: memoryview) -> None:
-        """Pin what the thread has not, or warn. From then on the slot's pins do not change under a copy."""
+        """Pin what the thread has not, or warn. The slot's pins then stay the same until the next `add`."""
         slot = self._slots.get(_native.address(memory))
-        if slot and slot.unpinned:
+        if slot and slot.unpinned and not slot.given_up:
             with self._lock:
+                slot.refused = slot.given_up = True
                 while slot.unpinned and (pin := self._devices.pin(slot.unpinned[0], [slot.device])):
                     slot.pins.append(pin)
                     del slot.unpinned[0]
-                slot.unpinned.clear()
+                slot.given_up = bool(slot.unpinned)
 
     def remove(self, memory: memoryview) -> None:
         with self._lock:

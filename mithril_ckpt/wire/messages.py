@@ -109,6 +109,13 @@ class Lag(Struct, frozen=True):
     count: int
 
 
+class Member(Struct, frozen=True):
+    """A rank of the ranks that opened one Checkpointer together, whom `group` names."""
+
+    group: str
+    rank: int
+
+
 class JobHealth(Struct, frozen=True, omit_defaults=True):
     """The job's health. `progress` changes whenever any agent moves bytes or hears of a piece."""
 
@@ -116,6 +123,7 @@ class JobHealth(Struct, frozen=True, omit_defaults=True):
     faults: tuple[TierFault, ...] = ()
     lags: tuple[Lag, ...] = ()
     successor: Claim | None = None
+    dead: tuple[Member, ...] = ()  # A few that left their agent without closing, before an agreed stop.
 
 
 class HeldPiece(Struct, frozen=True):
@@ -179,10 +187,12 @@ class Proof(Message):
 class Attach(Message):
     local_dir: Folder | None
     starts_agents: bool = True  # Whether it would start another, should this one go.
+    member: Member | None = None
 
 
 class Attached(Message):
     pid: int
+    adopts: bool = False  # It knows `Adopt`.
 
 
 class Ping(Message):
@@ -214,7 +224,12 @@ class Reserve(Message):
     count: Annotated[int, Meta(gt=0, le=MAX_SLOTS)]
     nbytes: Positive
     numa_node: Annotated[int, Meta(ge=-1, le=1 << 20)] | None = None
-    at_hand: bool = False  # Only slots that exist already. None is granted, so their steps stay.
+
+
+class Adopt(Message):
+    """Asks for the `Slots` at hand that this `Reserve` is likely to give. Nothing is allocated or granted."""
+
+    coming: Reserve
 
 
 class Slots(Message):

@@ -15,7 +15,7 @@ import msgspec
 import torch.distributed as dist
 
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, Timeout, name_ranks
-from mithril_ckpt.wire.messages import Failure
+from mithril_ckpt.wire.messages import Failure, Member
 from mithril_ckpt.world.bounded_store import BoundedStore
 
 T = TypeVar("T")
@@ -70,6 +70,10 @@ class Agreement:
     @property
     def size(self) -> int:
         return len(self.ranks)
+
+    @property
+    def member(self) -> Member:
+        return Member(self.token, self.ranks[self.rank])
 
     def close(self) -> None:
         if self.store:

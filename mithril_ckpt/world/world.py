@@ -12,7 +12,6 @@ tells the agent who takes part (a `JobSpec`), until the next restore or the next
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from mithril_ckpt.agent.rules.placement import repairs
@@ -28,7 +27,6 @@ from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
 from mithril_ckpt.world.roster import OwnAgent, Roster, call_roll
-from mithril_ckpt.world.siblings import Siblings
 from mithril_ckpt.world.stuck_exit import StuckExit
 
 
@@ -43,9 +41,7 @@ class World:
         self.job: JobSpec | None = None
         self.last_step = -1
         self.preemption = Preemption()
-        self._stuck_exit: StuckExit | None = None
-        if agreement.size > 1:
-            self._stuck_exit = StuckExit(Siblings(agreement, self._roster), partial(_owes_snapshot, agent))
+        self._stuck_exit = StuckExit(agent, agreement.token) if agreement.size > 1 else None
         self.preempted = False  # What `should_stop` last said.
         self.ends_early = False  # So what the job stores off schedule is extra, and its last step not final.
         self.written_claim: Claim | None = None
@@ -176,11 +172,3 @@ class World:
             ):
                 warn(str(found.error))
         self.written_claim = claim
-
-
-def _owes_snapshot(agent: OwnAgent) -> bool:
-    """Whether another rank has handed over a step that this one has yet to. The `Publisher` is then at it."""
-    latest = agent.latest()
-    if latest is None or latest.held or not latest.awaited:
-        return False
-    return any(lag.tier == "memory" and lag.snapshot >= latest.status.snapshot for lag in agent.health.lags)

@@ -20,7 +20,7 @@ import ctypes, os, signal, sys, threading, time, torch, torch.distributed as dis
 libc, root, case = ctypes.CDLL(None), sys.argv[1], sys.argv[2]
 def say(text):
     os.write(1, f"{text}\\n".encode())
-def block(seconds=1 << 30):
+def block(seconds=1 << 30, libc=libc):
     mutex, until = ctypes.create_string_buffer(64), (ctypes.c_long * 2)(int(time.time()) + seconds, 0)
     libc.pthread_mutex_lock(mutex)
     say("blocked")
@@ -52,7 +52,8 @@ with mc.Checkpointer(root, remote_every=1 << 40, overlap=case == "raises") as ck
             os.kill(os.getpid(), signal.SIGKILL)
         weight.grad = -torch.ones_like(weight)
         optimizer.step()
-        ckpt.save(step, state)
+        if case != "never saves":
+            ckpt.save(step, state)
         assert not ckpt.should_stop(step)
 """
 
@@ -61,7 +62,7 @@ with mc.Checkpointer(root, remote_every=1 << 40) as ckpt:
     for step in range(1, 1 << 40):
         dist.barrier()
         if step == 4 and rank == 0 and case == "before":
-            block(15)
+            block(6, ctypes.PyDLL(None))
         ckpt.save(step, {"step": step})
         if ckpt.should_stop(step):
             break
@@ -74,6 +75,31 @@ with mc.Checkpointer(root, remote_every=1 << 40) as ckpt:
         block(6)
     store.set("pid", str(os.getpid()))
 say(f"stopped at {step}")
+"""
+
+
+# Rank 1 goes first. Rank 0 has had SIGTERM, and then stands still with work left to do.
+LEAVES = """
+def linger():
+    sibling = int(store.get("pid"))
+    while "zombie" not in os.popen(f"cat /proc/{sibling}/status 2>/dev/null || echo zombie").read():
+        time.sleep(0.05)
+    signal.raise_signal(signal.SIGTERM)
+    block(5)
+with mc.Checkpointer(root, remote_every=1 << 40) as ckpt:
+    assert not ckpt.should_stop(0)
+    if case != "killed after the first save":
+        ckpt.save(1, {"step": 1}).wait("memory")
+    if rank == 1:
+        store.set("pid", str(os.getpid()))
+    if rank == 0 and case != "finishes":
+        linger()
+    ckpt.save(2, {"step": 2})
+    if rank == 1 and case != "finishes":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if rank == 0 and case == "finishes":
+        linger()
+say("done")
 """
 
 
@@ -116,10 +142,11 @@ def test_a_blocked_rank_leaves_when_its_sibling_dies_and_the_saved_step_is_store
 
 
 @pytest.mark.parametrize(
-    ("nodes", "finding"), [("ab", "rank 1 has given no sign of life"), ("abb", "rank 2 has exited")]
+    ("nodes", "case"), [("ab", "is killed"), ("abb", "is killed"), ("aa", "never saves")]
 )
-def test_a_death_on_another_node_counts_too(tmp_path, nodes, finding):
-    with on_nodes(tmp_path, CRASHES, "is killed", nodes) as (*blocked, victim):
+def test_a_death_counts_on_another_node_too_and_before_the_first_save(tmp_path, nodes, case):
+    finding = f"rank {len(nodes) - 1} has exited"
+    with on_nodes(tmp_path, CRASHES, case, nodes) as (*blocked, victim):
         assert victim.wait(120) == -signal.SIGKILL
         for rank in blocked:
             assert "blocked\n" in rank.stdout
@@ -129,7 +156,7 @@ def test_a_death_on_another_node_counts_too(tmp_path, nodes, finding):
 
 
 def test_a_long_native_call_in_a_healthy_job_still_ends_at_an_agreed_step(tmp_path):
-    """It outlasts the time in which a silent node is taken for dead."""
+    """It holds the GIL, and the others wait for it all that time."""
     with on_nodes(tmp_path, STOPS, "before", "aab") as ranks:
         assert "blocked\n" in ranks[0].stdout
         for rank in ranks:
@@ -150,6 +177,18 @@ def test_a_sibling_that_has_stopped_and_exited_is_not_dead(tmp_path):
         "blocked",
         f"stopped at {step}",
     ]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "case"),
+    [("aa", "finishes"), ("aa", "killed"), ("ab", "killed"), ("aa", "killed after the first save")],
+)
+def test_a_rank_stays_if_its_sibling_closed_or_left_a_step_for_it_to_complete(tmp_path, nodes, case):
+    with on_nodes(tmp_path, LEAVES, case, nodes) as (slow, first):
+        assert first.wait(120) == (0 if case == "finishes" else -signal.SIGKILL)
+        output = slow.stdout.read()
+        assert slow.wait(60) == 0 and "blocked\n" in output and "done\n" in output, output
+    eventually(lambda: 2 in committed(tmp_path / "run"))
 
 
 def test_an_event_loop_still_gets_its_signals_and_a_forked_worker_s_do_not_count():

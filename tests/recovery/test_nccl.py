@@ -3,14 +3,16 @@
 import os
 import threading
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.distributed as dist
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import averaging, libnccl
+from mithril_ckpt.recovery import averaging, libnccl, nccl_link
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed
+from mithril_ckpt.recovery.monitor import Monitor
 from mithril_ckpt.threads import background
 from tests.recovery.jobs import Job
 from tests.recovery.test_averaging import DTYPES, parameter
@@ -36,11 +38,13 @@ def nccl(tmp_path, monkeypatch):
 class Generation:
     """Our exchange, and a peer that sends back whatever we send, until it falls silent at `lost_at`."""
 
-    def __init__(self, nccl, lost_at=None, *, index=0, earlier=()):
+    def __init__(self, nccl, lost_at=None, *, index=0, earlier=(), parameters=()):
         self.over, self.lost, self._nccl = threading.Event(), threading.Event(), nccl
         self._lost_at, self._number = lost_at, len(nccl.communicators)
         store = dist.HashStore()
-        self.exchange = Exchange(lambda: store, index, 2, GPU, self._wait, self.over.is_set, earlier)
+        self.exchange = Exchange(
+            lambda: store, index, 2, GPU, self._wait, self.over.is_set, earlier, parameters
+        )
         background("peer", self._play_peer)
 
     @property
@@ -185,6 +189,41 @@ def test_a_regroup_on_a_full_card_reuses_the_old_communicator_s_memory_and_torch
     old.exchange.abandon()
     check_averages(begin(earlier=[old.exchange]))
     assert nccl.pinned == 0
+
+
+def test_an_algorithm_that_only_some_buckets_use_is_connected_before_the_card_fills(nccl, begin):
+    parameters = [torch.nn.Parameter(torch.ones(count)) for count in (40_000, 500_000)]
+    generation = begin(parameters=parameters)
+    generation.exchange.make_way()
+    nccl.card.fill_cache()
+    for each in parameters:
+        each.grad = torch.full_like(each, 3)
+    generation.average(parameters).result(PATIENCE_S)
+    assert generation.communicator.has_tree and all((each.grad == 3).all() for each in parameters)
+
+
+def test_an_abort_that_hangs_holds_up_one_generation_only(nccl, begin, monkeypatch):
+    stuck, release = begin(), threading.Event()
+    check_averages(stuck)
+    stuck.communicator.abort = release.wait
+    stuck.exchange.abandon()
+    try:
+        for patience_s in (0.1, 3600):
+            monkeypatch.setattr(nccl_link, "_EARLIER_PATIENCE_S", patience_s)
+            check_averages(begin(earlier=[stuck.exchange]))
+        assert not stuck.exchange.ended()
+    finally:
+        release.set()
+
+
+def test_a_lost_store_ends_the_generation_for_the_thread_that_aborts():
+    def lose_store(keys):
+        raise mc.GroupStopped("the store is lost")
+
+    monitor = Monitor(("me", 0), SimpleNamespace(generation=4), None, 1)
+    assert not monitor.has_left(4) and monitor.has_left(3)
+    monitor._guard(lose_store, SimpleNamespace(close=lambda: None))
+    assert monitor.has_left(4)
 
 
 def test_buckets_that_do_not_fit_on_the_card_go_through_host_memory(nccl, begin):

@@ -255,6 +255,8 @@ class Referee:
                     continue  # By a node that the next generation has left behind, and that nobody hears.
                 if tier in story.removed and self._losses[story.losses_before :] and cluster.seen["growth"]:
                     continue  # Lost with its agent after the receipt was sent: a gap in the fault model.
+                if tier == "remote" and tier in story.removed and max(cluster.root.committed()) > snapshot:
+                    continue  # A rescue has committed a later step, and retention has let this one go for it.
                 if tier in story.removed:
                     raise Violation(
                         f"{snapshot} is acknowledged in the {tier} tier after a piece was removed"

@@ -56,6 +56,10 @@ def test_rare_schedules_with_later_incidents(seed):
     assert simulate(seed, incidents=INCIDENTS[:21])["complete in memory"]
 
 
+def test_a_step_that_completes_after_a_rescue_has_replaced_it():
+    assert simulate(28280, incidents=INCIDENTS[:22])["remote delete"]
+
+
 def test_a_seed_replays_the_same_events():
     def events(seed):
         log = []

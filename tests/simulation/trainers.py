@@ -58,7 +58,7 @@ class _Connection:
         return self.up.closed
 
     def call(self, attach, kind):
-        return m.Attached(0)
+        return m.Attached(0, adopts=True)
 
     def send(self, message, descriptors=()):
         if self.is_open:
@@ -191,7 +191,7 @@ class Trainer:
     def _train(self, launch):
         cluster, session, job = self.cluster, self.session, launch.job
         if cluster.adopts and not session.regions:
-            session.adopt(cluster.slots, slot_bytes_for(_SMALL.image_bytes))
+            session.adopt(cluster.slots, slot_bytes_for(_SMALL.image_bytes), None)
             yield from session.answer()
             cluster.seen["adopted slots"] += bool(session.regions)
             yield 50 * cluster.rng.random()  # Its first step.

@@ -410,6 +410,22 @@ def test_a_step_that_a_graph_may_replay_finds_the_copy_guarded(gpu, tmp_path, mo
     assert torch.equal(mc.load(tmp_path)["model"]["0"], saved) == (sign is not None)
 
 
+def test_a_graph_that_is_captured_in_mid_copy_cannot_tear_it(gpu, tmp_path, monkeypatch):
+    monkeypatch.setenv("MITHRIL_COPY_BYTES_PER_S", "1")
+    monkeypatch.setattr("mithril_ckpt.checkpointer.Copier", partial(Copier, runtime=gpu))
+    model = torch.nn.ParameterList([gpu.to_device(torch.zeros(1 << 20))])
+    state = {"model": model, "optim": OptimizerDouble(model.parameters(), gpu)}
+    with mc.Checkpointer(tmp_path, overlap=True) as ckpt:
+        ckpt.save(0, state).wait()
+        state["optim"].step()
+        ckpt.save(1, state)
+        gpu.await_count("bytes copied", gpu.count("bytes enqueued"))  # As torch.cuda.graph does first.
+        monkeypatch.setattr("mithril_ckpt.save.optimizer_hooks._is_capturing", lambda: True)
+        state["optim"].step()
+        gpu.streams[GPU].advance()  # The first replay.
+    assert mc.load(tmp_path, 1)["model"]["0"].unique().tolist() == [1]
+
+
 def test_slots_go_on_the_numa_node_of_the_gpu(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_PCI_DEVICES", tmp_path)
     copier = Copier(runtime=gpu)

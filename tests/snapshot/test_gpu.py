@@ -196,3 +196,18 @@ def test_steps_that_a_graph_replays_are_not_torn(tmp_path):
             ckpt.save(step, {"weight": weight, "optim": optimizer})
             graph.replay()
     assert all((mc.load(tmp_path, step)["weight"] == step).all() for step in (1, 2, 3))
+
+
+def test_a_graph_that_is_captured_in_mid_copy_cannot_tear_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("MITHRIL_COPY_BYTES_PER_S", "1")
+    weight = torch.nn.Parameter(torch.zeros(64 << 20, device=GPU))
+    weight.grad = torch.full_like(weight, -1)
+    optimizer, graph = torch.optim.SGD([weight], lr=1, fused=True), torch.cuda.CUDAGraph()
+    with mc.Checkpointer(tmp_path, overlap=True) as ckpt:
+        ckpt.save(0, {"weight": weight, "optim": optimizer}).wait()
+        optimizer.step()
+        ckpt.save(1, {"weight": weight, "optim": optimizer})
+        with torch.cuda.graph(graph):
+            optimizer.step()
+        graph.replay()
+    assert (mc.load(tmp_path, 1)["weight"] == 1).all()

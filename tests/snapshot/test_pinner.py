@@ -1,5 +1,7 @@
 """Slots are pinned beside the training thread, on the driver double."""
 
+import os
+import signal
 from functools import partial
 
 import pytest
@@ -7,9 +9,11 @@ import torch
 
 import mithril_ckpt as mc
 from mithril_ckpt.errors import CheckpointWarning
+from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.snapshot import backends
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.wire import local_agents
+from tests.support.agents import eventually
 from tests.support.cuda_double import GPU, both_copy_paths
 from tests.support.images import Image, noise
 
@@ -64,6 +68,22 @@ def test_a_slot_that_is_pinned_only_in_part_is_copied_right(gpu):
         image.start(copier).wait()
     assert image.is_right() and gpu.count("faults") == 2
 
+    copier.pin(image.memory, [GPU])  # As the next save does.
+    gpu.set("pageable copies", 0)
+    image.start(copier).wait()
+    assert image.is_right() and not gpu.count("pageable copies")
+
+
+def test_a_slot_that_cannot_be_pinned_is_tried_ever_more_rarely(gpu):
+    image, copier = Image([gpu.to_device(noise(1000))]), Copier(runtime=gpu)
+    image.start(copier).wait()
+    gpu.set("full", 1)
+    with pytest.warns(CheckpointWarning, match="Cannot pin") as caught:
+        for _ in range(20):
+            copier.pin(image.memory, [GPU])
+            image.start(copier).wait()
+    assert image.is_right() and len(caught) == 1 and gpu.count("cache releases") == 6
+
 
 class Crash(Exception):
     pass
@@ -98,11 +118,9 @@ def test_after_a_restart_the_slots_are_pinned_during_the_first_step(gpu, crashed
         gpu.set(ASIDE, 0)
         assert ckpt.restore(state).step == 3
         assert held_bytes() == crashed_run and [step.step for step in ckpt.steps()] == steps
-        gpu.await_count(ASIDE, crashed_run * 2 // 3)  # The slot with step 3 is written last.
-        gpu.set(ON_MAIN, 0)
-        ckpt.save(4, state_of(gpu, 4)).wait()
         gpu.await_count(ASIDE, crashed_run)
-        for step in (5, 6, 7):
+        gpu.set(ON_MAIN, 0)
+        for step in (4, 5, 6, 7):
             ckpt.save(step, state_of(gpu, step)).wait()
         assert held_bytes() == crashed_run and gpu.count(ON_MAIN) == gpu.count("pageable copies") == 0
     assert (mc.load(tmp_path)["weights"] == 7).all()
@@ -115,6 +133,24 @@ def test_a_restart_with_a_larger_state_lets_go_of_the_old_slots(gpu, crashed_run
             ckpt.save(step, state_of(gpu, step, 3 << 20)).wait()
         assert ckpt.stats()["slot_bytes"] > 2 * crashed_run
     assert (mc.load(tmp_path)["weights"] == 5).all() and not gpu.count("pageable copies")
+
+
+def test_adopted_slots_whose_agent_has_died_make_way_for_new_ones(gpu, crashed_run, tmp_path, monkeypatch):
+    def reserve_on_a_tight_node(session, *request, reserve=AgentSession.reserve):
+        if session.regions:
+            refusals.append(request)
+            raise mc.OutOfMemory("a double of a node with room for one set of slots")
+        reserve(session, *request)
+
+    refusals = []
+    monkeypatch.setattr(AgentSession, "reserve", reserve_on_a_tight_node)
+    with mc.Checkpointer(tmp_path) as ckpt:
+        ckpt.restore(state_of(gpu, 0))
+        (agent,) = local_agents.agents()
+        os.kill(agent.pid, signal.SIGKILL)
+        eventually(lambda: ckpt.stats()["agent_restarts"])
+        ckpt.save(4, state_of(gpu, 4))
+    assert len(refusals) == 1 and (mc.load(tmp_path, 4)["weights"] == 4).all()
 
 
 def test_a_job_that_only_restores_allocates_no_slot(gpu, tmp_path, monkeypatch):

@@ -3,7 +3,8 @@
 Tensors stay on the CPU, and ranks meet through files, so they may be threads or processes. It models:
 
 - A blocking communicator waits inside its calls; a non-blocking one says "in progress" until it is ready.
-- Rings connect inside the first collective, and take device memory then.
+- Rings connect inside the first collective, and take device memory then. So does the tree, which serves
+  only sums of `TREE_SIZES` bytes.
 - A peer that is lost causes no error, only silence, until the abort.
 - A kernel runs until all ranks have come or it is aborted. Whatever waits for the device waits for it.
 - Two ranks on one GPU are refused unless their NCCL_HOSTID differs.
@@ -19,15 +20,19 @@ import threading
 import time
 import weakref
 from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint, c_void_p
+from functools import cache
 from pathlib import Path
 from types import SimpleNamespace
 
 import torch
 import torch.distributed as dist
 
+from mithril_ckpt.recovery import nccl_link
+
 INIT_BYTES, RING_BYTES = 100 << 20, 200 << 20
 _CUDA_ERROR, _INVALID_ARGUMENT, _INVALID_USAGE, _REMOTE_ERROR, _IN_PROGRESS = 1, 4, 5, 6, 7
 _DTYPES = {6: torch.float16, 7: torch.float32, 8: torch.float64, 9: torch.bfloat16}
+TREE_BYTES, TREE_SIZES = 50 << 20, range(100_000, 300_000)
 _ABORT_S = 0.2
 
 
@@ -96,6 +101,7 @@ class CommunicatorDouble:
         self.blocking, self._reach = blocking, reach
         self.failure, self.aborted, self.phase, self.sums = None, False, None, 0
         self._held, self._has_rings, self._call, self._kernels = 0, False, None, []
+        self.has_tree = False
 
     def state(self):
         if (self.folder / "broken").exists():
@@ -124,6 +130,9 @@ class CommunicatorDouble:
             if not self._has_rings:
                 self._take(RING_BYTES)
                 self._has_rings = self._meet("rings", b"")
+            if not self.has_tree and count * dtype.itemsize in TREE_SIZES:
+                self._take(TREE_BYTES)
+                self.has_tree = True
             earlier = self._kernels[-1:]
             running = self._start(lambda: [*(one.join() for one in earlier), kernel()])
             for kernels in (self._kernels, self.card.kernels, stream):
@@ -282,6 +291,7 @@ class NcclDouble:
         patch.setattr(torch, "empty", empty)
         patch.setattr(torch.Tensor, "to", to)
         patch.setattr(torch.cuda, "Stream", stream)
+        patch.setattr(nccl_link, "_stream_of", cache(nccl_link._stream_of.__wrapped__))
         patch.setattr(torch.cuda, "current_stream", lambda device=None: default)
         patch.setattr(torch.cuda, "set_device", lambda device: None)
         patch.setattr(torch.cuda, "empty_cache", self.card.empty_cache)

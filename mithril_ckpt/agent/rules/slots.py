@@ -3,6 +3,7 @@
 A slot is a block of shared memory with room for one rank's image. Its owner, a trainer or the stream of
 copies from a rank on another node, gets a few with `reserve` and fills them in turn. An image is overwritten
 only once the ledger no longer needs it. Slots outlive their owners, so a restarted trainer finds its state.
+It may `adopt` some, to pin them early. That gives it no right to them, and only orders what `reserve` picks.
 
     State    Meaning                              Event                           Next
     free     Empty, or its piece is not needed    `grant`, which drops the piece  filling
@@ -60,12 +61,19 @@ class Slot:
     piece: Piece | None = None
     filling: bool = False
     leases: int = 0  # Open readers.
+    numa_node: int | None = None
+    adopter: Hashable | None = None
 
     def mark_filling(self, filling: bool) -> None:
         self.filling = filling
 
     def count_readers(self, change: int) -> None:
         self.leases += change
+
+
+def in_turn(slots: list[Slot]) -> list[Slot]:
+    """In the order in which they are written: the empty ones, then by their piece's age."""
+    return sorted(slots, key=lambda slot: slot.piece.snapshot if slot.piece else SnapshotId(0, 0, 0))
 
 
 class CopiesOf(NamedTuple):
@@ -84,23 +92,19 @@ class SlotPool:
     def owned(self, owner: Hashable | None) -> list[Slot]:
         return [slot for slot in self.slots.values() if slot.owner == owner]
 
-    def in_turn(self, owner: Hashable) -> list[Slot]:
-        """Its slots in the order in which they are written: the empty ones, then by their piece's age."""
-        oldest = SnapshotId(0, 0, 0)
-        return sorted(self.owned(owner), key=lambda slot: slot.piece.snapshot if slot.piece else oldest)
-
     def held_bytes(self) -> int:
         return sum(slot.nbytes for slot in self.slots.values())
 
-    def add(self, region: "Region", owner: Hashable | None) -> Slot:
-        slot = self.slots.setdefault(region.id, Slot(region.id, region.nbytes, region, owner))
+    def add(self, region: "Region", owner: Hashable | None, numa_node: int | None = None) -> Slot:
+        fresh = Slot(region.id, region.nbytes, region, owner, numa_node=numa_node)
+        slot = self.slots.setdefault(region.id, fresh)
         slot.owner = owner
         return slot
 
     def is_free(self, slot: Slot) -> bool:
         return not (slot.filling or slot.leases or (slot.piece and self._rules.is_needed(slot.piece)))
 
-    def reserve(self, owner: Hashable, count: int, nbytes: int) -> int:
+    def reserve(self, owner: Hashable, count: int, nbytes: int, numa_node: int | None = None) -> int:
         """Give `owner` up to `count` large enough slots from those at hand. Returns how many it lacks.
 
         One of them must be able to come free, or the job could never complete the snapshot that
@@ -112,26 +116,33 @@ class SlotPool:
         for slot in self.owned(None):
             if slot.piece:
                 slot.piece.released = False
-        fitting = [
-            s for s in self.owned(None) if s.nbytes >= nbytes and (s in mine or s.nbytes <= 2 * nbytes)
-        ]
-        fitting.sort(key=lambda slot: (slot not in mine, slot.nbytes))
         taken = lasting = 0
-        for slot in fitting:
+        for slot in self._fitting(owner, nbytes, numa_node, mine):
             stuck = bool(slot.piece and self._rules.is_inherited(slot.piece))
             protected = slot.piece and self._rules.is_protected(slot.piece)
             if slot not in mine and (slot.filling or (protected and not stuck)):
                 continue  # What lands there, or what a state that grew left there, may wait for this owner.
             if taken < count and lasting + stuck < count:
-                slot.owner = owner
+                slot.owner, slot.adopter = owner, None
                 taken, lasting = taken + 1, lasting + stuck
                 if slot.piece:
                     slot.piece.released = not protected
         return count - taken
 
+    def adopt(self, adopter: Hashable, count: int, nbytes: int, numa_node: int | None) -> list[Slot]:
+        """Before its job has begun: what `reserve` will give, if the job inherits what is protected now."""
+        adopted: list[Slot] = []
+        lasting = 0
+        for slot in self._fitting(adopter, nbytes, numa_node, []):
+            stuck = bool(slot.piece and self._rules.is_protected(slot.piece))
+            if len(adopted) < count and lasting + stuck < count and not slot.filling:
+                slot.adopter, lasting = adopter, lasting + stuck
+                adopted.append(slot)
+        return adopted
+
     def grant(self, owner: Hashable) -> Slot | None:
         """Start filling the first free slot in turn."""
-        if (slot := next(filter(self.is_free, self.in_turn(owner)), None)) is None:
+        if (slot := next(filter(self.is_free, in_turn(self.owned(owner))), None)) is None:
             return None
         self._empty(slot)
         slot.filling = True
@@ -148,6 +159,9 @@ class SlotPool:
         for slot in self.owned(owner):
             if not (still_running and slot.filling):
                 slot.owner, slot.filling = None, False
+        for slot in self.slots.values():
+            if slot.adopter == owner:
+                slot.adopter = None
 
     def disown_copies(self) -> None:
         """One that is filling too: the old job's copy that lands there may have to stay."""
@@ -165,6 +179,16 @@ class SlotPool:
                 at_least_bytes -= slot.nbytes
                 del slot.region  # Closed with the last reference, which a queued reply may hold.
         return removed
+
+    def _fitting(self, taker: Hashable, nbytes: int, numa_node: int | None, mine: list[Slot]) -> list[Slot]:
+        """Slots without an owner that are large enough and not wasteful, the best first."""
+
+        def rank(slot: Slot) -> tuple[int, ...]:
+            elsewhere = slot.numa_node != numa_node
+            return slot not in mine, slot.adopter != taker, slot.adopter is not None, elsewhere, slot.nbytes
+
+        fits = (s for s in self.owned(None) if s.nbytes >= nbytes and (s in mine or s.nbytes <= 2 * nbytes))
+        return sorted(fits, key=rank)
 
     @staticmethod
     def _empty(slot: Slot) -> None:

@@ -77,3 +77,28 @@ def test_a_slot_and_a_piece_point_only_at_each_other():
 def test_a_slot_has_room_for_a_state_that_grows_a_little():
     for image_bytes in (4096, 2 << 20, 7 << 30):
         assert image_bytes * 1.01 < slot_bytes_for(image_bytes) <= image_bytes * 1.02 + (2 << 20)
+
+
+def test_each_rank_adopts_the_slots_that_it_then_reserves_in_whatever_order_they_ask():
+    pool = pool_of([1, 2, 3] * 4, protected=[3])
+    adopted = {rank: pool.adopt(rank, 3, 100, None) for rank in "abcd"}
+    assert pool.owned(None) == [slot for slots in adopted.values() for slot in slots]
+    pool._rules = RulesDouble(inherited=[3])
+    assert [(pool.reserve(rank, 3, 100), pool.owned(rank)) for rank in "dbca"] == [
+        (0, adopted[rank]) for rank in "dbca"
+    ]
+
+
+def test_a_reader_that_has_adopted_slots_keeps_none_from_a_trainer():
+    pool = pool_of([1, 2, None])
+    assert len(pool.adopt("reader", 3, 100, None)) == len(pool.adopt("trainer", 3, 100, None)) == 3
+    assert pool.reserve("trainer", 3, 100) == 0
+
+
+def test_a_restarted_rank_gets_slots_on_its_numa_node():
+    pool = pool_of([])
+    for slot_id in range(4):
+        pool.add(RegionDouble(slot_id, 100), None, numa_node=slot_id // 2)
+    assert [slot.id for slot in pool.adopt("a", 2, 100, 1)] == [2, 3]
+    pool.disown("a")
+    assert pool.reserve("b", 2, 100, 1) == 0 and [slot.id for slot in pool.owned("b")] == [2, 3]
