@@ -22,6 +22,7 @@ from pathlib import Path
 
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.wire.local_agents import await_exit
 
 LIFE_S = 3600.0
 
@@ -38,9 +39,10 @@ def _this_machine() -> str:
 
 
 def _is_gone(pid: int) -> bool:
-    with suppress(PermissionError):
+    with suppress(OSError):  # Another user's process, or a kernel without pidfds.
         try:
             os.kill(pid, 0)
+            return await_exit(pid, timeout_s=0)  # In a container with no init, nobody reaps a dead agent.
         except ProcessLookupError:
             return True
     return False

@@ -77,15 +77,15 @@ def peer_process(sock: socket.socket) -> int:
     return int(pid)
 
 
-def await_exit(pid: int, *, timeout_s: float | None = None, or_hang_up: socket.socket | None = None) -> None:
-    """Wait for a process to end. Raises `OSError` if it is gone or cannot be watched."""
+def await_exit(pid: int, *, timeout_s: float | None = None, or_hang_up: socket.socket | None = None) -> bool:
+    """Wait for a process to end, and say if it has. Raises `OSError` if it is gone or cannot be watched."""
     process = open_process(pid)
     try:
         poller = select.poll()
         poller.register(process, select.POLLIN)
         if or_hang_up:
             poller.register(or_hang_up, select.POLLHUP)
-        poller.poll(None if timeout_s is None else timeout_s * 1000)
+        return process in dict(poller.poll(None if timeout_s is None else timeout_s * 1000))
     finally:
         os.close(process)
 

@@ -6,6 +6,7 @@ import shutil
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 
 import mithril_ckpt as mc
@@ -16,6 +17,7 @@ from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers import notices
 from mithril_ckpt.tiers.root import Root
+from tests.support.agents import kill
 from tests.support.rules import RUN, receipt, snap
 from tests.support.runs import assert_holds, piece_folder, save_steps
 
@@ -86,12 +88,18 @@ def _stall_before_deleting(me, where):
     assert stalled.wait(60)
 
 
-def test_the_notice_of_another_process_stands_until_that_is_gone(root, launch):
-    other = launch.process()
+@pytest.mark.parametrize("reaped", [True, False])
+def test_the_notice_of_another_process_stands_until_that_is_gone(root, launch, reaped):
+    """In a container with no init, nobody reaps a killed agent."""
+    other = launch.process(fresh=True)  # Not from the fork server, which would reap it.
     other.call(_stall_before_deleting, root.where)
     root.retire([snap(1)])
     assert root.is_retiring(snap(1)) and root.lacks(snap(1), 1) == [0]
-    other.kill()
+    if reaped:
+        other.kill()
+    else:
+        kill(other.pid)
+    assert psutil.pid_exists(other.pid) != reaped
     root.retire([snap(1)])
     assert root.started() == [snap(2)]
 
