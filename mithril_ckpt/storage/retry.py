@@ -78,13 +78,14 @@ def retrying(
     pauses, backoff_s = iter(PAUSES_S[:most]), _FIRST_BACKOFF_S
     answered_s, deadline_s = time.monotonic(), None
     while True:
+        asked_s = time.monotonic()
         try:
             return attempt()
         except Throttled:
             pauses, answered_s = iter(PAUSES_S[:most]), time.monotonic()
             if deadline_s is None:
                 deadline_s = answered_s + (BRIEF_TIMEOUT_S if timeout_s is None else timeout_s)
-            if answered_s >= deadline_s:
+            if asked_s >= deadline_s:  # A slow refusal of an earlier try says nothing about now.
                 raise
             _back_off(min(deadline_s, answered_s + backoff_s * _jitter.uniform(0.5, 1.5)))
             backoff_s = min(_LONGEST_BACKOFF_S, 2 * backoff_s)

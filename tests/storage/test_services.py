@@ -135,6 +135,15 @@ def test_a_key_that_changes_is_written_once_its_second_is_over(s3, proxy, monkey
     assert limit.fired and store.get("page", 3) == b"new"
 
 
+def test_a_refusal_that_is_slow_to_arrive_is_not_the_last_try(s3, proxy):
+    """It tells of the moment when the request was made, at which the key's second may not have been over."""
+    store = open_store(s3.url, s3.through(proxy).options, timeout_s=1)
+    first = proxy.inject(TOO_SOON, method="PUT")
+    slow = proxy.inject(TOO_SOON, method="PUT", when=lambda _: not time.sleep(1))
+    store.put("page", b"new")
+    assert first.fired and slow.fired and store.get("page", 3) == b"new"
+
+
 @pytest.mark.parametrize(
     "reply",
     [(403, "AccessDenied", "not authorized to perform: kms:GenerateDataKey"), (400, "KMS.DisabledException")],
