@@ -113,9 +113,8 @@ class PendingSnapshot:
             capture, copies, memory, crcs = self._work
             held, failure = None, self._torn or ""
             try:
-                for (
-                    copy
-                ) in copies:  # Now: later the trainer may be capturing, which torch's wait would break.
+                # Now: later the trainer may be capturing, which torch's wait would break.
+                for copy in copies:
                     copy.wait_for_sources()
                 for copy in reversed(copies):
                     copy.wait()

@@ -94,9 +94,8 @@ class Writer:
         place, members = world.place, world.replicas.members if world.replicas else ()
         sign = partial(Receipt, job.claim.run, snapshot, place.rank, place.world, members=members)
         slot = self._take_slot()
-        self._copier.pin(
-            self._session.regions[slot].view, self._devices
-        )  # If that failed, it may work by now.
+        # If pinning it failed before, that may work by now.
+        self._copier.pin(self._session.regions[slot].view, self._devices)
         with uninterrupted():
             pending = self._pending = PendingSnapshot(
                 self._session, self._copier, capture, slot, status, sign

@@ -18,11 +18,10 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.wire.local_agents import await_exit
+from mithril_ckpt.wire.local_agents import await_exit, namespace_id
 
 LIFE_S = 3600.0
 
@@ -32,10 +31,10 @@ _under_way: set[str] = set()  # The notices of this process's running deletes, t
 def _this_machine() -> str:
     """Equal only for processes that mean the same by a pid."""
     try:
-        boot, pids = Path("/proc/sys/kernel/random/boot_id").read_text(), os.readlink("/proc/self/ns/pid")
+        pids = namespace_id("pid")
     except OSError:
         return secrets.token_hex(8)
-    return hashlib.sha256(os.fsencode(f"{socket.gethostname()} {boot} {pids}")).hexdigest()[:16]
+    return hashlib.sha256(os.fsencode(f"{socket.gethostname()} {pids}")).hexdigest()[:16]
 
 
 def _is_gone(pid: int) -> bool:

@@ -28,6 +28,11 @@ def node_name() -> str:
     return os.environ.get("MITHRIL_NODE") or socket.gethostname()
 
 
+def namespace_id(kind: str) -> str:
+    """Equal for processes in one Linux namespace of this kind, on one machine. Raises `OSError`."""
+    return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink(f"/proc/self/ns/{kind}")
+
+
 def linger_s() -> float:
     """How long an agent without trainers keeps its memory."""
     text = os.environ.get("MITHRIL_LINGER") or "600"

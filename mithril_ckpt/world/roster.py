@@ -6,14 +6,13 @@ import socket
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import torch.distributed as dist
 
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.wire.local_agents import Address
+from mithril_ckpt.wire.local_agents import Address, namespace_id
 from mithril_ckpt.wire.messages import JobHealth, JobSpec, Message, Node
 from mithril_ckpt.world.agreement import Agreement
 
@@ -89,7 +88,7 @@ def listen_host(store: Any, *, one_machine: bool) -> str:
 def _machine() -> str:
     """Equal for processes that share a loopback interface."""
     with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/net")
+        return namespace_id("net")
     return socket.gethostname()
 
 

@@ -25,6 +25,10 @@ def block(seconds=1 << 30, libc=libc):
     libc.pthread_mutex_lock(mutex)
     say("blocked")
     libc.pthread_mutex_timedlock(mutex, until)
+def await_sibling_exit():
+    sibling = int(store.get("pid"))
+    while "zombie" not in os.popen(f"cat /proc/{sibling}/status 2>/dev/null || echo zombie").read():
+        time.sleep(0.05)
 dist.init_process_group("gloo")
 rank, store = dist.get_rank(), dist.distributed_c10d._get_default_store()
 """
@@ -69,9 +73,7 @@ with mc.Checkpointer(root, remote_every=1 << 40) as ckpt:
         if step == 4 and rank == 0 and case == "after":
             say("training")
     if rank == 0 and case == "after":
-        sibling = int(store.get("pid"))
-        while "zombie" not in os.popen(f"cat /proc/{sibling}/status 2>/dev/null || echo zombie").read():
-            time.sleep(0.05)
+        await_sibling_exit()
         block(6)
     store.set("pid", str(os.getpid()))
 say(f"stopped at {step}")
@@ -81,9 +83,7 @@ say(f"stopped at {step}")
 # Rank 1 goes first. Rank 0 has had SIGTERM, and then stands still with work left to do.
 LEAVES = """
 def linger():
-    sibling = int(store.get("pid"))
-    while "zombie" not in os.popen(f"cat /proc/{sibling}/status 2>/dev/null || echo zombie").read():
-        time.sleep(0.05)
+    await_sibling_exit()
     signal.raise_signal(signal.SIGTERM)
     block(5)
 with mc.Checkpointer(root, remote_every=1 << 40) as ckpt:

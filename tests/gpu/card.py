@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from unittest import mock
 
+import pytest
 import torch
 
 import mithril_ckpt as mc
@@ -13,6 +14,10 @@ from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.snapshot.devices import STAGING_BYTES
 from mithril_ckpt.tiers.shared_memory import available_bytes
 
+ON_GPU = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device"),
+]
 _CYCLES_PER_S = 2e9  # No card's clock is much faster.
 
 

@@ -6,12 +6,12 @@ A rehearsal shows that the check itself works. It says nothing about a GPU.
 import pytest
 import torch
 
-_NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device")
+from tests.gpu.card import ON_GPU
 
 
 @pytest.fixture(
     params=[
-        pytest.param("cuda:0", id="gpu", marks=[pytest.mark.gpu, _NO_GPU]),
+        pytest.param("cuda:0", id="gpu", marks=ON_GPU),
         pytest.param("cpu", id="rehearsal"),
     ]
 )

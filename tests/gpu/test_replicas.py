@@ -8,14 +8,11 @@ import torch
 from torch import nn
 
 import mithril_ckpt as mc
+from tests.gpu.card import ON_GPU
 from tests.recovery.jobs import Job, stop_agents
 from tests.recovery.test_replace import check_exact
 from tests.recovery.trainer import Fault, Script
 
-ON_GPU = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device"),
-]
 TOTAL = 8
 
 

@@ -12,11 +12,11 @@ from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
 from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.snapshot.runtime import Runtime
 from mithril_ckpt.tiers.shared_memory import Region
+from tests.gpu.card import ON_GPU, keep_busy
 from tests.support.images import Image, awkward_tensors, bytes_of, noise
 
 pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device"),
+    *ON_GPU,
     # Falling back is right for a user, but here it would hide the fault.
     pytest.mark.filterwarnings("error:.*(native CUDA path|Batched copies|Cannot pin|is full)"),
 ]
@@ -27,11 +27,6 @@ GPU = torch.device("cuda", 0)
 def backend(request, monkeypatch):
     monkeypatch.setenv("MITHRIL_CUDA", "1" if request.param == "native" else "0")
     return request.param
-
-
-def keep_busy():
-    """About half a second of work on the current stream, so that whatever does not wait for it overtakes."""
-    torch.cuda._sleep(1_000_000_000)
 
 
 def moved(tensor, device):
@@ -62,7 +57,7 @@ def test_round_trip(everywhere):
     assert image.is_right()
 
     targets = [torch.empty(t.shape, dtype=t.dtype, device=t.device) for t in image.batch.tensors]
-    keep_busy()
+    keep_busy(GPU, 0.5)
     for target in targets:
         target.view(-1).view(torch.uint8).zero_()
     sink = copier.sink(targets)
@@ -83,7 +78,7 @@ def test_a_copy_sees_one_step_and_the_host_never_waits(own_stream, background):
     image.expect([tensor.cpu() + 1 for tensor in tensors])
     stream = torch.cuda.Stream() if own_stream else torch.cuda.current_stream()
     with torch.cuda.stream(stream):
-        keep_busy()
+        keep_busy(GPU, 0.5)
         for tensor in tensors:
             tensor.add_(1)
         copy = image.start(copier, background=background)
@@ -114,7 +109,7 @@ def test_the_trainers_own_copy_passes_a_long_one():
 def test_a_freed_source_is_not_reused_before_its_copy():
     image = Image([noise(256 << 20).to(GPU)])
     copier = pinned_copier(image)
-    keep_busy()
+    keep_busy(GPU, 0.5)
     copy = image.start(copier)
     image.batch.tensors.clear()
     torch.zeros(256 << 20, dtype=torch.uint8, device=GPU)
@@ -177,7 +172,7 @@ def test_an_overlapped_save_and_the_next_optimizer_step_do_not_wait_for_the_devi
         for step in (1, 2, 3):  # Until every slot is pinned.
             ckpt.save(step, state).wait()
             train_step(state)
-        keep_busy()
+        keep_busy(GPU, 0.5)
         busy = torch.cuda.current_stream().record_event()
         ckpt.save(4, state)
         train_step(state)
