@@ -15,6 +15,7 @@ import msgspec
 from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.errors import CheckpointError
+from mithril_ckpt.save.interrupts import uninterrupted
 
 _POLL_S = 0.1
 _LOG_TAIL_BYTES = 3000
@@ -53,7 +54,8 @@ def launch(config: WorkerConfig, *, own_sessions: bool = True) -> Generator[RowR
         assert workers[0].stdout
         answers, pending, ended = workers[0].stdout.fileno(), b"", False
         while True:
-            codes = [worker.poll() for worker in workers]
+            with uninterrupted():  # Cut short, `poll` keeps a lock, and the wait in `_end` hangs.
+                codes = [worker.poll() for worker in workers]
             if select.select([] if ended else [answers], [], [], _POLL_S)[0]:
                 data = os.read(answers, 1 << 16)
                 *lines, pending = (pending + data).split(b"\n")

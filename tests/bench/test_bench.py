@@ -91,6 +91,28 @@ def test_a_run_that_is_told_to_stop_leaves_nothing(root):
     assert (os.listdir(root), processes_in(root)) == (["mine"], [])
 
 
+# SIGTERM comes just as `Popen.poll` has taken its lock.
+STOPPED_IN_A_POLL = """
+import signal, sys
+from mithril_ckpt.cli.main import main
+
+def watch(frame, event, function):
+    if event == "c_return" and (frame.f_code.co_name, function.__name__) == ("_internal_poll", "acquire"):
+        if "mithril_ckpt.bench.worker" in frame.f_locals["self"].args:
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGTERM)
+
+sys.setprofile(watch)
+main()
+"""
+
+
+def test_a_stop_in_the_middle_of_a_look_at_a_worker_does_not_hang(root):
+    command = [sys.executable, "-c", STOPPED_IN_A_POLL, "bench", root, "--size=100kB", "--rows=memory"]
+    assert subprocess.run(command, timeout=60).returncode == 128 + signal.SIGTERM
+    assert (os.listdir(root), processes_in(root)) == (["mine"], [])
+
+
 @pytest.mark.parametrize(
     ("options", "kind", "words"),
     [
