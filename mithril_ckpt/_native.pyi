@@ -1,4 +1,4 @@
-"""Copies and checksums on the host. Long calls release the GIL; a malformed plan raises ValueError.
+"""Copies, checksums and parity on the host. Long calls release the GIL; a malformed plan raises ValueError.
 
 Tables are C-contiguous int64 arrays. Addresses in them are trusted; everything else is checked.
 """
@@ -34,6 +34,12 @@ def crc32c(data: _Array, value: int = 0) -> int:
 
 def verify(window: _Array, block_bytes: int, crcs: _Array, /) -> list[int]:
     """The blocks of `window` that differ from `crcs` (little-endian uint32), found on the calling thread."""
+
+def add_scaled(target: WriteableBuffer, source: _Array, factor: int, /) -> None:
+    """target ^= factor * source, byte by byte in GF(2^8) with the polynomial 0x11d.
+
+    Raises ValueError if the lengths differ, the buffers overlap or `factor` is not from 0 to 255.
+    """
 
 def gather(
     image: WriteableBuffer,

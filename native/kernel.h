@@ -1,4 +1,4 @@
-/* CRC32C, alone or fused with a copy: one kernel per instruction set, chosen at run time. */
+/* CRC32C, alone or fused with a copy, and parity: one kernel per instruction set, chosen at run time. */
 #ifndef MITHRIL_KERNEL_H
 #define MITHRIL_KERNEL_H
 
@@ -19,6 +19,8 @@ struct kernel {
     uint32_t (*copy)(uint32_t state, uint8_t *target, const uint8_t *source, size_t nbytes);
     /* The same stores with no checksum. */
     void (*move)(uint8_t *target, const uint8_t *source, size_t nbytes);
+    /* target ^= factor * source, byte by byte in GF(2^8). They must not overlap. Needs no fence. */
+    void (*add_scaled)(uint8_t *target, const uint8_t *source, size_t nbytes, uint8_t factor);
 };
 
 extern const struct kernel kernel_portable, kernel_sse42, kernel_avx2, kernel_avx512, kernel_armv8;

@@ -34,12 +34,19 @@ static inline TARGET vector fold(vector sum, vector by, vector next) {
 
 static inline TARGET vector xor_state(vector value, uint32_t state) { return value ^ (vector){state, 0}; }
 
+static inline TARGET vector repeat(const uint8_t *p) { return load(p); }
+
+static inline TARGET vector look_up(vector table, vector indexes) {
+    return vreinterpretq_u64_u8(vqtbl1q_u8(vreinterpretq_u8_u64(table), vreinterpretq_u8_u64(indexes)));
+}
+
 #include "kernel_fold.h"
+#include "kernel_scale.h"
 
 static bool supported(void) {
     const unsigned long needed = HWCAP_CRC32 | HWCAP_PMULL;
     return (getauxval(AT_HWCAP) & needed) == needed;
 }
 
-const struct kernel kernel_armv8 = {"armv8", supported, crc, copy, move};
+const struct kernel kernel_armv8 = {"armv8", supported, crc, copy, move, add_scaled};
 #endif

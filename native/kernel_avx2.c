@@ -27,9 +27,18 @@ static inline TARGET vector fold(vector sum, vector by, vector next) {
 
 static inline TARGET vector xor_state(vector value, uint32_t state) { return value ^ (vector){state}; }
 
+static inline TARGET vector repeat(const uint8_t *p) {
+    return _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)p));
+}
+
+static inline TARGET vector look_up(vector table, vector indexes) {
+    return _mm256_shuffle_epi8(table, indexes);
+}
+
 #include "kernel_fold.h"
+#include "kernel_scale.h"
 
 static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq"); }
 
-const struct kernel kernel_avx2 = {"avx2", supported, crc, copy, move};
+const struct kernel kernel_avx2 = {"avx2", supported, crc, copy, move, add_scaled};
 #endif

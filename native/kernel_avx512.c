@@ -4,7 +4,7 @@
 #if defined(__x86_64__)
 #include <immintrin.h>
 
-#define TARGET __attribute__((target("sse4.2,pclmul,avx512f,vpclmulqdq")))
+#define TARGET __attribute__((target("sse4.2,pclmul,avx512f,avx512bw,vpclmulqdq")))
 #define WAYS 4
 #define STEP_KEYS KEYS_256
 #define VECTOR_KEYS KEYS_64
@@ -27,11 +27,21 @@ static inline TARGET vector fold(vector sum, vector by, vector next) {
 
 static inline TARGET vector xor_state(vector value, uint32_t state) { return value ^ (vector){state}; }
 
-#include "kernel_fold.h"
-
-static bool supported(void) {
-    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("vpclmulqdq");
+static inline TARGET vector repeat(const uint8_t *p) {
+    return _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)p));
 }
 
-const struct kernel kernel_avx512 = {"avx512", supported, crc, copy, move};
+static inline TARGET vector look_up(vector table, vector indexes) {
+    return _mm512_shuffle_epi8(table, indexes);
+}
+
+#include "kernel_fold.h"
+#include "kernel_scale.h"
+
+static bool supported(void) {
+    return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("vpclmulqdq");
+}
+
+const struct kernel kernel_avx512 = {"avx512", supported, crc, copy, move, add_scaled};
 #endif

@@ -1,7 +1,9 @@
-/* Slicing-by-8 in plain C, for any CPU and byte order. */
+/* Plain C, for any CPU and byte order. The CRC is slicing-by-8. */
 #include "kernel.h"
 
 #include <string.h>
+
+#include "field.h"
 
 #define POLYNOMIAL 0x82f63b78u
 #define CACHED_BYTES 4096
@@ -39,6 +41,17 @@ static uint32_t copy(uint32_t state, uint8_t *target, const uint8_t *source, siz
 
 static void move(uint8_t *target, const uint8_t *source, size_t nbytes) { memcpy(target, source, nbytes); }
 
+static void add_scaled(uint8_t *restrict target, const uint8_t *restrict source, size_t nbytes,
+                       uint8_t factor) {
+    if (factor == 1) {
+        for (size_t i = 0; i < nbytes; i++) target[i] ^= source[i];
+        return;
+    }
+    uint8_t products[256];
+    for (int byte = 0; byte < 256; byte++) products[byte] = field_multiply(factor, (uint8_t)byte);
+    for (size_t i = 0; i < nbytes; i++) target[i] ^= products[source[i]];
+}
+
 static bool supported(void) { return true; }
 
-const struct kernel kernel_portable = {"portable", supported, crc, copy, move};
+const struct kernel kernel_portable = {"portable", supported, crc, copy, move, add_scaled};

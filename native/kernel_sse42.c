@@ -25,9 +25,14 @@ static inline TARGET vector fold(vector sum, vector by, vector next) {
 
 static inline TARGET vector xor_state(vector value, uint32_t state) { return value ^ (vector){state}; }
 
+static inline TARGET vector repeat(const uint8_t *p) { return load(p); }
+
+static inline TARGET vector look_up(vector table, vector indexes) { return _mm_shuffle_epi8(table, indexes); }
+
 #include "kernel_fold.h"
+#include "kernel_scale.h"
 
 static bool supported(void) { return __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul"); }
 
-const struct kernel kernel_sse42 = {"sse42", supported, crc, copy, move};
+const struct kernel kernel_sse42 = {"sse42", supported, crc, copy, move, add_scaled};
 #endif

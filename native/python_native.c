@@ -267,6 +267,41 @@ static PyObject *py_crc32c(PyObject *module, PyObject *args, PyObject *kwargs) {
     return PyLong_FromUnsignedLong(value);
 }
 
+static bool can_add(const Py_buffer *target, const Py_buffer *source) {
+    if (target->len != source->len) {
+        PyErr_Format(PyExc_ValueError, "the target has %zd bytes and the source has %zd", target->len,
+                     source->len);
+        return false;
+    }
+    const uintptr_t to = (uintptr_t)target->buf, from = (uintptr_t)source->buf;
+    return (to > from ? to - from : from - to) >= (size_t)target->len ||
+           refuse("the target overlaps the source");
+}
+
+static bool read_factor(PyObject *object, uint8_t *factor) {
+    int overflow; /* Then the value is -1, and is refused like any other out of range. */
+    const long value = PyLong_AsLongAndOverflow(object, &overflow);
+    if (value == -1 && PyErr_Occurred()) return false;
+    *factor = (uint8_t)value;
+    return *factor == value || refuse("the factor must be from 0 to 255");
+}
+
+static PyObject *py_add_scaled(PyObject *module, PyObject *args) {
+    Py_buffer target, source;
+    PyObject *number;
+    uint8_t factor;
+    if (!PyArg_ParseTuple(args, "w*y*O", &target, &source, &number)) return NULL;
+    const bool valid = read_factor(number, &factor) && can_add(&target, &source);
+    if (valid && factor && target.len) {
+        PyThreadState *released = target.len > KEEP_GIL_BYTES ? PyEval_SaveThread() : NULL;
+        kernel_current()->add_scaled(target.buf, source.buf, (size_t)target.len, factor);
+        if (released) PyEval_RestoreThread(released);
+    }
+    PyBuffer_Release(&target);
+    PyBuffer_Release(&source);
+    return valid ? Py_NewRef(Py_None) : NULL;
+}
+
 static PyObject *py_kernels(PyObject *module, PyObject *unused) {
     PyObject *list = PyList_New(0);
     for (size_t i = 0; list && kernel_at(i); i++) {
@@ -303,6 +338,7 @@ static PyType_Spec gather_spec = {"mithril_ckpt._native.Gather", sizeof(Gather),
                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, gather_slots};
 
 static PyMethodDef functions[] = {
+    {"add_scaled", py_add_scaled, METH_VARARGS, NULL},
     {"address", py_address, METH_O, NULL},
     {"crc32c", WITH_KEYWORDS(py_crc32c), NULL},
     {"describe", py_describe, METH_VARARGS, NULL},

@@ -1,6 +1,7 @@
 /* Drives the C code without Python, so that it can run under sanitizers and emulators.
  *
  *   check crc            for each kernel, prints "kernel offset length crc" for slices of standard input
+ *   check parity         compares each kernel's add_scaled with long multiplication, and prints its name
  *   check plans [best]   runs seeded random plans against plain models, on each kernel or the best
  *
  * Every buffer is allocated at its exact size, so that AddressSanitizer sees one byte too many. */
@@ -57,6 +58,39 @@ static void print_crcs(void) {
     for (int order = 0; order < 2; order++) {
         kernel_interleaves = order;
         print_crcs_of(input, input_bytes);
+    }
+}
+
+static uint8_t multiply(unsigned a, unsigned b) {
+    unsigned product = 0;
+    for (int bit = 0; bit < 8; bit++) product ^= (a << bit) * (b >> bit & 1);
+    for (int bit = 14; bit >= 8; bit--) product ^= (0x11d << (bit - 8)) * (product >> bit & 1);
+    return product;
+}
+
+static void check_add_scaled(const struct kernel *kernel, size_t nbytes, uint8_t factor) {
+    const size_t from = below(64), to = below(64), first = below(256);
+    uint8_t *source = malloc(from + nbytes), *target = noise(to + nbytes),
+            *expected = memcpy(malloc(to + nbytes), target, to + nbytes);
+    for (size_t i = 0; i < nbytes; i++) {
+        source[from + i] = first + 37 * i; /* Any 256 in a row hold every value. */
+        expected[to + i] ^= multiply(factor, source[from + i]);
+    }
+    kernel->add_scaled(target + to, source + from, nbytes, factor);
+    assert(memcmp(target, expected, to + nbytes) == 0);
+    free(source);
+    free(target);
+    free(expected);
+}
+
+static void check_parity(void) {
+    for (size_t k = 0; kernel_at(k); k++) {
+        for (int factor = 0; factor < 256; factor++) check_add_scaled(kernel_at(k), 400 + below(600), factor);
+        for (size_t nbytes = 0; nbytes < 100000; nbytes += nbytes < 400 ? 1 : nbytes + 1) {
+            check_add_scaled(kernel_at(k), nbytes, 1);
+            check_add_scaled(kernel_at(k), nbytes, below(256));
+        }
+        puts(kernel_at(k)->name);
     }
 }
 
@@ -226,6 +260,7 @@ static void *check_plans(void *first_seed) {
 
 int main(int argc, char **argv) {
     if (strcmp(argv[1], "crc") == 0) return print_crcs(), 0;
+    if (strcmp(argv[1], "parity") == 0) return check_parity(), 0;
     for (uintptr_t k = 0; kernel_at(k) && (argc < 3 || k < 1); k++) {
         pthread_t other;
         assert(kernel_select(kernel_at(k)->name));

@@ -15,14 +15,6 @@ from mithril_ckpt import _native
 DATA = random.Random(0).randbytes(1 << 17)
 
 
-@pytest.fixture(params=_native.kernels())
-def kernel(request):
-    before = _native.kernel()
-    assert _native.kernel(request.param) == request.param
-    yield
-    _native.kernel(before)
-
-
 def test_crc32c_matches_an_independent_library(kernel):
     assert _native.crc32c(b"123456789") == 0xE3069283
     for nbytes in [*range(600), 4095, 4097, 65_537, 100_003]:

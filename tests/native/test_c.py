@@ -38,6 +38,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     program = compile_c(tmp_path / "check", *flags, *SOURCES)
     assert kernels_matching_google(program) == run(program, "plans") == _native.kernels()
+    assert run(program, "parity") == _native.kernels()
 
 
 def test_under_thread_sanitizer(tmp_path):
@@ -61,6 +62,7 @@ def test_on_arm(tmp_path):
     program = compile_c(tmp_path / "check", "-O3", "-static", *SOURCES, compiler="aarch64-linux-gnu-gcc")
     assert kernels_matching_google(emulator, program) == ["armv8", "portable"]
     assert run(emulator, program, "plans") == ["armv8", "portable"]
+    assert run(emulator, program, "parity") == ["armv8", "portable"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 CPUs")
@@ -69,3 +71,4 @@ def test_older_x86_cpus_get_a_kernel_that_they_can_run(tmp_path):
     program = compile_c(tmp_path / "check", "-O2", "-static", *SOURCES)
     assert kernels_matching_google(emulator, "-cpu", "Haswell", program) == ["sse42", "portable"]
     assert kernels_matching_google(emulator, "-cpu", "core2duo", program) == ["portable"]
+    assert run(emulator, "-cpu", "Westmere", program, "parity") == ["sse42", "portable"]
