@@ -28,11 +28,12 @@ if TYPE_CHECKING:
     from mithril_ckpt.restore.restorer import Restored
     from mithril_ckpt.save.handle import SaveHandle
     from mithril_ckpt.state.codecs import register_codec
-    from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
+    from mithril_ckpt.state.markers import RNG, FrozenBase, Gradients, Merged, PerRank, Replicated
 
 # Imported on first use, because the agent and most commands must start without torch.
 _HOMES = {
     "Checkpointer": "checkpointer",
+    "FrozenBase": "state.markers",
     "Gradients": "state.markers",
     "Merged": "state.markers",
     "PerRank": "state.markers",
@@ -54,6 +55,7 @@ __all__ = [
     "Checkpointer",
     "Damaged",
     "Fenced",
+    "FrozenBase",
     "Gradients",
     "GroupStopped",
     "InvalidArgument",

@@ -29,6 +29,7 @@ from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
+from mithril_ckpt.state.unchanged import Unchanged
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.local_agents import Address, node_name
 from mithril_ckpt.world.agreement import Agreement
@@ -68,7 +69,9 @@ class Checkpointer:
             off schedule, as at a crash, take no scheduled step's place.
         keep_every: The root also keeps steps that this divides.
         peers: How many other nodes hold a copy of each rank's snapshot in RAM.
-        slots: Snapshots that each rank holds in host memory, the one being written included.
+        parity_group: In place of copies, groups of this many nodes hold parity. Each may lose `peers` nodes.
+        slots: Snapshots that each rank holds in host memory, the one being written included. With 1, every
+            step goes to a durable tier, and the next `save` waits for that.
         overlap: Copy parameters and optimizer state during the next forward and backward.
         timeout: The longest wait without progress.
         max_outage: How long a tier may fail before calls raise; None only warns.
@@ -96,6 +99,7 @@ class Checkpointer:
         storage_options: Mapping[str, Any] | None = None,
         process_group: "dist.ProcessGroup | None" = None,
         peer_bytes_per_s: float | None = None,
+        parity_group: int | None = None,
     ) -> None:
         self._options = options = Options.checked(
             root,
@@ -111,6 +115,7 @@ class Checkpointer:
             max_outage=max_outage,
             storage_options=storage_options,
             peer_bytes_per_s=peer_bytes_per_s,
+            parity_group=parity_group,
         )
         self._root = Root.at(options.url, options.settings.storage_options, timeout_s=options.timeout_s)
         await_releases(options.timeout_s)
@@ -126,7 +131,8 @@ class Checkpointer:
             session.detach()
             raise
         self._writer = Writer(session, world, self._copier, options)
-        self._capturer = Capturer(world.place, options.overlap)
+        self._guesses = Unchanged()
+        self._capturer = Capturer(world.place, options.overlap, self._guesses)
         self._restored_keys = RestoredKeys()
         self._restores, self._seconds = 0, {"save": 0.0, "last_save": 0.0, "restore": 0.0}
         self._reporter = EventReporter(session, world, self._writer, options)
@@ -150,9 +156,14 @@ class Checkpointer:
         if world.job:
             writer.alerts.check()
         writer.alerts.review()
+        self._guesses.count_save()
         capture = self._capturer.capture(state)
         if not world.job:
             world.begin(lambda: claim_without_restore(self._sources(), world.agreement.token))
+        if capture.parts and world.dated:
+            warn(f"every step is saved in full, since sharing unchanged bytes {world.needs_upgrade()}")
+            self._capturer = Capturer(world.place, self._options.overlap)
+            capture = self._capturer.capture(state)
         writer.reserve(capture)
         handle = writer.save(step, capture, durable=durable)
         self._seconds["last_save"] = time.perf_counter() - started_s
@@ -194,6 +205,10 @@ class Checkpointer:
             if restorer.wrote:
                 self._restored_keys.failed_midway(state)
             raise
+        finally:
+            if restorer.wrote:
+                self._writer.bases.forget()
+        self._guesses.follow(restorer.shared_paths)
         if offer.choice:
             self._restored_keys.restored(state, offer.choice.snapshot, newest=newest)
         else:
@@ -203,9 +218,9 @@ class Checkpointer:
         world.resume(offer.claim, restored.step if restored else -1, offer.inherited)
         if offer.choice and not replicas:
             in_ram = [[node for tier, node in held if tier == "memory"] for held in offer.choice.holders]
-            world.repair(offer.choice.receipts, dict(enumerate(in_ram)))
+            world.repair(offer.choice.receipts, dict(enumerate(in_ram)), offer.choice.keepers)
             if len(offer.choice.receipts) == world.place.world:
-                self._writer.adopt_slots(offer.choice.receipts[world.place.rank].geometry.image_bytes)
+                self._writer.adopt_slots(offer.choice.receipts[world.place.rank].slot_bytes)
         if restored:
             self._restores += 1
             self._seconds["restore"] += restored.seconds
@@ -282,7 +297,7 @@ class Checkpointer:
         self._check_open()
         self._world.join(store, replica, members, generation, before_change=self._writer.hand_over)
         if self._world.place != self._capturer.place:
-            self._capturer = Capturer(self._world.place, self._options.overlap)
+            self._capturer = Capturer(self._world.place, self._options.overlap, self._guesses)
 
     def fence(self, replica: int) -> None:
         """Stop whoever is `replica` in this generation from saving. Its agent still serves reads.

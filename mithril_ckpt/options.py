@@ -11,11 +11,11 @@ from datetime import timedelta
 from typing import Any
 
 from mithril_ckpt.errors import InvalidArgument
+from mithril_ckpt.format.parity import MAX_NODES
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.storage.locations import canonical, local_folder, portable_options
 from mithril_ckpt.storage.retry import LONGEST_WAIT_S
-from mithril_ckpt.wire.channel import MAX_DESCRIPTORS
-from mithril_ckpt.wire.messages import AgentSettings, TierName
+from mithril_ckpt.wire.messages import MAX_SLOTS, AgentSettings, TierName
 
 DEFAULT_TIMEOUT_S = 600.0
 # About 127 years. Locks and sockets count nanoseconds in 63 bits, which is 292 years.
@@ -83,7 +83,7 @@ class Options:
                 f"keep_every={keep_every} names steps that remote_every={given['remote_every']} may never "
                 "store. Make remote_every an int that divides keep_every."
             )
-        slots = count(given["slots"], "slots", 2, MAX_DESCRIPTORS)
+        slots = count(given["slots"], "slots", 1, MAX_SLOTS)
         if slots < 3 and (local_s or remote_s):
             raise InvalidArgument("a timed schedule needs slots=3 or more, or it would stall training")
         if not isinstance(given["overlap"], bool):
@@ -91,15 +91,18 @@ class Options:
         rate = given["peer_bytes_per_s"]
         if rate is not None and (isinstance(rate, bool) or not isinstance(rate, int | float) or not rate > 0):
             raise InvalidArgument(f"peer_bytes_per_s must be a number above zero or None, not {rate!r}")
+        peers = count(given["peers"], "peers", 0)
         settings = AgentSettings(
             portable_options(url, given["storage_options"]),
             local_dir,
             keep,
             keep_every,
-            count(given["peers"], "peers", 0),
+            peers,
             rate and float(min(rate, sys.float_info.max)),
             local_s,
             remote_s,
+            _parity_group(given["parity_group"], peers),
+            slots == 1,
         )
         every: dict[TierName, int | None] = {
             "local": local_steps if local_dir else None,
@@ -126,7 +129,12 @@ class Options:
         return self.durable.difference(self.every)
 
     def bound(self, step: int, *, durable: bool) -> frozenset[TierName]:
-        """The durable tiers that a step goes to whatever the time."""
+        """The durable tiers that a step goes to whatever the time. With one slot, there is always one."""
+        first: TierName = "local" if self.settings.local_dir else "remote"
+        return self.scheduled(step, durable=durable) or frozenset([first] * self.settings.one_slot)
+
+    def scheduled(self, step: int, *, durable: bool) -> frozenset[TierName]:
+        """Of those, the ones where it counts towards `keep`."""
         return (
             self.durable if durable else frozenset(t for t, steps in self.every.items() if step % steps == 0)
         )
@@ -139,7 +147,10 @@ class Options:
             "local_dir": "set" if settings.local_dir else "unset",
             "local_every": str(self.every.get("local") or f"{settings.local_interval_s} s"),
             "remote_every": str(self.every.get("remote") or f"{settings.remote_interval_s} s"),
-            **{name: str(getattr(settings, name)) for name in ("keep", "keep_every", "peers")},
+            **{
+                name: str(getattr(settings, name)) for name in ("keep", "keep_every", "peers", "parity_group")
+            },
+            "slots": "1" if settings.one_slot else "more than 1",
         }
 
 
@@ -151,6 +162,18 @@ def log_interval_s() -> float:
     raise InvalidArgument(
         f"MITHRIL_LOG_INTERVAL must be from 0.01 to 86400 seconds, or 0 for no log, not {text!r}"
     )
+
+
+def _parity_group(given: object, peers: int) -> int | None:
+    if given is None:
+        return None
+    size = count(given, "parity_group", 2, MAX_NODES // 2 + 1)  # A group may be nearly twice its size.
+    if not 0 < peers < size:
+        raise InvalidArgument(
+            f"parity_group={size} needs peers from 1 to {size - 1}, the nodes that a group may lose, "
+            f"not {peers}"
+        )
+    return size
 
 
 def _local_dir(given: object, url: str) -> str | None:

@@ -84,7 +84,7 @@ def test_a_replica_group_resumes_with_its_absent_replica(v1):
 @pytest.mark.parametrize("record", ["epochs/1", "commits/e1-g0-s1"])
 @pytest.mark.parametrize(
     ("change", "refusal"),
-    [({"version": 2}, "version 2"), ({"required": ["cipher"]}, "needs .'cipher'"), ({"note": "new"}, None)],
+    [({"version": 3}, "version 3"), ({"required": ["cipher"]}, "needs .'cipher'"), ({"note": "new"}, None)],
 )
 def test_a_newer_format_is_refused_and_an_unknown_field_is_not(v1, record, change, refusal):
     path = v1 / "sharded" / record / "zarr.json"

@@ -64,7 +64,7 @@ def partial_hint(step: int) -> str:
 
 
 def copy_progress(catalog: Catalog, snapshot: SnapshotId, advance: Advance) -> Callable[[int], None]:
-    total_bytes = sum(receipt.geometry.image_bytes for receipt in catalog.choose(snapshot).receipts)
+    total_bytes = sum(receipt.nbytes for receipt in catalog.choose(snapshot).receipts)
     return lambda nbytes: advance(nbytes, total_bytes)
 
 
@@ -80,7 +80,7 @@ def _held(catalog: Catalog) -> dict[SnapshotId, _Pieces]:
 def _flush_share(catalog: Catalog, pieces: _Pieces, advance: Advance) -> None:
     """Upload this machine's pieces, and commit if that makes the step whole."""
     root, first = catalog.root, next(iter(pieces))
-    total_bytes = sum(receipt.geometry.image_bytes for receipt in pieces)
+    total_bytes = sum(receipt.nbytes for receipt in pieces)
     for receipt, tiers in pieces.items():
         for tier in () if root.has(receipt) else tiers:
             try:
@@ -90,7 +90,7 @@ def _flush_share(catalog: Catalog, pieces: _Pieces, advance: Advance) -> None:
             except Damaged:
                 if tier is tiers[-1]:
                     raise
-        advance(receipt.geometry.image_bytes, total_bytes)
+        advance(receipt.nbytes, total_bytes)
     if not root.commit_if_whole(first.run, first.snapshot, first.world):
         stored = {receipt.rank for receipt in root.receipts(first.run, first.snapshot)}
         missing = [rank for rank in range(first.world) if rank not in stored]

@@ -41,7 +41,7 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
             "status": status,
             "tiers": list(catalog.tiers(snapshot)),
             "ranks": len(receipts) or None,
-            "bytes": sum(r.geometry.image_bytes + r.manifest_bytes for r in receipts) or None,
+            "bytes": sum(r.nbytes + r.manifest_bytes for r in receipts) or None,
             "pins": pins.get(snapshot, []),
         }
 

@@ -28,7 +28,9 @@ class _MachineSources(Sources):
 
     def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, ReadableTier]]:
         if holder[0] == "local":
-            return super().tiers(holder, run)
+            return super().tiers(("local", self.node), run)
+        if holder[1] not in self.agents:
+            return []
         tier = MemoryTier(self.agents[holder[1]].connect)
         tier.where = f"the memory of node {holder[1]}"
         return [("memory", tier)]

@@ -8,6 +8,7 @@ Its threads share one `Agent`, under one lock. The decisions are in `rules/`.
     trainer, trainer exit           trainer_session   Sends a trainer its news; notices its death
     coordinator link, link          coordinator_link  Receive from and send to the coordinator
     rank R to NODE, repair          replication       Copy slots to peers
+    parity, rebuild                 parity            Read other nodes' slots into parity, or lost pieces
     TIER write, commit, retention   workers           Three for the local tier and three for the remote
     successor check                 successor_check   Asks the root whether another job has the run
     event log, inquiry, metrics     event_log, listeners

@@ -3,19 +3,24 @@
 import os
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.coordinator_link import Downlinks
 from mithril_ckpt.agent.health import Health
+from mithril_ckpt.agent.part_names import names_of
+from mithril_ckpt.agent.rules import memory_plan
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.ledger import Arrival, Ledger
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.system import System
-from mithril_ckpt.errors import Damaged, StorageError
+from mithril_ckpt.errors import Damaged, OutOfMemory, StorageError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
+from mithril_ckpt.tiers.held_parts import region_bytes_for
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.tiers.shared_memory import CURE, Region, spare_bytes
 from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.messages import Description, Fence, Holdings, JobSpec, Open, Survey, TierName
 
@@ -108,7 +113,7 @@ class Agent:
 
     def reserve(self, owner: Hashable, count: int, nbytes: int, numa_node: int | None = None) -> None:
         """Give `owner` exactly `count` slots of at least `nbytes`. Call without the lock."""
-        with self._allocating:
+        with self._allocating, self._advising(nbytes if owner in self.trainers else 0):
             with self.change() as ledger:
                 lacking = ledger.pool.reserve(owner, count, nbytes, numa_node)
                 ledger.pool.sweep(lacking * nbytes)
@@ -119,6 +124,28 @@ class Agent:
                 with self.lock:
                     ledger.pool.add(region, owner, numa_node)
                     self.health.advance()
+
+    def allocate_part(self, nbytes: int, numa_node: int | None = None) -> Region:
+        """For a shared part that lies in no slot. Call without the lock."""
+        with self._allocating:
+            return self.system.allocate_region(region_bytes_for(nbytes), numa_node)
+
+    @contextmanager
+    def _advising(self, slot_bytes: int) -> Iterator[None]:
+        """Has `OutOfMemory` name the settings that would fit."""
+        try:
+            yield
+        except OutOfMemory as error:
+            with self.lock:
+                job, pool = self.job, self.ledger.pool
+                sizes = [max((slot.nbytes for slot in pool.owned(one)), default=0) for one in self.trainers]
+                share_bytes = slot_bytes * len(sizes) or sum(sizes)
+                room_bytes = spare_bytes() + sum(s.nbytes for s in pool.slots.values() if s.owner is not None)
+            if CURE not in str(error) or not share_bytes:
+                raise
+            given = (len(job.nodes), job.settings.peers, job.settings.parity_group) if job else (1, 0, None)
+            advice = memory_plan.advice(share_bytes * 64 // 65, room_bytes, *given)
+            raise OutOfMemory(str(error).replace(CURE, advice)) from None
 
     # For those who read from this node. Call without the lock.
 
@@ -133,7 +160,8 @@ class Agent:
                 with self.change():
                     slot.count_readers(-1)
 
-            return SlotReader(slot.region, piece.manifest, release)
+            own_bytes, names = piece.receipt.geometry.image_bytes, partial(names_of, self, piece, piece.parts)
+            return SlotReader(slot.region, piece.manifest, release, own_bytes, piece.parts, names)
 
     def list_pieces(self, request: Survey) -> Holdings:
         if request.tier == "local":
@@ -144,7 +172,10 @@ class Agent:
             # A dead trainer's last step would otherwise displace the one that a restore chooses from this.
             self.changed.wait_for(lambda: not self.departing(), _DEPARTURE_WAIT_S)
             pieces = self.ledger.pieces.values() if self.ledger.run == request.run else ()
-            return Holdings([piece.receipt for piece in pieces if piece.slot])
+            held = [piece for piece in pieces if piece.slot]
+            return Holdings(
+                [p.receipt for p in held if not p.guard], parity=[p.guard.parity for p in held if p.guard]
+            )
 
     def open_piece(self, request: Open) -> Reader:
         receipt = request.receipt

@@ -2,15 +2,17 @@
 
 from contextlib import closing, suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.health import OUT_OF_ROOM
 from mithril_ckpt.agent.retention import with_room
-from mithril_ckpt.agent.rules.slots import Piece
+from mithril_ckpt.agent.rules.slots import Guard, Piece
 from mithril_ckpt.agent.system import Task
 from mithril_ckpt.errors import Damaged, Fenced
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.tier import Reader, Tier, Unreadable
+from mithril_ckpt.tiers.parity import ParityTier
+from mithril_ckpt.tiers.tier import Reader, Tier, Unreadable, reading
 from mithril_ckpt.wire.messages import TierName
 
 _BACKLOG_SHARE_OF_FREE_DISK = 0.1
@@ -25,6 +27,9 @@ class Flusher:
         self._agent, self._tier = agent, tier
         self._furthest: tuple[Piece | None, int] = None, 0
         self._unreadable: dict[Piece, int] = {}  # Attempts, for the last piece whose local copy failed.
+        self._groups: WeakKeyDictionary[Guard, ParityTier] = (
+            WeakKeyDictionary()
+        )  # Each asks a dead node once.
 
     def pick(self) -> Task | None:
         agent = self._agent
@@ -94,9 +99,22 @@ class Flusher:
                 damage = error
             except Unreadable as error:
                 damage = Damaged(str(error)) if self._is_in_the_way(piece, error) else error
-        if (slot := agent.lease(piece)) is None:
+        if slot := agent.lease(piece):
+            return self._put(piece, slot, f"the memory of node {agent.node}", target)
+        if not piece.ward_of:
             raise damage
-        self._put(piece, slot, f"the memory of node {agent.node}", target)
+        self._rebuild(piece, piece.ward_of, target)
+
+    def _rebuild(self, piece: Piece, guard: Guard, target: Tier) -> None:
+        """Without a second try: the nodes of a job that has crashed may never answer again."""
+        if not (group := self._groups.get(guard)):
+            group = self._groups[guard] = self._agent.system.parity_tier(guard.nodes, guard.secret)
+        try:
+            with reading():
+                source = group.open_or_rebuild(piece.receipt)
+            self._put(piece, source, group.where, target)
+        except Unreadable as error:
+            raise Damaged(f"{piece.receipt} cannot be rebuilt: {error}") from None
 
     def _is_in_the_way(self, piece: Piece, error: Unreadable) -> bool:
         """Uploads go oldest first, so one bad sector must not keep every later step from the root."""

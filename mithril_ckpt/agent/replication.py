@@ -1,7 +1,9 @@
 """Sends this node's pieces to its peers, and takes in theirs."""
 
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import closing
 from functools import partial
+from typing import cast
 
 from mithril_ckpt.agent import log
 from mithril_ckpt.agent.agent import Agent
@@ -10,9 +12,10 @@ from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, CopiesOf, Piece, Slo
 from mithril_ckpt.agent.system import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.tiers.held_parts import HeldPart, slices_of
 from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, PeerTier, receive_image
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
-from mithril_ckpt.tiers.tier import Unreachable, checked_crcs
+from mithril_ckpt.tiers.tier import Reader, Unreachable, check_window, checked_crcs
 from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Repair, SnapshotStatus, Tiers
@@ -119,21 +122,72 @@ def receive(agent: Agent, channel: Channel, offer: Push) -> None:
     receipt = offer.receipt
     where = f"the copy sent to node {agent.node}"
     crcs = checked_crcs(offer.manifest, receipt, where)
-    if slot := slot_for(agent, offer):
-        landed = False
-        try:
-            receive_image(channel, slot.region.view, receipt, crcs, where)
-            landed = True
-        finally:
-            finish_copy(agent, offer, slot, landed=landed)
+    _take_in(agent, offer, crcs, lambda rooms: receive_image(channel, rooms, receipt, crcs, where))
     channel.send(Done())
 
 
-def finish_copy(agent: Agent, offer: Push, slot: Slot, *, landed: bool) -> None:
+def fetch(agent: Agent, receipt: Receipt, source: Reader, pacer: Pacer) -> None:
+    """A repair that this agent reads for itself."""
+    offer, where = Push(receipt, source.manifest(), True, part_names=source.part_names()), "its parity group"
+    crcs = checked_crcs(offer.manifest, receipt, where)
+
+    def read(rooms: Sequence[memoryview | None]) -> None:
+        for area, room in zip(receipt.areas, rooms, strict=True):
+            at = 0
+            for window in source.stream(area.start, area.stop) if room else ():
+                check_window(window, area.start + at, crcs, receipt, where)
+                cast(memoryview, room)[at : at + len(window)] = window
+                at += len(window)
+                pacer.take(len(window))
+
+    _take_in(agent, offer, crcs, read)
+
+
+def _take_in(
+    agent: Agent, offer: Push, crcs: bytes, fill: Callable[[Sequence[memoryview | None]], None]
+) -> None:
+    if slot := slot_for(agent, offer):
+        landed, parts = False, list[HeldPart]()
+        try:
+            parts, fresh = parts_for(agent, offer.receipt, offer.part_names, crcs)
+            fill([slot.region.view, *(part.view if part in fresh else None for part in parts)])
+            landed = True
+        finally:
+            finish_copy(agent, offer, slot, parts, landed=landed)
+
+
+def parts_for(
+    agent: Agent, receipt: Receipt, names: Sequence[str], crcs: bytes | None = None
+) -> tuple[list[HeldPart], list[HeldPart]]:
+    """Memory for each of a piece's shared parts, and those of them that have to be filled."""
+    if len(names) != len(receipt.parts):
+        raise Damaged(f"{receipt} came without a name for each of its shared parts")
+    with agent.lock:
+        held = {(p.name, p.nbytes): p for p in agent.ledger.pool.parts() if p.is_apart and not p.spoilt}
+    parts, fresh = [], []
+    for area, name in zip(receipt.areas[1:], names, strict=True):
+        part = held.get((name, area.nbytes))
+        if part and crcs:
+            slices, part.uses = slices_of(area.nbytes), part.uses + 1
+            start, stop = slices[part.uses % len(slices)]
+            try:
+                check_window(part.view[start:stop], area.start + start, crcs, receipt, "memory")
+            except Damaged as error:
+                log.warning("a shared part is copied again: %s", error)
+                part.spoilt, part = True, None
+        if not part:
+            fresh.append(part := HeldPart(agent.allocate_part(area.nbytes), 0, area.nbytes, name))
+        parts.append(part)
+    return parts, fresh
+
+
+def finish_copy(
+    agent: Agent, offer: Push, slot: Slot, parts: Sequence[HeldPart] = (), *, landed: bool
+) -> None:
     with agent.change() as ledger:
         slot.mark_filling(False)
         if landed and ledger.run == offer.receipt.run and not ledger.holds(offer.receipt):
-            piece = ledger.hold(offer.receipt, offer.manifest, slot, own=False)
+            piece = ledger.hold(offer.receipt, offer.manifest, slot, parts, own=False)
             if agent.orphaned and not offer.repair:
                 ledger.rescue(everything=True, only=[piece])
 
@@ -142,14 +196,20 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
     """None if the copy is not needed. Raises `Timeout` to have the sender offer it again."""
     receipt = offer.receipt
     if offer.repair:
-        return _slot_for_repair(agent, receipt, offer.scheduled)
-    owner, ledger = CopiesOf(receipt.rank), agent.ledger
+        return slot_for_repair(agent, receipt, offer.scheduled)
     term = receipt.snapshot.epoch, receipt.snapshot.generation
     with agent.lock:
         if not (job := agent.await_job(receipt.run, term)):
             raise Timeout(f"node {agent.node} is not part of this job yet")
         if job.term > term:
             raise Fenced(f"node {agent.node} refused {receipt}: it serves a newer epoch or generation")
+    return slot_of(agent, job, CopiesOf(receipt.rank), receipt)
+
+
+def slot_of(agent: Agent, job: JobSpec, owner: Hashable, receipt: Receipt) -> Slot | None:
+    """The next of the slots that `owner` fills in turn."""
+    ledger = agent.ledger
+    with agent.lock:
         if not ledger.wants_copy(receipt):
             return None
         fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= receipt.geometry.image_bytes]
@@ -162,7 +222,7 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
     return slot
 
 
-def _slot_for_repair(agent: Agent, receipt: Receipt, scheduled: Tiers) -> Slot | None:
+def slot_for_repair(agent: Agent, receipt: Receipt, scheduled: Tiers = frozenset()) -> Slot | None:
     with agent.change() as ledger:
         if ledger.run != receipt.run and agent.writers():
             raise Fenced(f"node {agent.node} refused {receipt}: it serves another run")

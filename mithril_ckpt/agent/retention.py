@@ -38,6 +38,7 @@ class Retention:
                 self._prune_root(target, job)
             else:
                 spared, had_room = self._prune_local(target, job, staged)
+            target.sweep_parts()
             if self._tidied is not job:
                 target.tidy()
                 self._tidied = job
@@ -81,6 +82,7 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
         if (snapshot := min(unfinished - deleted or older - deleted, default=None)) is None:
             return full
         local.delete(snapshot)
+        local.sweep_parts()
         deleted.add(snapshot)
         if snapshot not in unfinished:
             notice = f"{local.where} has room for fewer steps than `keep`, so older ones are deleted early."

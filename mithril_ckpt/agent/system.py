@@ -12,6 +12,7 @@ from mithril_ckpt.agent import log
 from mithril_ckpt.agent.rules.ledger import MIN_BACKLOG_STEPS
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.threads import background
+from mithril_ckpt.tiers.parity import ParityTier
 from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.shared_memory import Region, require_memory
 from mithril_ckpt.wire.local_agents import peer_process
@@ -74,5 +75,6 @@ class System:
     allocate_region = Region.allocate
     map_region = Region
     root = Root.at_canonical
+    parity_tier = ParityTier.among
     local_tier = staticmethod(local_tier)
     disk_usage = staticmethod(shutil.disk_usage)

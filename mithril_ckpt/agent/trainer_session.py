@@ -1,15 +1,17 @@
 """The agent's end of a trainer's session."""
 
+import math
 import os
 import socket
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from mithril_ckpt.agent import coordinator_link, replication
+from mithril_ckpt.agent import coordinator_link, parity, replication
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.slots import Slot, in_turn
 from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument
+from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import Channel, ProtocolError
@@ -17,6 +19,8 @@ from mithril_ckpt.wire.local_agents import await_exit
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.daemon import Daemon
+
+_BASES_OFFERED = 32
 
 
 class TrainerSession:
@@ -39,6 +43,8 @@ class TrainerSession:
         self._has_slots = False
         self._listens = False  # Until its first ping or job, it takes every message for a reply.
         self._granted: Slot | None = None  # For its next step.
+        self._wants_slot = False
+        self._base: HeldPart | None = None  # Its last, which keeps its name while no step refers to it.
         self._outbox: list[tuple[m.Message, list[Region]]] = []
         # What it has been told.
         self._grant_sent, self._statuses_sent = False, 0
@@ -54,7 +60,7 @@ class TrainerSession:
             agent.attach(self)
             if attach.local_dir:
                 agent.use_local_dir(attach.local_dir)
-            self._outbox.append((m.Attached(os.getpid(), adopts=True), []))
+            self._outbox.append((m.Attached(os.getpid(), adopts=True, ability=m.ABILITY), []))
         leave, threads = None, []
         try:
             threads.append(start_thread("trainer exit", self._watch_exit))
@@ -90,6 +96,13 @@ class TrainerSession:
         match message:
             case m.Filled():
                 self._filled(message)
+            case m.WantSlot():
+                with agent.change():
+                    self._wants_slot = True
+            case m.WantBase():
+                self._send_bases(message)
+            case m.Rebuild():
+                agent.system.start_when_possible("rebuild", parity.rebuild, agent, message)
             case m.StatusChanged():
                 with agent.change() as ledger:
                     self.stopping |= message.last
@@ -100,7 +113,7 @@ class TrainerSession:
             case m.Listen():
                 self._reply(m.Listening(daemon.listeners.listen(message)))
             case m.Begin():
-                self._begin(message, list(map(agent.system.map_region, self._channel.take_descriptors())))
+                self._begin(message, self._regions())
             case m.Adopt(coming):
                 with agent.change() as ledger:
                     self._send_slots(ledger.pool.adopt(self, coming.count, coming.nbytes, coming.numa_node))
@@ -115,6 +128,9 @@ class TrainerSession:
                     self._listens = True
             case _:
                 raise ProtocolError(f"unexpected {type(message).__name__}")
+
+    def _regions(self) -> list[Region]:
+        return list(map(self._agent.system.map_region, self._channel.take_descriptors()))
 
     def _is_current(self) -> bool:
         return self.job is self._agent.job is not None and not self.fenced
@@ -138,16 +154,19 @@ class TrainerSession:
             coordinates = bool(agent.coordinator)
             self.job, self.rank, self.fenced = agent.job, begin.rank, ""
             self._statuses_sent, self._last = 0, ()
-            slots = {region.id: ledger.pool.add(region, self) for region in regions}
+            bases = self._bases(begin.held, regions)
+            slots = {region.id: ledger.pool.add(region, self) for region in regions if region.id not in bases}
             self._daemon.events.sampler.replayed(begin.statuses)
-            ledger.replay(begin, slots)
+            ledger.replay(begin, slots, bases)
             agent.writer_joined(self)
             if granted := slots.get(begin.granted or -1):
                 granted.mark_filling(True)
                 self._granted, self._grant_sent = granted, True
             self._has_slots = begin.kept is not None
             self._outbox.append((m.Done(), []))
-        if is_new and job.peers:
+        if is_new and job.has_parity:
+            agent.system.start_when_possible("parity", parity.keep_encoding, agent, job)
+        elif is_new and job.peers:
             replication.start_senders(agent, job)
         if is_new and not coordinates:
             agent.system.start_when_possible("coordinator link", coordinator_link.keep_linked, agent, job)
@@ -167,14 +186,39 @@ class TrainerSession:
         reply = m.Slots([slot.id for slot in slots], sorted(self._agent.ledger.kept))
         self._outbox.append((reply, [slot.region for slot in slots]))
 
+    def _send_bases(self, request: m.WantBase) -> None:
+        agent = self._agent
+        fresh = [agent.allocate_part(request.nbytes, request.numa_node)] if request.fresh else []
+        with agent.change():
+            held = [p.region for p in self._parts_apart() if p.nbytes == request.nbytes and not p.spoilt]
+            regions = fresh or list(dict.fromkeys(held))[:_BASES_OFFERED]
+            self._outbox.append((m.Bases(len(regions)), regions))
+
+    def _parts_apart(self) -> list[HeldPart]:
+        return [part for part in (self._base, *self._agent.ledger.pool.parts()) if part and part.is_apart]
+
+    def _bases(self, pieces: list[m.HeldPiece], regions: list[Region]) -> dict[int, HeldPart]:
+        """The declared parts of these pieces, by region."""
+        sizes = {p.base: p.receipt.parts[-1].nbytes for p in pieces if p.base and p.receipt.parts}
+        fitting = [region for region in regions if region.nbytes >= sizes.get(region.id, math.inf)]
+        known = {part.region.id: part for part in self._parts_apart()} if fitting else {}
+        return {r.id: known.get(r.id) or HeldPart(r, 0, sizes[r.id]) for r in fitting}
+
     def _filled(self, filled: m.Filled) -> None:
+        regions = self._regions()
         with self._agent.change() as ledger:
             if (slot := self._end_grant()) is None:
                 raise ProtocolError("no slot was granted")
+            self._wants_slot = False
             if self._is_current():
                 ledger.statuses.merge(filled.status)
-                if filled.piece:
-                    ledger.hold(filled.piece.receipt, filled.piece.manifest, slot, own=True)
+                if piece := filled.piece:
+                    self._base = self._bases([piece], regions).get(piece.base or -1)
+                    if piece.base and not self._base:
+                        raise ProtocolError("a step came without its base: raise `ulimit -n`")
+                    ledger.hold(
+                        piece.receipt, piece.manifest, slot, [self._base] if self._base else [], own=True
+                    )
 
     def _send_news(self) -> None:
         agent = self._agent
@@ -195,7 +239,8 @@ class TrainerSession:
     # With the lock.
 
     def grant_slot(self) -> None:
-        if self._has_slots and self._granted is None:
+        must_ask = self.job and self.job.settings.one_slot and not self._wants_slot
+        if self._has_slots and self._granted is None and not must_ask:
             self._granted, self._grant_sent = self._agent.ledger.pool.grant(self), False
 
     def _end_grant(self) -> Slot | None:

@@ -108,7 +108,7 @@ class OpenStep:
         self.saved = SavedState(choice.receipts, self.pieces.manifest)
         try:
             for rank, holders in enumerate(choice.holders):
-                if any(tier == "memory" for tier, _ in holders):
+                if any(tier != "local" for tier, _ in holders):
                     self.saved.manifest(rank)  # Takes the lease.
             self.tensors = self.saved.tensors()
         except BaseException:

@@ -10,10 +10,11 @@ from msgspec import Meta, Raw, Struct
 
 from mithril_ckpt.errors import Damaged, UnsupportedFormat
 from mithril_ckpt.format.boxes import Spread, StoredShape
-from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES, MAX_STEP, Count, Geometry
+from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES, MAX_STEP, Count, Geometry, SharedParts, check_parts
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Part, Path, children, show, tag_of
 
-VERSION = 1
+# Only a manifest with shared parts has version 2, so older releases read all others.
+VERSION = 2
 # Counts the additions to a version that an older reader may ignore.
 REVISION = 1
 MAX_ENTRIES = 1 << 22
@@ -77,9 +78,18 @@ class Versioned(Struct):
     required: list[str]
 
 
-class _Checksums(Versioned):
+class _Blocks(Versioned):
     geometry: Geometry
     crcs: bytes
+
+
+class _Checksums(_Blocks, kw_only=True):
+    parts: SharedParts = ()
+
+    @property
+    def nbytes(self) -> int:
+        """Of the whole image."""
+        return self.geometry.image_bytes + sum(part.nbytes for part in self.parts)
 
 
 class Manifest(_Checksums, dict=True):
@@ -128,10 +138,11 @@ def encode_manifest(
     values: bytes,
     outlines: list[int],
     contents: list[int],
+    parts: SharedParts = (),
 ) -> bytes:
     """`entries` and `values` are JSON already, because the first rarely changes between steps."""
     fields = {
-        "version": VERSION,
+        "version": VERSION if parts else 1,
         "required": [],
         "byte_order": sys.byteorder,
         "geometry": geometry,
@@ -143,7 +154,7 @@ def encode_manifest(
         "contents": contents,
         "revision": REVISION,
     }
-    return msgspec.json.encode(fields)
+    return msgspec.json.encode(fields | {"parts": parts} if parts else fields)
 
 
 _Record = TypeVar("_Record", bound=_Checksums)
@@ -153,8 +164,8 @@ def _check_version(header: Versioned) -> None:
     if header.version > VERSION or header.required:
         needs = f" and needs {header.required[:8]}" if header.required else ""
         raise UnsupportedFormat(
-            f"a manifest has format version {header.version}{needs}, and this release reads plain version "
-            f"{VERSION}; upgrade mithril-ckpt"
+            f"a manifest has format version {header.version}{needs}, and this release reads plain "
+            f"versions up to {VERSION}; upgrade mithril-ckpt"
         )
     if header.version < 1:
         raise _damaged("there is no version 0")
@@ -173,8 +184,9 @@ def _decode(data: bytes, kind: type[_Record]) -> _Record:
     except (ValueError, RecursionError) as error:
         raise _damaged(error) from None
     _check_version(record)
-    if len(record.crcs) != 4 * record.geometry.blocks:
-        raise _damaged(f"it has {len(record.crcs)} bytes of checksums for {record.geometry.blocks} blocks")
+    check_parts(record.geometry, record.parts)
+    if len(record.crcs) != 4 * (blocks := record.nbytes // record.geometry.block_bytes):
+        raise _damaged(f"it has {len(record.crcs)} bytes of checksums for {blocks} blocks")
     return record
 
 
@@ -194,19 +206,20 @@ def decode_manifest(data: bytes) -> Manifest:
         raise _damaged("two entries have one path")
     if manifest.contents and len(manifest.contents) != len(manifest.entries):
         raise _damaged("it does not have one content checksum per entry")
+    image_bytes = manifest.nbytes
     for number, entry in enumerate(manifest.entries):
         if entry.dtype not in ITEM_BYTES:
             raise UnsupportedFormat(
                 f"{show(entry.path)} has the dtype {entry.dtype[:40]!r}, which this release does not know; "
                 "upgrade mithril-ckpt"
             )
-        if fault := _fault(manifest, number, entry):
+        if fault := _fault(manifest, number, entry, image_bytes):
             raise _damaged(f"{show(entry.path)} {fault}")
     return manifest
 
 
-def _fault(manifest: Manifest, number: int, entry: Entry) -> str | None:
-    shape, item_bytes, image_bytes = entry.shape, ITEM_BYTES[entry.dtype], manifest.geometry.image_bytes
+def _fault(manifest: Manifest, number: int, entry: Entry, image_bytes: int) -> str | None:
+    shape, item_bytes = entry.shape, ITEM_BYTES[entry.dtype]
     nbytes = prod(shape) * item_bytes
     if (nbytes or prod(filter(None, shape)) * item_bytes) > MAX_STEP:
         return "is too large"

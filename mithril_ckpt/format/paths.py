@@ -11,6 +11,8 @@ from mithril_ckpt.format.records import MAX_EPOCH
 NODE = "zarr.json"
 PROBE = "probe"  # Only ever as an unfinished write.
 EPOCHS, COMMITS, PINS, SNAPSHOTS, EVENTS = GROUPS = ("epochs", "commits", "pins", "snapshots", "events")
+SHARED = "shared"  # A group that only a run with shared parts has.
+DAMAGE_MARK = "damaged"  # In a shared part's folder.
 
 _NUMBER = r"(0|[1-9][0-9]{0,18})"
 _SNAPSHOT = re.compile(rf"e{_NUMBER}-g{_NUMBER}-s{_NUMBER}")
@@ -18,9 +20,12 @@ _RANK = re.compile(rf"rank-{_NUMBER}")
 _NOTICE = re.compile(r"retiring-[0-9a-f]{16}")
 _POSTER = re.compile(r"by-([0-9a-f]{16})-([1-9][0-9]{0,8})")
 _NOTICE_KEY = re.compile(rf"{_NOTICE.pattern}/(zarr\.json|{_POSTER.pattern})")
+_PART = re.compile(r"[0-9a-f]{64}(?:-[1-9][0-9]?)?")
+_USE = re.compile(rf"rank-[0-9]+/uses-({_PART.pattern})")
 _WRITTEN = re.compile(
-    rf"{_NOTICE_KEY.pattern}|zarr\.json|rank-{_NUMBER}/(zarr\.json|manifest\.json|c/{_NUMBER})"
+    rf"{_NOTICE_KEY.pattern}|{_USE.pattern}|zarr\.json|rank-{_NUMBER}/(zarr\.json|manifest\.json|c/{_NUMBER})"
 )
+_WRITTEN_IN_PART = re.compile(rf"{_NOTICE_KEY.pattern}|zarr\.json|{DAMAGE_MARK}|c/{_NUMBER}")
 _PAGE = re.compile(rf"e{_NUMBER}-([0-9a-f]{{16}})")
 _MAX_PIN_BYTES = 200
 
@@ -59,13 +64,38 @@ def piece_folder(snapshot: SnapshotId, rank: int) -> str:
     return f"{snapshot_folder(snapshot)}/rank-{rank}"
 
 
-def notice(snapshot: SnapshotId, token: str, poster: tuple[str, int] | None = None) -> str:
-    """Stands in a snapshot's folder while its `poster`, a machine and a pid, may be deleting it.
+def part_folder(part: str) -> str:
+    """`part` is a shared part's name, and a number if it had to be stored a second time."""
+    return f"{SHARED}/{part}"
+
+
+def name_in(part: str) -> str:
+    return part.partition("-")[0]
+
+
+def use(snapshot: SnapshotId, rank: int, part: str) -> str:
+    """Stands in a piece's folder, so that a listing shows which shared parts are needed."""
+    return f"{piece_folder(snapshot, rank)}/uses-{part}"
+
+
+def parse_use(key: str) -> str | None:
+    """The shared part that a key in a snapshot's folder holds on to, if it is such a key."""
+    match = _USE.fullmatch(key.split("/", 2)[-1])
+    return match[1] if match else None
+
+
+def is_part(name: str) -> bool:
+    return _PART.fullmatch(name) is not None
+
+
+def notice(doomed: SnapshotId | str, token: str, poster: tuple[str, int] | None = None) -> str:
+    """Stands in a snapshot or a shared part while its `poster`, a machine and a pid, may be deleting it.
 
     Earlier releases name no poster. They wait for a notice of either form, and delete only that one.
     """
     name = f"by-{poster[0]}-{poster[1]}" if poster else NODE
-    return f"{snapshot_folder(snapshot)}/retiring-{token}/{name}"
+    folder = part_folder(doomed) if isinstance(doomed, str) else snapshot_folder(doomed)
+    return f"{folder}/retiring-{token}/{name}"
 
 
 def is_notice(name: str) -> bool:
@@ -73,7 +103,7 @@ def is_notice(name: str) -> bool:
 
 
 def is_notice_key(key: str) -> bool:
-    """Whether a key in a snapshot's folder is a notice that has been posted."""
+    """Whether a key in a snapshot's or a shared part's folder is a notice that has been posted."""
     return _NOTICE_KEY.fullmatch(key.split("/", 2)[-1]) is not None
 
 
@@ -113,3 +143,8 @@ def parse_pin(name: str) -> str | None:
 def written_by_engine(key_in_snapshot: str) -> bool:
     """Whether a key below a snapshot's folder is one of ours, and so may be deleted."""
     return _WRITTEN.fullmatch(key_in_snapshot) is not None
+
+
+def written_in_part(key_in_part: str) -> bool:
+    """The same, below a shared part's folder."""
+    return _WRITTEN_IN_PART.fullmatch(key_in_part) is not None

@@ -1,6 +1,12 @@
-"""Names for snapshots and for their pieces. A piece is one rank's image and manifest."""
+"""Names for snapshots and for their pieces. A piece is one rank's image and manifest.
 
-from typing import Annotated
+An image begins with the piece's own bytes. *Shared parts* may follow, which hold tensors that are expected to
+stay the same. Each tier keeps one copy of a part for all the pieces in which it has the same content.
+"""
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Annotated, NamedTuple
 
 from msgspec import Meta, Struct
 
@@ -11,11 +17,13 @@ MAX_BLOCK_BYTES = 256 << 10
 MAX_CHUNK_BYTES = 16 << 20
 MAX_IMAGE_BYTES = 1 << 42
 MAX_MANIFEST_BYTES = 1 << 30
+MAX_PARTS = 8
 MAX_WORLD = 1 << 21
 MAX_STEP = (1 << 63) - 1
 
 Count = Annotated[int, Meta(ge=0, le=MAX_STEP)]
 RunId = Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+PartName = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]  # A hash of a shared part's content.
 
 
 class SnapshotId(Struct, frozen=True, order=True, array_like=True):
@@ -63,6 +71,51 @@ def geometry_for(used_bytes: int, block_bytes: int) -> Geometry:
     return Geometry((blocks + -blocks % per_chunk) * block_bytes, block_bytes, per_chunk * block_bytes)
 
 
+class SharedPart(Struct, frozen=True, omit_defaults=True):
+    """Whole chunks of the largest blocks, so that its bytes do not depend on the rest of the image."""
+
+    nbytes: Annotated[int, Meta(gt=0, le=MAX_IMAGE_BYTES)]
+    chunk_bytes: Annotated[int, Meta(gt=0, le=MAX_CHUNK_BYTES, multiple_of=MAX_BLOCK_BYTES)]
+    declared: bool = False  # By a `FrozenBase`. Such a part comes last, and lies in no slot.
+
+    @classmethod
+    def holding(cls, used_bytes: int, *, declared: bool = False) -> "SharedPart":
+        geometry = geometry_for(used_bytes, MAX_BLOCK_BYTES)
+        return cls(geometry.image_bytes, geometry.chunk_bytes, declared)
+
+
+SharedParts = Annotated[tuple[SharedPart, ...], Meta(max_length=MAX_PARTS)]
+
+
+class Area(NamedTuple):
+    """Where in an image the piece's own bytes lie, or one of its shared parts."""
+
+    start: int
+    stop: int
+    chunk_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.stop - self.start
+
+    @property
+    def chunk_starts(self) -> range:
+        return range(self.start, self.stop, self.chunk_bytes)
+
+
+def areas_of(geometry: Geometry, parts: Sequence[SharedPart]) -> list[Area]:
+    stops = accumulate((part.nbytes for part in parts), initial=geometry.image_bytes)
+    own = Area(0, next(stops), geometry.chunk_bytes)
+    return [own, *(Area(at - p.nbytes, at, p.chunk_bytes) for at, p in zip(stops, parts, strict=True))]
+
+
+def check_parts(geometry: Geometry, parts: Sequence[SharedPart]) -> None:
+    if any(part.nbytes % part.chunk_bytes or part.chunk_bytes % geometry.block_bytes for part in parts):
+        raise Damaged("a shared part does not divide into whole chunks and blocks")
+    if any(part.declared for part in parts[:-1]):
+        raise Damaged("a declared shared part is not the last")
+
+
 class Receipt(Struct, frozen=True, omit_defaults=True):
     """All that an agent needs to know about a piece, and the root of its chain of checksums."""
 
@@ -80,9 +133,28 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     balance: Count
     # In a replica group, the replicas that saved, in rank order; each has world / len(members) ranks.
     members: tuple[Count, ...] = ()
+    parts: SharedParts = ()  # They follow the bytes of `geometry`.
+
+    def __post_init__(self) -> None:
+        if self.parts:
+            check_parts(self.geometry, self.parts)
 
     def __str__(self) -> str:
         return f"rank {self.rank} of {self.snapshot}"
+
+    @property
+    def areas(self) -> list[Area]:
+        return areas_of(self.geometry, self.parts)
+
+    @property
+    def nbytes(self) -> int:
+        """Of the whole image."""
+        return self.geometry.image_bytes + sum(part.nbytes for part in self.parts)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What its trainer copied for this step."""
+        return self.geometry.image_bytes + sum(part.nbytes for part in self.parts if not part.declared)
 
 
 def balanced(receipts: list[Receipt]) -> bool:

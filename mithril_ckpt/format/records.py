@@ -1,5 +1,6 @@
 """The small stored records. Each is the `mithril` attribute of a Zarr node, under its own checksum."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -8,9 +9,10 @@ from msgspec import Meta, Raw, Struct
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.errors import Damaged, UnsupportedFormat
 from mithril_ckpt.format.manifest import Versioned
-from mithril_ckpt.format.pieces import Receipt, RunId, SnapshotId
+from mithril_ckpt.format.pieces import PartName, Receipt, RunId, SharedPart, SnapshotId
 
-VERSION = 1
+# Only the records of a step with shared parts have version 2, so older releases read all others.
+VERSION = 2
 MAX_RECORD_BYTES = 1 << 29
 MAX_SMALL_RECORD_BYTES = 4 << 20
 MAX_EPOCH = 1 << 62
@@ -49,6 +51,18 @@ class Pin(Struct, frozen=True):
     name: str | None = None  # So that a record in another pin's place is noticed.
 
 
+class PartsUsed(Struct, frozen=True):
+    """What a stored receipt has besides: the folder of each of its shared parts."""
+
+    shared: tuple[Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}(-[1-9][0-9]?)?\Z")], ...] = ()
+
+
+class StoredPart(Struct, frozen=True):
+    """A shared part is whole."""
+
+    sha256: PartName
+
+
 class _Sealed(Struct):
     crc32c: int
     record: Raw
@@ -64,33 +78,42 @@ class _Node(Struct):
 
 def max_bytes(kind: type) -> int:
     """Only commit records and receipts grow with the job."""
-    return MAX_RECORD_BYTES if kind in (Commit, Receipt) else MAX_SMALL_RECORD_BYTES
+    return MAX_RECORD_BYTES if kind in (Commit, Receipt, PartsUsed) else MAX_SMALL_RECORD_BYTES
 
 
-def _encode(node: dict[str, Any], record: Struct) -> bytes:
+def _encode(node: dict[str, Any], fields: dict[str, Any], *, shares: bool) -> bytes:
     # The version is inside the checksum, so that a flipped bit cannot pass for a newer release.
-    body = msgspec.json.encode({"version": VERSION, "required": [], **msgspec.to_builtins(record)})
+    body = msgspec.json.encode({"version": VERSION if shares else 1, "required": [], **fields})
     sealed = _Sealed(crc32c(body), Raw(body))
     return msgspec.json.encode({"zarr_format": 3, **node, "attributes": _Attributes(sealed)})
 
 
 def encode_group(record: Struct) -> bytes:
-    return _encode({"node_type": "group"}, record)
+    shares = isinstance(record, Commit) and any(receipt.parts for receipt in record.receipts)
+    return _encode({"node_type": "group"}, msgspec.to_builtins(record), shares=shares)
 
 
-def encode_array(receipt: Receipt) -> bytes:
-    """The metadata of a rank's image: raw bytes in equal chunks."""
-    geometry = receipt.geometry
-    node = {
+def encode_array(receipt: Receipt, shared: Sequence[str] = ()) -> bytes:
+    """The metadata of a piece's own bytes. `shared` are the folders of its parts."""
+    geometry, fields = receipt.geometry, msgspec.to_builtins(receipt) | ({"shared": shared} if shared else {})
+    return _encode(_array(geometry.image_bytes, geometry.chunk_bytes), fields, shares=bool(receipt.parts))
+
+
+def encode_part(part: SharedPart, name: str) -> bytes:
+    return _encode(_array(part.nbytes, part.chunk_bytes), msgspec.to_builtins(StoredPart(name)), shares=True)
+
+
+def _array(nbytes: int, chunk_bytes: int) -> dict[str, Any]:
+    """Raw bytes in equal chunks."""
+    return {
         "node_type": "array",
-        "shape": [geometry.image_bytes],
+        "shape": [nbytes],
         "data_type": "uint8",
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [geometry.chunk_bytes]}},
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [chunk_bytes]}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
         "fill_value": 0,
         "codecs": [{"name": "bytes"}],
     }
-    return _encode(node, receipt)
 
 
 def decode(data: bytes, kind: type[R], where: str) -> R:
@@ -104,8 +127,8 @@ def decode(data: bytes, kind: type[R], where: str) -> R:
         if header.version > VERSION or unknown:
             needs = f" and needs {sorted(unknown)}" if unknown else ""
             raise UnsupportedFormat(
-                f"{where} has format version {header.version}{needs}; this release reads version "
-                f"{VERSION}. Upgrade mithril-ckpt."
+                f"{where} has format version {header.version}{needs}; this release reads up to "
+                f"version {VERSION}. Upgrade mithril-ckpt."
             )
         return msgspec.json.decode(body, type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError, Damaged) as error:

@@ -75,6 +75,9 @@ class _Offer:
     image: memoryview
     unserved: int  # Replicas that have yet to read it.
 
+    def part_names(self) -> list[str]:
+        return []
+
     def manifest(self) -> bytes:
         return self.manifest_json
 

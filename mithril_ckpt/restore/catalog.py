@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 
 from msgspec import Struct
 
 from mithril_ckpt.errors import Damaged, StepNotFound, StorageError, name_ranks, warn
 from mithril_ckpt.format import history
+from mithril_ckpt.format.parity import Parity, ParityGroup
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.restore.sources import Holder, Sources
@@ -34,10 +36,17 @@ class Choice(Struct, frozen=True):
 
     receipts: list[Receipt]
     holders: list[list[Holder]]
+    keepers: list[tuple[ParityGroup, list[str | None]]] = []  # The node with each position's parity.
 
     @property
     def snapshot(self) -> SnapshotId:
         return self.receipts[0].snapshot
+
+
+def _copies_in_ram(holders: Iterable[Holder]) -> int:
+    """Parity counts as one."""
+    tiers = [tier for tier, _ in holders]
+    return tiers.count("memory") + ("parity" in tiers)
 
 
 class Catalog:
@@ -56,6 +65,7 @@ class Catalog:
         self._vouched: set[SnapshotId] = set()  # Committed in some tier.
         self._receipts: dict[SnapshotId, dict[int, Receipt]] = defaultdict(dict)
         self._holders: dict[SnapshotId, dict[int, list[Holder]]] = defaultdict(dict)
+        self._parity: dict[SnapshotId, dict[ParityGroup, dict[int, tuple[Parity, str]]]] = defaultdict(dict)
         self._stored = cache(lambda snapshot: self.root.receipts(self.run or "", snapshot))
 
     @classmethod
@@ -67,6 +77,8 @@ class Catalog:
         if self.run:
             self._vouched |= self.committed
             self._ask_nodes(self.run, lambda: False)
+            for snapshot in list(self._parity):
+                self._note_rebuildable(snapshot)
             # After the nodes: an agent that leaves meanwhile has moved its steps here.
             self._started = set(self.root.started())
             if not self.committed:  # If the records were lost, the groups show that this is no new run.
@@ -81,7 +93,8 @@ class Catalog:
 
         def newest() -> SnapshotId | None:
             matches = (s for s in self._receipts if (s.epoch, s.step) == (claim.epoch, step))
-            snapshot = max(matches, default=None)
+            if snapshot := max(matches, default=None):
+                self._note_rebuildable(snapshot)
             return snapshot if snapshot and self._is_whole(snapshot) else None
 
         self._ask_nodes(claim.run, lambda: newest() is not None)
@@ -161,7 +174,11 @@ class Catalog:
         receipts, holders = self._receipts[snapshot], self._holders[snapshot]
         if self._is_whole(snapshot):
             ranks = range(len(receipts))
-            return Choice([receipts[rank] for rank in ranks], [holders.get(rank, []) for rank in ranks])
+            keepers = [
+                (group, [held[at][1] if at in held else None for at in range(group.size)])
+                for group, held in self._parity[snapshot].items()
+            ]
+            return Choice([receipts[r] for r in ranks], [holders.get(r, []) for r in ranks], keepers)
         world = max((receipt.world for receipt in receipts.values()), default=0)
         if missing := [rank for rank in range(world) if rank not in receipts]:
             raise Damaged(f"{snapshot} is not whole: no tier has a piece from {name_ranks(missing)}")
@@ -176,7 +193,7 @@ class Catalog:
         def copies(snapshot: SnapshotId) -> int:
             holders = self._holders[snapshot]
             ranks = range(len(self._receipts[snapshot]))
-            return min(sum(tier == "memory" for tier, _ in holders.get(rank, ())) for rank in ranks)
+            return min(_copies_in_ram(holders.get(rank, ())) for rank in ranks)
 
         in_ram = [s for s in self.restorable() if self._holders[s] and self._is_whole(s) and copies(s)]
         return tuple({chosen, *in_ram[:1], max(in_ram, key=copies, default=chosen)})
@@ -185,7 +202,7 @@ class Catalog:
         """Empty if the snapshot is not whole. Trusts the root's commit record without reading it."""
         holders = list(self._holders[snapshot].values())
         world = max((receipt.world for receipt in self._receipts[snapshot].values()), default=1)
-        in_ram = [sum(tier == "memory" for tier, _ in held) for held in holders]
+        in_ram = list(map(_copies_in_ram, holders))
         ranks: dict[TierName, int] = {
             "memory": sum(copies > 0 for copies in in_ram),
             "peer": sum(copies > 1 for copies in in_ram),
@@ -248,9 +265,28 @@ class Catalog:
     def _note(self, holder: Holder, holdings: Holdings, run: str) -> None:
         self._vouched.update(holdings.committed)
         for receipt in holdings.receipts:
-            if receipt.run != run:
-                continue
-            if self._receipts[receipt.snapshot].setdefault(receipt.rank, receipt) == receipt:
-                held = self._holders[receipt.snapshot].setdefault(receipt.rank, [])
-                if holder not in held:
-                    held.append(holder)
+            if receipt.run == run:
+                self._note_piece(receipt, [holder])
+        for parity in holdings.parity:
+            if parity.receipt.run == run:
+                of_group = self._parity[parity.receipt.snapshot].setdefault(parity.group, {})
+                of_group[parity.position] = parity, holder[1]
+
+    def _note_piece(self, receipt: Receipt, holders: Iterable[Holder]) -> None:
+        if self._receipts[receipt.snapshot].setdefault(receipt.rank, receipt) == receipt:
+            held = self._holders[receipt.snapshot].setdefault(receipt.rank, [])
+            held += [holder for holder in holders if holder not in held]
+
+    def _note_rebuildable(self, snapshot: SnapshotId) -> None:
+        """Also the pieces that are still there, in case one of their blocks is bad."""
+        holders = self._holders[snapshot]
+        for group, held in self._parity[snapshot].items():
+            places = {
+                r: [n for t, n in holders.get(r, ()) if t != "parity"] for ranks in group.ranks for r in ranks
+            }
+            with_pieces = {at for at, ranks in enumerate(group.ranks) if all(map(places.get, ranks))}
+            nodes = sorted({*chain(*places.values()), *(node for _, node in held.values())})
+            possible = [group.can_rebuild(at, with_pieces, held) for at in range(group.size)]
+            for receipt in {ward for parity, _ in held.values() for ward in parity.wards}:
+                if possible[group.position_of(receipt.rank)]:
+                    self._note_piece(receipt, [("parity", node) for node in nodes])

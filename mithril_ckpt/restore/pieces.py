@@ -111,7 +111,7 @@ class Pieces:
             else:
                 data = self._retrying(rank, partial(self._fetch_manifest, rank))
             manifest = decode_manifest(data)
-            if manifest.geometry != receipt.geometry:
+            if (manifest.geometry, manifest.parts) != (receipt.geometry, receipt.parts):
                 raise Damaged(f"the manifest of {receipt} describes another image")
             self._manifests[rank] = data, manifest
         return self._manifests[rank]

@@ -48,14 +48,17 @@ def _is_stored(catalog: Catalog, snapshot: SnapshotId) -> bool:
     """The commit record is not enough: a rescue may write it just after retention has taken the pieces."""
     root = catalog.root
     receipts = root.receipts(catalog.run or "", snapshot) if snapshot in root.committed() else []
-    return bool(receipts) and not root.lacks(snapshot, receipts[0].world)
+    if not receipts or root.lacks(snapshot, receipts[0].world):
+        return False
+    return all(root.at_once(root.has, [receipt for receipt in receipts if receipt.parts]))
 
 
 def _copy_piece(pieces: Pieces, receipt: Receipt, root: Root, progress: Progress) -> None:
     faults: list[CheckpointError] = []
+    chunks = sum(len(area.chunk_starts) for area in receipt.areas)
     for reader, where in pieces.open(receipt.rank):
         try:
-            return root.put(receipt, reader, where, lambda _: progress(receipt.geometry.chunk_bytes))
+            return root.put(receipt, reader, where, lambda _: progress(receipt.nbytes // chunks))
         except (Damaged, Unreadable) as error:
             faults.append(error)
     told = f"no tier holds a good copy of {receipt} any more: {'; '.join(map(str, faults))}"

@@ -17,6 +17,7 @@ from msgspec import Struct
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StateMismatch, warn
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
+from mithril_ckpt.format.tree import Path
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.catalog import Catalog, Choice
 from mithril_ckpt.restore.pieces import Pieces
@@ -98,6 +99,7 @@ class Restorer:
         self.wrote = False  # Whether the state has been touched.
         self._untouched: set[str] = set()  # What the last attempt that wrote left alone.
         self.value: Any = None  # What the plan's `finish` returned.
+        self.shared_paths: set[Path] = set()  # The tensors that this rank's namesake had in shared parts.
 
     def run(
         self, planner: Planner, running: Claim | None = None, begun: SnapshotId | None = None
@@ -202,6 +204,7 @@ class Restorer:
                 if agreement.size > 1:
                     agreement.delete(f"manifest/{agreement.rank}")
             agreement.all_or_none(read, "read its state", Damaged)
+            self.shared_paths = saved.in_shared_parts(agreement.rank)
         self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
         for detour in pieces.detours.values():
             warn(f"read from another copy instead of {detour}")

@@ -72,6 +72,15 @@ class SavedState:
             listed.append(SavedTensor(path, entry.dtype, entry.shape, alias_of))
         return listed
 
+    def in_shared_parts(self, rank: int) -> set[Path]:
+        """Of a rank whose manifest has been read already. For any other, none."""
+        if not (manifest := self._manifests.get(rank)) or not manifest.parts:
+            return set()
+        own_bytes = manifest.geometry.image_bytes
+        return {
+            entry.path for entry in manifest.entries if entry.boxes and entry.boxes[0].position >= own_bytes
+        }
+
     def order_of(self, path: Path) -> Shape:
         """The order in memory that one of `tensors` had."""
         return self.entry(self._homes[path], path).order

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Literal, TypeVar
 
 from mithril_ckpt.storage.retry import retrying
 from mithril_ckpt.tiers.memory import MemoryTier
+from mithril_ckpt.tiers.parity import ParityTier
 from mithril_ckpt.tiers.peer import AgentTier, IdleConnections
 from mithril_ckpt.tiers.root import Root, local_tier
 from mithril_ckpt.tiers.shared_memory import Region
@@ -16,8 +18,9 @@ from mithril_ckpt.wire.local_agents import Address
 from mithril_ckpt.wire.messages import Node, TierName
 
 T = TypeVar("T")
-Holder = tuple[Literal["memory", "local"], str]
-"""A tier of a named node."""
+Holder = tuple[Literal["memory", "parity", "local"], str]
+"""A tier of a named node. "parity" is each of the nodes that can rebuild a piece between them."""
+_DEARER = {"memory": 0, "parity": 1, "local": 2}
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,7 @@ class Sources:
 
     def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, ReadableTier]]:
         tier, name = holder
+        assert tier != "parity"
         if name == self.node and tier == "local":
             return [("local", local_tier(local_dir, self.root.where, run)) for local_dir in self.local_dirs]
         if name == self.node:
@@ -55,6 +59,14 @@ class Sources:
 
     def cheapest_first(self, holders: Sequence[Holder], run: str) -> Iterator[tuple[TierName, ReadableTier]]:
         """The root comes last even if it was not seen to hold the piece: an upload may have ended since."""
-        for holder in sorted(holders, key=lambda holder: (holder[0] != "memory", holder[1] != self.node)):
-            yield from self.tiers(holder, run)
+        ordered = sorted(holders, key=lambda holder: (_DEARER[holder[0]], holder[1] != self.node))
+        for kind, same in groupby(ordered, key=lambda holder: holder[0]):
+            if kind == "parity":
+                yield "peer", self.parity_tier([name for _, name in same], run)
+            else:
+                yield from (tier for holder in same for tier in self.tiers(holder, run))
         yield "remote", self.root
+
+    def parity_tier(self, nodes: Sequence[str], run: str) -> ReadableTier:
+        memories = [tier for node in nodes for _, tier in self.tiers(("memory", node), run)]
+        return ParityTier(memories, [tier for node in nodes for _, tier in self.tiers(("local", node), run)])

@@ -9,7 +9,7 @@ import numpy as np
 
 from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.byte_runs import Crcs, Runs, clip
-from mithril_ckpt.format.pieces import Geometry
+from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.storage.parallel import in_parallel
 
@@ -24,9 +24,9 @@ class Sink(Protocol):
     ) -> list[int]: ...
 
 
-def spans_for(runs: Runs, geometry: Geometry) -> list[Span]:
+def spans_for(runs: Runs, receipt: Receipt) -> list[Span]:
     """The blocks that the runs touch, as spans that stay inside one chunk."""
-    block_bytes, chunk_bytes = geometry.block_bytes, geometry.chunk_bytes
+    block_bytes, areas = receipt.geometry.block_bytes, receipt.areas
     first = runs[:, 2] // block_bytes
     last = np.maximum.accumulate(-(-(runs[:, 2] + runs[:, 3]) // block_bytes))
     gaps = np.flatnonzero(first[1:] > last[:-1])
@@ -34,7 +34,9 @@ def spans_for(runs: Runs, geometry: Geometry) -> list[Span]:
     return [
         (max(start, edge), min(stop, edge + chunk_bytes))
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)
-        for edge in range(start - start % chunk_bytes, stop, chunk_bytes)
+        for low, high, chunk_bytes in areas
+        for edge in range(max(low, start - (start - low) % chunk_bytes), min(stop, high), chunk_bytes)
+        if start < high
     ]
 
 
@@ -46,7 +48,7 @@ class _RankReads:
         # Searched for every window, which has just emptied the cache; NumPy's own search is then slow.
         self._starts = np.ascontiguousarray(runs[:, 2]).data
         self._reach = np.maximum.accumulate(runs[:, 2] + runs[:, 3]).data
-        self.spans = spans_for(runs, self._geometry)
+        self.spans = spans_for(runs, pieces.choice.receipts[rank])
 
     def consume(self, window: memoryview, start: int) -> list[int]:
         runs = self._within(start, start + len(window))

@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from typing import Self, TypeVar
 
@@ -38,6 +38,7 @@ class Tracked:
     def __init__(self, status: m.SnapshotStatus, abandoned: str) -> None:
         self.status = status
         self.held: m.HeldPiece | None = None
+        self.base: Region | None = None  # With its declared part, while it is in its slot.
         self.abandoned = abandoned  # Why this process no longer expects to hear of it.
         # For `Alerts` alone: it has been counted as complete or dropped; its loss was warned of, or raised.
         self.counted = self.warned = self.raised = False
@@ -67,7 +68,7 @@ class AgentSession:
         """Use `open`. The simulation calls this, with locks of its own and no thread."""
         self.address, self._local_dir, self._timeout_s = address, local_dir, timeout_s
         self._starts_agents, self._member = trainers_start_agents(), member
-        self._agent_adopts = False
+        self._agent_adopts, self.ability = False, 1
         self.changed = changed
         self.regions: dict[int, Region] = {}
         self.reserved = False  # Whether `regions` are the slots that this job last asked for.
@@ -85,6 +86,8 @@ class AgentSession:
         self._begin: tuple[m.JobSpec, int] | None = None
         self._last: m.StatusChanged | None = None  # The step at which the job stops.
         self._kept: list[SnapshotId] | None = None  # None while the slots are not this job's.
+        self._wants_slot = False
+        self._bases: list[Region] = []  # They came with the last reply.
         self._reply: m.Message | None = None
         self._asked: tuple[m.Message, int] | None = None  # The last request, and `restarts` at the time.
         self._ended = False  # If the connection breaks now, no other agent is started.
@@ -166,9 +169,23 @@ class AgentSession:
         if self._agent_adopts:
             self._call(m.Adopt(m.Reserve(count, nbytes, numa_node)), m.Slots)
 
-    def unmap_adopted(self) -> None:
+    def unmap_slots(self) -> None:
         with self.changed:
-            self.regions = {}
+            self.regions, self.reserved = {}, False
+
+    def want_slot(self) -> None:
+        """With a single slot, which the agent then grants as soon as its step is safe elsewhere."""
+        with uninterrupted(), self._sending:
+            self._wants_slot = True
+            self._send(m.WantSlot())
+
+    def bases(self, nbytes: int, *, fresh: bool, numa_node: int | None = None) -> list[Region]:
+        """One new region for a declared part, or the agent's parts of that size, which must only be read."""
+        count = self._call(m.WantBase(nbytes, fresh, numa_node), m.Bases).count
+        regions, self._bases = self._bases, []
+        if len(regions) != count:
+            raise CheckpointError("memory from the agent was lost on the way here: raise `ulimit -n`")
+        return regions
 
     def track(self, status: m.SnapshotStatus) -> Tracked:
         with self.changed:
@@ -188,15 +205,17 @@ class AgentSession:
                 if not tracked.awaited and not (tracked.held and tracked.held.slot):
                     del self.steps[snapshot]
 
-    def fill(self, tracked: Tracked, held: m.HeldPiece | None, dropped: str = "") -> None:
+    def fill(
+        self, tracked: Tracked, held: m.HeldPiece | None, dropped: str = "", base: Region | None = None
+    ) -> None:
         """Hand the granted slot back, with the step in it or with the reason why not."""
         with self._sending:
             with self.changed:
                 failure = m.SnapshotStatus(tracked.status.snapshot, failed=frozenset(m.TIERS), reason=dropped)
                 self._learn(merge(tracked.status, failure) if dropped else tracked.status)
-                tracked.held, self.granted = held, None
+                tracked.held, tracked.base, self.granted, self._wants_slot = held, base, None, False
                 self.changed.notify_all()
-            self._send(m.Filled(tracked.status, held))
+            self._send(m.Filled(tracked.status, held), [base.fd] if base else [])
 
     def learn(self, status: m.SnapshotStatus) -> None:
         with uninterrupted(), self._sending:
@@ -237,15 +256,17 @@ class AgentSession:
         finally:
             with self.changed:
                 self.regions, self.detached = {}, True
+                for tracked in self.steps.values():
+                    tracked.base = None
                 self.changed.notify_all()
 
     @property
     def _patience_s(self) -> float:
         return max(self._timeout_s, _START_TIMEOUT_S)
 
-    def _send(self, message: m.Message) -> None:
+    def _send(self, message: m.Message, descriptors: Sequence[int] = ()) -> None:
         try:
-            self._channel.send(message)
+            self._channel.send(message, descriptors)
         except OSError:
             self._channel.interrupt()  # Half a frame may have gone out. The listener reconnects.
 
@@ -300,6 +321,8 @@ class AgentSession:
                 self.changed.notify_all()
 
     def _hear(self, message: m.Message) -> None:
+        if isinstance(message, m.Bases):  # Not faulted in: most turn out to differ in their first bytes.
+            self._bases = list(map(Region, self._channel.take_descriptors()))
         regions = [self._map(descriptor) for descriptor in self._channel.take_descriptors()]
         with self.changed:
             if isinstance(message, m.Update):
@@ -340,7 +363,7 @@ class AgentSession:
     def _forget_slots(self, intact: set[int]) -> None:
         for tracked in self.steps.values():
             if tracked.held and tracked.held.slot not in intact:
-                tracked.held = m.HeldPiece(tracked.held.receipt, b"", None)
+                tracked.held, tracked.base = m.HeldPiece(tracked.held.receipt, b"", None), None
 
     def _attach(self, *, restart: bool = False) -> None:
         """Connect to an agent, and bring it up to date."""
@@ -370,7 +393,7 @@ class AgentSession:
 
     def _replay(self, channel: Channel) -> int:
         attached = channel.call(m.Attach(self._local_dir, self._starts_agents, self._member), m.Attached)
-        self._agent_adopts = attached.adopts
+        self._agent_adopts, self.ability = attached.adopts, attached.ability
         for listen in self._listens:
             channel.call(listen, m.Listening)
         if self._begin and not isinstance(self.error, Fenced):
@@ -380,6 +403,7 @@ class AgentSession:
                 held = [tracked.held for tracked in steps if tracked.held]
                 ours = {self.granted, *(piece.slot for piece in held)} if self._kept is None else self.regions
                 regions = [region for slot, region in self.regions.items() if slot in ours]
+                regions += {tracked.base for tracked in steps if tracked.base}
                 begin = m.Begin(*self._begin, statuses, held, self.granted, self._kept)
             channel.send(begin, [region.fd for region in regions])
             try:
@@ -388,6 +412,8 @@ class AgentSession:
                 self.error = error
             if self._last:
                 channel.send(self._last)
+            if self._wants_slot:
+                channel.send(m.WantSlot())
         elif self._member:
             channel.call(m.Ping(), m.Done)  # News may come from here on.
         return attached.pid

@@ -10,6 +10,7 @@ from mithril_ckpt._native import crc32c
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.save import version_counters
 from mithril_ckpt.save.agent_session import AgentSession, Tracked
+from mithril_ckpt.save.frozen_base import Base
 from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.snapshot.copier import Copier, Copy
 from mithril_ckpt.state.capture import Capture
@@ -26,14 +27,18 @@ class PendingSnapshot:
         copier: Copier,
         capture: Capture,
         slot: int,
+        base: Base | None,
         status: SnapshotStatus,
         sign: Callable[..., Receipt],
     ) -> None:
         """Copies what cannot wait and starts on the rest. `sign` completes a receipt."""
-        self._session, self._slot, self._sign = session, slot, sign
+        self._session, self._slot, self._sign, self._base = session, slot, sign, base
         geometry, memory = capture.geometry, session.regions[slot].view
-        crcs = np.empty(geometry.blocks, np.uint32)
-        copies = [copier.start(capture.eager, memory, geometry.block_bytes, crcs, background=False)]
+        crcs = np.empty(capture.nbytes // geometry.block_bytes, np.uint32)
+        if base:
+            crcs[-len(base.crcs) :] = base.crcs
+        at_once = filter(None, (capture.eager, capture.unchanged))
+        copies = [copier.start(one, memory, geometry.block_bytes, crcs, background=False) for one in at_once]
         self.overlaps = len(capture.deferred.tensors) > 0
         if self.overlaps:
             copies.append(copier.start(capture.deferred, memory, geometry.block_bytes, crcs, background=True))
@@ -111,7 +116,7 @@ class PendingSnapshot:
             if self._work is None:
                 return
             capture, copies, memory, crcs = self._work
-            held, failure = None, self._torn or ""
+            held, failure, base = None, self._torn or "", self._base
             try:
                 # Now: later the trainer may be capturing, which torch's wait would break.
                 for copy in copies:
@@ -120,7 +125,7 @@ class PendingSnapshot:
                     copy.wait()
                 if not failure:
                     manifest, outline, balance = capture.describe(
-                        memory[: capture.geometry.image_bytes], crcs
+                        memory[: capture.slot_bytes], crcs, base.sums if base else None
                     )
                     receipt = self._sign(
                         geometry=capture.geometry,
@@ -128,10 +133,11 @@ class PendingSnapshot:
                         manifest_crc=crc32c(manifest),
                         outline=outline,
                         balance=balance,
+                        parts=capture.parts,
                     )
-                    held = HeldPiece(receipt, manifest, self._slot)
+                    held = HeldPiece(receipt, manifest, self._slot, base.region.id if base else None)
             except Exception as error:
                 failure = f"its copy failed: {error}"
             with self._checking:
-                self._work = None
-            self._session.fill(self.tracked, held, failure)
+                self._work = self._base = None
+            self._session.fill(self.tracked, held, failure, base.region if base and held else None)

@@ -12,6 +12,7 @@ from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession, Tracked
 from mithril_ckpt.save.alerts import Alerts, dropped
+from mithril_ckpt.save.frozen_base import BaseKeeper
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.save.optimizer_hooks import StepHooks
@@ -38,6 +39,7 @@ class Writer:
         self._session, self._world, self._copier, self._options = session, world, copier, options
         self.alerts = Alerts(session, options)
         self.waiter = Waiter(session, options, self.alerts)
+        self.bases = BaseKeeper(session, copier)
         self.saves = self.bytes_saved = 0
         self.slot_wait_s = self.copy_wait_s = 0.0
         self._pinned: dict[Region, memoryview] = {}
@@ -58,7 +60,7 @@ class Writer:
 
     def reserve(self, capture: Capture, *, ahead: bool = False) -> None:
         """Have slots that fit this layout, and begin to pin them. `ahead` of need, insist on spare room."""
-        session, place, image_bytes = self._session, self._world.place, capture.geometry.image_bytes
+        session, place, image_bytes = self._session, self._world.place, capture.slot_bytes
         # Room for this rank's share when a replica is lost.
         room_bytes = capture.shared_bytes // (place.replicas - 1) if place.replicas > 1 else 0
         least_bytes = image_bytes + room_bytes * ahead
@@ -66,6 +68,10 @@ class Writer:
         if not (session.reserved and fits):
             held_bytes = min((region.nbytes for region in session.regions.values()), default=0)
             nbytes = held_bytes if fits else slot_bytes_for(image_bytes + room_bytes)
+            if self._options.slots == 1 and session.reserved and self._world.job:
+                self._take_slot()  # So that the old one is freed before the new one is made.
+                session.unmap_slots()
+                self._pin(())
             reserve = partial(
                 session.reserve, self._options.slots, nbytes, self._copier.numa_node(capture.devices)
             )
@@ -74,7 +80,7 @@ class Writer:
             except OutOfMemory:
                 if not self._adopted:
                     raise
-                session.unmap_adopted()  # They are too small, or the agent has let go of them.
+                session.unmap_slots()  # They are too small, or the agent has let go of them.
                 self._pin(())
                 reserve()
             self._adopted = False
@@ -87,18 +93,19 @@ class Writer:
         assert job
         snapshot = SnapshotId(*job.term, step)
         in_ram: set[TierName] = {"memory", "peer"} if job.peers else {"memory"}
-        scheduled = self._options.bound(step, durable=durable and not world.ends_early)
+        scheduled = self._options.scheduled(step, durable=durable and not world.ends_early)
         status = SnapshotStatus(
             snapshot, self._options.bound(step, durable=durable) | in_ram, scheduled=scheduled
         )
         place, members = world.place, world.replicas.members if world.replicas else ()
         sign = partial(Receipt, job.claim.run, snapshot, place.rank, place.world, members=members)
+        base = self.bases.keep(capture.declared, step)
         slot = self._take_slot()
         # If pinning it failed before, that may work by now.
         self._copier.pin(self._session.regions[slot].view, self._devices)
         with uninterrupted():
             pending = self._pending = PendingSnapshot(
-                self._session, self._copier, capture, slot, status, sign
+                self._session, self._copier, capture, slot, base, status, sign
             )
             world.advance_to(step)  # Here, so that Ctrl-C cannot leave a step open to a second snapshot.
             if pending.overlaps:
@@ -111,7 +118,7 @@ class Writer:
             else:
                 pending.hand_over()
         self.saves += 1
-        self.bytes_saved += capture.geometry.image_bytes
+        self.bytes_saved += capture.slot_bytes
         handle = SaveHandle(pending, self.waiter, self._options)
         self.waiter.add_handle(handle, pending.tracked)
         return handle
@@ -171,6 +178,7 @@ class Writer:
             if elsewhere:
                 self._hooks.abandon()
             self._hooks.close()
+            self.bases.close()
             while self._pinned:
                 self._copier.unpin(self._pinned.popitem()[1])
 
@@ -179,6 +187,8 @@ class Writer:
         session.check_not_abandoned()
         if session.granted is None:
             causes: list[TierName] = []
+            if self._options.slots == 1:
+                session.want_slot()
 
             def blocker() -> tuple[SnapshotId, TierName] | None:
                 if session.blocker and session.blocker[1] not in causes:
@@ -188,7 +198,7 @@ class Writer:
             self.waiter.until(lambda: session.check_not_abandoned() or session.granted is not None, blocker)
             waited_s = time.perf_counter() - started_s
             self.slot_wait_s += waited_s
-            for tier in causes if waited_s > _STALL_WORTH_SAYING_S else ():
+            for tier in causes if waited_s > _STALL_WORTH_SAYING_S and self._options.slots > 1 else ():
                 self.alerts.slow_tier(tier, waited_s)
         assert session.granted is not None
         return session.granted

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from mithril_ckpt._native import crc32c
@@ -13,11 +14,13 @@ from mithril_ckpt.errors import UnsupportedState, warn
 from mithril_ckpt.format.manifest import encode_manifest
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES
 from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of, to_agree_on
+from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.state import classes
 from mithril_ckpt.state.found_tensors import FoundTensors
-from mithril_ckpt.state.layout import Layout
+from mithril_ckpt.state.layout import BoxKey, Layout, Sharing
 from mithril_ckpt.state.meshes import Meshes
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.state.unchanged import Unchanged
 from mithril_ckpt.state.walk import Hidden, Walk
 
 _version = attrgetter("_version")
@@ -47,17 +50,56 @@ class Described(NamedTuple):
     balance: int
 
 
+class DeclaredTensors:
+    """The live tensors of an image's declared part. Positions count from the start of that part."""
+
+    def __init__(self, found: FoundTensors, layout: Layout, local: list[torch.Tensor]) -> None:
+        self._found, self._boxes, self._local = found, layout.declared, local
+        self.nbytes, self.block_bytes, self.keys = (
+            layout.declared.stop,
+            layout.geometry.block_bytes,
+            layout.declared_keys,
+        )
+        self.devices, self.form = layout.devices, (self.block_bytes, self.keys)
+
+    def batch(self) -> Batch:
+        return self._boxes.batch(self._local, None)
+
+    def window(self, start: int, stop: int) -> Batch:
+        return self._boxes.window(self._local, start, stop)
+
+    def touching(self, start: int, stop: int) -> range:
+        return self._boxes.touching(start, stop)
+
+    def span(self, box: int) -> tuple[int, int]:
+        start = int(self._boxes.offsets[box])
+        return start, start + int(self._boxes.sizes[box])
+
+    def marks(self) -> list[object]:
+        """For each box, a value that changes if torch sees a write to its tensor, or that has moved."""
+        live, addresses = self._found.live, self._found.addresses
+        return [(live[at].is_inference() or live[at]._version, addresses[at]) for at in self._boxes.indices]
+
+
 class Capture:
     """A state at one moment: its plain values are frozen, and its tensors wait to be copied.
 
-    `eager` must be copied before training goes on, `deferred` before an optimizer steps.
+    `eager` and `unchanged` must be copied before training goes on, `deferred` before an optimizer steps.
+    Together they fill `slot_bytes` of the image, and `declared` is the rest.
     """
 
-    def __init__(self, walk: Walk, found: FoundTensors, layout: Layout, place: Place) -> None:
+    def __init__(
+        self, walk: Walk, found: FoundTensors, layout: Layout, place: Place, guesses: Unchanged | None
+    ) -> None:
         self._tree, self._replicated, self._layout, self._place = walk.tree, walk.replicated, layout, place
         self.geometry, self.devices, self.shared_bytes = layout.geometry, layout.devices, layout.shared_bytes
         self.optimizers, self.classes = walk.optimizers, walk.classes
-        self.eager, self.deferred = layout.batches(found)
+        self.parts, self.slot_bytes, self.nbytes = layout.parts, layout.slot_bytes, layout.nbytes
+        local, scan = layout.sources(found)
+        self.eager, self.deferred = layout.eager.batch(local, scan), layout.deferred.batch(local, scan)
+        self.unchanged = layout.unchanged.batch(local, scan) if layout.unchanged.indices else None
+        self.declared = DeclaredTensors(found, layout, local) if layout.declared.indices else None
+        self._guesses = guesses
         self._guarded = list(map(found.local.__getitem__, layout.deferred.indices))
         if found.live is not found.local:  # A DTensor and its local tensor count their writes apart.
             self._guarded += map(found.live.__getitem__, layout.deferred.indices)
@@ -72,9 +114,16 @@ class Capture:
         indices = self._layout.deferred.indices
         return show(self._layout.entries[indices[at % len(indices)]].path)
 
-    def describe(self, image: memoryview, crcs: NDArray[np.uint32]) -> Described:
-        """Touches nothing live, so any thread may call it once both batches have landed in `image`."""
+    def describe(
+        self, image: memoryview, crcs: NDArray[np.uint32], declared: Mapping[BoxKey, int] | None = None
+    ) -> Described:
+        """Touches nothing live, so any thread may call it once the batches have landed in `image`.
+
+        `declared` has the checksum of each box that is not there.
+        """
         layout, place = self._layout, self._place
+        if self._guesses and layout.guessed.indices:
+            self._guesses.review(layout, image, crcs)
         outlines, contents, balance = [], [], layout.balance
         if place.world > 1:
             contents = [0] * len(layout.entries)
@@ -85,16 +134,26 @@ class Capture:
                     if entry.alias is not None:
                         contents[index] = contents[entry.alias]
                     for box in entry.boxes:
-                        contents[index] = crc32c(image[box.position : box.position + entry.nbytes])
+                        if declared and box.position >= self.slot_bytes:
+                            contents[index] = declared[BoxKey(entry.path, entry.dtype, box.offset, box.shape)]
+                        else:
+                            contents[index] = crc32c(image[box.position : box.position + entry.nbytes])
                 sums = [contents[index] for index in unmarked]
                 outlines.append(digest(_in_outline([key, node, form, sums])))
             weight = 1 if place.rank else 1 - place.world  # So that equal values cancel over the ranks.
             for path, node in self._replicated:
                 balance += weight * digest(_in_outline([path, _unordered(node)]))
-        checksums = crcs[: self.geometry.blocks].astype("<u4").tobytes()
+        checksums = crcs[: self.nbytes // self.geometry.block_bytes].astype("<u4").tobytes()
         values = _in_full(self._tree)
         manifest = encode_manifest(
-            self.geometry, checksums, layout.spreads, layout.entries_json, values, outlines, contents
+            self.geometry,
+            checksums,
+            layout.spreads,
+            layout.entries_json,
+            values,
+            outlines,
+            contents,
+            self.parts,
         )
         if len(manifest) > MAX_MANIFEST_BYTES:
             raise UnsupportedState(
@@ -108,10 +167,11 @@ class Capturer:
     """Captures one rank's state, on the training thread. It runs no collective and changes nothing.
 
     It owns what one save leaves for the next: the layout and the walk's memos. Neither holds a tensor.
+    Without `guesses`, its images have no shared parts.
     """
 
-    def __init__(self, place: Place, overlap: bool) -> None:
-        self.place, self.overlap = place, overlap
+    def __init__(self, place: Place, overlap: bool, guesses: Unchanged | None = None) -> None:
+        self.place, self.overlap, self._guesses = place, overlap, guesses
         self._meshes = Meshes(place)
         self._memos: dict[Any, Any] = {}
         self._layout: Layout | None = None
@@ -136,8 +196,14 @@ class Capturer:
     def _capture(self, state: Mapping[Any, Any]) -> Capture:
         walk = Walk(state, self.place.joined, self._memos)
         found = FoundTensors(walk, find_owned=self.overlap or self.place.joined)
-        if self._layout is None or not self._layout.forms.matches(found):
-            self._layout = Layout(found, self.place, self.overlap, self._meshes)
+        layout = self._layout if self._layout and self._layout.forms.matches(found) else None
+        sharing, guesses = layout.sharing if layout else Sharing(), self._guesses
+        if guesses and (not layout or guesses.is_due or walk.declared != sharing.declared):
+            if not layout:
+                found.check()
+            sharing = Sharing(guesses.guess(walk, found), walk.declared)
+        if not layout or layout.sharing != sharing:
+            layout = self._layout = Layout(found, self.place, self.overlap, self._meshes, sharing)
         self._memos = walk.memos
         if self._expected is not None:
             for kind in walk.classes.keys() - self._expected:
@@ -147,4 +213,4 @@ class Capturer:
                         f"{show(path)} holds a {kind.__name__}, which the state did not lead to at restore. "
                         f"For a restart to find that class, {classes.cure_for(kind.__name__)}."
                     )
-        return Capture(walk, found, self._layout, self.place)
+        return Capture(walk, found, layout, self.place, guesses)

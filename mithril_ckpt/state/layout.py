@@ -3,80 +3,66 @@
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy as np
 import torch
 
 from mithril_ckpt.errors import UnsupportedState
-from mithril_ckpt.format.boxes import Patch, Spread, stored_patches
+from mithril_ckpt.format.boxes import Shape, Spread, stored_patches
 from mithril_ckpt.format.manifest import MAX_ENTRIES, Box, Entry
-from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, block_bytes_for, geometry_for
-from mithril_ckpt.format.tree import Part, digest
-from mithril_ckpt.snapshot.copy_plan import Batch, TensorScan
+from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, MAX_PARTS, SharedPart, block_bytes_for, geometry_for
+from mithril_ckpt.format.tree import Part, Path, digest
+from mithril_ckpt.snapshot.copy_plan import TensorScan
+from mithril_ckpt.state.batches import BatchLayout, Stored, lay
 from mithril_ckpt.state.found_tensors import Forms, FoundTensors
 from mithril_ckpt.state.meshes import Holders, Meshes, MeshPosition
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.tensors import DTYPE_NAMES, order_of
 
-ALIGN_BYTES = 64
 # A CPU tensor this small costs less to copy now than to guard, and it is often a counter.
 _EAGER_BYTES = 64
+_LEAST_PART_BYTES = 1 << 20  # A smaller one would save less than its padding and requests cost.
 
 
-class _Stored(NamedTuple):
-    tensor: int
-    patch: Patch | None  # None for the whole local tensor.
-    box: Box
-    nbytes: int
+class BoxKey(NamedTuple):
+    """Equal for the same elements of the state in any layout."""
+
+    path: Path
+    dtype: str
+    offset: Shape
+    shape: Shape
 
 
-class _BatchLayout:
-    """The boxes of one batch."""
+class Sharing(NamedTuple):
+    """The tensors that go into shared parts, by index."""
 
-    def __init__(self, stored: list[_Stored], start: int) -> None:
-        self.indices = [one.tensor for one in stored]
-        self._patches = [(at, one.patch) for at, one in enumerate(stored) if one.patch is not None]
-        self.start = self.stop = start
-        for one in stored:
-            one.box.position = self.stop
-            self.stop += one.nbytes + -one.nbytes % ALIGN_BYTES
-        self._rows = np.array(self.indices, np.intp)
-        self._offsets = np.array([one.box.position for one in stored], np.int64)
-        self._sizes = np.array([one.nbytes for one in stored], np.int64)
-
-    def batch(self, local: Sequence[torch.Tensor], scan: TensorScan | None) -> Batch:
-        tensors = list(map(local.__getitem__, self.indices))
-        for at, patch in self._patches:
-            tensors[at] = tensors[at].detach()[_slices(patch)]
-        rows = scan.rows.take(self._rows, 0) if scan and not self._patches else None
-        return Batch(tensors, self._offsets, self._sizes, self.start, self.stop, rows)
-
-
-def _slices(patch: Patch) -> tuple[slice, ...]:
-    return tuple(slice(at, at + size) for at, size in zip(patch.local_offset, patch.shape, strict=True))
+    guessed: frozenset[int] = frozenset()
+    declared: Sequence[int] = ()
 
 
 class Layout:
-    """The manifest's entries, and the two batches that fill the image. It holds no tensor."""
+    """The manifest's entries, and the batches that fill the image. It holds no tensor."""
 
-    def __init__(self, found: FoundTensors, place: Place, overlap: bool, meshes: Meshes) -> None:
+    def __init__(
+        self, found: FoundTensors, place: Place, overlap: bool, meshes: Meshes, sharing: Sharing
+    ) -> None:
         if len(found.local) > MAX_ENTRIES:
             raise UnsupportedState(f"the state has more than {MAX_ENTRIES} tensors; stack the small ones")
-        self.forms = Forms(found)
+        self.forms, self.sharing, self._declared = Forms(found), sharing, set(sharing.declared)
         self.balance = self.shared_bytes = 0
         self._describe(found, place, meshes)
         self._place(found, overlap)
         self.entries_json = msgspec.json.encode(self.entries)
         self.outlines = self._outline() if place.world > 1 else {}
 
-    def batches(self, found: FoundTensors) -> tuple[Batch, Batch]:
-        local, scan = found.local, found.scan
+    def sources(self, found: FoundTensors) -> tuple[list[torch.Tensor], TensorScan | None]:
+        """What the batches copy from."""
         if self.forms.has_lazy_signs(found):
-            local, scan = [tensor.detach().resolve_conj().resolve_neg() for tensor in local], None
-        return self.eager.batch(local, scan), self.deferred.batch(local, scan)
+            return [tensor.detach().resolve_conj().resolve_neg() for tensor in found.local], None
+        return found.local, found.scan
 
     def _describe(self, found: FoundTensors, place: Place, meshes: Meshes) -> None:
         self.entries: list[Entry] = []
@@ -110,7 +96,8 @@ class Layout:
         for index, (spread, _) in self._positions.items():
             if index not in self.forms.aliases:
                 key = (spread.mesh, spread.first, spread.strides, spread.ranks, *spread.holder_axes)
-                lines[key].append(self.entries[index])
+                # A base has its own line, so its shares stay the same when the rest of the state grows.
+                lines[index in self._declared, key].append(self.entries[index])
         for line in lines.values():
             start, total = 0, sum(entry.nbytes for entry in line)
             # By path, because the holders may have filled their dicts in different orders.
@@ -121,13 +108,13 @@ class Layout:
     def _is_parameter(self, found: FoundTensors, index: int) -> bool:
         return isinstance(found.live[index], torch.nn.Parameter) or bool(found.owned and found.owned[index])
 
-    def _boxes(self, found: FoundTensors, index: int) -> list[_Stored]:
+    def _boxes(self, found: FoundTensors, index: int) -> list[Stored]:
         entry, tensor, position = self.entries[index], found.local[index], self._positions.get(index)
         nbytes = entry.nbytes
         if position is None:
             if not nbytes or entry.alias is not None:
                 return []
-            return [_Stored(index, None, Box((0,) * len(entry.shape), entry.shape, 0), nbytes)]
+            return [Stored(index, None, Box((0,) * len(entry.shape), entry.shape, 0), nbytes)]
         spread, coordinate = position
         if coordinate is None:
             return []
@@ -143,7 +130,7 @@ class Layout:
         stored = []
         for patch in patches:
             box, size = Box(patch.offset, patch.shape, 0), prod(patch.shape) * tensor.element_size()
-            stored.append(_Stored(index, None if patch.shape == tensor.shape else patch, box, size))
+            stored.append(Stored(index, None if patch.shape == tensor.shape else patch, box, size))
         return stored
 
     def _may_wait(self, found: FoundTensors, index: int) -> bool:
@@ -153,24 +140,57 @@ class Layout:
         return owned and not tensor.is_inference() and not (tensor.is_cpu and tensor.nbytes <= _EAGER_BYTES)
 
     def _place(self, found: FoundTensors, overlap: bool) -> None:
-        eager: list[_Stored] = []
-        deferred: list[_Stored] = []
+        """In order: own bytes to copy at once, those that may wait, parts that may, and other parts."""
+        own: dict[bool, list[Stored]] = {False: [], True: []}  # By whether they may wait.
+        guessed: dict[tuple[bool, Part], list[Stored]] = defaultdict(list)
+        declared: list[Stored] = []
         for index, entry in enumerate(self.entries):
             if stored := self._boxes(found, index):
                 entry.boxes = tuple(one.box for one in stored)
-                (deferred if overlap and self._may_wait(found, index) else eager).extend(stored)
+                may_wait = overlap and self._may_wait(found, index)
+                if index in self._declared:
+                    declared += stored
+                    continue
+                # A part for each key, so that a teacher that changes does not take a frozen model with it.
+                (guessed[may_wait, entry.path[0]] if index in self.sharing.guessed else own[may_wait]).extend(
+                    stored
+                )
                 if index in self._across_replicas:
-                    self.shared_bytes += sum(one.nbytes for one in stored)
-        nbytes = sum(one.nbytes for one in eager + deferred)
-        if nbytes > MAX_IMAGE_BYTES // 2:
+                    self.shared_bytes += _bytes_of(stored)
+        largest = sorted(guessed, key=lambda key: -_bytes_of(guessed[key]))[: MAX_PARTS - 1]
+        for key in list(guessed):
+            if key not in largest or _bytes_of(guessed[key]) < _LEAST_PART_BYTES:
+                own[key[0]] += guessed.pop(key)
+        every = [*chain(*own.values(), *guessed.values()), *declared]
+        if (nbytes := _bytes_of(every)) > MAX_IMAGE_BYTES // 2:
             raise UnsupportedState(f"this rank's state is {nbytes} bytes, too much for one image; shard it")
-        block_bytes = block_bytes_for(nbytes)
-        self.eager = _BatchLayout(eager, 0)
-        self.deferred = _BatchLayout(deferred, self.eager.stop + -self.eager.stop % block_bytes)
-        self.geometry = geometry_for(self.deferred.stop, block_bytes)
-        self.deferred.stop = self.geometry.image_bytes
-        self.eager.stop = self.deferred.start = self.deferred.start if deferred else self.deferred.stop
-        self.devices = {self.forms.devices[one.tensor] for one in eager + deferred}
+        self.devices = {self.forms.devices[one.tensor] for one in every}
+        block_bytes, eager_stop = block_bytes_for(nbytes), lay(own[False], 0)
+        eager_stop += -eager_stop % block_bytes
+        self.geometry = geometry_for(lay(own[True], eager_stop), block_bytes)
+        self.parts: tuple[SharedPart, ...] = ()
+        eager_stop = eager_stop if own[True] else self.geometry.image_bytes
+        self.eager = BatchLayout(own[False], 0, eager_stop)
+        waiting, prompt = ([boxes for key, boxes in guessed.items() if key[0] is w] for w in (True, False))
+        self.deferred = BatchLayout([*own[True], *chain(*waiting)], eager_stop, self._add_parts(waiting))
+        self.slot_bytes = self._add_parts(prompt)
+        self.unchanged = BatchLayout([*chain(*prompt)], self.deferred.stop, self.slot_bytes)
+        self.guessed = BatchLayout([*chain(*waiting, *prompt)], self.geometry.image_bytes, self.slot_bytes)
+        self.nbytes = self._add_parts([declared] if declared else [], declared=True)
+        self.declared = BatchLayout(declared, self.slot_bytes, self.nbytes, origin=self.slot_bytes)
+        self.declared_keys = list(map(self.key_of, declared))
+
+    def _add_parts(self, groups: list[list[Stored]], *, declared: bool = False) -> int:
+        """Returns where the image ends now."""
+        stop = self.geometry.image_bytes + sum(part.nbytes for part in self.parts)
+        for boxes in groups:
+            self.parts += (SharedPart.holding(lay(boxes, stop) - stop, declared=declared),)
+            stop += self.parts[-1].nbytes
+        return stop
+
+    def key_of(self, one: Stored) -> BoxKey:
+        entry = self.entries[one.tensor]
+        return BoxKey(entry.path, entry.dtype, one.box.offset, one.box.shape)
 
     def _outline(self) -> dict[Part, tuple[int, list[int]]]:
         """Per top-level key: a digest of its entries, and those whose content ranks have to compare."""
@@ -184,3 +204,7 @@ class Layout:
                 if entry.spread is None:
                     unmarked[entry.path[0]].append(index)
         return {key: (digest(msgspec.json.encode(form)), unmarked[key]) for key, form in forms.items()}
+
+
+def _bytes_of(stored: list[Stored]) -> int:
+    return sum(one.nbytes for one in stored)

@@ -75,6 +75,22 @@ class Gradients:
         self.model = model
 
 
+class FrozenBase:
+    """A module whose parameters that need no gradient never change, so they are copied and stored once.
+
+    It takes the module's place in the state, under the same keys. `save` raises if the promise is broken.
+
+    >>> state = {"model": mc.FrozenBase(lora_model), "optim": optimizer}
+    """
+
+    def __init__(self, model: torch.nn.Module, store: bool = True) -> None:
+        if not isinstance(model, torch.nn.Module):
+            raise InvalidArgument(f"FrozenBase takes a torch.nn.Module, not a {type(model).__name__}")
+        if not isinstance(store, bool):
+            raise InvalidArgument(f"store must be True or False, not {store!r}")
+        self.model, self.store = model, store
+
+
 class Merged:
     """Several modules, or several optimizers, saved as one and keyed by parameter name.
 

@@ -12,14 +12,14 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from torch.nn import Module
+from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Node, Path, part_of, show, tag_of
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import has_fields, is_torchao
-from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank, Replicated
+from mithril_ckpt.state.markers import RNG, FrozenBase, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.meshes import EVERYONE, Holders
 from mithril_ckpt.state.modules import ModuleSurvey, metadata_of, parameters_of, scan_modules, state_dict_of
 from mithril_ckpt.state.optimizers import OTHER_PARAMS, frozen, unheld
@@ -69,6 +69,10 @@ def is_instance(value: Any) -> bool:
     return has_fields(type(value)) and not isinstance(value, PerRank | Replicated) and not is_stateful(value)
 
 
+def _is_frozen(tensor: Any) -> bool:
+    return not tensor.requires_grad and isinstance(tensor, Parameter)
+
+
 def _state_of(value: Any, path: Path) -> Any:
     try:
         return value.state_dict()
@@ -84,6 +88,7 @@ class Walk(TreeBuilder):
         super().__init__(memos)
         self.optimizers: list[Optimizer] = []
         self.owned: set[int] = set()  # The ids of the tensors that those step.
+        self.declared: list[int] = []  # The indexes of the tensors that a `FrozenBase` says never change.
         self.replicated: list[tuple[Path, Node]] = []
         self._joined = joined
         self._names: list[tuple[Path, dict[int, str]]] = []
@@ -103,6 +108,23 @@ class Walk(TreeBuilder):
                 "step after a restore may undo them. To resume, add the torch optimizer that it was given."
             )
 
+    def shows_what_is_stepped(self) -> bool:
+        """Whether there are optimizers, and all that they step is the state's modules' own parameters."""
+        return bool(self.owned) and self.owned <= self._scopes.keys() and not self._optimizer_owners
+
+    def _frozen_base(self, base: FrozenBase, path: Path, scope: Scope) -> Node:
+        first, first_apart = len(self.tensors), len(self.taken_apart)
+        node = self._object(base.model, path, scope)
+        names, mine = self._names[-1][1], range(first, len(self.tensors))
+        # Those of a quantized parameter are its parts.
+        wholes = {names.get(id(one)) for one in self.taken_apart[first_apart:] if _is_frozen(one)}
+        self.declared += [
+            index
+            for index in mine
+            if _is_frozen(self.tensors[index]) or (wholes and self.origins[index][0][len(path)] in wholes)
+        ]
+        return node
+
     def _object(self, value: Any, path: Path, scope: Scope) -> Node:
         if isinstance(value, PerRank):
             return ["per_rank", Hidden(self._visit(value.value, path, Scope("per_rank")))]
@@ -115,6 +137,8 @@ class Walk(TreeBuilder):
         if isinstance(value, Gradients):
             gradients = {name: parameter.grad for name, parameter in parameters_of(value.model).items()}
             return self._mapping(gradients, path, scope)
+        if isinstance(value, FrozenBase):
+            return self._frozen_base(value, path, scope)
         if isinstance(value, Merged):
             if isinstance(value.parts[0], Module):
                 return ["merged", self._modules(value.parts, path, scope)]

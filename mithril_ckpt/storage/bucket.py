@@ -148,6 +148,9 @@ class BucketStore:
         names = self._retrying("list", check_folder(folder), lambda: self._driver.keys(folder, deep=False))
         return sorted({name for name in names if not is_temporary(name)})
 
+    def stamps(self, folder: str) -> dict[str, object]:
+        return dict.fromkeys(self.children(folder))
+
     def unfinished(self, folder: str) -> list[str]:
         names = self._retrying("list", check_folder(folder), lambda: self._driver.keys(folder, deep=False))
         return sorted({name for name in names if is_temporary(name)})

@@ -116,6 +116,19 @@ class DiskStore:
         entries = _retrying(f"list {path}", lambda: self._entries(path))
         return sorted(name for name, _ in entries if not is_temporary(name))
 
+    def stamps(self, folder: str) -> dict[str, object]:
+        path, names = self._folder(folder), self.children(folder)
+
+        def attempt() -> dict[str, object]:
+            stamps: dict[str, object] = {}
+            for name in names:
+                with suppress(FileNotFoundError):
+                    status = os.stat(os.path.join(path, name))
+                    stamps[name] = status.st_size, status.st_mtime_ns
+            return stamps
+
+        return _retrying(f"list {path}", attempt)
+
     def unfinished(self, folder: str) -> list[str]:
         path = self._folder(folder)
         entries = _retrying(f"list {path}", lambda: self._entries(path))

@@ -47,6 +47,9 @@ class Store(Protocol):
     def children(self, folder: str) -> list[str]:
         """Sorted names of the whole objects and the folders in `folder` ("" is the root); none if absent."""
 
+    def stamps(self, folder: str) -> dict[str, object]:
+        """The `children`, each with a value that changes if it is written to in place, as a file can be."""
+
     def walk(self, folder: str) -> list[str]:
         """Sorted keys of all objects below `folder`, unfinished writes too; none if it is absent."""
 
@@ -75,6 +78,11 @@ def temporary_key(key: str, token: str | None = None) -> str:
     """A fresh name beside `key` for a write in progress."""
     folder, slash, name = key.rpartition("/")
     return f"{folder}{slash}.{name}.{token or os.urandom(8).hex()}.partial"
+
+
+def nothing_in(folder: str) -> str:
+    """A key that names no object. Deleting it removes `folder` if that is empty."""
+    return temporary_key(f"{folder}/zarr.json")
 
 
 def is_temporary(key: str) -> bool:

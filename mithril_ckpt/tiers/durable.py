@@ -1,7 +1,6 @@
 """The local and remote tiers: pieces and commit records in a store, laid out as Zarr."""
 
-import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -10,8 +9,11 @@ from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Commit
 from mithril_ckpt.storage.parallel import in_parallel
-from mithril_ckpt.storage.store import Store, final_name, is_temporary, temporary_key
-from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, check_window, checked_crcs, reading
+from mithril_ckpt.storage.store import Store, final_name, is_temporary, nothing_in
+from mithril_ckpt.tiers.chunks import ChunkCopy, StoreReader
+from mithril_ckpt.tiers.notices import Notices
+from mithril_ckpt.tiers.stored_parts import StoredParts
+from mithril_ckpt.tiers.tier import Reader, Tier, reading
 from mithril_ckpt.wire.messages import Holdings
 
 T = TypeVar("T")
@@ -26,6 +28,8 @@ class DurableTier(Tier):
     def __init__(self, store: Store) -> None:
         self.store = store
         self.where = store.url
+        self.notices = Notices()
+        self.parts = StoredParts(store, self.notices)
         self._has_groups = False
         self._scheduled: set[SnapshotId] = set()  # Seen not to be extra, which then never changes.
         # By folder: the piece whose `put` failed there, and the chunks that it had staged.
@@ -82,38 +86,39 @@ class DurableTier(Tier):
         return Holdings([r for snapshot in self.started() for r in self.receipts(run, snapshot)], committed)
 
     def has(self, receipt: Receipt) -> bool:
-        return self._receipt(receipt.run, receipt.snapshot, receipt.rank) == receipt
+        """False too if one of its shared parts is known to be damaged."""
+        if self._receipt(receipt.run, receipt.snapshot, receipt.rank) != receipt:
+            return False
+        with suppress(Damaged):
+            return not receipt.parts or all(map(self.parts.seems_whole, self.open(receipt).part_folders()))
+        return False
 
-    def open(self, receipt: Receipt) -> Reader:
-        return _StoreReader(self.store, receipt)
+    def open(self, receipt: Receipt) -> StoreReader:
+        return StoreReader(self.store, receipt)
 
     def put(
         self, receipt: Receipt, source: Reader, where: str, progress: Callable[[int], None] = lambda _: None
     ) -> None:
         """Writes the receipt last. After a failure, the next call goes on from the chunks staged so far."""
+        copy = ChunkCopy(self.store, receipt, source, where, progress)
         with reading():
-            manifest = source.manifest()
-        crcs, chunk_bytes = checked_crcs(manifest, receipt, where), receipt.geometry.chunk_bytes
-        folder = paths.piece_folder(receipt.snapshot, receipt.rank)
-        scratch, counting = Scratch(), threading.Lock()
+            names = source.part_names() if receipt.parts else []
+        shared = [self.parts.share(copy, number, name) for number, name in enumerate(names)]
+        folder, own = paths.piece_folder(receipt.snapshot, receipt.rank), receipt.areas[0]
         earlier, staged = self._unfinished.pop(folder, (receipt, set[int]()))
         if earlier != receipt:
             staged.clear()
 
         def stage(index: int) -> None:
-            with reading():
-                chunk = _read_chunk(source, index * chunk_bytes, chunk_bytes, scratch)
-            check_window(chunk, index * chunk_bytes, crcs, receipt, where)
-            self.store.stage(f"{folder}/c/{index}", chunk)
-            with counting:
-                staged.add(index)
-                progress(len(staged))
+            copy.stage(folder, own, index)
+            staged.add(index)
 
         def stage_the_rest() -> None:
             self.at_once(stage, [index for index in range(receipt.geometry.chunks) if index not in staged])
 
         try:
             resumed = bool(staged)
+            copy.count_earlier(len(staged))
             stage_the_rest()
             if resumed:  # Retention may have deleted the earlier chunks since.
                 present = set(self.store.children(f"{folder}/c"))
@@ -123,8 +128,8 @@ class DurableTier(Tier):
             unsynced, staged = staged, set()
             self.store.sync(f"{folder}/c")
             staged = unsynced
-            self.store.put(f"{folder}/manifest.json", manifest)
-            self.store.put(f"{folder}/{paths.NODE}", records.encode_array(receipt))
+            self.store.put(f"{folder}/manifest.json", copy.manifest)
+            self.store.put(f"{folder}/{paths.NODE}", records.encode_array(receipt, shared))
         except BaseException:
             self._unfinished[folder] = receipt, staged
             for abandoned in list(self._unfinished)[:-_UNFINISHED_REMEMBERED]:
@@ -135,6 +140,11 @@ class DurableTier(Tier):
         """Remove what a `put` that will not be repeated has left."""
         if not self.has(receipt):
             self.store.delete(self.store.walk(paths.piece_folder(receipt.snapshot, receipt.rank)))
+            self.sweep_parts()
+
+    def sweep_parts(self) -> list[str]:
+        """Delete the shared parts that no step needs, and return them. Safe beside any writer."""
+        return self.parts.sweep()
 
     def commit(self, receipts: Iterable[Receipt], *, extra: bool = False) -> None:
         """An `extra` record replaces no other: its writer may just not know the step's schedule."""
@@ -193,7 +203,9 @@ class DurableTier(Tier):
         self._scheduled.discard(snapshot)
         key = paths.commit(snapshot)
         folder = key.rpartition("/")[0]
-        self.store.delete([k for k in self.store.walk(folder) if final_name(k) == key] or [_nothing(folder)])
+        self.store.delete(
+            [k for k in self.store.walk(folder) if final_name(k) == key] or [nothing_in(folder)]
+        )
 
     def delete(self, snapshot: SnapshotId, takes_down: Callable[[str], bool] = lambda _: True) -> None:
         """Remove a snapshot so that, cut short at any point, nothing vouches for missing bytes.
@@ -216,17 +228,18 @@ class DurableTier(Tier):
         empty = [f"{folder}/{name}/c" for name in left if paths.parse_rank(name) is not None]
         empty += [f"{folder}/{name}" for name in left if paths.is_notice(name)]
         if empty or not keys:
-            self.store.delete(map(_nothing, [folder, *empty]))
+            self.store.delete(map(nothing_in, [folder, *empty]))
 
     def tidy(self) -> None:
-        """Remove what killed writers left outside snapshots. A live writer that is hit starts again."""
+        """Remove what killed writers left outside steps and parts. A live writer that is hit starts again."""
         keys = self.store.unfinished("")
         keys += [f"{paths.SNAPSHOTS}/{name}" for name in self.store.unfinished(paths.SNAPSHOTS)]
         for group in paths.GROUPS:
             if group != paths.SNAPSHOTS:
                 found = self.store.walk(group)
                 empty = set(self.store.children(group)) - {key.split("/")[1] for key in found}
-                keys += [*filter(is_temporary, found), *(_nothing(f"{group}/{name}") for name in empty)]
+                keys += [*filter(is_temporary, found), *(nothing_in(f"{group}/{name}") for name in empty)]
+        keys += [f"{paths.SHARED}/{name}" for name in self.store.unfinished(paths.SHARED)]
         ours = (paths.NODE, paths.PROBE)
         self.store.delete(key for key in keys if final_name(final_name(key)).rpartition("/")[2] in ours)
 
@@ -248,49 +261,3 @@ class DurableTier(Tier):
         receipt = self.intact_record(f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}", Receipt)
         fits = receipt and (receipt.run, receipt.snapshot, receipt.rank) == (run, snapshot, rank)
         return receipt if fits else None
-
-
-def _nothing(folder: str) -> str:
-    """A key that names no object. Deleting it removes `folder` if that is empty."""
-    return temporary_key(f"{folder}/{paths.NODE}")
-
-
-def _read_chunk(source: Reader, start: int, nbytes: int, scratch: Scratch) -> memoryview:
-    """One chunk in one buffer; without a copy when the source has it in one window."""
-    filled = 0
-    for window in source.stream(start, start + nbytes):
-        if len(window) == nbytes:
-            return window
-        scratch.take(nbytes)[filled : filled + len(window)] = window
-        filled += len(window)
-    return scratch.take(nbytes)
-
-
-class _StoreReader:
-    _scratch = Scratch()
-
-    def __init__(self, store: Store, receipt: Receipt) -> None:
-        self._store, self._receipt = store, receipt
-        self._folder = paths.piece_folder(receipt.snapshot, receipt.rank)
-
-    def manifest(self) -> bytes:
-        key = f"{self._folder}/manifest.json"
-        try:
-            return self._store.get(key, self._receipt.manifest_bytes)
-        except FileNotFoundError:
-            raise Damaged(f"{self._store.url}/{key} is missing") from None
-
-    def stream(self, start: int, stop: int) -> Iterator[memoryview]:
-        chunk_bytes, block_bytes = self._receipt.geometry.chunk_bytes, self._receipt.geometry.block_bytes
-        while start < stop:
-            index, offset = divmod(start, chunk_bytes)
-            nbytes = min(stop - start, chunk_bytes - offset)
-            key, scratch = f"{self._folder}/c/{index}", self._scratch.take(chunk_bytes)[:nbytes]
-            try:
-                yield from self._store.stream(key, offset, scratch, block_bytes)
-            except FileNotFoundError:
-                raise Damaged(f"{self._store.url}/{key} is missing") from None
-            start += nbytes
-
-    def close(self) -> None:
-        pass

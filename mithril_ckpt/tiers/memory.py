@@ -5,11 +5,12 @@ from collections.abc import Callable, Mapping
 
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.peer import AgentTier, talking_to
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.channel import Channel, on_failure
-from mithril_ckpt.wire.messages import ManifestBytes, Open, Opened, ReadManifest
+from mithril_ckpt.wire.messages import ManifestBytes, NameParts, Open, Opened, PartNames, ReadManifest
 
 
 class MemoryTier(AgentTier):
@@ -23,18 +24,30 @@ class MemoryTier(AgentTier):
 
     def open(self, receipt: Receipt) -> Reader:
         with talking_to(self.where), on_failure((channel := self._connect()).close):
-            slot = channel.call(Open(receipt, "memory"), Opened).slot
-            if slot and slot in self._mapped:
-                region, own = self._mapped[slot], None
-            elif descriptors := list(channel.take_descriptors()):
-                region = own = Region(descriptors[0], writable=False)
-            else:
+            opened = channel.call(Open(receipt, "memory"), Opened)
+            regions = list(map(self._map, channel.take_descriptors()))
+            if not regions and not receipt.parts and opened.slot and opened.slot in self._mapped:
+                regions = [self._mapped[opened.slot]]
+            if len(regions) != 1 + len(receipt.parts):
                 raise StorageError("no slot came from the agent: this process is out of descriptors")
             manifest = channel.call(ReadManifest(), ManifestBytes).data
+        own = set(regions).difference(self._mapped.values())
+        places = zip(regions[1:], opened.part_offsets, receipt.parts, strict=True)
+        parts = [HeldPart(region, offset, part.nbytes) for region, offset, part in places]
 
         def release() -> None:
             channel.close()
-            if own:
-                own.close()
+            for region in own:
+                region.close()
 
-        return SlotReader(region, manifest, release)
+        def part_names() -> list[str]:
+            with talking_to(self.where):
+                return channel.call(NameParts(), PartNames).names
+
+        return SlotReader(regions[0], manifest, release, receipt.geometry.image_bytes, parts, part_names)
+
+    def _map(self, descriptor: int) -> Region:
+        if known := self._mapped.get(os.fstat(descriptor).st_ino):
+            os.close(descriptor)
+            return known
+        return Region(descriptor, writable=False)

@@ -1,4 +1,4 @@
-"""The notices by which a delete from the root holds off a pin, and who may take one down.
+"""The notices by which a delete holds off a pin or a writer, and who may take one down.
 
 Several processes may delete one step at once: agents of two jobs, agents that rescue, and `mithril gc`. Each
 posts its own notice, which has to stand for as long as that process may delete anything more. Otherwise a
@@ -18,12 +18,14 @@ import socket
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from typing import TypeVar
 
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.wire.local_agents import await_exit, namespace_id
 
 LIFE_S = 3600.0
+Doomed = TypeVar("Doomed", SnapshotId, str)
 
 _under_way: set[str] = set()  # The notices of this process's running deletes, through whichever `Root`.
 
@@ -48,7 +50,7 @@ def _is_gone(pid: int) -> bool:
 
 
 class Notices:
-    """Names the notices of one root's deletes, and owns when it first saw others. Any thread may call it."""
+    """Names the notices of one tier's deletes, and owns when it first saw others. Any thread may call it."""
 
     def __init__(
         self, monotonic: Callable[[], float] = time.monotonic, machine: Callable[[], str] = _this_machine
@@ -57,10 +59,10 @@ class Notices:
         self._first_seen_s: dict[str, float] = {}
 
     @contextmanager
-    def of_a_delete(self, snapshots: Iterable[SnapshotId]) -> Iterator[dict[SnapshotId, str]]:
-        """A new key for each snapshot. The caller posts them, and deletes only within the block."""
+    def of_a_delete(self, doomed: Iterable[Doomed]) -> Iterator[dict[Doomed, str]]:
+        """A new key for each snapshot or shared part. The caller posts them, and deletes within the block."""
         token, poster = secrets.token_hex(8), (self._machine(), os.getpid())
-        keys = {snapshot: paths.notice(snapshot, token, poster) for snapshot in snapshots}
+        keys = {one: paths.notice(one, token, poster) for one in doomed}
         _under_way.update(keys.values())
         try:
             yield keys

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
+from functools import partial
 from typing import Literal
 
 from mithril_ckpt.errors import CheckpointError
@@ -80,6 +81,11 @@ class AgentTier:
         return _AgentReader(self._connect, m.Open(receipt, self._tier), self.where, self._idle)
 
 
+def memories_of(nodes: Sequence[m.Node], secret: str) -> list[AgentTier]:
+    """For an agent that reads the slots of others."""
+    return [AgentTier(n.name, partial(Channel.dial, n, secret, PUSH_TIMEOUT_S), "memory") for n in nodes]
+
+
 class PeerTier(AgentTier, Tier):
     """Another node's slots. One thread at a time may write; its connection stays open until `close`.
 
@@ -126,12 +132,15 @@ class PeerTier(AgentTier, Tier):
         self, channel: Channel, receipt: Receipt, source: Reader, progress: Callable[[int], None]
     ) -> None:
         with reading():
-            channel.send(m.Push(receipt, source.manifest(), self._repair, self._scheduled))
+            names = source.part_names() if receipt.parts else []
+            channel.send(m.Push(receipt, source.manifest(), self._repair, self._scheduled, names))
         answer = channel.receive()
         if isinstance(answer, m.Failure):
             raise answer.error()
         if isinstance(answer, m.Ready):
-            strides = self._pacer.paced(extents(source, 0, receipt.geometry.image_bytes))
+            own, *parts = receipt.areas
+            lacking = [own, *(part for number, part in enumerate(parts) if number not in answer.has_parts)]
+            strides = self._pacer.paced(e for area in lacking for e in extents(source, area.start, area.stop))
             # Cut short, the peer would take the next message for the rest of the image.
             with on_failure(self.close), reading():
                 for count, extent in enumerate(strides, 1):
@@ -147,17 +156,24 @@ class PeerTier(AgentTier, Tier):
             self._writing = None
 
 
-def receive_image(channel: Channel, slot: memoryview, receipt: Receipt, crcs: bytes, where: str) -> None:
-    """The other end of `PeerTier.put`, once a slot is ready."""
-    image, size = slot[: receipt.geometry.image_bytes], _window_bytes(receipt)
-    starts = range(0, len(image), size)
-    channel.send(m.Ready())
-    windows = carrier_for(channel).receive((image[at : at + size] for at in starts), PUSH_TIMEOUT_S)
+def receive_image(
+    channel: Channel, rooms: Sequence[memoryview | None], receipt: Receipt, crcs: bytes, where: str
+) -> None:
+    """The other end of `PeerTier.put`. `rooms` has memory for each area, or None for a part that is held."""
+    size = _window_bytes(receipt)
+    due = {
+        area.start + at: room[at : min(at + size, area.nbytes)]
+        for area, room in zip(receipt.areas, rooms, strict=True)
+        if room is not None
+        for at in range(0, area.nbytes, size)
+    }
+    channel.send(m.Ready([number for number, room in enumerate(rooms[1:]) if room is None]))
+    windows = carrier_for(channel).receive(due.values(), PUSH_TIMEOUT_S)
     # Checked beside the transfer, whose one thread is the limit. All is read, so the sender hears of damage.
     with ThreadPoolExecutor(1, "verify") as verifier:
         checks = [
             verifier.submit(check_window, window, start, crcs, receipt, where)
-            for start, window in zip(starts, windows, strict=True)
+            for start, window in zip(due, windows, strict=True)
         ]
     for check in checks:
         check.result()
@@ -194,6 +210,12 @@ class _AgentReader:
     def manifest(self) -> bytes:
         with self._borrow() as channel:
             return channel.call(m.ReadManifest(), m.ManifestBytes).data
+
+    def part_names(self) -> list[str]:
+        if not self._request.receipt.parts:
+            return []
+        with self._borrow() as channel:
+            return channel.call(m.NameParts(), m.PartNames).names
 
     def stream(self, start: int, stop: int) -> Iterator[memoryview]:
         receipt = self._request.receipt

@@ -13,9 +13,7 @@ from mithril_ckpt.format.events import Page
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim, Commit, Pin, Run
 from mithril_ckpt.storage.locations import open_store, store_at
-from mithril_ckpt.storage.store import Store
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.notices import Notices
 
 _RETIRED_AT_ONCE = 64
 
@@ -35,10 +33,6 @@ def _place(url: str) -> str:
 
 class Root(DurableTier):
     """A job owns the run by the claim of its newest epoch. A pin keeps a step from retention."""
-
-    def __init__(self, store: Store) -> None:
-        super().__init__(store)
-        self.notices = Notices()
 
     @classmethod
     def at(

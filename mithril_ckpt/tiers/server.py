@@ -23,7 +23,7 @@ class PieceServer:
         self._receipt: Receipt | None = None
         self.reader: Reader | None = None
 
-    def answer(self, request: m.Survey | m.Open | m.ReadManifest | m.Read) -> None:
+    def answer(self, request: m.Survey | m.Open | m.ReadManifest | m.NameParts | m.Read) -> None:
         """A refusal is raised as a `CheckpointError`, for the caller to send."""
         channel = self._channel
         if isinstance(request, m.Survey):
@@ -31,13 +31,18 @@ class PieceServer:
         elif isinstance(request, m.Open):
             self.close()
             self._receipt, self.reader = request.receipt, self._open_piece(request)
-            slot = self.reader.region if isinstance(self.reader, SlotReader) else None
-            channel.send(m.Opened(slot.id if slot else None), [slot.fd] if slot and channel.is_local else [])
+            if isinstance(reader := self.reader, SlotReader) and channel.is_local:
+                descriptors = [reader.region.fd, *(part.region.fd for part in reader.parts)]
+                channel.send(m.Opened(reader.region.id, [part.offset for part in reader.parts]), descriptors)
+            else:
+                channel.send(m.Opened(None))
         elif not (self._receipt and self.reader):
             raise InvalidArgument("no piece is open on this connection")
         elif isinstance(request, m.ReadManifest):
             channel.send(m.ManifestBytes(self.reader.manifest()))
-        elif request.start < request.stop <= self._receipt.geometry.image_bytes:
+        elif isinstance(request, m.NameParts):
+            channel.send(m.PartNames(self.reader.part_names()))
+        elif request.start < request.stop <= self._receipt.nbytes:
             for extent in extents(self.reader, request.start, request.stop):
                 channel.send(m.Bytes(extent.stop - extent.start))
                 carrier_for(channel).send(extent)

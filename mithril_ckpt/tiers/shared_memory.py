@@ -24,7 +24,7 @@ _HEADROOM_BYTES = 64 << 20
 _MADV_POPULATE_READ = 22  # Linux 5.14
 _MADV_COLLAPSE = 25  # Linux 6.1
 _PROC = Path("/proc")
-_CURE = "Use fewer slots or peers, save less state, or raise the job's memory limit."
+CURE = "Use fewer slots or peers, save less state, or raise the job's memory limit."
 
 # File system type -> files with a limit, the file with the usage, and memory.stat's prefix for the subtree.
 _CGROUP_FILES = {
@@ -123,7 +123,7 @@ class Region:
             os.posix_fallocate(self.fd, start, stop - start)
         except OSError as error:
             if error.errno in (errno.ENOMEM, errno.ENOSPC):
-                raise OutOfMemory(f"The kernel refused a slot of {_size(self.nbytes)}. {_CURE}") from error
+                raise OutOfMemory(f"The kernel refused a slot of {_size(self.nbytes)}. {CURE}") from error
             if error.errno != errno.EOPNOTSUPP:  # Some sandboxes have no fallocate; touching pages remains.
                 raise
         _populate(mapping, start, stop)
@@ -148,13 +148,18 @@ def available_bytes() -> int:
     return min(allowances())[0]
 
 
+def spare_bytes() -> int:
+    """The most that `require_memory` would allow."""
+    return max(0, available_bytes() - _HEADROOM_BYTES)
+
+
 def require_memory(nbytes: int, purpose: str) -> None:
     """Raise OutOfMemory unless `nbytes` are available. `purpose` names the use: "3 slots of 2 GiB"."""
     available, limit = min(allowances())
     if nbytes + _HEADROOM_BYTES > available:
         raise OutOfMemory(
             f"Too little memory for {purpose}: {_size(nbytes)} needed, plus {_size(_HEADROOM_BYTES)} to "
-            f"spare, but {limit} leaves {_size(available)}. {_CURE}"
+            f"spare, but {limit} leaves {_size(available)}. {CURE}"
         )
 
 

@@ -3,6 +3,7 @@
     class        place                                lists, reads   writes   deletes
     MemoryTier   this node's slots                    yes
     AgentTier    another node's slots or local tier   yes
+    ParityTier   the slots of a parity group          reads
     PeerTier     another node's slots                 yes            yes
     DurableTier  a local folder, the root             yes            yes      yes
 
@@ -12,14 +13,15 @@ that could go through `put`. Nobody deletes from a slot: its agent reuses it onc
 
 import mmap
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from mithril_ckpt._native import crc32c, verify
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.manifest import block_crcs
-from mithril_ckpt.format.pieces import Receipt
+from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, Receipt
+from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, Region
 from mithril_ckpt.wire.bulk import Extent
 from mithril_ckpt.wire.messages import Holdings
@@ -49,6 +51,9 @@ class Reader(Protocol):
 
     def stream(self, start: int, stop: int) -> Iterator[memoryview]:
         """Image bytes in windows of whole blocks, each valid until this thread asks for the next."""
+
+    def part_names(self) -> list[str]:
+        """Of its shared parts, in order. The first call for a trainer's part reads all of it."""
 
     def close(self) -> None: ...
 
@@ -84,14 +89,35 @@ class Tier(ReadableTier, Protocol):
 class SlotReader:
     """A piece in mapped memory. `release` ends the lease that keeps the slot from being reused."""
 
-    def __init__(self, region: Region, manifest: bytes, release: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        region: Region,
+        manifest: bytes,
+        release: Callable[[], None],
+        own_bytes: int = MAX_IMAGE_BYTES,
+        parts: Sequence[HeldPart] = (),
+        part_names: Callable[[], list[str]] = list,
+    ) -> None:
         self.region, self._manifest, self._release = region, manifest, release
+        self._own_bytes, self.parts, self._part_names = own_bytes, parts, part_names
 
     def manifest(self) -> bytes:
         return self._manifest
 
     def stream(self, start: int, stop: int) -> Iterator[memoryview]:
-        yield self.region.view[start:stop]
+        return (region.view[low:high] for region, low, high in self.places(start, stop))
+
+    def places(self, start: int, stop: int) -> Iterator[tuple[Region, int, int]]:
+        """Where these bytes of the image lie."""
+        if start < (at := self._own_bytes):
+            yield self.region, start, min(stop, at)
+        for part in self.parts:
+            if (low := max(start - at, 0)) < (high := min(stop - at, part.nbytes)):
+                yield part.region, part.offset + low, part.offset + high
+            at += part.nbytes
+
+    def part_names(self) -> list[str]:
+        return self._part_names()
 
     def close(self) -> None:
         release, self._release = self._release, lambda: None
@@ -101,7 +127,7 @@ class SlotReader:
 def extents(reader: Reader, start: int, stop: int) -> Iterator[Extent]:
     """A span of an image for a carrier to send: a slot's by descriptor, so that nothing is copied here."""
     if isinstance(reader, SlotReader):
-        return iter([Extent(reader.region.fd, start, stop)])
+        return (Extent(region.fd, low, high) for region, low, high in reader.places(start, stop))
     return (Extent(window, 0, len(window)) for window in reader.stream(start, stop))
 
 
@@ -135,7 +161,7 @@ def checked_manifest(data: bytes, receipt: Receipt, where: str) -> bytes:
 def checked_crcs(manifest: bytes, receipt: Receipt, where: str) -> bytes:
     """The checksums of a piece's blocks, from a manifest that has not been checked yet."""
     crcs = block_crcs(checked_manifest(manifest, receipt, where))
-    if len(crcs) != 4 * receipt.geometry.blocks:
+    if len(crcs) != 4 * receipt.nbytes // receipt.geometry.block_bytes:
         raise Damaged(f"the manifest of {receipt} in {where} does not fit its image")
     return crcs
 

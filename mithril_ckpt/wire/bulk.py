@@ -99,10 +99,14 @@ class Pacer:
         for source, first, last in extents:
             for start in range(first, last, self._stride_bytes):
                 stop = min(last, start + self._stride_bytes)
-                if self._bytes_per_s:
-                    with self._lock:
-                        now = time.monotonic()
-                        self._free_at = max(self._free_at, now) + (stop - start) / self._bytes_per_s
-                        delay_s = self._free_at - now
-                    time.sleep(min(delay_s, _LONGEST_PAUSE_S))
+                self.take(stop - start)
                 yield Extent(source, start, stop)
+
+    def take(self, nbytes: int) -> None:
+        """Wait for the turn of that many bytes."""
+        if self._bytes_per_s:
+            with self._lock:
+                now = time.monotonic()
+                self._free_at = max(self._free_at, now) + nbytes / self._bytes_per_s
+                delay_s = self._free_at - now
+            time.sleep(min(delay_s, _LONGEST_PAUSE_S))

@@ -20,7 +20,7 @@ from mithril_ckpt.wire.messages import MAX_SLOTS, Failure, Message, Node, Proof
 
 VERSION = 1
 MAX_FRAME_BYTES = MAX_MANIFEST_BYTES + (1 << 20)
-MAX_DESCRIPTORS = MAX_SLOTS
+MAX_DESCRIPTORS = 2 * MAX_SLOTS  # Each step in a slot may have a base of its own.
 HANDSHAKE_TIMEOUT_S = 10.0
 _MAX_PROOF_BYTES = 256
 _MAGIC = b"MTHR"

@@ -6,7 +6,8 @@ from msgspec import Meta, Struct
 
 from mithril_ckpt import errors
 from mithril_ckpt.format import events
-from mithril_ckpt.format.pieces import Count, Receipt, RunId, SnapshotId
+from mithril_ckpt.format.parity import Parity, ParityGroup
+from mithril_ckpt.format.pieces import Count, PartName, Receipt, RunId, SnapshotId
 from mithril_ckpt.format.records import Claim
 
 TierName = Literal["memory", "peer", "local", "remote"]
@@ -14,6 +15,9 @@ TIERS: tuple[TierName, ...] = ("memory", "peer", "local", "remote")
 DURABLE: tuple[TierName, ...] = ("local", "remote")
 Tiers = frozenset[TierName]
 MAX_SLOTS = 64
+# What an agent can do. From 2 on, that is shared parts, parity and a single slot.
+ABILITY = 2
+NumaNode = Annotated[int, Meta(ge=-1, le=1 << 20)] | None
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Folder = Annotated[str, Meta(pattern=r"\A/[^\x00]*\Z")]
 Positive = Annotated[int, Meta(gt=0)]
@@ -28,6 +32,7 @@ class Node(Struct, frozen=True):
     host: str = ""
     port: Port = 0
     ranks: tuple[int, ...] = ()
+    ability: int = 1  # Of its agent.
 
 
 class AgentSettings(Struct, frozen=True):
@@ -41,6 +46,8 @@ class AgentSettings(Struct, frozen=True):
     peer_bytes_per_s: Rate | None = None
     local_interval_s: float | None = None
     remote_interval_s: float | None = None
+    parity_group: Annotated[int, Meta(ge=2, le=128)] | None = None
+    one_slot: bool = False
 
     def __repr__(self) -> str:
         """Without the credentials, since crash reporters print local variables."""
@@ -66,6 +73,10 @@ class JobSpec(Struct, frozen=True):
     @property
     def peers(self) -> int:
         return min(self.settings.peers, len(self.nodes) - 1)
+
+    @property
+    def has_parity(self) -> bool:
+        return bool(self.peers and self.settings.parity_group)
 
     def wrote(self, snapshot: SnapshotId) -> bool:
         return (snapshot.epoch, snapshot.generation) == self.term
@@ -132,6 +143,7 @@ class HeldPiece(Struct, frozen=True):
     receipt: Receipt
     manifest: bytes
     slot: int | None
+    base: int | None = None  # The region with its declared part, whose descriptor comes along.
 
 
 class Holdings(Struct, frozen=True):
@@ -139,6 +151,7 @@ class Holdings(Struct, frozen=True):
 
     receipts: list[Receipt] = []
     committed: list[SnapshotId] = []
+    parity: list[Parity] = []
 
 
 class Message(Struct, tag=True, rename={"status": "fate", "statuses": "fates", "health": "pulse"}):
@@ -193,6 +206,7 @@ class Attach(Message):
 class Attached(Message):
     pid: int
     adopts: bool = False  # It knows `Adopt`.
+    ability: int = 1
 
 
 class Ping(Message):
@@ -223,7 +237,7 @@ class Begin(Message):
 class Reserve(Message):
     count: Annotated[int, Meta(gt=0, le=MAX_SLOTS)]
     nbytes: Positive
-    numa_node: Annotated[int, Meta(ge=-1, le=1 << 20)] | None = None
+    numa_node: NumaNode = None
 
 
 class Adopt(Message):
@@ -237,6 +251,24 @@ class Slots(Message):
 
     slots: list[int]
     kept: list[SnapshotId] = []  # Snapshots of earlier jobs that are in some of them, and stay for now.
+
+
+class WantSlot(Message):
+    """A writer with one slot is granted it only when it asks, so that its last step stays until then."""
+
+
+class WantBase(Message):
+    """For a declared part: a `fresh` region, or else those at hand that may hold the same bytes."""
+
+    nbytes: Positive
+    fresh: bool
+    numa_node: NumaNode = None
+
+
+class Bases(Message):
+    """A descriptor comes for each."""
+
+    count: int
 
 
 class Filled(Message):
@@ -257,6 +289,22 @@ class Repair(Message):
     orders: list[tuple[Receipt, Node]]
     secret: str
     bytes_per_s: Rate | None
+
+
+class Rebuild(Message):
+    """Take a lost node's position in a parity group, from what `nodes` hold."""
+
+    run: RunId
+    snapshot: SnapshotId
+    group: ParityGroup
+    position: Count
+    nodes: tuple[Node, ...]
+    secret: str
+    bytes_per_s: Rate | None
+
+    def __post_init__(self) -> None:
+        if self.position >= self.group.size:
+            raise ValueError("the position is outside the group")
 
 
 class Leave(Message):
@@ -299,9 +347,10 @@ class Open(Message):
 
 
 class Opened(Message):
-    """On the Unix socket, a slot's descriptor comes with this."""
+    """On the Unix socket, a slot's descriptor comes with this, and one for each shared part."""
 
     slot: int | None
+    part_offsets: list[Count] = []
 
 
 class ReadManifest(Message):
@@ -310,6 +359,14 @@ class ReadManifest(Message):
 
 class ManifestBytes(Message):
     data: bytes
+
+
+class NameParts(Message):
+    """Answered by `PartNames`."""
+
+
+class PartNames(Message):
+    names: list[PartName]
 
 
 class Read(Message):
@@ -366,10 +423,13 @@ class Push(Message):
     manifest: bytes
     repair: bool = False
     scheduled: Tiers = frozenset()  # From its status. A repair may go to a node that never heard that.
+    part_names: list[PartName] = []
 
 
 class Ready(Message):
-    """The peer has a slot for the image."""
+    """The peer has a slot for the image. The shared parts that it has already are left out."""
+
+    has_parts: list[int] = []
 
 
 class Follow(Message):

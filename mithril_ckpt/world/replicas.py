@@ -55,7 +55,7 @@ class Replicas:
             raise InvalidArgument(f"the replicas at this store save to {theirs}, and this one to {url}")
         secret = store.compare_set("secret", "", secrets.token_hex(32)).decode()
         host = listen_host(store.raw, one_machine=not isinstance(inner, dist.TCPStore))
-        node = own_node(session.address.node, host, session.listen(host, secret))
+        node = own_node(session, host, session.listen(host, secret))
         store.append("agents", msgspec.json.encode(node) + b"\n")
         return cls(given_store, store, agreement, node, secret)
 

@@ -37,6 +37,7 @@ class OwnAgent(Protocol):
 
     address: Address
     health: JobHealth
+    ability: int
 
     def listen(self, host: str, secret: str) -> int: ...
     def begin(self, job: JobSpec, rank: int) -> None: ...
@@ -47,8 +48,8 @@ class OwnAgent(Protocol):
     def tell(self, message: Message) -> None: ...
 
 
-def own_node(name: str, host: str = "", port: int = 0) -> Node:
-    return Node(name, os.environ.get("MITHRIL_RACK", ""), host, port)
+def own_node(agent: OwnAgent, host: str = "", port: int = 0) -> Node:
+    return Node(agent.address.node, os.environ.get("MITHRIL_RACK", ""), host, port, ability=agent.ability)
 
 
 def group_by_node(by_rank: Iterable[Node]) -> tuple[Node, ...]:
@@ -123,7 +124,7 @@ def call_roll(agreement: Agreement, session: OwnAgent, shared_options: dict[str,
     own = _Answer(name, _machine(), f"{folder.st_dev}:{folder.st_ino}", shared_options)
     secret, nodes, machines = agreement.agree(own, count, (_Answer, tuple[str, int, int]), what)
     if nodes == 1:
-        return Roster(group_by_node([own_node(name)] * agreement.size), secret)
+        return Roster(group_by_node([own_node(session)] * agreement.size), secret)
 
     def listen() -> Node:
         host = listen_host(agreement.store.raw, one_machine=machines == 1)
@@ -132,7 +133,7 @@ def call_roll(agreement: Agreement, session: OwnAgent, shared_options: dict[str,
                 f"node {name} would listen on {host}, which the job's other machines cannot reach. Set "
                 "MITHRIL_HOST to its address on the job's network."
             )
-        return own_node(name, host, session.listen(host, secret))
+        return own_node(session, host, session.listen(host, secret))
 
     node = agreement.all_or_none(listen, what, CheckpointError)
     return Roster(agreement.agree(node, group_by_node, (Node, tuple[Node, ...]), what), secret)

@@ -14,15 +14,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from mithril_ckpt.agent.rules.placement import repairs
+from mithril_ckpt.agent.rules.placement import parity_groups, racks_of, rebuilds, repairs
 from mithril_ckpt.errors import InvalidArgument, warn
+from mithril_ckpt.format.parity import ParityGroup
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import Options
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import JobSpec, Repair
+from mithril_ckpt.wire.messages import ABILITY, JobSpec, Node, Rebuild, Repair
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
@@ -39,6 +40,7 @@ class World:
         self.place = Place(agreement.ranks, agreement.rank)
         self.replicas: Replicas | None = None
         self.job: JobSpec | None = None
+        self.dated: str | None = None  # A node of the job whose agent an earlier release left running.
         self.last_step = -1
         self.preemption = Preemption()
         self._stuck_exit = StuckExit(agent, agreement.token) if agreement.size > 1 else None
@@ -63,14 +65,37 @@ class World:
         claim = self.replicas_claim() or self._next_claim or claim_new_run()
         self._next_claim = claim = (replicas and replicas.shared_claim(claim)) or claim
         roster = replicas.roster(self._agent.check_not_abandoned) if replicas else self._roster
+        self.dated = next((node.name for node in roster.nodes if node.ability < ABILITY), None)
+        if self.dated and (settings.parity_group or settings.one_slot):
+            raise InvalidArgument(
+                f"{'slots=1' if settings.one_slot else 'parity_group'} {self.needs_upgrade()}"
+            )
         if claim != self.written_claim:
             self._write(claim)
-            if 1 < len(roster.nodes) <= settings.peers and self.place.rank == 0:
-                warn(f"peers={settings.peers}, but this job has only {len(roster.nodes)} nodes")
+            if self.place.rank == 0:
+                self._warn_of_weak_placement(roster.nodes)
         generation = replicas.generation if replicas else 0
         job = JobSpec(claim, generation, roster.nodes, roster.secret, settings, self._inherited)
         self._agent.begin(job, self.place.rank)
         self.job = job
+
+    def needs_upgrade(self) -> str:
+        return (
+            f"needs a newer agent than the one that an earlier release left running on node {self.dated}. "
+            "Send it SIGTERM (see `mithril agents`), so that it stores what it holds, and start again."
+        )
+
+    def _warn_of_weak_placement(self, nodes: Sequence[Node]) -> None:
+        peers, size = self._settings.peers, self._settings.parity_group
+        if 1 < len(nodes) <= peers:
+            warn(f"peers={peers}, but this job has only {len(nodes)} nodes")
+        elif size and len(racks_of(nodes)) > 1:
+            crowd = max((rack for group in parity_groups(nodes, size) for rack in racks_of(group)), key=len)
+            if len(crowd) > peers:
+                warn(
+                    f"a parity group has {len(crowd)} nodes in rack {crowd[0].rack!r}, and peers={peers}, "
+                    "so it would not survive the loss of that rack. Lower parity_group, or raise peers."
+                )
 
     def advance_to(self, step: int) -> None:
         self.last_step = step
@@ -85,12 +110,34 @@ class World:
             self._end_job("a restore began a new epoch")
             self._next_claim, self.last_step = claim, step
 
-    def repair(self, receipts: Sequence[Receipt], in_ram: dict[int, list[str]]) -> None:
-        """Have this node's agent copy a restored step to the nodes that came back empty."""
+    def repair(
+        self,
+        receipts: Sequence[Receipt],
+        in_ram: dict[int, list[str]],
+        keepers: Sequence[tuple[ParityGroup, Sequence[str | None]]],
+    ) -> None:
+        """Have this node's agent do its share to put a restored step on the nodes that came back empty."""
         nodes, settings, own = self._roster.nodes, self._settings, self._agent.address.node
-        if len(nodes) > 1 and settings.peers and any(node.ranks[0] == self.agreement.rank for node in nodes):
+        speaks = len(nodes) > 1 and any(node.ranks[0] == self.agreement.rank for node in nodes)
+        if not (speaks and settings.peers) or settings.one_slot:  # That has no room, and the step is durable.
+            return
+        secret, rate = self._roster.secret, settings.peer_bytes_per_s
+        if any(node.ability < ABILITY for node in nodes) and (keepers or any(r.parts for r in receipts)):
+            return
+        if not settings.parity_group:
             orders = [(receipts[r], to) for r, by, to in repairs(nodes, in_ram, settings.peers) if by == own]
-            self._agent.tell(Repair(orders, self._roster.secret, settings.peer_bytes_per_s))
+            return self._agent.tell(Repair(orders, secret, rate))
+        for group, position, name in rebuilds(nodes, in_ram, keepers):
+            if name == own:
+                names = {
+                    own,
+                    *dict(keepers)[group],
+                    *(n for ranks in group.ranks for r in ranks for n in in_ram[r]),
+                }
+                helpers = tuple(node for node in nodes if node.name in names)
+                self._agent.tell(
+                    Rebuild(receipts[0].run, receipts[0].snapshot, group, position, helpers, secret, rate)
+                )
 
     def readable(self) -> Roster:
         """The agents that may hold pieces of this run."""

@@ -103,7 +103,7 @@ def test_unknown_fields_are_ignored():
 
 
 @pytest.mark.parametrize("read", [decode_manifest, block_crcs])
-@pytest.mark.parametrize("change", [{"version": 2}, {"version": 2, "geometry": 0}, {"required": ["zstd"]}])
+@pytest.mark.parametrize("change", [{"version": 3}, {"version": 3, "geometry": 0}, {"required": ["zstd"]}])
 def test_a_newer_manifest_is_refused(read, change):
     with pytest.raises(UnsupportedFormat, match="upgrade"):
         read(edited(lambda m: m.update(change)))

@@ -174,6 +174,9 @@ class TierDouble(DurableTier):
     def tidy(self):
         """No write here is ever half done."""
 
+    def sweep_parts(self):
+        return []
+
     def discard(self, receipt):
         """So there is nothing to remove."""
 

@@ -58,7 +58,7 @@ class _Connection:
         return self.up.closed
 
     def call(self, attach, kind):
-        return m.Attached(0, adopts=True)
+        return m.Attached(0, adopts=True, ability=m.ABILITY)
 
     def send(self, message, descriptors=()):
         if self.is_open:

@@ -9,6 +9,9 @@ failed there. Until a new job has a floor, what it may resume from is protected 
 once its piece is not protected and no write needs it. An upload can go by way of the local tier, so that a
 slow root holds no slot; such snapshots are the *backlog*, which has a limit.
 
+A node's parity of a snapshot is held like a peer's copy, and protected like one. A job with one slot has no
+room to protect its own pieces: it keeps each only until its snapshot is durable, and at its peers.
+
 `kept` may grow during a job, by a repair or by what trainers tell a new agent. That does not reach a piece
 that is *released*: its slot went to an owner as one that can come free, and may be the only such one it has.
 
@@ -29,13 +32,14 @@ commits a snapshot by itself if it finds every rank's piece. `settle` forgets a 
 owed nowhere, and about which the job expects no more news.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from msgspec.structs import replace
 
-from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Piece, Slot, SlotPool
+from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, Guard, Piece, Slot, SlotPool
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.wire.messages import (
     DURABLE,
     TIERS,
@@ -76,6 +80,7 @@ class Ledger:
         self._term: tuple[int, int] | None = None
         self._safest: TierName = "memory"
         self._durable: Tiers = frozenset()
+        self._one_slot = False
         self._newest: SnapshotId | None = None  # Complete in memory.
         self._floor_version = 0
         self._last: SnapshotId | None = None  # Where a preempted job stops.
@@ -109,24 +114,50 @@ class Ledger:
         self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
         self._newest, self._term, self._safest = None, job.term, "peer" if job.peers else "memory"
         self._durable = frozenset(DURABLE if job.settings.local_dir else ("remote",))
+        self._one_slot = job.settings.one_slot
+        if self._one_slot:
+            own = [piece for piece in self.pieces.values() if piece.own]
+            self.rescue(everything=True, only=[piece for piece in own if not self._is_durable(piece)])
 
-    def hold(self, receipt: Receipt, manifest: bytes, slot: Slot | None, *, own: bool) -> Piece:
+    def hold(
+        self,
+        receipt: Receipt,
+        manifest: bytes,
+        slot: Slot | None,
+        apart: Sequence[HeldPart] = (),
+        *,
+        own: bool,
+    ) -> Piece:
         """A piece that is known already keeps what it owes, and what is done."""
         piece = self.pieces.setdefault((receipt.snapshot, receipt.rank), Piece(receipt, b"", None, own))
         piece.own |= own
         piece.done.add("memory")
         if slot:
-            self.pool.fill(slot, piece, manifest)
+            self.pool.fill(slot, piece, manifest, apart)
         return piece
 
-    def replay(self, begin: Begin, slots: Mapping[int, Slot]) -> None:
+    def hold_parity(self, guard: Guard, manifest: bytes, slot: Slot, apart: Sequence[HeldPart]) -> Piece:
+        """This node has done its share for the peer tier, which its own pieces then report."""
+        parity = self.hold(guard.parity.receipt, manifest, slot, apart, own=False)
+        parity.guard = guard
+        for piece in self._own(parity.snapshot):
+            piece.done.add("peer")
+        return parity
+
+    def give_up_encoding(self, snapshot: SnapshotId, reason: str) -> None:
+        for piece in self._own(snapshot):
+            self.lose(piece, "peer", reason)
+
+    def replay(self, begin: Begin, slots: Mapping[int, Slot], bases: Mapping[int, HeldPart] = {}) -> None:
         """Take over what a trainer had handed to an agent that died."""
         for status in begin.statuses:
             self.statuses.merge(status)
         self.kept.update(begin.kept or ())
         sealed = {status.snapshot for status in begin.statuses if "local" in status.complete}
         for held in begin.held:
-            piece = self.hold(held.receipt, held.manifest, slots.get(held.slot or -1), own=True)
+            apart = [bases[held.base]] if held.base and held.base in bases else []
+            slot = slots.get(held.slot or -1) if apart or not held.base else None
+            piece = self.hold(held.receipt, held.manifest, slot, apart, own=True)
             # Sealed again, a snapshot that retention has deleted since would get a record.
             piece.replayed, piece.sealed = True, piece.snapshot in sealed
             if not self._is_current(piece):
@@ -191,15 +222,24 @@ class Ledger:
 
     def rescue(self, *, everything: bool, only: Iterable[Piece] | None = None) -> None:
         """Stop counting on the coordinator for what is owed, or for everything in RAM."""
-        for piece in self.pieces.values() if only is None else only:
+        for piece in list(self.pieces.values() if only is None else only):
             status = self.statuses[piece.snapshot]
             if "memory" in status.failed - status.complete:
                 continue  # It was never whole. If it once was, copies may make it so again.
             tiers = self._durable if everything and piece.slot else self._bound(piece)
-            for tier in tiers - status.complete - piece.rescue:
-                piece.rescue.add(tier)
-                if tier in piece.done:
-                    self.stored(piece, tier)
+            if tiers := tiers - status.complete - piece.rescue:
+                piece.rescue |= tiers
+                for one in self._wards(piece.guard) if piece.guard else [piece]:
+                    one.rescue |= tiers
+                    for tier in tiers & one.done:
+                        self.stored(one, tier)
+
+    def _wards(self, guard: Guard) -> Iterable[Piece]:
+        """What is stored in place of parity: the pieces that this node would hold copies of, without it."""
+        for receipt in guard.parity.wards:
+            ward = self.pieces.setdefault((receipt.snapshot, receipt.rank), Piece(receipt, b"", None, False))
+            ward.ward_of = guard
+            yield ward
 
     def displace(self, resumed_from: SnapshotId | None) -> None:
         """A successor has taken over from a running writer: only its ancestors are still worth storing."""
@@ -215,6 +255,8 @@ class Ledger:
         for piece in self.pieces.values():
             if piece.losses:
                 self._tell_losses(piece)
+            if self._one_slot and piece.own and self._is_current(piece):
+                self._pass_full_disk(piece)
         if self.job and self._floor_version != self.statuses.version:
             self._raise_floor(self.job)
         for piece in [piece for piece in self.pieces.values() if not piece.slot]:
@@ -224,6 +266,12 @@ class Ledger:
                 del self.pieces[piece.snapshot, piece.receipt.rank]
                 if (piece.own or "local" in piece.done) and self.is_left_over(piece.snapshot):
                     self.staged.add(piece.snapshot)
+
+    def _pass_full_disk(self, piece: Piece) -> None:
+        """The only slot must not be written again before its step is stored somewhere."""
+        status = self.statuses[piece.snapshot]
+        if "local" in status.failed - status.complete and "memory" not in status.failed:
+            self.statuses.merge(SnapshotStatus(piece.snapshot, bound=frozenset({"remote"})))
 
     def _raise_floor(self, job: JobSpec) -> None:
         for status in self.statuses.since(self._floor_version):
@@ -242,7 +290,7 @@ class Ledger:
 
     def owed(self, piece: Piece) -> Tiers:
         """The durable tiers that this agent still has to write the piece to."""
-        if not piece.rescue and (not piece.own or self._durable <= piece.done):
+        if piece.guard or (not piece.rescue and (not piece.own or self._durable <= piece.done)):
             return _NONE
         tiers = (self._bound(piece) | (self._durable & piece.rescue)) - piece.done - piece.waived
         if "remote" in tiers and "local" in self._durable and "local" not in piece.done | piece.waived:
@@ -324,6 +372,14 @@ class Ledger:
         wanted = (p for p in pieces[:COPIES_PER_RANK] if node not in p.copied_to and "peer" not in p.waived)
         return next(wanted, None)
 
+    def next_encoding(self) -> SnapshotId | None:
+        """There is room for the parity of the same pieces. What a dead agent had made is made again, last."""
+        pieces = [p for p in self.pieces.values() if p.own and self._is_current(p) and self.is_protected(p)]
+        due = set(sorted({piece.snapshot for piece in pieces})[:COPIES_PER_RANK])
+        due -= {piece.snapshot for piece in pieces if "peer" in piece.done | piece.waived}
+        ready = [self.statuses[snapshot] for snapshot in due if "memory" in self.statuses[snapshot].complete]
+        return min(ready, key=lambda s: ("peer" in s.complete, s.snapshot)).snapshot if ready else None
+
     def next_seal(self) -> list[Piece]:
         """This node's pieces of the oldest snapshot that is complete on the local tier but not recorded."""
         oldest = min((p.snapshot for p in self.pieces.values() if self._is_unsealed(p)), default=None)
@@ -370,7 +426,7 @@ class Ledger:
                 passing = "remote" in owed and "local" not in self._bound(piece)
                 return piece.snapshot, "local" if "local" in owed and not (full or passing) else "remote"
         for piece in pieces:
-            for tier in ("memory", "peer"):
+            for tier in TIERS if self._one_slot else TIERS[:2]:
                 if self._is_current(piece) and tier in self.statuses[piece.snapshot].pending:
                     return piece.snapshot, tier
         return None
@@ -431,6 +487,12 @@ class Ledger:
     def _is_current(self, piece: Piece) -> bool:
         return piece.term == self._term
 
+    def _own(self, snapshot: SnapshotId) -> list[Piece]:
+        return [piece for piece in self.pieces.values() if piece.own and piece.snapshot == snapshot]
+
+    def _is_durable(self, piece: Piece) -> bool:
+        return not self.statuses[piece.snapshot].complete.isdisjoint(DURABLE)
+
     def _is_urgent(self, piece: Piece) -> bool:
         last = self._last
         return bool(
@@ -447,6 +509,8 @@ class Ledger:
         """Whether it is protected, and an earlier job saved it."""
         if self.job is None:
             return True
+        if self._one_slot and piece.own:
+            return False
         ahead = piece.snapshot in self.kept and (self.floor is None or piece.snapshot >= self.floor)
         return ahead and not self._is_current(piece) and not piece.released
 
@@ -457,6 +521,9 @@ class Ledger:
         if not self._is_current(piece):
             return self.is_inherited(piece)
         status = self.statuses[piece.snapshot]
+        if self._one_slot and piece.own:
+            settled = self._is_durable(piece) or "remote" in status.failed
+            return "peer" in status.pending or not (settled or piece.rescue)
         if self._safest in status.failed - status.complete:
             return False
         return self.floor is None or piece.snapshot >= self.floor

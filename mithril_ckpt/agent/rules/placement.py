@@ -10,12 +10,17 @@ way round. So the first copy leaves its rack whenever no rack has more than half
 
 After a restore, `repairs` replaces the copies that were lost with a node: a node that still has the piece
 sends it to its rank's node first, and then to that node's peers.
+
+With parity, the nodes are dealt from the same ring into groups, like cards, so those of one rack go to
+different groups while there are enough. Nodes that are left over make some groups larger, which takes less
+memory.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from mithril_ckpt.wire.messages import Node
+from mithril_ckpt.format.parity import ParityGroup
+from mithril_ckpt.wire.messages import JobSpec, Node
 
 
 def peers_of(nodes: Sequence[Node], name: str, peers: int) -> list[Node]:
@@ -23,12 +28,17 @@ def peers_of(nodes: Sequence[Node], name: str, peers: int) -> list[Node]:
     return _placement(nodes, peers)[name]
 
 
-def _placement(nodes: Sequence[Node], peers: int) -> dict[str, list[Node]]:
+def racks_of(nodes: Sequence[Node]) -> list[list[Node]]:
     racks: dict[str, list[Node]] = defaultdict(list)
     for node in nodes:
         racks[node.rack or f"\0{node.name}"].append(node)
-    ring = [node for rack in racks.values() for node in rack]
-    stride = max(map(len, racks.values()))
+    return list(racks.values())
+
+
+def _placement(nodes: Sequence[Node], peers: int) -> dict[str, list[Node]]:
+    racks = racks_of(nodes)
+    ring = [node for rack in racks for node in rack]
+    stride = max(map(len, racks))
     if 2 * stride > len(ring):
         stride = max(1, len(ring) // 2)
     distances = list(dict.fromkeys([*range(stride, len(ring), stride), *range(1, len(ring))]))[:peers]
@@ -51,4 +61,43 @@ def repairs(
             node = home[rank % len(home)]
             targets = [target for target in (node, *placement[node.name]) if target.name not in names]
             orders += [(rank, names[0], target) for target in targets[:missing]]
+    return orders
+
+
+def parity_groups(nodes: Sequence[Node], size: int) -> list[tuple[Node, ...]]:
+    ring, count = [node for rack in racks_of(nodes) for node in rack], max(1, len(nodes) // size)
+    return [tuple(ring[first::count]) for first in range(count)]
+
+
+def parity_group_of(job: JobSpec, name: str) -> tuple[tuple[Node, ...], ParityGroup, int]:
+    """The nodes of `name`'s group, their layout, and its position among them."""
+    assert job.settings.parity_group
+    groups = parity_groups(job.nodes, job.settings.parity_group)
+    nodes, position = next((nodes, at) for nodes in groups for at, n in enumerate(nodes) if n.name == name)
+    return nodes, ParityGroup(tuple(node.ranks for node in nodes), job.peers), position
+
+
+def rebuilds(
+    nodes: Sequence[Node],
+    holders: Mapping[int, Sequence[str]],
+    keepers: Sequence[tuple[ParityGroup, Sequence[str | None]]],
+) -> list[tuple[ParityGroup, int, str]]:
+    """Who takes which position (group, position, node), where pieces or parity were lost.
+
+    `keepers` has the node with each position's parity. A position stays with a node that has some of it.
+    Any other goes to a node that holds nothing, since one loss must not cost two positions.
+    """
+    busy = {name for names in (*holders.values(), *(names for _, names in keepers)) for name in names}
+    free = {node.name: node for node in nodes if node.name not in busy}
+    home = {rank: node.name for node in free.values() for rank in node.ranks}
+    orders = []
+    for group, names in keepers:
+        for position, (ranks, keeper) in enumerate(zip(group.ranks, names, strict=True)):
+            if keeper and all(holders.get(rank) for rank in ranks):
+                continue
+            name = keeper or next((name for rank in ranks for name in holders.get(rank, ())), None)
+            if not name and free:
+                name = free.pop(home[ranks[0]] if home.get(ranks[0]) in free else next(iter(free))).name
+            if name:
+                orders.append((group, position, name))
     return orders

@@ -4,6 +4,7 @@ A slot is a block of shared memory with room for one rank's image. Its owner, a 
 copies from a rank on another node, gets a few with `reserve` and fills them in turn. An image is overwritten
 only once the ledger no longer needs it. Slots outlive their owners, so a restarted trainer finds its state.
 It may `adopt` some, to pin them early. That gives it no right to them, and only orders what `reserve` picks.
+Shared parts that lie apart from a slot belong to the pieces that refer to them, and go with the last.
 
     State    Meaning                              Event                           Next
     free     Empty, or its piece is not needed    `grant`, which drops the piece  filling
@@ -14,18 +15,29 @@ It may `adopt` some, to pin them early. That gives it no right to them, and only
     held     Its piece is needed, or being read   Neither is true any more        free
 """
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
+from mithril_ckpt.format.parity import Parity
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
-from mithril_ckpt.wire.messages import TierName
+from mithril_ckpt.tiers.held_parts import HeldPart, region_bytes_for
+from mithril_ckpt.wire.messages import Node, TierName
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.rules.ledger import Ledger
     from mithril_ckpt.tiers.shared_memory import Region
 
 COPIES_PER_RANK = 2  # The newest peer-complete step, and the one on its way.
+
+
+@dataclass(eq=False)
+class Guard:
+    """A node's parity of one snapshot, and the way to the other nodes of its group."""
+
+    parity: Parity
+    nodes: tuple[Node, ...]
+    secret: str = field(repr=False)
 
 
 @dataclass(eq=False)
@@ -44,6 +56,9 @@ class Piece:
     sealed: bool = False  # Its local commit record is written.
     replayed: bool = False  # An earlier agent may have written it already.
     released: bool = False  # An earlier job saved it, and its slot's owner counts on overwriting it.
+    parts: list[HeldPart] = field(default_factory=list)  # Its shared ones, while it has a slot.
+    guard: Guard | None = None  # It is no rank's piece, but this parity.
+    ward_of: Guard | None = None  # It is another node's, and a rescue can rebuild it from this.
     snapshot: SnapshotId = field(init=False)
     term: tuple[int, int] = field(init=False)  # The job that saved it: epoch and generation.
 
@@ -93,7 +108,13 @@ class SlotPool:
         return [slot for slot in self.slots.values() if slot.owner == owner]
 
     def held_bytes(self) -> int:
-        return sum(slot.nbytes for slot in self.slots.values())
+        apart = {part for part in self.parts() if part.is_apart}
+        return sum(s.nbytes for s in self.slots.values()) + sum(region_bytes_for(p.nbytes) for p in apart)
+
+    def parts(self) -> Iterator[HeldPart]:
+        """Of every piece in a slot, the newest first."""
+        for slot in reversed(in_turn(list(self.slots.values()))):
+            yield from slot.piece.parts if slot.piece else ()
 
     def add(self, region: "Region", owner: Hashable | None, numa_node: int | None = None) -> Slot:
         fresh = Slot(region.id, region.nbytes, region, owner, numa_node=numa_node)
@@ -148,8 +169,11 @@ class SlotPool:
         slot.filling = True
         return slot
 
-    def fill(self, slot: Slot, piece: Piece, manifest: bytes) -> None:
+    def fill(self, slot: Slot, piece: Piece, manifest: bytes, apart: Sequence[HeldPart] = ()) -> None:
+        """`apart` are the piece's last shared parts. The others are in the slot."""
         self._empty(slot)
+        areas = piece.receipt.areas[1 : 1 + len(piece.receipt.parts) - len(apart)]
+        piece.parts = [*(HeldPart(slot.region, area.start, area.nbytes) for area in areas), *apart]
         if piece.slot:
             piece.slot.piece = None
         slot.piece, slot.filling, piece.slot, piece.manifest = piece, False, slot, manifest
@@ -193,4 +217,4 @@ class SlotPool:
     @staticmethod
     def _empty(slot: Slot) -> None:
         if slot.piece:
-            slot.piece.slot, slot.piece.manifest, slot.piece = None, b"", None
+            slot.piece.slot, slot.piece.manifest, slot.piece.parts, slot.piece = None, b"", [], None

@@ -19,7 +19,7 @@ from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, resol
 from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.state import optimizers
-from mithril_ckpt.state.markers import RNG, Gradients, Merged
+from mithril_ckpt.state.markers import RNG, FrozenBase, Gradients, Merged
 from mithril_ckpt.state.optimizers import OTHER_PARAMS
 from mithril_ckpt.state.walk import is_stateful
 
@@ -29,7 +29,7 @@ _RNG_KEYS = {"python", "numpy", "torch"}  # By way of DCP or a file, an RNG is a
 def plan_owner(planner: BasePlanner, live: Any, item: Item) -> Any:
     if isinstance(live, Gradients):
         return plan_gradients(planner, live, item)
-    parts = live.parts if isinstance(live, Merged) else [live]
+    parts = live.parts if isinstance(live, Merged) else [live.model if isinstance(live, FrozenBase) else live]
     if isinstance(parts[0], Module):
         return plan_modules(planner, live, parts, item)
     if isinstance(live, Merged) or _goes_by_name(live, tag_of(item.node)):

@@ -1,0 +1,49 @@
+"""How much RAM each choice of settings takes, and which would fit. Pure."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK
+
+_SLACK = 1 + 1 / 64  # Of each slot.
+_USUAL_GROUP = 8
+
+
+class Settings(NamedTuple):
+    slots: int
+    peers: int
+    parity_group: int | None = None
+
+    @property
+    def times_share(self) -> float:
+        """The RAM that a node needs, over what its ranks save in a step."""
+        copies = self.peers / (self.parity_group - self.peers) if self.parity_group else self.peers
+        return (self.slots + COPIES_PER_RANK * copies) * _SLACK
+
+    def spelled(self, nodes: int) -> str:
+        named = {"slots": self.slots, "peers": self.peers, "parity_group": self.parity_group}
+        shown = named.items() if nodes > 1 else [("slots", self.slots)]
+        return ", ".join(f"{name}={value}" for name, value in shown if value is not None)
+
+
+def choices(nodes: int, peers: int = 1, parity_group: int | None = None) -> Iterator[Settings]:
+    """From the most RAM to the least. Speed is given up before protection is."""
+    peers = min(peers, nodes - 1)
+    group = min(nodes, max(parity_group or _USUAL_GROUP, 2 * peers))
+    protections = [(peers, None)] + [(peers, group)] * (0 < peers < group - 1)
+    for slots in (3, 2):
+        yield from (Settings(slots, *protection) for protection in protections)
+    yield Settings(1, *protections[-1])
+    if peers:
+        yield Settings(1, 0)
+
+
+def advice(share_bytes: int, room_bytes: int, nodes: int, peers: int, parity_group: int | None) -> str:
+    """A sentence that names the settings with which a node's share of the state fits in its room."""
+    fitting = [
+        one for one in choices(nodes, peers, parity_group) if one.times_share * share_bytes <= room_bytes
+    ]
+    if not fitting:
+        return "Not even slots=1 would fit: save less state on each node, or raise the job's memory limit."
+    named = (f"{one.spelled(nodes)} ({one.times_share * share_bytes / 2**30:.2f} GiB)" for one in fitting[:3])
+    return f"These settings would fit: {'; or '.join(named)}."

@@ -1,0 +1,82 @@
+"""The boxes that are copied together, and their places in an image."""
+
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from mithril_ckpt._native import crc32c
+from mithril_ckpt.format.boxes import Patch
+from mithril_ckpt.format.manifest import Box
+from mithril_ckpt.snapshot.copy_plan import Batch, TensorScan
+
+ALIGN_BYTES = 64
+
+
+class Stored(NamedTuple):
+    tensor: int
+    patch: Patch | None  # None for the whole local tensor.
+    box: Box
+    nbytes: int
+
+
+def lay(stored: Iterable[Stored], start: int) -> int:
+    """Give the boxes their positions, one after another. Returns where they end."""
+    for one in stored:
+        one.box.position = start
+        start += one.nbytes + -one.nbytes % ALIGN_BYTES
+    return start
+
+
+class BatchLayout:
+    """Boxes that lie in order between `start` and `stop`, in memory that begins at position `origin`."""
+
+    def __init__(self, stored: list[Stored], start: int, stop: int, origin: int = 0) -> None:
+        self.stored, self.indices = stored, [one.tensor for one in stored]
+        self._patches = [(at, one.patch) for at, one in enumerate(stored) if one.patch is not None]
+        self.start, self.stop = start - origin, stop - origin
+        self._rows = np.array(self.indices, np.intp)
+        self.offsets = np.array([one.box.position - origin for one in stored], np.int64)
+        self.sizes = np.array([one.nbytes for one in stored], np.int64)
+
+    def batch(self, local: Sequence[torch.Tensor], scan: TensorScan | None) -> Batch:
+        tensors = list(map(local.__getitem__, self.indices))
+        for at, patch in self._patches:
+            tensors[at] = tensors[at].detach()[_slices(patch)]
+        rows = scan.rows.take(self._rows, 0) if scan and not self._patches else None
+        return Batch(tensors, self.offsets, self.sizes, self.start, self.stop, rows)
+
+    def touching(self, start: int, stop: int) -> range:
+        """The boxes that have bytes in this span."""
+        first = np.searchsorted(self.offsets + self.sizes, start, "right")
+        return range(first, np.searchsorted(self.offsets, stop))
+
+    def window(self, local: Sequence[torch.Tensor], start: int, stop: int) -> Batch:
+        """The bytes between two block boundaries, for memory that begins at `start`."""
+        tensors, offsets = [], []
+        for at in self.touching(start, stop):
+            one, offset = self.stored[at], int(self.offsets[at])
+            tensor = (
+                local[one.tensor] if one.patch is None else local[one.tensor].detach()[_slices(one.patch)]
+            )
+            low, high = max(start - offset, 0), min(stop - offset, one.nbytes)
+            tensors.append(tensor if high - low == one.nbytes else _bytes_between(tensor.detach(), low, high))
+            offsets.append(offset + low - start)
+        sizes = np.array([tensor.nbytes for tensor in tensors], np.int64)
+        return Batch(tensors, np.array(offsets, np.int64), sizes, 0, stop - start)
+
+    def checksum(self, at: int, memory: memoryview) -> int:
+        return crc32c(memory[self.offsets[at] : self.offsets[at] + self.sizes[at]])
+
+
+def _slices(patch: Patch) -> tuple[slice, ...]:
+    return tuple(slice(at, at + size) for at, size in zip(patch.local_offset, patch.shape, strict=True))
+
+
+def _bytes_between(tensor: torch.Tensor, low: int, high: int) -> torch.Tensor:
+    """In row-major order. Of a strided tensor, only the rows that have them are packed."""
+    first, last, row = low // tensor.element_size(), high // tensor.element_size(), prod(tensor.shape[1:])
+    skipped = first // row
+    return tensor[skipped : -(-last // row)].reshape(-1)[first - skipped * row : last - skipped * row]

@@ -1,0 +1,68 @@
+"""Shared parts in an agent's memory, and how they get their names.
+
+A part that a trainer copied with its step lies in that step's slot. Any other has a region of its own, is
+never written again, and lives for as long as a piece or a reader refers to it.
+"""
+
+import hashlib
+import os
+import threading
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES
+from mithril_ckpt.storage.parallel import in_parallel
+from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, Region
+
+_THREADS = min(4, len(os.sched_getaffinity(0)))
+_COMPARED_BYTES = 1 << 20
+CHECKED_IN_STEPS = 64  # A part that is used again and again is read through once in this many steps.
+_LEAST_CHECKED_BYTES = 2 << 20
+
+
+@dataclass(eq=False)
+class HeldPart:
+    region: Region
+    offset: int  # In the region. It is 0 unless that is a slot.
+    nbytes: int
+    name: str = ""  # Until somebody needs it, a trainer's part has none.
+    uses: int = 0  # By later copies from its peer.
+    spoilt: bool = False  # It has failed a check, so no later piece may refer to it.
+    naming: threading.Lock = field(default_factory=threading.Lock)
+
+    @property
+    def is_apart(self) -> bool:
+        return not self.offset
+
+    @property
+    def view(self) -> memoryview:
+        return self.region.view[self.offset : self.offset + self.nbytes]
+
+
+def region_bytes_for(part_bytes: int) -> int:
+    return part_bytes + -part_bytes % HUGE_PAGE_BYTES
+
+
+def name_of(content: memoryview, chunk_bytes: int) -> str:
+    """The SHA-256 of the SHA-256 of each chunk, so that several threads can share the work."""
+
+    def digest(start: int) -> bytes:
+        return hashlib.sha256(content[start : start + chunk_bytes]).digest()
+
+    digests = in_parallel(digest, range(0, len(content), chunk_bytes), _THREADS)
+    return hashlib.sha256(b"".join(digests)).hexdigest()
+
+
+def are_equal(one: memoryview, other: memoryview) -> bool:
+    """For whole blocks. It is several times faster than a hash, and stops at the first difference."""
+    ours, theirs, step = np.frombuffer(one, np.uint64), np.frombuffer(other, np.uint64), _COMPARED_BYTES // 8
+    starts = range(0, max(len(ours), len(theirs)), step)
+    return all(np.array_equal(ours[at : at + step], theirs[at : at + step]) for at in starts)
+
+
+def slices_of(part_bytes: int) -> list[tuple[int, int]]:
+    """A part in at most `CHECKED_IN_STEPS` spans of whole blocks, for a check that takes one at each step."""
+    size = -(-part_bytes // (CHECKED_IN_STEPS * MAX_BLOCK_BYTES)) * MAX_BLOCK_BYTES
+    size = max(size, _LEAST_CHECKED_BYTES)
+    return [(start, min(start + size, part_bytes)) for start in range(0, part_bytes, size)]
