@@ -4,8 +4,11 @@ At                                       The live tensors are
 the first save, and after a restore      compared with the bases that the agent has; copied if none is equal
 a save after parameters were unfrozen    the same, and those that stay frozen are checked
 every other save                         checked in one of their `slices_of`, and wherever torch saw a write
+
+Saves that are far apart check more slices, so that a run with few of them is covered too.
 """
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -25,6 +28,7 @@ from mithril_ckpt.tiers.held_parts import are_equal, region_bytes_for, slices_of
 from mithril_ckpt.tiers.shared_memory import Region
 
 _WINDOW_BYTES = 16 << 20
+_SECONDS_PER_SLICE = 2.0
 
 
 @dataclass
@@ -45,8 +49,9 @@ class BaseKeeper:
         self._base: Base | None = None
         self._marks: list[object] = []  # Of each box, when it was last seen.
         self._scratch: Region | None = None
-        self._turn = 0
-        self._unchecked: deque[int] = deque()  # The steps since the slice that is due was last checked.
+        self._turn, self._checked_s = 0, 0.0  # The slices that have been checked, and when the last was.
+        # The steps since which not every slice has been checked, each with the turn at which it was saved.
+        self._unchecked: deque[tuple[int, int]] = deque()
 
     def forget(self) -> None:
         """After a restore, which may have written to the tensors."""
@@ -61,12 +66,15 @@ class BaseKeeper:
         base, marks = self._base, tensors.marks()
         if base and base.form == tensors.form:
             slices = slices_of(tensors.nbytes)
-            due = slices[self._turn % len(slices)]
-            if self._changed(base, tensors, {due, *self._written(tensors, marks, slices)}):
+            count = min(len(slices), 1 + int((time.monotonic() - self._checked_s) / _SECONDS_PER_SLICE))
+            due = [slices[turn % len(slices)] for turn in range(self._turn, self._turn + count)]
+            if self._changed(base, tensors, {*due, *self._written(tensors, marks, slices)}):
                 raise self._broken_promise(self._changed(base, tensors, [(0, tensors.nbytes)]))
-            if _is_intact(base, tensors.block_bytes, *due):
-                self._marks, self._turn = marks, self._turn + 1
-                self._unchecked.append(step)
+            if all(_is_intact(base, tensors.block_bytes, *one) for one in due):
+                self._unchecked.append((self._turn, step))
+                self._marks, self._turn, self._checked_s = marks, self._turn + count, time.monotonic()
+                while self._unchecked and self._turn - self._unchecked[0][0] >= len(slices):
+                    self._unchecked.popleft()
                 return base
             warn("the copy of a FrozenBase in this node's memory is damaged, so it is taken again")
         fresh = self._take(tensors)
@@ -74,8 +82,8 @@ class BaseKeeper:
             changed := [key.path for key, crc in fresh.sums.items() if base.sums.get(key, crc) != crc]
         ):
             raise self._broken_promise(changed)
-        self._base, self._marks = fresh, marks
-        self._unchecked = deque(maxlen=len(slices_of(tensors.nbytes)) - 1)
+        self._base, self._marks, self._checked_s = fresh, marks, time.monotonic()
+        self._unchecked.clear()
         return fresh
 
     def _written(self, tensors: DeclaredTensors, marks: list[object], slices: list[Span]) -> list[Span]:
@@ -96,7 +104,7 @@ class BaseKeeper:
         return list(dict.fromkeys(path for _, path in sorted(changed.items())))
 
     def _broken_promise(self, changed: list[Path]) -> StateMismatch:
-        stale, others = list(self._unchecked), len(set(changed)) - 1
+        stale, others = [step for _, step in self._unchecked], len(set(changed)) - 1
         self.forget()
         what = show(changed[0]) + (f" and {others} more have" if others else " has")
         steps = f"Steps {stale[0]} to {stale[-1]}" if stale[1:] else f"Step {stale[0]}" if stale else ""

@@ -8,6 +8,7 @@ import hashlib
 import os
 import threading
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,8 +18,8 @@ from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, Region
 
 _THREADS = min(4, len(os.sched_getaffinity(0)))
 _COMPARED_BYTES = 1 << 20
-CHECKED_IN_STEPS = 64  # A part that is used again and again is read through once in this many steps.
-_LEAST_CHECKED_BYTES = 2 << 20
+CHECKED_IN_STEPS = 256  # A part that is used again and again is read through once in this many steps.
+_LEAST_CHECKED_BYTES = 4 << 20
 
 
 @dataclass(eq=False)
@@ -61,6 +62,7 @@ def are_equal(one: memoryview, other: memoryview) -> bool:
     return all(np.array_equal(ours[at : at + step], theirs[at : at + step]) for at in starts)
 
 
+@lru_cache
 def slices_of(part_bytes: int) -> list[tuple[int, int]]:
     """A part in at most `CHECKED_IN_STEPS` spans of whole blocks, for a check that takes one at each step."""
     size = -(-part_bytes // (CHECKED_IN_STEPS * MAX_BLOCK_BYTES)) * MAX_BLOCK_BYTES
