@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 from mithril_ckpt import _native
 from mithril_ckpt.admin.wording import size
+from mithril_ckpt.agent.rules import memory_plan
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.options import log_interval_s
 from mithril_ckpt.storage.locations import open_store
@@ -91,6 +92,9 @@ def judge_copy_paths(paths: Mapping[str, str]) -> Iterator[Finding]:
 def _memory() -> Iterator[Finding]:
     available, limit = min(shared_memory.allowances())
     yield Finding("memory", "ok", f"{size(available)} free for slots, as {limit} allows")
+    for settings in memory_plan.choices(nodes=memory_plan.USUAL_GROUP):
+        most = size(int(shared_memory.spare_bytes() / settings.times_share))
+        yield Finding(f"memory: {settings.spelled()}", "ok", f"fits if this node saves up to {most} a step")
     for name, kind in (("-v", resource.RLIMIT_AS), ("-f", resource.RLIMIT_FSIZE)):
         if (nbytes := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
             yield Finding(f"ulimit {name}", "warning", f"{size(nbytes)}; a slot must fit in that")

@@ -1,6 +1,5 @@
 """Several nodes on one machine, with real Gloo groups and TCP on loopback."""
 
-import os
 import shutil
 import signal
 
@@ -10,6 +9,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import local_agents
 from tests.support.agents import agent_of, eventually, kill
+from tests.support.nodes import from_ram, lose_nodes
 from tests.support.rank_calls import (
     build,
     digest,
@@ -21,29 +21,6 @@ from tests.support.rank_calls import (
     train,
 )
 from tests.support.runs import NEVER, close_run, committed, damage_slots, open_run
-
-
-def lose_nodes(job, names, local_dir=None):
-    """The nodes vanish; then the other trainers are killed, as torchrun would."""
-    for process in job:
-        process.freeze()
-    for name in names:
-        pid = agent_of(name).pid
-        os.kill(pid, signal.SIGSTOP)
-        for process in job:
-            if process.node == name:
-                process.kill()
-        kill(pid)
-        if local_dir:
-            shutil.rmtree(local_dir / name, ignore_errors=True)
-    for process in job:
-        process.kill()
-
-
-def from_ram(results, step):
-    assert [restored.step for restored in results] == [step] * len(results)
-    assert all(restored.bytes_by_tier.keys() <= {"memory", "peer"} for restored in results)
-    return [set(restored.bytes_by_tier) for restored in results]
 
 
 def test_fsdp2_loses_a_node_and_resumes_from_ram_bit_identically(tmp_path, launch):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK
 
 _SLACK = 1 + 1 / 64  # Of each slot.
-_USUAL_GROUP = 8
+USUAL_GROUP = 8
 
 
 class Settings(NamedTuple):
@@ -20,16 +20,16 @@ class Settings(NamedTuple):
         copies = self.peers / (self.parity_group - self.peers) if self.parity_group else self.peers
         return (self.slots + COPIES_PER_RANK * copies) * _SLACK
 
-    def spelled(self, nodes: int) -> str:
+    def spelled(self, *, alone: bool = False) -> str:
         named = {"slots": self.slots, "peers": self.peers, "parity_group": self.parity_group}
-        shown = named.items() if nodes > 1 else [("slots", self.slots)]
+        shown = [("slots", self.slots)] if alone else named.items()
         return ", ".join(f"{name}={value}" for name, value in shown if value is not None)
 
 
 def choices(nodes: int, peers: int = 1, parity_group: int | None = None) -> Iterator[Settings]:
-    """From the most RAM to the least. Speed is given up before protection is."""
+    """The best first: speed is given up before protection is."""
     peers = min(peers, nodes - 1)
-    group = min(nodes, max(parity_group or _USUAL_GROUP, 2 * peers))
+    group = min(nodes, max(parity_group or USUAL_GROUP, 2 * peers))
     protections = [(peers, None)] + [(peers, group)] * (0 < peers < group - 1)
     for slots in (3, 2):
         yield from (Settings(slots, *protection) for protection in protections)
@@ -45,5 +45,8 @@ def advice(share_bytes: int, room_bytes: int, nodes: int, peers: int, parity_gro
     ]
     if not fitting:
         return "Not even slots=1 would fit: save less state on each node, or raise the job's memory limit."
-    named = (f"{one.spelled(nodes)} ({one.times_share * share_bytes / 2**30:.2f} GiB)" for one in fitting[:3])
+    named = (
+        f"{one.spelled(alone=nodes == 1)} ({one.times_share * share_bytes / 2**30:.2f} GiB)"
+        for one in fitting[:3]
+    )
     return f"These settings would fit: {'; or '.join(named)}."

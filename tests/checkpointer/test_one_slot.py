@@ -1,0 +1,138 @@
+"""slots=1: one image in memory, which is overwritten only once its step is durable."""
+
+import os
+import signal
+from datetime import timedelta
+
+import pytest
+
+import mithril_ckpt as mc
+from tests.support.agents import agent_of, eventually, in_agents, kill
+from tests.support.frozen import MIB, shared_memory
+from tests.support.nodes import lose_nodes
+from tests.support.rank_calls import restore_own, save_own
+from tests.support.runs import (
+    NEVER,
+    close_run,
+    committed,
+    local_folder,
+    open_run,
+    restore_and_check,
+    restore_there,
+    save_and_wait,
+    save_steps,
+    state_at,
+)
+
+LITTLE_MEMORY = """
+import sys
+
+if "mithril_ckpt.agent" in sys.orig_argv:
+    from mithril_ckpt.tiers import shared_memory
+
+    def allowances():
+        held = sum(region.nbytes for region in list(shared_memory._open_regions))
+        yield ({room} + 64 << 20) - held, "a test double of a small node"
+
+    shared_memory.allowances = allowances
+"""
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("overlap", [False, True])
+def test_each_save_waits_until_the_last_is_durable_whatever_the_schedule(tmp_path, overlap):
+    with mc.Checkpointer(tmp_path, slots=1, remote_every=NEVER, overlap=overlap) as ckpt:
+        last = ckpt.save(1, state_at(1))
+        for step in range(2, 8):
+            handle = ckpt.save(step, state_at(step))
+            assert last.done("remote") and step - 1 in committed(tmp_path)
+            last = handle
+        last.wait()
+        assert len(shared_memory(os.getpid(), agent_of().pid)) == 1
+        assert restore_and_check(ckpt).bytes_by_tier.keys() == {"memory"}
+    assert committed(tmp_path) == [5, 6, 7]
+
+
+def test_a_restart_restores_from_the_slot_and_then_writes_to_it(tmp_path, launch):
+    options = {"slots": 1, "local_dir": tmp_path / "local", "remote_every": NEVER}
+    first = launch.process()
+    first.call(open_run, tmp_path / "run", **options)
+    first.call(save_and_wait, [1, 2, 3])
+    slots = shared_memory(agent_of().pid)
+    assert committed(tmp_path / "run") == []
+    first.kill()
+    second = launch.process()
+    second.call(open_run, tmp_path / "run", **options)
+    restored = second.call(restore_there)
+    assert (restored.step, set(restored.bytes_by_tier)) == (3, {"memory"})
+    second.call(save_and_wait, [4], "local")
+    assert shared_memory(agent_of().pid, second.pid) == slots
+    assert committed(local_folder(tmp_path / "local"))[-2:] == [3, 4]
+
+
+def test_an_agent_that_dies_while_a_save_waits_loses_nothing(tmp_path, launch):
+    process = launch.process()
+    process.call(open_run, tmp_path, slots=1, keep=None)
+    process.call(save_and_wait, [1], None)
+    for step in (2, 3):
+        os.kill(pid := agent_of().pid, signal.SIGSTOP)
+        process.start(save_and_wait, [step])
+        kill(pid)
+        process.result()
+    process.call(close_run)
+    assert committed(tmp_path) == [1, 2, 3]
+
+
+def test_a_state_that_grows_needs_room_for_its_new_size_alone(tmp_path, monkeypatch):
+    in_agents(monkeypatch, tmp_path, LITTLE_MEMORY.format(room=30))
+    with mc.Checkpointer(tmp_path / "run", slots=1) as ckpt:
+        save_steps(ckpt, [1], 4 * MIB)
+        save_steps(ckpt, [2, 3], 6 * MIB)
+        assert list(shared_memory(os.getpid(), agent_of().pid).values()) == [26 * MIB]
+    assert committed(tmp_path / "run") == [1, 2, 3]
+
+
+def test_a_step_that_a_full_disk_cannot_take_goes_to_the_root_first(tmp_path, small_disk):
+    options = {"slots": 1, "local_dir": small_disk, "remote_every": NEVER}
+    with (
+        pytest.warns(mc.CheckpointWarning, match="full"),
+        mc.Checkpointer(tmp_path / "run", **options) as ckpt,
+    ):
+        save_steps(ckpt, [1, 2], MIB)
+        assert 1 in committed(tmp_path / "run")
+
+
+def test_parity_rebuilds_a_lost_node_from_the_disks_once_the_slots_are_written_again(tmp_path, launch):
+    options = {"slots": 1, "parity_group": 3, "local_dir": tmp_path / "local", "remote_every": NEVER}
+    job = launch.job("abc")
+    job.call(open_run, tmp_path / "run", **options)
+    job.call(save_own, [1], "peer")
+    job[0].call(save_own, [2])
+    eventually(lambda: (local_folder(tmp_path / "local" / "a") / "snapshots" / "e1-g0-s2").exists())
+    lose_nodes(job, "b", tmp_path / "local")
+    job = launch.job("adc")
+    job.call(open_run, tmp_path / "run", **options)
+    assert [restored.step for restored in job.call(restore_own)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("room", "advice"),
+    [
+        (40, r"would fit: slots=2 \(.*; or slots=1 \("),
+        (20, r"would fit: slots=1 \("),
+        (10, "Not even slots=1"),
+    ],
+)
+def test_too_little_memory_names_the_settings_that_fit(tmp_path, monkeypatch, room, advice):
+    in_agents(monkeypatch, tmp_path, LITTLE_MEMORY.format(room=room))
+    with mc.Checkpointer(tmp_path / "run") as ckpt, pytest.raises(mc.OutOfMemory, match=advice):
+        save_steps(ckpt, [1], 4 * MIB)
+    if room > 10:
+        with mc.Checkpointer(tmp_path / "run", slots=room // 20) as ckpt:
+            assert ckpt.restore(state_at(0)) is None
+            save_steps(ckpt, [1, 2, 3], 4 * MIB)
+
+
+def test_a_timed_schedule_is_refused(tmp_path):
+    with pytest.raises(mc.InvalidArgument, match="slots=3"):
+        mc.Checkpointer(tmp_path, slots=1, remote_every=timedelta(minutes=1))
