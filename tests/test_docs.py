@@ -93,6 +93,12 @@ def test_the_guide_to_many_gpus_runs_on_one_rank(run_apart):
     assert committed("runs/ddp") == [50, 100]
 
 
+def test_the_guide_to_less_memory_stores_its_base_once():
+    run_code_of("docs/guides/less-memory.md")
+    assert committed("runs/tuned") == [18, 19, 20]
+    assert sum(path.stat().st_size for path in Path("runs/tuned").rglob("*")) < 18 << 20
+
+
 def test_the_script_for_schedulers_runs(run_apart):
     run_apart(examples("schedulers")[0])
     assert committed("runs/preempted") == [500, 1000]
