@@ -24,6 +24,10 @@ SENTENCES = {
     "growth": "Memory grew by {value}.",
     "more open descriptors": "The number of open file descriptors grew by {value}.",
     "growth of the peak memory": "With ten times the input, peak memory grows {value}.",
+    "bytes of a full save, not declared": "Not declared, that is {value} of a full save.",
+    "bytes of a full save, declared": "Declared, it is {value}.",
+    "time of a full save, declared": "Declared, it takes {value} of the time of a full save.",
+    "shared memory of the fullest node": "With parity, the fullest node has {value} of shared memory.",
 }
 
 
@@ -65,6 +69,8 @@ def refresh(report, page=PAGE):
     def filled(found):
         return f"<!-- {found[1]} -->\n{blocks[found[1]]}\n<!-- end -->" if found[1] in blocks else found[0]
 
+    if unplaced := [key for key in blocks if f"<!-- {key} -->" not in page.read_text()]:
+        print(f"{page} has no block for: {', '.join(unplaced)}", file=sys.stderr)
     page.write_text(re.sub(r"<!-- ([a-z-]+) -->\n.*?<!-- end -->", filled, page.read_text(), flags=re.DOTALL))
     charted = [outcome for outcome in report.outcomes if outcome.row != "scale"]
     chart.draw(msgspec.structs.replace(report, outcomes=charted), page.with_suffix(".png"))

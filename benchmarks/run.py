@@ -20,6 +20,7 @@ sys.path.insert(0, str(HERE.parent))
 
 from benchmarks import page  # noqa: E402
 from mithril_ckpt.bench.results import BenchReport, RowResult  # noqa: E402
+from mithril_ckpt.bench.settings import ROWS  # noqa: E402
 from tests.support import s3  # noqa: E402
 
 
@@ -35,6 +36,7 @@ def main():
         parser.error(f"{arguments.root} is not a folder; give ROOT before the options")
     arguments.out.mkdir(parents=True, exist_ok=True)
     results, scale = arguments.out / "bench.json", arguments.out / "scale.json"
+    options = ["--rows", ",".join(ROWS), *options]  # A later --rows takes its place.
     started_s, env = time.monotonic(), dict(os.environ)
     with ExitStack() as stack:
         if s3.minio_binary():

@@ -1,5 +1,6 @@
 """What a row needs from any checkpointer, and the engine in that form."""
 
+import inspect
 import os
 import shutil
 import time
@@ -20,8 +21,12 @@ from mithril_ckpt.loading import load_into
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.wire.local_agents import agents, node_name
 
 _RETENTION_TIMEOUT_S = 60.0
+_OPTIONS: dict[str, Any] = {"slots": 2, "remote_every": MAX_STEP, "keep": 1}
+# Given to `Mithril`, these leave its Checkpointer as a user gets it.
+DEFAULT_OPTIONS = {name: inspect.signature(Checkpointer).parameters[name].default for name in _OPTIONS}
 
 
 class Contender(ABC):
@@ -102,32 +107,41 @@ class Mithril(Contender):
 
     role: Role = "mithril"
 
-    def __init__(self, bench: Bench, work: Workload, root: str | None = None, **options: Any) -> None:
-        super().__init__("Mithril", bench, work)
+    def __init__(
+        self, bench: Bench, work: Workload, root: str | None = None, *, name: str = "Mithril", **options: Any
+    ) -> None:
+        super().__init__(name, bench, work)
         self.root = root or str(self.folder)
         self.durable = False
         self._storage_options = options.get("storage_options")
-        options.setdefault("slots", 2)
-        self.ckpt = Checkpointer(self.root, remote_every=MAX_STEP, keep=1, **options)
+        self._node, self._saved_changes = node_name(), -1
+        self.ckpt = Checkpointer(self.root, **_OPTIONS | options)
         self._handle: SaveHandle | None = None
 
+    def agent_pid(self) -> int:
+        return next(agent.pid for agent in agents() if (agent.root, agent.node) == (self.root, self._node))
+
     def save(self) -> None:
+        if self._saved_changes == self.work.changes:
+            raise CheckpointError(
+                "the same state was saved twice. Its bytes would move once, which is unfair"
+            )
+        self._saved_changes = self.work.changes
         self.step += 1
         self._handle = self.ckpt.save(self.step, self.work.state, durable=self.durable)
 
-    def wait(self) -> None:
+    def wait(self, tier: str | None = None) -> None:
         if self._handle:
-            self._handle.wait()
+            self._handle.wait(tier)
 
     def load(self) -> None:
         require_tier(self.ckpt.restore(self.work.state), "memory")
 
-    def load_stored_trial(self, *, cold: bool = False) -> Trial:
-        def load() -> None:
-            restored = load_into(self.work.state, self.root, storage_options=self._storage_options)
-            require_tier(restored, "remote")
+    def load_stored(self) -> None:
+        require_tier(load_into(self.work.state, self.root, storage_options=self._storage_options), "remote")
 
-        return replace(self.load_trial(cold=cold), run=load)
+    def load_stored_trial(self, *, cold: bool = False) -> Trial:
+        return replace(self.load_trial(cold=cold), run=self.load_stored)
 
     def delete_old_steps(self) -> None:
         """The agent deletes old steps by itself, and must not do so in another contender's time."""

@@ -1,5 +1,6 @@
 """The one way in which anything is timed: contenders take turns, and the slowest rank sets the time."""
 
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -18,6 +19,7 @@ from mithril_ckpt.snapshot.copier import default_threads
 
 # What takes a fraction of a second is cheap to repeat, and is hit hardest by noise.
 _QUICK_FACTOR = 3
+_LEAST_STEADY_ROUNDS = 5
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Bench:
         self.threads = default_threads()
         self.rounds = self.settings.repeats
         self.quick_rounds = _QUICK_FACTOR * self.rounds
+        self.steady_rounds = max(_LEAST_STEADY_ROUNDS, self.rounds)  # For the engine against itself.
         # For what takes seconds, and for what takes tens of seconds.
         self.slow_rounds, self.slowest_rounds = (self.rounds + 1) // 2, max(1, self.rounds // 2)
         self.device = torch.device("cpu")
@@ -97,6 +100,15 @@ class Bench:
         if self._group:
             dist.all_reduce(table, group=self._group)
         return table.tolist()
+
+    def gather_pids(self, pid: int) -> list[int]:
+        return [int(one) for one in self.gather(pid)[0]]
+
+    def remove(self, folder: str) -> None:
+        """Once every rank is done with it."""
+        self.barrier()
+        if self.rank == 0:
+            shutil.rmtree(folder)
 
     def time(self, trial: Trial) -> float:
         trial.before()

@@ -8,7 +8,7 @@ from msgspec import Struct
 from mithril_ckpt.bench.settings import BenchSettings
 
 Role = Literal["mithril", "peer", "limit"]  # Here a peer is another checkpointer, not another node.
-Unit = Literal["x", "%", "s", "bytes", ""]
+Unit = Literal["x", "%", "s", "bytes", "S", ""]  # S is the size of a node's state.
 
 
 class Series(Struct):
@@ -44,6 +44,8 @@ class Comparison(Struct):
     unit: Literal["s", "bytes"] = "s"
     nbytes: int = 0  # Moved in each sample, if a rate means anything.
     checks: list[Check] = []
+    state_bytes: int = 0  # S, if the samples are bytes that are to be shown in units of it too.
+    quantity: str = "Memory"  # What such bytes are.
 
     def best(self, role: Role, prefix: str = "") -> Series:
         matches = (one for one in self.series if one.role == role and one.name.startswith(prefix))

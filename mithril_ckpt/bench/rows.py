@@ -1,13 +1,12 @@
-"""The rows: a function for each name in `--rows`. Every rank runs it.
+"""The rows in which every byte changes: a function for each name in `--rows`. Every rank runs it.
 
 A row sets up its contenders, lets their trials take turns, and returns what it compared.
 """
 
 import os
 import time
-from contextlib import closing, nullcontext, suppress
+from contextlib import closing, nullcontext
 from functools import partial
-from pathlib import Path
 
 import torch
 from msgspec.structs import replace
@@ -22,11 +21,11 @@ from mithril_ckpt.bench.competitors import (
     torchft_transfer,
 )
 from mithril_ckpt.bench.contenders import Contender, Mithril, require_tier
+from mithril_ckpt.bench.counters import memory_files, resident_bytes
 from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.launch import launch
 from mithril_ckpt.bench.results import Comparison, Series
 from mithril_ckpt.bench.workloads import SMALL_BYTES, Workload
-from mithril_ckpt.wire.local_agents import agents
 
 _SMALL_TENSORS = 20_000
 _TRAINING_STEPS = 3
@@ -281,17 +280,17 @@ def memory(bench: Bench) -> list[Comparison]:
 
 
 def _held(bench: Bench) -> Comparison:
-    work, before_bytes = bench.workload(), _resident_bytes("self", "RssAnon")
+    work, before_bytes = bench.workload(), resident_bytes("self", "RssAnon")
     ours = Mithril(bench, work, slots=_SLOTS)
     for step in range(_SLOTS + 1):
         ours.durable = step == _SLOTS
         bench.time(ours.store_trial())
     bench.time(ours.load_trial())
-    pid = _agent_of(ours)
-    grown_bytes = max(0, _resident_bytes("self", "RssAnon") - before_bytes)
+    pid = ours.agent_pid()
+    grown_bytes = max(0, resident_bytes("self", "RssAnon") - before_bytes)
     parts = {
-        "slots": _slot_bytes(pid),
-        "the agent's heap and code": _resident_bytes(pid, "RssAnon", "RssFile"),
+        "slots": sum(memory_files([pid]).values()),
+        "the agent's heap and code": resident_bytes(pid, "RssAnon", "RssFile"),
         "growth of the trainers": sum(bench.gather(grown_bytes)[0]),
     }
     series = [Series(name, "mithril", [nbytes]) for name, nbytes in parts.items()]
@@ -313,9 +312,9 @@ def _growth(bench: Bench) -> Comparison:
         ours.save_and_wait()
         if step in (settled, saves):
             ours.delete_old_steps()
-            pid = _agent_of(ours)
-            heaps, fds = bench.gather(_resident_bytes("self", "RssAnon"), len(os.listdir("/proc/self/fd")))
-            nbytes = sum(heaps) + _resident_bytes(pid, "RssAnon") + _slot_bytes(pid)
+            pid = ours.agent_pid()
+            heaps, fds = bench.gather(resident_bytes("self", "RssAnon"), len(os.listdir("/proc/self/fd")))
+            nbytes = sum(heaps) + resident_bytes(pid, "RssAnon") + sum(memory_files([pid]).values())
             series.append(Series(f"after save {step:,}", "mithril", [nbytes]))
             files.append(sum(fds) + len(os.listdir(f"/proc/{pid}/fd")))
     grown_bytes = series[1].median - series[0].median
@@ -323,22 +322,3 @@ def _growth(bench: Bench) -> Comparison:
     found.expect("growth", grown_bytes, _FLAT_BYTES * bench.config.world, "bytes", at_most=True)
     found.expect("more open descriptors", files[1] - files[0], 2, "", at_most=True)
     return found
-
-
-def _agent_of(contender: Mithril) -> int:
-    return next(agent.pid for agent in agents() if agent.root == contender.root)
-
-
-def _resident_bytes(pid: int | str, *kinds: str) -> int:
-    rows = (line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines())
-    return sum(int(row[1]) * 1024 for row in rows if row[0].rstrip(":") in kinds)
-
-
-def _slot_bytes(pid: int) -> int:
-    slots = {}
-    for path in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            if os.readlink(path).startswith("/memfd:"):
-                status = path.stat()
-                slots[status.st_ino] = status.st_blocks * 512
-    return sum(slots.values())

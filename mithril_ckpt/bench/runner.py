@@ -15,7 +15,15 @@ from typing import Any
 from mithril_ckpt import _native
 from mithril_ckpt.bench.launch import launch
 from mithril_ckpt.bench.results import RowResult
-from mithril_ckpt.bench.settings import LEAST_BYTES, ROWS, BenchSettings, WorkerConfig
+from mithril_ckpt.bench.settings import (
+    LEAST_BYTES,
+    NODES,
+    PARITY_NODES,
+    PARITY_SHRINKS_BY,
+    ROWS,
+    BenchSettings,
+    WorkerConfig,
+)
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from mithril_ckpt.storage.locations import canonical, open_store
 from mithril_ckpt.tiers.shared_memory import available_bytes
@@ -24,6 +32,8 @@ from mithril_ckpt.wire.local_agents import agents, await_exit
 # In states: the contenders of a row all hold their buffers and checkpoints at once.
 _MEMORY_STATES = 8
 _DISK_STATES = 10
+# Each node of the parity row: its state, two slots and four copies; and a trainer and an agent with nothing.
+_NODE_STATES, _NODE_BYTES = 7.2, 300_000_000
 _SUGGESTED_SHARE = 0.9  # Of what fits now: less may be free when the command is run again.
 
 
@@ -45,10 +55,12 @@ def run(
             store.children("")  # A wrong bucket or key should fail now, not minutes into the run.
             stack.callback(_remove_remote, remote, options)
         stack.callback(_end_agents, Path(folder, "sockets"))
-        # The peer row plays two nodes, whatever the ranks.
-        for world, is_peer in ((settings.ranks, False), (2, True)):
-            if chosen := tuple(row for row in rows if (row == "peer") == is_peer):
-                config = WorkerConfig(settings, chosen, world, folder, remote, options)
+        for nodes in (None, *dict.fromkeys(NODES.values())):
+            chosen = tuple(row for row in rows if NODES.get(row) == nodes)
+            if chosen == ("parity",) and (reason := _no_room_for_parity(settings)):
+                yield RowResult("parity", skipped=[reason])
+            elif chosen:
+                config = WorkerConfig(settings, chosen, nodes or settings.ranks, folder, remote, options)
                 yield from stack.enter_context(closing(launch(config)))
 
 
@@ -99,6 +111,19 @@ def _check_room(settings: BenchSettings, folder: str) -> None:
     raise kind(
         f"the benchmark needs free {what} for {states} times --size, and there is "
         f"{free_bytes / 1e9:.1f} GB. {cure}"
+    )
+
+
+def _no_room_for_parity(settings: BenchSettings) -> str | None:
+    needed_bytes = PARITY_NODES * (_NODE_STATES * settings.node_bytes + _NODE_BYTES)
+    if needed_bytes <= (free_bytes := available_bytes()):
+        return None
+    node_bytes = (_SUGGESTED_SHARE * free_bytes / PARITY_NODES - _NODE_BYTES) / _NODE_STATES
+    fits_mb = int(PARITY_SHRINKS_BY * node_bytes / 1e6)
+    cure = f"Give --size {fits_mb}MB or less, at which rounding to 2 MiB weighs more."
+    return (
+        f"its {PARITY_NODES} nodes need {needed_bytes / 1e9:.1f} GB of free memory, and there is "
+        f"{free_bytes / 1e9:.1f} GB. {cure if fits_mb > 0 else 'Free some.'}"
     )
 
 

@@ -6,7 +6,14 @@ from msgspec import Struct
 
 from mithril_ckpt.errors import InvalidArgument
 
-ROWS = ("snapshot", "overlap", "small", "disk", "restore", "peer", "remote", "training", "memory")
+DEFAULT_ROWS = (
+    *("snapshot", "overlap", "small", "disk", "restore", "peer", "remote", "training", "memory"),
+    *("frozen", "frozen-peer"),
+)
+ROWS = (*DEFAULT_ROWS, "parity")  # That one takes minutes, and more memory than any other.
+PARITY_NODES = 8
+NODES = {"peer": 2, "frozen-peer": 2, "parity": PARITY_NODES}  # The rows that play nodes, whatever the ranks.
+PARITY_SHRINKS_BY = 5
 MIXES = ("gpt2", "small", "large")
 GPT2_BYTES = 1_493_278_288  # GPT-2 small with its AdamW state.
 LEAST_BYTES = 100_000
@@ -19,7 +26,7 @@ class BenchSettings(Struct, frozen=True):
     mix: str = "gpt2"
     ranks: int = 1
     device: str = "cpu"
-    rows: tuple[str, ...] = ROWS
+    rows: tuple[str, ...] = DEFAULT_ROWS
     repeats: int = 3
     saves: int = 1000
 
@@ -36,6 +43,11 @@ class BenchSettings(Struct, frozen=True):
                 raise InvalidArgument(f"--{name} must be {least} or more, not {getattr(self, name)}")
         if self.size_bytes < LEAST_BYTES * self.ranks:
             raise InvalidArgument(f"--size must be at least {LEAST_BYTES // 1000} kB for each rank")
+
+    @property
+    def node_bytes(self) -> int:
+        """The state of each node of the parity row. By default it is over a hundred huge pages."""
+        return self.size_bytes // PARITY_SHRINKS_BY
 
 
 class WorkerConfig(Struct, frozen=True):

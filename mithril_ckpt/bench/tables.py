@@ -2,7 +2,7 @@
 
 from mithril_ckpt.bench.results import Check, Comparison
 
-HEADINGS = ("", "Median", "Range", "Samples", "Rate", "Cold first")
+HEADINGS = ("", "Median", "Of the state", "Range", "Samples", "Rate", "Cold first")
 
 
 def amount(value: float, unit: str) -> str:
@@ -10,6 +10,10 @@ def amount(value: float, unit: str) -> str:
         return f"{value:.2f} s" if abs(value) >= 1 else f"{value * 1e3:.{0 if abs(value) >= 0.1 else 1}f} ms"
     if unit == "bytes":
         return f"{value / 1e6:,.{0 if abs(value) >= 1e8 else 1}f} MB"
+    if unit == "S":
+        return f"{value:.{2 if value >= 0.1 else 3}f} S"
+    if unit == "%" and value < 10:
+        return f"{value:.3g}%"
     return f"{value:.{1 if unit == 'x' else 0}f}{unit}"
 
 
@@ -22,13 +26,14 @@ def table(comparison: Comparison) -> list[list[str]]:
             [
                 one.name,
                 amount(one.median, unit),
+                amount(one.median / comparison.state_bytes, "S") if comparison.state_bytes else "",
                 f"{amount(min(one.samples), unit)} to {amount(max(one.samples), unit)}" if several else "",
                 str(len(one.samples)) if unit == "s" else "",
                 f"{comparison.nbytes / one.median / 1e9:.2f} GB/s" if comparison.nbytes else "",
                 "" if one.first is None else amount(one.first, unit),
             ]
         )
-    headings = HEADINGS if unit == "s" else ("", "Memory", *HEADINGS[2:])
+    headings = HEADINGS if unit == "s" else ("", comparison.quantity, *HEADINGS[2:])
     used = [column for column in range(len(headings)) if any(row[column] for row in rows)]
     return [[row[column] for column in used] for row in (headings, *rows)]
 

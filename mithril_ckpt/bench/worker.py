@@ -13,11 +13,17 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from mithril_ckpt.bench import rows
+from mithril_ckpt.bench import frozen_rows, parity_row, rows
 from mithril_ckpt.bench.harness import Bench
 from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.errors import CheckpointError
+
+_OTHER_ROWS = {
+    "frozen": frozen_rows.frozen,
+    "frozen-peer": frozen_rows.frozen_peer,
+    "parity": parity_row.parity,
+}
 
 
 def _leave_with_launcher() -> None:
@@ -41,7 +47,7 @@ def main(rank: int, log_folder: str) -> None:
         started_s, folder = time.monotonic(), Path(config.folder, row)
         folder.mkdir(exist_ok=True)
         bench.folder, bench.skipped = folder, []
-        comparisons = getattr(rows, row)(bench)
+        comparisons = (_OTHER_ROWS.get(row) or getattr(rows, row))(bench)
         bench.cleanup.close()
         gc.collect()
         bench.barrier()

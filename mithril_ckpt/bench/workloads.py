@@ -1,5 +1,6 @@
-"""The states that are saved: random, and different at every save."""
+"""The states that are saved: random, and different at every save in all that trains."""
 
+import copy
 import math
 import random
 from collections.abc import Callable
@@ -12,9 +13,11 @@ from torch import nn
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.bench.settings import GPT2_BYTES
 from mithril_ckpt.errors import Damaged
+from mithril_ckpt.state.markers import FrozenBase
 
 SMALL_BYTES = 4096
 _LARGE_TENSORS = 8
+_TRAINABLE_SHARE = 0.01
 _VOCABULARY, _CONTEXT, _WIDTH, _LAYERS, _HEADS = 50257, 1024, 768, 12, 12
 
 
@@ -43,6 +46,8 @@ class Transformer(nn.Module):
 class Workload:
     """One rank's state. Its keys are this rank's own, as a pipeline stage's are, so nothing is replicated."""
 
+    changes = 0  # How often it has changed or trained.
+
     def __init__(
         self, mix: str, nbytes: int, device: torch.device, rank: int, *, blank: bool = False
     ) -> None:
@@ -56,6 +61,9 @@ class Workload:
             words = nbytes // count // 4 if mix == "large" else SMALL_BYTES // 4
             self.tensors = [torch.empty(words, device=device) for _ in range(count)]
             self.state = {f"tensors{rank}": {f"t{index}": one for index, one in enumerate(self.tensors)}}
+        self._fill(blank=blank)
+
+    def _fill(self, *, blank: bool) -> None:
         self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
         for tensor in self.tensors:
             if blank:
@@ -66,10 +74,15 @@ class Workload:
     def _build_model(self, nbytes: int) -> None:
         with torch.device("meta"):
             self.model = Transformer(math.sqrt(nbytes / GPT2_BYTES))
+        self._allocate()
+
+    def _allocate(self) -> None:
+        """The model, and AdamW's state for the parameters that train."""
         self.model.to_empty(device=self.device)
-        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-5, fused=True)
+        trained = [parameter for parameter in self.model.parameters() if parameter.requires_grad]
+        self.optimizer = torch.optim.AdamW(trained, lr=1e-5, fused=True)
         self.tensors = []
-        for parameter in self.model.parameters():
+        for parameter in trained:
             moments = {name: torch.empty_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
             state = self.optimizer.state[parameter] = {"step": parameter.new_empty(()), **moments}
             self.tensors += [parameter.detach(), *state.values()]
@@ -79,10 +92,19 @@ class Workload:
         return {key: one if isinstance(one, dict) else one.state_dict() for key, one in self.state.items()}
 
     def change(self) -> None:
-        """Flip random low bits of every number, which is ten times faster than drawing new ones."""
+        """Every number that trains."""
+        self.scramble()
+
+    def scramble(self) -> None:
+        """Every number, so that a restore has to bring all of them back."""
+        self._flip(self.tensors)
+
+    def _flip(self, tensors: list[torch.Tensor]) -> None:
+        """Flipping random low bits is ten times faster than drawing new numbers."""
         bits = random.randrange(1, 1 << 16)
-        for tensor in self.tensors:
+        for tensor in tensors:
             tensor.view(torch.int32).bitwise_xor_(bits)
+        self.changes += 1
 
     def train(self, tokens: int, guard: Callable[[], AbstractContextManager[object]]) -> None:
         """One real step, whose optimizer runs inside `guard`."""
@@ -94,6 +116,7 @@ class Workload:
         self.model(batch).backward()
         with guard():
             self.optimizer.step()
+        self.changes += 1
 
     def fingerprint(self) -> int:
         checksum = 0
@@ -104,3 +127,34 @@ class Workload:
     def check(self, fingerprint: int, restorer: str) -> None:
         if self.fingerprint() != fingerprint:
             raise Damaged(f"{restorer} restored other values than were saved, so its time means nothing")
+
+
+class FineTune(Workload):
+    """A frozen transformer with two adapters for each layer. With AdamW's state they are 1% of the bytes."""
+
+    def __init__(self, nbytes: int, device: torch.device, rank: int) -> None:
+        self.device, self._key = device, f"model{rank}"
+        base_bytes, adapters = (1 - _TRAINABLE_SHARE) * nbytes, 2 * _LAYERS
+        words = max(1, round((_TRAINABLE_SHARE * nbytes / adapters / 4 - 1) / 3))
+        with torch.device("meta"):
+            self.model = model = Transformer(math.sqrt(3 * base_bytes / GPT2_BYTES))
+            # The width is a whole number, so the vocabulary makes up the size.
+            tokens, width = model.tokens.weight.shape
+            missing_bytes = base_bytes - sum(parameter.nbytes for parameter in model.parameters())
+            model.tokens = nn.Embedding(max(1, tokens + round(missing_bytes / 4 / width)), width)
+            model.requires_grad_(False)
+            model.adapters = nn.ParameterList(torch.empty(words) for _ in range(adapters))
+        self._allocate()
+        self.trained = self.tensors
+        self.tensors = [*self.trained, *(one.detach() for one in model.parameters() if not one.requires_grad)]
+        self.state = {self._key: model, f"optim{rank}": self.optimizer}
+        self._fill(blank=False)
+
+    def declared(self) -> "FineTune":
+        """The same tensors, with the model in a `FrozenBase`."""
+        twin = copy.copy(self)
+        twin.state = self.state | {self._key: FrozenBase(self.model)}
+        return twin
+
+    def change(self) -> None:
+        self._flip(self.trained)

@@ -12,7 +12,7 @@ import typer
 
 from mithril_ckpt.bench import chart, runner, tables
 from mithril_ckpt.bench.results import BenchReport, RowResult
-from mithril_ckpt.bench.settings import GPT2_BYTES, ROWS, BenchSettings
+from mithril_ckpt.bench.settings import DEFAULT_ROWS, GPT2_BYTES, BenchSettings
 from mithril_ckpt.cli.arguments import StorageOptions, parse_size, parse_storage_options
 from mithril_ckpt.cli.output import print_table, say
 from mithril_ckpt.cli.signals import stopping_cleanly
@@ -33,7 +33,9 @@ def bench(
     ] = "gpt2",
     ranks: Annotated[int, typer.Option(help="Processes that share the state and this machine.")] = 1,
     device: Annotated[str, typer.Option(help="cpu or cuda.")] = "cpu",
-    rows: Annotated[str, typer.Option(help="What to measure, with commas between.")] = ", ".join(ROWS),
+    rows: Annotated[
+        str, typer.Option(help="What to measure, with commas between. parity runs only if it is named.")
+    ] = ", ".join(DEFAULT_ROWS),
     repeats: Annotated[
         int, typer.Option(help="Samples of each figure; more of quick ones, fewer of slow.")
     ] = 3,

@@ -13,13 +13,14 @@ from typer.testing import CliRunner
 
 from benchmarks import page
 from mithril_ckpt.bench.results import BenchReport
-from mithril_ckpt.bench.settings import ROWS
+from mithril_ckpt.bench.settings import DEFAULT_ROWS
 from mithril_ckpt.cli.arguments import parse_size
 from mithril_ckpt.cli.main import app
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from tests.support.agents import eventually
 
 BENCH = [sys.executable, "-m", "mithril_ckpt", "bench"]
+ROWS = [row for row in DEFAULT_ROWS if "frozen" not in row]  # The others are in test_costs.py.
 
 
 def processes_in(folder):
@@ -52,7 +53,18 @@ def without_torch_checkpointing(tmp_path, monkeypatch):
 def test_every_row_is_reported_and_nothing_is_left(root, tmp_path, s3, without_torch_checkpointing):
     s3.client.put_object(Bucket=s3.name, Key="scratch/mine", Body=b"kept")
     results, picture = tmp_path / "bench.json", tmp_path / "bench.png"
-    options = ["--size", "200kB", "--mix", "large", "--repeats", "1", "--saves", "10"]
+    options = [
+        "--size",
+        "200kB",
+        "--mix",
+        "large",
+        "--repeats",
+        "1",
+        "--saves",
+        "10",
+        "--rows",
+        ",".join(ROWS),
+    ]
     options += ["--remote", f"{s3.url}/scratch", "--json", results, "--chart", picture]
     options += ["--ranks", "1" if without_torch_checkpointing else "2"]
     ran = subprocess.run([*BENCH, root, *options], env=os.environ | s3.env, capture_output=True, text=True)
