@@ -42,17 +42,27 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch._dynamo", "mithril_ckpt.recovery.group"])
 
 
-def train(strategy, folder, environment, delay_s):
+def new_state():
+    """Only "model" has gradients to average. "weights" is not frozen either, so every save moves it."""
     import torch
 
+    tensors = {"model": torch.zeros(8), "weights": torch.randn(STATE_BYTES // 4)}
+    return {key: torch.nn.ParameterList([tensor]) for key, tensor in tensors.items()}
+
+
+def update(state):
+    for module in state.values():
+        module[0].detach().add_(1)
+
+
+def train(strategy, folder, environment, delay_s):
     import mithril_ckpt as mc
 
     os.environ.update(environment)
     time.sleep(delay_s)
     logging.disable(logging.WARNING)
-    model = torch.nn.ParameterList([torch.zeros(8), torch.randn(STATE_BYTES // 4)])
-    model[1].requires_grad_(False)
-    state = {"model": model}
+    state = new_state()
+    model = state["model"]
 
     def note(kind, **fields):
         with open(folder / "notes", "a") as notes:
@@ -67,6 +77,7 @@ def train(strategy, folder, environment, delay_s):
                     model.zero_grad()
                     model[0].sum().backward()
                     if job.commit(model):
+                        update(state)
                         note("step", step=step, share=len(job.members) / REPLICAS)
                         if (folder / "stop").exists():
                             break
@@ -77,6 +88,7 @@ def train(strategy, folder, environment, delay_s):
             step += 1
             note("begin", step=step)
             time.sleep(STEP_S)
+            update(state)
             note("step", step=step, share=1.0)
             if step % SAVE_EVERY[strategy] == 0:
                 ckpt.save(step, state)

@@ -101,7 +101,9 @@ def large_model():
 
 
 def fill_moments(model, optimizer):
+    """As a first step would, this moves every parameter too, so no later snapshot shares the seed's bytes."""
     for parameter in model:
+        parameter.detach().add_(0.125)
         moments = {name: torch.full_like(parameter, 0.25) for name in ("exp_avg", "exp_avg_sq")}
         optimizer.state[parameter] = {"step": torch.tensor(1.0), **moments}
 

@@ -148,7 +148,12 @@ def round_trip(folder, tensors):
             ckpt.save(next(steps), state).wait()
             assert ckpt.restore(state)
 
-        yield lambda: save_and_restore
+        def prepare():
+            for tensor in state["tensors"].values():
+                tensor.add_(1)
+            return save_and_restore
+
+        yield prepare
 
 
 @contextmanager
@@ -156,6 +161,7 @@ def listing(folder, kept):
     state = {"tensor": torch.rand(1024)}
     with mc.Checkpointer(tempfile.mkdtemp(dir=folder), keep=None) as ckpt:
         for step in range(kept):
+            state["tensor"].add_(1)
             ckpt.save(step, state).wait()
 
         def list_and_restore():
