@@ -21,7 +21,7 @@ _NOTICE = re.compile(r"retiring-[0-9a-f]{16}")
 _POSTER = re.compile(r"by-([0-9a-f]{16})-([1-9][0-9]{0,8})")
 _NOTICE_KEY = re.compile(rf"{_NOTICE.pattern}/(zarr\.json|{_POSTER.pattern})")
 _PART = re.compile(r"[0-9a-f]{64}(?:-[1-9][0-9]?)?")
-_USE = re.compile(rf"rank-[0-9]+/uses-({_PART.pattern})")
+_USE = re.compile(rf"rank-{_NUMBER}/uses-({_PART.pattern})")
 _WRITTEN = re.compile(
     rf"{_NOTICE_KEY.pattern}|{_USE.pattern}|zarr\.json|rank-{_NUMBER}/(zarr\.json|manifest\.json|c/{_NUMBER})"
 )
@@ -81,7 +81,7 @@ def use(snapshot: SnapshotId, rank: int, part: str) -> str:
 def parse_use(key: str) -> str | None:
     """The shared part that a key in a snapshot's folder holds on to, if it is such a key."""
     match = _USE.fullmatch(key.split("/", 2)[-1])
-    return match[1] if match else None
+    return match[2] if match else None
 
 
 def is_part(name: str) -> bool:

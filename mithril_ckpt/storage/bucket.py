@@ -36,8 +36,11 @@ class Driver(Protocol):
         Where the object ends before the range does, a part is short or empty.
         """
 
-    def keys(self, folder: str, deep: bool) -> list[str]:
-        """If `deep`, the objects below `folder`, else its objects and folders; both relative to it."""
+    def keys(self, folder: str, deep: bool) -> dict[str, object]:
+        """If `deep`, the objects below `folder`, else its objects and folders; both relative to it.
+
+        Each comes with its stamp: whatever the listing says that changes with an object's bytes.
+        """
 
     def delete(self, keys: list[str]) -> None: ...
 
@@ -145,11 +148,11 @@ class BucketStore:
             yield memoryview(part)[: scratch.nbytes]
 
     def children(self, folder: str) -> list[str]:
-        names = self._retrying("list", check_folder(folder), lambda: self._driver.keys(folder, deep=False))
-        return sorted({name for name in names if not is_temporary(name)})
+        return sorted(self.stamps(folder))
 
     def stamps(self, folder: str) -> dict[str, object]:
-        return dict.fromkeys(self.children(folder))
+        found = self._retrying("list", check_folder(folder), lambda: self._driver.keys(folder, deep=False))
+        return {name: stamp for name, stamp in found.items() if not is_temporary(name)}
 
     def unfinished(self, folder: str) -> list[str]:
         names = self._retrying("list", check_folder(folder), lambda: self._driver.keys(folder, deep=False))

@@ -15,6 +15,8 @@ _AZURE = ("abfs", "abfss", "az")
 _OBJECT_STORES = {*_AZURE, "gs", "gcs", "oci", "oss", "tos", "cos", "lakefs", "memory"}
 # Google answers 410 and 499 for an upload that it lost or cancelled, which can be started again.
 _TRANSIENT_STATUSES = (408, 409, 410, 429, 499)
+# What plugins call the details that change when an object is written.
+_STAMP_FIELDS = ("size", "etag", "ETag", "mtime", "last_modified", "created")
 _RACE_TRIES = 20
 _CHECK_SERVICE = "Check the service, the root and storage_options."
 
@@ -85,10 +87,10 @@ class FilesystemDriver:
         if (data := self._range(key, offset, offset + nbytes)) is not None:
             yield from (memoryview(data)[at : at + part_bytes] for at in range(0, nbytes, part_bytes))
 
-    def keys(self, folder: str, deep: bool) -> list[str]:
+    def keys(self, folder: str, deep: bool) -> dict[str, object]:
         # Not `find` or `walk`, which take a failed listing for an empty one.
         fs, top = self._locate(folder)
-        found = []
+        found: dict[str, object] = {}
         pending = [top]
         while pending:
             path = pending.pop()
@@ -106,7 +108,7 @@ class FilesystemDriver:
                 if deep and entry["type"] == "directory" and not entry.get("islink"):
                     pending.append(child)
                 else:
-                    found.append(child[len(top) :].lstrip("/"))
+                    found[child[len(top) :].lstrip("/")] = tuple(map(entry.get, _STAMP_FIELDS))
         return found
 
     def delete(self, keys: list[str]) -> None:

@@ -108,10 +108,10 @@ class S3Driver:
                 if is_short:
                     return
 
-    def keys(self, folder: str, deep: bool) -> list[str]:
+    def keys(self, folder: str, deep: bool) -> dict[str, object]:
         prefix = f"{self._prefix}{folder}/" if folder else self._prefix
         query: dict[str, Any] = {"Prefix": prefix} if deep else {"Prefix": prefix, "Delimiter": "/"}
-        found: list[str] = []
+        found: dict[str, object] = {}
         # Not botocore's paginator, which takes a listing that breaks off for a whole one.
         while True:
             page = self._client.call("list_objects_v2", Bucket=self._bucket, **query)
@@ -119,10 +119,11 @@ class S3Driver:
             if "IsTruncated" not in page:
                 raise ConnectionError("the reply is not an S3 listing")
             # Keys that end in a slash are the folder markers that consoles make.
-            found += [item["Key"] for item in page.get("Contents", ()) if not item["Key"].endswith("/")]
-            found += [item["Prefix"][:-1] for item in page.get("CommonPrefixes", ())]
+            objects = (item for item in page.get("Contents", ()) if not item["Key"].endswith("/"))
+            found |= {item["Key"]: (item.get("Size"), item.get("ETag")) for item in objects}
+            found |= {item["Prefix"][:-1]: None for item in page.get("CommonPrefixes", ())}
             if not page["IsTruncated"]:
-                return [key[len(prefix) :] for key in found if len(key) > len(prefix)]
+                return {key[len(prefix) :]: stamp for key, stamp in found.items() if len(key) > len(prefix)}
             if page.get("NextContinuationToken") in (None, query.get("ContinuationToken")):
                 raise ConnectionError("the listing breaks off with no way to go on")
             query["ContinuationToken"] = page["NextContinuationToken"]

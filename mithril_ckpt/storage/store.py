@@ -48,7 +48,7 @@ class Store(Protocol):
         """Sorted names of the whole objects and the folders in `folder` ("" is the root); none if absent."""
 
     def stamps(self, folder: str) -> dict[str, object]:
-        """The `children`, each with a value that changes if it is written to in place, as a file can be."""
+        """The `children`, each with a value that changes with its bytes, as far as a listing shows."""
 
     def walk(self, folder: str) -> list[str]:
         """Sorted keys of all objects below `folder`, unfinished writes too; none if it is absent."""

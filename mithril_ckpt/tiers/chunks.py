@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 
 from mithril_ckpt.errors import Damaged
 from mithril_ckpt.format import paths, records
@@ -34,13 +35,7 @@ class ChunkCopy:
 
     def is_stored(self, folder: str, area: Area, start: int, stop: int) -> bool:
         """Whether the array in `folder` holds these bytes of the image, by their checksums."""
-        try:
-            for window in _stream(self._store, folder, area, start, stop, self.receipt.geometry.block_bytes):
-                check_window(window, start, self._crcs, self.receipt, folder)
-                start += len(window)
-        except Damaged:
-            return False
-        return True
+        return _is_stored(self._store, folder, area, start, stop, self._crcs, self.receipt)
 
     def count(self) -> None:
         """One more chunk is done."""
@@ -70,23 +65,35 @@ class StoreReader:
         self._store, self._receipt, self._areas = store, receipt, receipt.areas
         self._folder = paths.piece_folder(receipt.snapshot, receipt.rank)
         self._shared: tuple[str, ...] = ()
+        self._damage = ""  # Why its parts cannot be found.
+        self._finding = threading.Lock()
 
     def manifest(self) -> bytes:
         return self._get("manifest.json", self._receipt.manifest_bytes)
 
     def part_folders(self) -> tuple[str, ...]:
-        """Their names in the group of shared parts. Only the record beside the piece has them."""
-        if self._receipt.parts and not self._shared:
-            where = f"{self._store.url}/{self._folder}/{paths.NODE}"
-            data = self._get(paths.NODE, records.max_bytes(Receipt))
-            if records.decode(data, Receipt, where) != self._receipt:
-                raise Damaged(f"{where} is the record of another piece")
-            if len(shared := records.decode(data, records.PartsUsed, where).shared) != len(
-                self._receipt.parts
-            ):
-                raise Damaged(f"{where} does not name each of its shared parts")
-            self._shared = shared
+        """Their names in the group of shared parts."""
+        with self._finding:
+            if self._receipt.parts and not (self._shared or self._damage):
+                try:
+                    self._shared = self.recorded_part_folders()
+                except Damaged as error:
+                    self._shared = self._search_for_parts()
+                    self._damage = "" if self._shared else str(error)
+        if self._damage:
+            raise Damaged(self._damage)
         return self._shared
+
+    def recorded_part_folders(self) -> tuple[str, ...]:
+        """As the record beside the piece has them. A commit record does not."""
+        where = f"{self._store.url}/{self._folder}/{paths.NODE}"
+        data = self._get(paths.NODE, records.max_bytes(Receipt))
+        if records.decode(data, Receipt, where) != self._receipt:
+            raise Damaged(f"{where} is the record of another piece")
+        shared = records.decode(data, records.PartsUsed, where).shared
+        if len(shared) != len(self._receipt.parts):
+            raise Damaged(f"{where} does not name each of its shared parts")
+        return shared
 
     def part_names(self) -> list[str]:
         return list(map(paths.name_in, self.part_folders()))
@@ -100,11 +107,41 @@ class StoreReader:
     def close(self) -> None:
         pass
 
+    def _search_for_parts(self) -> tuple[str, ...]:
+        """Among those that the piece holds on to, by their checksums. So a lost record loses no step."""
+        store, receipt, found = self._store, self._receipt, list[str]()
+        with suppress(Damaged):
+            crcs, used = checked_crcs(self.manifest(), receipt, store.url), parts_used_by(store, receipt)
+            for area in self._areas[1:]:
+                for part in used:
+                    if _is_stored(store, paths.part_folder(part), area, area.start, area.stop, crcs, receipt):
+                        found.append(part)
+                        break
+        return tuple(found) if len(found) == len(receipt.parts) else ()
+
     def _get(self, name: str, max_bytes: int) -> bytes:
         try:
             return self._store.get(f"{self._folder}/{name}", max_bytes)
         except FileNotFoundError:
             raise Damaged(f"{self._store.url}/{self._folder}/{name} is missing") from None
+
+
+def parts_used_by(store: Store, receipt: Receipt) -> list[str]:
+    """The folders of shared parts that a piece holds on to, which may be more than its record names."""
+    folder = paths.piece_folder(receipt.snapshot, receipt.rank)
+    return list(filter(None, (paths.parse_use(f"{folder}/{name}") for name in store.children(folder))))
+
+
+def _is_stored(
+    store: Store, folder: str, area: Area, start: int, stop: int, crcs: bytes, receipt: Receipt
+) -> bool:
+    try:
+        for window in _stream(store, folder, area, start, stop, receipt.geometry.block_bytes):
+            check_window(window, start, crcs, receipt, folder)
+            start += len(window)
+    except Damaged:
+        return False
+    return True
 
 
 def _stream(

@@ -4,14 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from mithril_ckpt.errors import Damaged
+from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Commit
 from mithril_ckpt.storage.parallel import in_parallel
+from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.storage.store import Store, final_name, is_temporary, nothing_in
 from mithril_ckpt.tiers.chunks import ChunkCopy, StoreReader
 from mithril_ckpt.tiers.notices import Notices
+from mithril_ckpt.tiers.part_sweeper import PartSweeper
 from mithril_ckpt.tiers.stored_parts import StoredParts
 from mithril_ckpt.tiers.tier import Reader, Tier, reading
 from mithril_ckpt.wire.messages import Holdings
@@ -30,6 +32,7 @@ class DurableTier(Tier):
         self.where = store.url
         self.notices = Notices()
         self.parts = StoredParts(store, self.notices)
+        self.sweeper = PartSweeper(store, self.notices)
         self._has_groups = False
         self._scheduled: set[SnapshotId] = set()  # Seen not to be extra, which then never changes.
         # By folder: the piece whose `put` failed there, and the chunks that it had staged.
@@ -86,11 +89,12 @@ class DurableTier(Tier):
         return Holdings([r for snapshot in self.started() for r in self.receipts(run, snapshot)], committed)
 
     def has(self, receipt: Receipt) -> bool:
-        """False too if one of its shared parts is known to be damaged."""
+        """False too if one of its shared parts is known to be damaged, or has lost the piece's use."""
         if self._receipt(receipt.run, receipt.snapshot, receipt.rank) != receipt:
             return False
         with suppress(Damaged):
-            return not receipt.parts or all(map(self.parts.seems_whole, self.open(receipt).part_folders()))
+            shared = self.open(receipt).recorded_part_folders() if receipt.parts else ()
+            return all(self.parts.is_used(receipt, part) and self.parts.seems_whole(part) for part in shared)
         return False
 
     def open(self, receipt: Receipt) -> StoreReader:
@@ -103,7 +107,18 @@ class DurableTier(Tier):
         copy = ChunkCopy(self.store, receipt, source, where, progress)
         with reading():
             names = source.part_names() if receipt.parts else []
-        shared = [self.parts.share(copy, number, name) for number, name in enumerate(names)]
+        try:
+            self._put(copy, names)
+        except DiskFull:
+            with suppress(StorageError):  # For the next try. A crash may have kept retention from it.
+                self.sweep_parts()
+            raise
+
+    def _put(self, copy: ChunkCopy, names: list[str]) -> None:
+        def share() -> list[str]:
+            return [self.parts.share(copy, number, name) for number, name in enumerate(names)]
+
+        receipt, shared = copy.receipt, share()
         folder, own = paths.piece_folder(receipt.snapshot, receipt.rank), receipt.areas[0]
         earlier, staged = self._unfinished.pop(folder, (receipt, set[int]()))
         if earlier != receipt:
@@ -120,6 +135,9 @@ class DurableTier(Tier):
             resumed = bool(staged)
             copy.count_earlier(len(staged))
             stage_the_rest()
+            # A part can take so long that its step is taken for an abandoned one, and deleted.
+            if not all(self.parts.is_used(receipt, part) for part in shared):
+                shared, resumed = share(), True
             if resumed:  # Retention may have deleted the earlier chunks since.
                 present = set(self.store.children(f"{folder}/c"))
                 staged.difference_update([index for index in staged if str(index) not in present])
@@ -138,13 +156,14 @@ class DurableTier(Tier):
 
     def discard(self, receipt: Receipt) -> None:
         """Remove what a `put` that will not be repeated has left."""
-        if not self.has(receipt):
+        if self._receipt(receipt.run, receipt.snapshot, receipt.rank) != receipt:
             self.store.delete(self.store.walk(paths.piece_folder(receipt.snapshot, receipt.rank)))
+            self.sweeper.forget(receipt.snapshot)
             self.sweep_parts()
 
     def sweep_parts(self) -> list[str]:
         """Delete the shared parts that no step needs, and return them. Safe beside any writer."""
-        return self.parts.sweep()
+        return self.sweeper.sweep()
 
     def commit(self, receipts: Iterable[Receipt], *, extra: bool = False) -> None:
         """An `extra` record replaces no other: its writer may just not know the step's schedule."""
@@ -221,6 +240,7 @@ class DurableTier(Tier):
         notices = list(filter(paths.is_notice_key, keys))
         self.store.delete(key for key in pieces if key.endswith(paths.NODE))
         self.store.delete(key for key in pieces if not key.endswith(paths.NODE))
+        self.sweeper.forget(snapshot)
         self.uncommit(snapshot)  # Again, in case a rescue saw the pieces just before they went.
         self.store.delete([*sorted({*keys} - {*pieces, *notices}), *filter(takes_down, notices)])
         # A crash can leave folders that hold nothing, which no walk shows.
@@ -239,7 +259,7 @@ class DurableTier(Tier):
                 found = self.store.walk(group)
                 empty = set(self.store.children(group)) - {key.split("/")[1] for key in found}
                 keys += [*filter(is_temporary, found), *(nothing_in(f"{group}/{name}") for name in empty)]
-        keys += [f"{paths.SHARED}/{name}" for name in self.store.unfinished(paths.SHARED)]
+        keys += self.sweeper.leftovers()
         ours = (paths.NODE, paths.PROBE)
         self.store.delete(key for key in keys if final_name(final_name(key)).rpartition("/")[2] in ours)
 
