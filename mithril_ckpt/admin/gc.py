@@ -13,12 +13,14 @@ hold beside one. It touches only files that the engine names, and judges a step 
     can be restored without a commit record, and is within --keep   spared
     is any other                                                    unfinished
 
-A temporary file goes unless it lies in an uncommitted or expired step, whose verdict it shares.
+A shared part goes if no step that stays or is spared needs it. A temporary file goes unless it lies in an
+uncommitted or expired step or in such a part, whose verdict it shares.
 
 An unfinished step looks just like a slow upload: after a crash, agents store their newest step first and
 older ones after it. So gc looks twice, a grace period apart, and spares a step whose list of files has
-changed. A pin or a resume that comes later still is caught by `Root.retire`, which looks for both first.
-The notice of another process's delete stays until it is void, and its step is then reported as spared.
+changed, those of its shared parts included. A pin or a resume that comes later still is caught by
+`Root.retire`, which looks for both first, and a new use of a part by `PartSweeper`. The notice of another
+process's delete stays until it is void, and its step or part is then reported as spared.
 """
 
 import time
@@ -34,6 +36,7 @@ from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.storage.store import final_name, is_temporary
 from mithril_ckpt.tiers.notices import LIFE_S
+from mithril_ckpt.tiers.stored_parts import files_of
 
 
 @dataclass
@@ -45,6 +48,13 @@ class Garbage:
     temporary: list[str] = field(default_factory=list)
     spared: dict[SnapshotId, str] = field(default_factory=dict)  # With the reason.
     files: dict[SnapshotId, list[str]] = field(default_factory=lambda: defaultdict(list))
+    parts: list[str] = field(default_factory=list)  # Shared ones that no step needs.
+    spared_parts: dict[str, str] = field(default_factory=dict)  # With the reason.
+    part_files: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+
+    def files_with_parts(self, snapshot: SnapshotId) -> list[str]:
+        used = filter(None, map(paths.parse_use, self.files[snapshot]))
+        return [*self.files[snapshot], *(key for part in used for key in self.part_files.get(part, ()))]
 
     def spare(self, snapshot: SnapshotId, reason: str) -> None:
         for doomed in (self.expired, self.unfinished):
@@ -58,14 +68,18 @@ def collect(
 ) -> Garbage:
     catalog = Catalog.survey(sources)
     garbage = _find(catalog, keep, keep_every)
-    if delete and (garbage.unfinished or garbage.temporary):
-        for key in filter(paths.is_notice_key, chain(*garbage.files.values())):
+    part_notices = [
+        key for part in garbage.parts for key in garbage.part_files[part] if paths.is_notice_key(key)
+    ]
+    if delete and (garbage.unfinished or garbage.temporary or part_notices):
+        for key in filter(paths.is_notice_key, chain(*garbage.files.values(), part_notices)):
             catalog.root.notices.is_void(key)  # So that the grace period counts towards its life.
         time.sleep(grace_s)
         catalog = Catalog.survey(sources)
         before, garbage = garbage, _find(catalog, keep, keep_every)
         for snapshot in list(garbage.unfinished):
-            if snapshot not in before.unfinished or before.files[snapshot] != garbage.files[snapshot]:
+            changed = before.files_with_parts(snapshot) != garbage.files_with_parts(snapshot)
+            if changed or snapshot not in before.unfinished:
                 garbage.spare(snapshot, "it is being written")
         garbage.temporary = sorted(set(garbage.temporary) & set(before.temporary))
     if delete:
@@ -81,6 +95,8 @@ def _find(catalog: Catalog, keep: int | None, keep_every: int | None) -> Garbage
         snapshot = paths.parse_snapshot(rest.partition("/")[0]) if group == paths.SNAPSHOTS else None
         if snapshot:
             garbage.files[snapshot].append(key)
+        elif group == paths.SHARED and paths.is_part(part := rest.partition("/")[0]):
+            garbage.part_files[part].append(key)
         if is_temporary(key):
             temporary.append((snapshot, key))
     # After the files: a step that was committed meanwhile must not be taken for an unfinished one.
@@ -102,7 +118,10 @@ def _find(catalog: Catalog, keep: int | None, keep_every: int | None) -> Garbage
         else:
             garbage.unfinished.append(snapshot)
     lasting = committed.difference(garbage.expired)
-    garbage.temporary = [key for snapshot, key in temporary if snapshot is None or snapshot in lasting]
+    garbage.parts = sorted(root.sweeper.unused(garbage.part_files, {*garbage.expired, *garbage.unfinished}))
+    in_parts = {key for part in garbage.parts for key in garbage.part_files[part]}
+    loose = (key for snapshot, key in temporary if snapshot is None or snapshot in lasting)
+    garbage.temporary = [key for key in loose if key not in in_parts]
     return garbage
 
 
@@ -112,7 +131,9 @@ def _is_ours(key: str) -> bool:
         case [paths.NODE]:
             return True
         case [group, paths.NODE]:
-            return group in paths.GROUPS
+            return group in (*paths.GROUPS, paths.SHARED)
+        case [paths.SHARED, name, *rest]:
+            return paths.is_part(name) and paths.written_in_part("/".join(rest))
         case [paths.EPOCHS, name, paths.NODE]:
             return paths.parse_epoch(name) is not None
         case [paths.COMMITS, name, paths.NODE]:
@@ -168,7 +189,20 @@ def _delete(catalog: Catalog, garbage: Garbage) -> None:
         garbage.spare(snapshot, reason)
     for snapshot in [*garbage.expired, *garbage.unfinished]:
         if any(map(paths.is_notice_key, garbage.files[snapshot])) and root.is_retiring(snapshot):
-            garbage.spare(
-                snapshot,
-                f"its pieces are gone, and the notice of another process's delete needs --grace {LIFE_S:g}",
-            )
+            garbage.spare(snapshot, f"its pieces are gone, and {_notice_stays()}")
+    _delete_parts(catalog, garbage)
+
+
+def _delete_parts(catalog: Catalog, garbage: Garbage) -> None:
+    root = catalog.root
+    root.sweeper.sweep(only=garbage.parts)
+    left = [part for part in garbage.parts if files_of(root.store, part)]
+    unused = root.sweeper.unused(left)
+    for part in left:
+        garbage.parts.remove(part)
+        why = f"its bytes are gone, and {_notice_stays()}" if part in unused else "a step needs it after all"
+        garbage.spared_parts[part] = why
+
+
+def _notice_stays() -> str:
+    return f"the notice of another process's delete needs --grace {LIFE_S:g}"

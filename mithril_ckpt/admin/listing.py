@@ -1,6 +1,7 @@
 """What `mithril ls` and `mithril inspect` show, as plain data. No torch."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from math import prod
 from typing import Any
 
@@ -9,15 +10,21 @@ from mithril_ckpt.convert.contents import Contents, is_under, is_under_any
 from mithril_ckpt.convert.open_step import OpenStep, nbytes_of, path_name
 from mithril_ckpt.errors import Damaged, warn
 from mithril_ckpt.format import paths
-from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.format.boxes import Patch
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.tree import SEQUENCES, Node, tag_of
 from mithril_ckpt.restore.catalog import Catalog
-from mithril_ckpt.restore.saved_state import SavedTensor
+from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
 from mithril_ckpt.tiers.root import Root
 
 
 def identity(snapshot: SnapshotId) -> dict[str, int]:
     return {"step": snapshot.step, "epoch": snapshot.epoch, "generation": snapshot.generation}
+
+
+def shared_bytes(receipts: Iterable[Receipt]) -> int:
+    """What a tier stores once for all the steps in which it is the same."""
+    return sum(part.nbytes for receipt in receipts for part in receipt.parts)
 
 
 def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
@@ -42,6 +49,7 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
             "tiers": list(catalog.tiers(snapshot)),
             "ranks": len(receipts) or None,
             "bytes": sum(r.nbytes + r.manifest_bytes for r in receipts) or None,
+            "shared_bytes": shared_bytes(receipts) if receipts else None,
             "pins": pins.get(snapshot, []),
         }
 
@@ -73,7 +81,11 @@ def describe_step(opened: OpenStep, key: str | None) -> dict[str, Any]:
     objects = [{"name": path_name(path), "kind": tag, "class": name} for path, (tag, name) in classes.items()]
     distinct = {tensor.alias_of or tensor.path: tensor for tensor in chosen}.values()
     elements, nbytes = sum(prod(t.shape) for t in distinct), sum(map(nbytes_of, distinct))
+    shared = {
+        t.alias_of or t.path: one["bytes"] for t, one in zip(chosen, tensors, strict=True) if one["shared"]
+    }
     whole = {"tiers": opened.tiers, "ranks": opened.saved.world, "elements": elements, "bytes": nbytes}
+    whole["shared_bytes"] = sum(shared.values())
     return {**identity(opened.snapshot), **whole, "tensors": tensors, "values": values, "objects": objects}
 
 
@@ -94,7 +106,18 @@ def _describe_tensor(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> d
         "bytes": nbytes_of(tensor),
         "stored": stored,
         "tied_to": tensor.alias_of and path_name(tensor.alias_of),
+        "shared": _is_in_a_shared_part(saved, rank, tensor),
     }
+
+
+def _is_in_a_shared_part(saved: SavedState, rank: int, tensor: SavedTensor) -> bool:
+    """By its first element, so as not to read every rank's manifest."""
+    if not any(receipt.parts for receipt in saved.receipts):
+        return False
+    entry = saved.stored(rank, saved.entry(rank, tensor.path))
+    origin, element = (0,) * len(entry.shape), tuple(min(1, length) for length in entry.shape)
+    boxes = saved.boxes(rank, entry, Patch(origin, element, origin))
+    return any(box.position >= saved.receipts[holder].geometry.image_bytes for holder, box in boxes)
 
 
 def _describe_value(node: Node) -> dict[str, Any]:

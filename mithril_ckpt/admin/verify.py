@@ -10,7 +10,9 @@ receipts, a receipt has its manifest's checksum, and a manifest those of the ima
     the same, but a live run has dropped the copy meanwhile     gone, which is no fault
     neither a commit record nor a receipt                       not listed: it was never finished
 
-Faults in what belongs to no step (claims, pins and Zarr's groups) are listed apart.
+Faults in what belongs to no step (claims, pins and Zarr's groups) are listed apart. A damaged shared part is
+a fault of every step that needs it, and is listed once more with those steps. Its mark, which has the next
+writer mend it, is all that a check ever writes.
 """
 
 import json
@@ -18,21 +20,30 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
-from mithril_ckpt.admin.listing import identity
+from mithril_ckpt.admin.listing import identity, shared_bytes
 from mithril_ckpt.admin.sources import node_tiers
+from mithril_ckpt.admin.verify_parts import TierParts
 from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.manifest import decode_manifest
-from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
-from mithril_ckpt.format.records import Claim, Commit, Run
+from mithril_ckpt.format.pieces import Area, Receipt, SnapshotId, whole
+from mithril_ckpt.format.records import Claim, Commit, Run, StoredPart
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.storage.parallel import in_parallel
+from mithril_ckpt.tiers.chunks import StoreReader
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.tier import ReadableTier, check_window, checked_manifest
+from mithril_ckpt.tiers.tier import ReadableTier, Reader, check_window, checked_manifest
+
+
+class Findings(NamedTuple):
+    copies: list[dict[str, Any]]  # A result for each tier's copy of each step.
+    record_faults: list[str]
+    damaged_parts: list[dict[str, Any]]
 
 
 @dataclass
@@ -41,6 +52,7 @@ class _TierCopy:
 
     name: str
     tier: ReadableTier
+    parts: TierParts
     snapshot: SnapshotId
     committed: bool = False
     receipts: list[Receipt] = field(default_factory=list)
@@ -48,13 +60,10 @@ class _TierCopy:
 
     @property
     def nbytes(self) -> int:
-        return sum(receipt.geometry.image_bytes for receipt in self.receipts)
+        return sum(receipt.nbytes for receipt in self.receipts)
 
 
-def verify_run(
-    catalog: Catalog, step: int | str | None, epoch: int | None, advance: Advance
-) -> tuple[list[dict[str, Any]], list[str]]:
-    """Each copy's result, and the other faults."""
+def verify_run(catalog: Catalog, step: int | str | None, epoch: int | None, advance: Advance) -> Findings:
     run, wanted = catalog.run or "", None
     if (step, epoch) != (None, None):
         wanted = set(catalog.candidates(step, epoch))
@@ -65,13 +74,19 @@ def verify_run(
     copies: list[_TierCopy] = []
     for name, tier in [*node_tiers(catalog.sources, run), ("remote", catalog.root)]:
         with _noting(faults):
-            copies += _copies(name, tier, run, wanted)
+            copies += (held := _copies(name, tier, run, wanted))
             if isinstance(tier, DurableTier):
-                _check_groups(tier, run, faults)
+                _check_groups(tier, run, faults, shares=any(r.parts for copy in held for r in copy.receipts))
     total_bytes = sum(copy.nbytes for copy in copies)
     for copy in copies:
         _check_pieces(copy, lambda nbytes: advance(nbytes, total_bytes))
-    return [_result(copy) for copy in sorted(copies, key=lambda copy: copy.snapshot)], faults
+    copies.sort(key=lambda copy: copy.snapshot)
+    results = list(map(_result, copies))
+    gone: dict[TierParts, list[SnapshotId]] = {copy.parts: [] for copy in copies}
+    for copy, result in zip(copies, results, strict=True):
+        if result["status"] == "gone":
+            gone[copy.parts].append(copy.snapshot)
+    return Findings(results, faults, [part for parts in gone for part in parts.mark_and_report(gone[parts])])
 
 
 @contextmanager
@@ -99,14 +114,14 @@ def _check_run_records(root: Root, run: str, faults: list[str]) -> None:
                 raise Damaged(f"the pin {name!r} names {snapshot}, which is not in {root.where}")
 
 
-def _check_groups(tier: DurableTier, run: str, faults: list[str]) -> None:
+def _check_groups(tier: DurableTier, run: str, faults: list[str], *, shares: bool) -> None:
     with _noting(faults):
         if tier.record(paths.NODE, Run) not in (None, Run(run)):
             raise Damaged(f"{tier.where}/{paths.NODE} names another run")
         _check_node(tier, paths.NODE, required=False)
-    for group in paths.GROUPS:
+    for group in (*paths.GROUPS, paths.SHARED):
         with _noting(faults):
-            _check_node(tier, f"{group}/{paths.NODE}", required=False)
+            _check_node(tier, f"{group}/{paths.NODE}", required=shares and group == paths.SHARED)
 
 
 def _check_node(
@@ -127,10 +142,11 @@ def _check_node(
 
 
 def _copies(name: str, tier: ReadableTier, run: str, wanted: set[SnapshotId] | None) -> list[_TierCopy]:
+    copy_of = partial(_TierCopy, name, tier, TierParts(name, tier))
     if isinstance(tier, DurableTier):
         committed = set(tier.committed())
         snapshots = sorted(s for s in {*committed, *tier.started()} if wanted is None or s in wanted)
-        copies = [_TierCopy(name, tier, snapshot, snapshot in committed) for snapshot in snapshots]
+        copies = [copy_of(snapshot, snapshot in committed) for snapshot in snapshots]
         for copy in copies:
             with _noting(copy.faults):
                 _check_records(copy, tier, run)
@@ -139,7 +155,7 @@ def _copies(name: str, tier: ReadableTier, run: str, wanted: set[SnapshotId] | N
     for receipt in tier.holdings(run).receipts:
         if wanted is None or receipt.snapshot in wanted:
             held[receipt.snapshot].append(receipt)
-    return [_TierCopy(name, tier, snapshot, receipts=receipts) for snapshot, receipts in held.items()]
+    return [copy_of(snapshot, receipts=receipts) for snapshot, receipts in held.items()]
 
 
 def _check_records(copy: _TierCopy, tier: DurableTier, run: str) -> None:
@@ -167,34 +183,66 @@ def _check_records(copy: _TierCopy, tier: DurableTier, run: str) -> None:
                 raise Damaged(f"{tier.where}/{key} is the record of another piece")
             if receipt := receipt or found:
                 _check_node(tier, key, records.encode_array(receipt))
+                _check_uses(tier, receipt)
         return receipt
 
     present = (rank for rank in map(paths.parse_rank, tier.store.children(folder)) if rank is not None)
     copy.receipts = list(filter(None, tier.at_once(receipt_of, sorted({*promised, *present}))))
 
 
+def _check_uses(tier: DurableTier, receipt: Receipt) -> None:
+    """Without one, retention would delete a part that the piece needs."""
+    for part in tier.open(receipt).recorded_part_folders() if receipt.parts else ():
+        if not tier.parts.is_used(receipt, part):
+            key = paths.use(receipt.snapshot, receipt.rank, part)
+            raise Damaged(f"{tier.where}/{key} is missing or damaged")
+
+
 def _check_pieces(copy: _TierCopy, advance: Callable[[int], None]) -> None:
     for receipt in copy.receipts:
-        with _noting(copy.faults):
-            copy.faults += _piece_faults(copy.tier, receipt, advance)
+        with _noting(copy.faults), closing(copy.tier.open(receipt)) as reader:
+            _check_piece(copy, receipt, reader, advance)
 
 
-def _piece_faults(tier: ReadableTier, receipt: Receipt, advance: Callable[[int], None]) -> list[str]:
-    chunk_bytes = receipt.geometry.chunk_bytes
-    with closing(tier.open(receipt)) as reader:
-        crcs = decode_manifest(checked_manifest(reader.manifest(), receipt, tier.where)).crcs
+def _check_piece(copy: _TierCopy, receipt: Receipt, reader: Reader, advance: Callable[[int], None]) -> None:
+    tier, (own, *parts) = copy.tier, receipt.areas
+    manifest = decode_manifest(checked_manifest(reader.manifest(), receipt, tier.where))
+    if (manifest.geometry, manifest.parts) != (receipt.geometry, receipt.parts):
+        raise Damaged(f"the manifest of {receipt} in {tier.where} describes another image")
+    read: set[Area] = set()
 
-        def chunk_faults(start: int) -> list[str]:
-            faults: list[str] = []
+    def chunk_faults(area: Area, start: int) -> list[str]:
+        faults: list[str] = []
+        with _noting(faults):
+            for window in reader.stream(start, start + area.chunk_bytes):
+                check_window(window, start, manifest.crcs, receipt, tier.where)
+                start += len(window)
+        advance(area.chunk_bytes)
+        return faults
+
+    def area_faults(area: Area) -> list[str]:
+        read.add(area)
+        found = in_parallel(partial(chunk_faults, area), area.chunk_starts, tier.read_threads)
+        return [fault for faults in found for fault in faults]
+
+    def part_faults(number: int) -> list[str]:
+        faults = area_faults(parts[number])
+        if isinstance(tier, DurableTier) and isinstance(reader, StoreReader):
             with _noting(faults):
-                for window in reader.stream(start, start + chunk_bytes):
-                    check_window(window, start, crcs, receipt, tier.where)
-                    start += len(window)
-            advance(chunk_bytes)
-            return faults
+                _check_part_record(tier, receipt, number, reader.part_folders()[number])
+        return faults
 
-        starts = range(0, receipt.geometry.image_bytes, chunk_bytes)
-        return [fault for faults in in_parallel(chunk_faults, starts, tier.read_threads) for fault in faults]
+    copy.faults += area_faults(own)
+    for number in range(len(parts)):
+        copy.faults += copy.parts.faults(receipt, reader, number, manifest.crcs, partial(part_faults, number))
+    advance(sum(area.nbytes for area in parts if area not in read))
+
+
+def _check_part_record(tier: DurableTier, receipt: Receipt, number: int, part: str) -> None:
+    key, name = f"{paths.part_folder(part)}/{paths.NODE}", paths.name_in(part)
+    if tier.record(key, StoredPart) not in (None, StoredPart(name)):
+        raise Damaged(f"{tier.where}/{key} is the record of another shared part")
+    _check_node(tier, key, records.encode_part(receipt.parts[number], name))
 
 
 def _is_gone(copy: _TierCopy) -> bool:
@@ -220,6 +268,7 @@ def _result(copy: _TierCopy) -> dict[str, Any]:
         "pieces": len(copy.receipts),
         "ranks": copy.receipts[0].world if copy.receipts else None,
         "bytes": copy.nbytes,
+        "shared_bytes": shared_bytes(copy.receipts),
         "status": "gone" if gone else "damaged" if copy.faults else "ok",
         "faults": [] if gone else copy.faults,
     }

@@ -111,7 +111,7 @@ def gc(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.JsonOption = False,
 ) -> None:
-    """List or delete unfinished steps and temporary files in the root, and old steps past --keep."""
+    """List or delete unfinished steps, unused shared parts, temporary files, and steps past --keep."""
     grace_s = seconds(grace, "--grace", zero=True)
     if keep_every and not keep:
         raise InvalidArgument("--keep-every only spares steps from --keep. Give both, or neither.")
@@ -124,7 +124,11 @@ def gc(
         for kind, snapshots in (("expired", garbage.expired), ("unfinished", garbage.unfinished))
     }
     spared = [{**identity(snapshot), "reason": reason} for snapshot, reason in garbage.spared.items()]
-    print_json({"deleted": delete, **steps, "temporary": garbage.temporary, "spared": spared})
+    parts = {
+        "parts": [{"part": part, "files": len(garbage.part_files[part])} for part in garbage.parts],
+        "spared_parts": [{"part": part, "reason": reason} for part, reason in garbage.spared_parts.items()],
+    }
+    print_json({"deleted": delete, **steps, "temporary": garbage.temporary, "spared": spared, **parts})
 
 
 def _show_garbage(garbage: Garbage, *, deleted: bool) -> None:
@@ -132,11 +136,16 @@ def _show_garbage(garbage: Garbage, *, deleted: bool) -> None:
     for why, snapshots in (("past --keep", garbage.expired), ("unfinished", garbage.unfinished)):
         for snapshot in snapshots:
             say(f"{verb} {snapshot}: {why}, {counted(len(garbage.files[snapshot]), 'file')}")
+    for part in garbage.parts:
+        files = counted(len(garbage.part_files[part]), "file")
+        say(f"{verb} {paths.part_folder(part)}: a shared part that no remaining step needs, {files}")
     for key in garbage.temporary:
         say(f"{verb} {key}: temporary")
     for snapshot, reason in garbage.spared.items():
         say(f"Spared {snapshot}: {reason}")
-    if not (garbage.expired or garbage.unfinished or garbage.temporary):
+    for part, reason in garbage.spared_parts.items():
+        say(f"Spared {paths.part_folder(part)}: {reason}")
+    if not (garbage.expired or garbage.unfinished or garbage.parts or garbage.temporary):
         say("Nothing to delete.")
     elif not deleted:
         say("This was a dry run. Add --delete to do it.")

@@ -1,4 +1,4 @@
-"""`mithril ls`, `inspect` and `verify`: they read a run's steps, and change nothing."""
+"""`mithril ls`, `inspect` and `verify`: they read a run's steps, and change none."""
 
 import json
 from typing import Annotated, Any
@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from mithril_ckpt.admin.listing import describe_step, list_steps
-from mithril_ckpt.admin.verify import verify_run
+from mithril_ckpt.admin.verify import Findings, verify_run
 from mithril_ckpt.admin.wording import counted, size
 from mithril_ckpt.cli import arguments
 from mithril_ckpt.cli.output import print_json, print_table, progress_bar, say
@@ -32,14 +32,16 @@ def ls(
     elif not steps:
         say(f"{catalog.root.where} is a run with no whole step within reach; try --local-dir or --all.")
     else:
-        print_table(("step", "epoch", "status", "tiers", "ranks", "size", "pins"), map(_step_row, steps))
+        shares = any(step["shared_bytes"] for step in steps)
+        headings = "step", "epoch", "status", "tiers", "ranks", "size", *["shared"] * shares, "pins"
+        print_table(headings, (_step_row(step, shares) for step in steps))
 
 
-def _step_row(step: dict[str, Any]) -> list[object]:
+def _step_row(step: dict[str, Any], shares: bool) -> list[object]:
     epoch = f"{step['epoch']} (generation {step['generation']})" if step["generation"] else step["epoch"]
-    stored = size(step["bytes"]) if step["bytes"] else ""
+    sizes = [size(step[key]) if step[key] else "" for key in ("bytes", *["shared_bytes"] * shares)]
     tiers, pins = ", ".join(step["tiers"]), ", ".join(step["pins"])
-    return [step["step"], epoch, step["status"], tiers, step["ranks"] or "", stored, pins]
+    return [step["step"], epoch, step["status"], tiers, step["ranks"] or "", *sizes, pins]
 
 
 def inspect(
@@ -59,7 +61,8 @@ def inspect(
         return print_json(found)
     tensors, ranks, tiers = found["tensors"], counted(opened.saved.world, "rank"), ", ".join(opened.tiers)
     amounts = counted(len(tensors), "tensor"), counted(found["elements"], "element"), size(found["bytes"])
-    say(f"{opened.snapshot}, saved by {ranks}, in {tiers}: {', '.join(amounts)}")
+    shared = f", of which {size(found['shared_bytes'])} in shared parts" if found["shared_bytes"] else ""
+    say(f"{opened.snapshot}, saved by {ranks}, in {tiers}: {', '.join(amounts)}{shared}")
     for headings, rows in (
         (("tensor", "dtype", "shape", "size", "stored"), list(map(_tensor_row, tensors))),
         (("value", ""), [[value["name"], _brief(value)] for value in found["values"]]),
@@ -72,6 +75,7 @@ def inspect(
 
 def _tensor_row(tensor: dict[str, Any]) -> list[object]:
     stored = f"tied to {tensor['tied_to']}" if tensor["tied_to"] else tensor["stored"]
+    stored += ", in a shared part" if tensor["shared"] and not tensor["tied_to"] else ""
     return [tensor["name"], tensor["dtype"], tensor["shape"], size(tensor["bytes"]), stored]
 
 
@@ -96,16 +100,17 @@ def verify(
     """Check every checksum of every copy within reach. Exits with 1 if anything is damaged."""
     catalog = Catalog.survey(arguments.open_sources(root, storage_option, local_dir))
     with progress_bar("verifying") as advance:
-        results, faults = verify_run(catalog, arguments.parse_step(step), epoch, advance)
-    intact = not faults and all(result["status"] != "damaged" for result in results)
+        findings = verify_run(catalog, arguments.parse_step(step), epoch, advance)
+    intact = not findings.record_faults and all(copy["status"] != "damaged" for copy in findings.copies)
     if as_json:
-        print_json({"ok": intact, "copies": results, "record_faults": faults})
+        print_json({"ok": intact, **findings._asdict()})
     else:
-        _show_copies(results, faults)
+        _show_findings(findings)
     raise typer.Exit(0 if intact else 1)
 
 
-def _show_copies(results: list[dict[str, Any]], record_faults: list[str]) -> None:
+def _show_findings(findings: Findings) -> None:
+    results, record_faults, damaged_parts = findings
     if results:
         print_table(("step", "epoch", "tier", "pieces", "size", "status", "where"), map(_copy_row, results))
     for faults in (record_faults, *(result["faults"] for result in results)):
@@ -113,10 +118,24 @@ def _show_copies(results: list[dict[str, Any]], record_faults: list[str]) -> Non
             say(fault)
         if len(faults) > _FAULTS_SHOWN:
             say(f"and {len(faults) - _FAULTS_SHOWN} more, which --json lists")
+    for part in damaged_parts:
+        say(_damaged_part(part))
     statuses = [result["status"] for result in results]
     intact = counted(statuses.count("ok"), "copy", "copies")
     others = f"; {counted(len(record_faults), 'other fault')}" if record_faults else ""
     say(f"{intact} intact, {statuses.count('damaged')} damaged{others}.")
+
+
+def _damaged_part(part: dict[str, Any]) -> str:
+    steps = ", ".join(f"{step['step']} (epoch {step['epoch']})" for step in part["steps"])
+    what = f"The shared part {part['part']}" if part["part"] else "A shared part"
+    told = f"{what} in {part['where']} is damaged. The steps that need it: {steps}."
+    if not part["part"]:
+        return f"{told} A restore takes it from another tier, if one has it."
+    if not part["marked"]:
+        return f"{told} It could not be marked, so it stays damaged until a save of the next job needs it."
+    flush = ", and so does `mithril flush` from a copy on this machine" if part["tier"] == "remote" else ""
+    return f"{told} The next save that needs it writes it again{flush}."
 
 
 def _copy_row(copy: dict[str, Any]) -> list[object]:
