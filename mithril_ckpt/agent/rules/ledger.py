@@ -10,7 +10,8 @@ once its piece is not protected and no write needs it. An upload can go by way o
 slow root holds no slot; such snapshots are the *backlog*, which has a limit.
 
 A node's parity of a snapshot is held like a peer's copy, and protected like one. A job with one slot has no
-room to protect its own pieces: it keeps each only until its snapshot is durable, and at its peers.
+room to protect its own pieces: it keeps each only until its snapshot is durable, and at its peers. The local
+tier then stands in for the slot: it keeps the floor, and a rescue takes that and the newest from there.
 
 `kept` may grow during a job, by a repair or by what trainers tell a new agent. That does not reach a piece
 that is *released*: its slot went to an owner as one that can come free, and may be the only such one it has.
@@ -82,6 +83,7 @@ class Ledger:
         self._durable: Tiers = frozenset()
         self._one_slot = False
         self._newest: SnapshotId | None = None  # Complete in memory.
+        self._last_floor: SnapshotId | None = None  # Of an earlier job.
         self._floor_version = 0
         self._last: SnapshotId | None = None  # Where a preempted job stops.
 
@@ -92,6 +94,7 @@ class Ledger:
         if run != self.run:
             self.run, self.job, self.floor, self.statuses = run, None, None, StatusTable()
             self._term, self._durable, self._last = None, frozenset(), None
+            self._newest = self._last_floor = None
             self.pieces.clear()
             self.staged.clear()
             self.uncommitted = {tier: {} for tier in DURABLE}
@@ -107,14 +110,18 @@ class Ledger:
             complete = [snapshot for snapshot in held if "memory" in self.statuses[snapshot].complete]
             safest = [snapshot for snapshot in complete if self._safest in self.statuses[snapshot].complete]
             kept = {*held[-2:], *complete[-1:], *safest[-1:], *held[:COPIES_PER_RANK]}
+        self._last_floor = self.floor or self._last_floor
+        if job.settings.one_slot and job.peers and self._last_floor:
+            kept.add(self._last_floor)  # A restore counts the copies in RAM, where this has one too few.
         self.rescue(everything=False)
         self.pool.disown_copies()
         for piece in self.pieces.values():
             piece.released = False
         self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
-        self._newest, self._term, self._safest = None, job.term, "peer" if job.peers else "memory"
+        self._term, self._safest = job.term, "peer" if job.peers else "memory"
         self._durable = frozenset(DURABLE if job.settings.local_dir else ("remote",))
         self._one_slot = job.settings.one_slot
+        self._newest = self._newest if self._one_slot else None  # Its slot may go, but a rescue needs it.
         if self._one_slot:
             own = [piece for piece in self.pieces.values() if piece.own]
             self.rescue(everything=True, only=[piece for piece in own if not self._is_durable(piece)])
@@ -221,12 +228,13 @@ class Ledger:
             self.statuses.fail(piece.snapshot, [tier], piece.losses[tier])
 
     def rescue(self, *, everything: bool, only: Iterable[Piece] | None = None) -> None:
-        """Stop counting on the coordinator for what is owed, or for everything in RAM."""
+        """Stop counting on the coordinator for what is owed, or for everything that is at hand."""
         for piece in list(self.pieces.values() if only is None else only):
             status = self.statuses[piece.snapshot]
             if "memory" in status.failed - status.complete:
                 continue  # It was never whole. If it once was, copies may make it so again.
-            tiers = self._durable if everything and piece.slot else self._bound(piece)
+            at_hand = piece.slot or (self._one_slot and piece.own and "local" in piece.done)
+            tiers = self._durable if everything and at_hand else self._bound(piece)
             if tiers := tiers - status.complete - piece.rescue:
                 piece.rescue |= tiers
                 for one in self._wards(piece.guard) if piece.guard else [piece]:
@@ -261,8 +269,8 @@ class Ledger:
             self._raise_floor(self.job)
         for piece in [piece for piece in self.pieces.values() if not piece.slot]:
             # `close` sends the newest step to every tier, and has to hear if a piece of it is gone.
-            newest = piece.own and piece.snapshot == self._newest
-            if not (newest or self.is_awaited(piece) or self.owed(piece)):
+            stays = piece.snapshot == self._newest or piece.snapshot in self._protected_on_disk()
+            if not ((piece.own and stays) or self.is_awaited(piece) or self.owed(piece)):
                 del self.pieces[piece.snapshot, piece.receipt.rank]
                 if (piece.own or "local" in piece.done) and self.is_left_over(piece.snapshot):
                     self.staged.add(piece.snapshot)
@@ -457,7 +465,8 @@ class Ledger:
     def in_use(self) -> set[SnapshotId]:
         """Snapshots that must not be deleted from the local tier."""
         with self._lock:
-            return {p.snapshot for p in self.pieces.values() if self.owed(p) or self.is_awaited(p)}
+            used = {p.snapshot for p in self.pieces.values() if self.owed(p) or self.is_awaited(p)}
+            return used | self._protected_on_disk()
 
     def in_use_at_root(self, job: JobSpec) -> set[SnapshotId]:
         with self._lock:
@@ -489,6 +498,12 @@ class Ledger:
 
     def _own(self, snapshot: SnapshotId) -> list[Piece]:
         return [piece for piece in self.pieces.values() if piece.own and piece.snapshot == snapshot]
+
+    def _protected_on_disk(self) -> set[SnapshotId]:
+        """With one slot, what the peers hold of these makes them whole only together with the local tier."""
+        if not (self._one_slot and self._safest == "peer" and "local" in self._durable):
+            return set()
+        return {self.floor} if self.floor else self.kept
 
     def _is_durable(self, piece: Piece) -> bool:
         return not self.statuses[piece.snapshot].complete.isdisjoint(DURABLE)
@@ -523,7 +538,7 @@ class Ledger:
         status = self.statuses[piece.snapshot]
         if self._one_slot and piece.own:
             settled = self._is_durable(piece) or "remote" in status.failed
-            return "peer" in status.pending or not (settled or piece.rescue)
+            return "peer" in status.pending or not settled
         if self._safest in status.failed - status.complete:
             return False
         return self.floor is None or piece.snapshot >= self.floor

@@ -1,6 +1,8 @@
 import pytest
 
 from mithril_ckpt.agent.rules.ledger import MIN_BACKLOG_STEPS, Ledger
+from mithril_ckpt.agent.rules.slots import Guard
+from mithril_ckpt.format.parity import Parity, ParityGroup
 from mithril_ckpt.wire.messages import TIERS, Begin, HeldPiece, StatusChanged
 from tests.simulation.doubles import RegionDouble
 from tests.support.rules import job, receipt, snap, status
@@ -210,3 +212,117 @@ def test_a_step_that_was_whole_before_a_rank_lost_its_slot_is_rescued():
     hear(ledger, 2, failed="memory")
     ledger.rescue(everything=True)
     assert (ledger.owed(once_whole), ledger.owed(never_whole)) == ({"remote"}, set())
+
+
+def encode(ledger, step):
+    """As the first of two nodes."""
+    group = ParityGroup(((0,), (1,)), 1)
+    parity = Parity(receipt(step, group.parity_rank(0)), group, 0, [receipt(step, 1)])
+    slot = ledger.pool.add(RegionDouble(len(ledger.pool.slots) + 1, 100), "parity")
+    return ledger.hold_parity(Guard(parity, (), ""), b"manifest", slot, ())
+
+
+def test_parity_is_made_of_whole_steps_in_order_and_of_no_more_than_there_is_room_for():
+    ledger = ledger_of(nodes=2, peers=1, parity_group=2)
+    pieces = [save(ledger, step, "memory peer") for step in (1, 2, 3)]
+    assert ledger.next_encoding() is None
+    for step in (1, 2, 3):
+        hear(ledger, step, complete="memory")
+    for piece in pieces[:2]:
+        assert (ledger.next_encoding(), "peer" in piece.done) == (piece.snapshot, False)
+        encode(ledger, piece.snapshot.step)
+        assert "peer" in piece.done
+    hear(ledger, 1, complete="peer")
+    assert ledger.next_encoding() is None
+    hear(ledger, 2, complete="peer")
+    assert (ledger.next_encoding(), needed(ledger)) == (snap(3), [2, 3, 2])
+
+
+def test_parity_that_was_lost_with_an_agent_is_made_again_after_the_next_steps():
+    ledger = ledger_of(nodes=2, peers=1, parity_group=2)
+    for step, complete in ((1, "memory peer"), (2, "memory")):
+        save(ledger, step, "memory peer")
+        hear(ledger, step, complete=complete)
+    assert ledger.next_encoding() == snap(2)
+    encode(ledger, 2)
+    assert ledger.next_encoding() == snap(1)
+
+
+def test_a_step_that_cannot_be_encoded_fails_at_the_peers():
+    ledger = ledger_of(nodes=2, peers=1, parity_group=2)
+    save(ledger, 1, "memory peer")
+    hear(ledger, 1, complete="memory")
+    ledger.give_up_encoding(snap(1), "a bad block")
+    status = ledger.statuses[snap(1)]
+    assert (ledger.next_encoding(), status.failed, status.reason) == (None, {"peer"}, "a bad block")
+
+
+def test_a_rescue_stores_the_wards_of_parity_and_never_the_parity():
+    ledger = ledger_of(nodes=2, peers=1, parity_group=2)
+    parity = encode(ledger, 1)
+    ledger.rescue(everything=True)
+    ward = ledger.next_write("remote")
+    assert (ward.receipt, ward.ward_of) == (receipt(1, 1), parity.guard)
+    ledger.stored(ward, "remote")
+    assert ledger.next_write("remote") is None
+
+
+@pytest.mark.parametrize("rescued", [False, True])
+def test_the_only_slot_stays_until_every_rank_has_stored_its_step(rescued):
+    """Rescued by an agent that was told to go. The next would take an empty slot for a lost step."""
+    ledger = ledger_of(one_slot=True)
+    piece = save(ledger, 1, "memory remote")
+    ledger.rescue(everything=rescued, only=[piece] * rescued)
+    ledger.stored(piece, "remote")
+    assert ledger.pool.grant("trainer") is None
+    hear(ledger, 1, complete="memory remote")
+    assert ledger.pool.grant("trainer").id == 1
+
+
+def test_the_only_slot_waits_for_the_root_if_the_disk_is_full():
+    ledger = ledger_of(one_slot=True, local_dir="/nvme")
+    piece = save(ledger, 1, "memory local")
+    ledger.lose(piece, "local", "the disk is full")
+    hear(ledger, 1, complete="memory")
+    assert (ledger.next_write("remote"), needed(ledger)) == (piece, [1])
+    assert ledger.blocker(ledger.pool.slots.values()) == (snap(1), "remote")
+
+
+def test_a_new_job_takes_over_the_only_slot_once_its_step_is_stored():
+    ledger = ledger_of(one_slot=True)
+    piece = save(ledger, 1, "memory remote")
+    ledger.pool.disown("trainer")
+    ledger.begin(job(epoch=2, inherited=(snap(1),), one_slot=True))
+    assert (ledger.pool.reserve("next", 1, 100), ledger.pool.grant("next")) == (0, None)
+    ledger.stored(piece, "remote")
+    assert ledger.pool.grant("next").id == 1
+
+
+@pytest.mark.parametrize("regrouped", [False, True])
+def test_a_crash_while_the_only_slot_is_written_sends_the_step_before_from_the_disk(regrouped):
+    ledger = ledger_of(one_slot=True, local_dir="/nvme")
+    piece = save(ledger, 1, "memory local")
+    ledger.stored(piece, "local")
+    hear(ledger, 1, complete="memory local")
+    ledger.sealed([piece])
+    if regrouped:
+        ledger.begin(job(generation=1, one_slot=True, local_dir="/nvme"))
+    assert ledger.pool.grant("trainer")
+    ledger.settle()
+    assert ledger.next_write("remote") is None
+    ledger.rescue(everything=True)
+    assert ledger.next_write("remote") is piece
+
+
+def test_with_one_slot_the_disk_keeps_a_step_until_the_peers_have_the_next():
+    ledger = ledger_of(nodes=2, peers=1, one_slot=True, local_dir="/nvme")
+    for step, complete in ((1, "memory peer local"), (2, "memory local")):
+        ledger.stored(piece := save(ledger, step, "memory peer local"), "local")
+        hear(ledger, step, complete=complete)
+        ledger.sealed([piece])
+    assert snap(1) in ledger.in_use()
+    for epoch in (2, 3):
+        ledger.begin(job(2, epoch=epoch, inherited=(snap(2),), peers=1, one_slot=True, local_dir="/nvme"))
+        assert snap(1) in ledger.in_use()
+    hear(ledger, 3, complete="memory peer", epoch=3)
+    assert snap(1) not in ledger.in_use()
