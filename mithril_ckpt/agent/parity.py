@@ -39,6 +39,30 @@ class _BadBytes(Damaged):
     """A piece is there, and fails its checksums."""
 
 
+def describe(
+    group: ParityGroup,
+    position: int,
+    receipts: dict[int, Receipt],
+    manifests: Mapping[int, bytes],
+    names: Mapping[int, list[str]],
+) -> tuple[Parity, bytes, list[str]]:
+    """A node's parity, its manifest and its shared part's name, from those of the other nodes' pieces."""
+    wards = {rank: (manifests[rank], names[rank]) for rank in group.wards(position)}
+    manifest = msgspec.msgpack.encode(ParityManifest(receipts, wards))
+    own_bytes, shared_bytes = (group.losses * group.row_bytes(layer, receipts) for layer in LAYERS)
+    receipt = msgspec.structs.replace(
+        receipts[group.ranks[position][0]],
+        rank=group.parity_rank(position),
+        geometry=Geometry(own_bytes, UNIT_BYTES, UNIT_BYTES),
+        manifest_bytes=len(manifest),
+        manifest_crc=crc32c(manifest),
+        parts=(SharedPart(shared_bytes, UNIT_BYTES),) if shared_bytes else (),
+    )
+    content = msgspec.msgpack.encode([group, position, shared_bytes, sorted(names.items())])
+    part_names = [hashlib.sha256(content).hexdigest()] if shared_bytes else []
+    return Parity(receipt, group, position, [receipts[rank] for rank in wards]), manifest, part_names
+
+
 class _Encoding:
     """One node's parity of one snapshot, from open readers of the other nodes' pieces."""
 
@@ -49,20 +73,7 @@ class _Encoding:
         manifests = {rank: reader.manifest() for rank, reader in readers.items()}
         names = dict(zip(readers, self._each(lambda reader: reader.part_names()), strict=True))
         self._crcs = {rank: checked_crcs(data, receipts[rank], "memory") for rank, data in manifests.items()}
-        wards = {rank: (manifests[rank], names[rank]) for rank in group.wards(position)}
-        self.manifest = msgspec.msgpack.encode(ParityManifest(receipts, wards))
-        own_bytes, shared_bytes = (group.losses * group.row_bytes(layer, receipts) for layer in LAYERS)
-        receipt = msgspec.structs.replace(
-            receipts[group.ranks[position][0]],
-            rank=group.parity_rank(position),
-            geometry=Geometry(own_bytes, UNIT_BYTES, UNIT_BYTES),
-            manifest_bytes=len(self.manifest),
-            manifest_crc=crc32c(self.manifest),
-            parts=(SharedPart(shared_bytes, UNIT_BYTES),) if shared_bytes else (),
-        )
-        self.parity = Parity(receipt, group, position, [receipts[rank] for rank in wards])
-        content = msgspec.msgpack.encode([group, position, shared_bytes, sorted(names.items())])
-        self.part_names = [hashlib.sha256(content).hexdigest()] if shared_bytes else []
+        self.parity, self.manifest, self.part_names = describe(group, position, receipts, manifests, names)
 
     def fill(self, layer: int, room: memoryview, arrived: Callable[[int], None]) -> None:
         group, row_bytes = self._group, self._group.row_bytes(layer, self._receipts)

@@ -8,15 +8,17 @@ from contextlib import closing, suppress
 from msgspec.structs import replace
 
 from mithril_ckpt.admin.rollback import roll_back
-from mithril_ckpt.agent.rules.placement import repairs
+from mithril_ckpt.agent.rules.placement import rebuilds, repairs
 from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageError
+from mithril_ckpt.options import Options
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.pieces import Pieces
-from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node
+from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node, Rebuild
 from tests.simulation.clock import Clock, ConditionDouble, Violation
 from tests.simulation.doubles import (
     RootDouble,
     SerialCatalog,
+    SerialParityTier,
     SourcesDouble,
     TierDouble,
     check_content,
@@ -35,17 +37,20 @@ INCIDENTS = (
     *FIRST_INCIDENTS,
     *("full_disk", "stop_signal", "lost_rollback", "rollback_command", "crash_loop", "gpu_crash"),
 )
+LOSSES = ("group_loss", "encoding_loss", "loss_and_preemption") * 2
+FEATURES = ("parity", "one_slot", "parts")  # A schedule without any draws nothing for them.
 _TICKS_LIMIT = 200_000
 
 
-def simulate(seed, log=None, incidents=INCIDENTS):
+def simulate(seed, log=None, incidents=None, features=()):
     """Run one schedule. Returns how often each thing of note happened."""
-    cluster = Cluster(seed, log, incidents)
+    incidents = incidents or INCIDENTS + LOSSES * bool({"parity", "one_slot"} & {*features})
+    cluster = Cluster(seed, log, incidents, features)
     try:
         cluster.run()
     except Exception as error:
-        rare = " rare" * (incidents is FIRST_INCIDENTS)
-        error.add_note(f"Replay with: python -m tests.simulation.cluster {seed}{rare}")
+        words = " ".join(map(str, [seed, *features, *["rare"] * (incidents is FIRST_INCIDENTS)]))
+        error.add_note(f"Replay with: python -m tests.simulation.cluster {words}")
         raise
     return cluster.seen
 
@@ -53,7 +58,8 @@ def simulate(seed, log=None, incidents=INCIDENTS):
 class Cluster:
     alive = True  # As the process of the threads that no crash ends.
 
-    def __init__(self, seed, log, incidents):
+    def __init__(self, seed, log, incidents, features):
+        self.features = features
         self.slot_ids, self.machine_numbers = itertools.count(1), itertools.count()
         self.rng = rng = random.Random(seed)
         self.clock, self._log = Clock(rng, _TICKS_LIMIT), log
@@ -63,27 +69,40 @@ class Cluster:
         self.machines_of, self.trainers = {}, []
         self.launch = self.claim = None
         self.launches = self.pinning = 0
-        self.drops_next_copy = self.hurries = self.adopts = False
+        self.drops_next_copy = self.hurries = self.adopts = self._strikes_encoding = False
         self._incidents = rng.choices(incidents, k=rng.choice((1, 1, 1, 2, 2, 4)))
         self._steps_to_incident, self._final_steps = rng.randint(1, 3), rng.randint(1, 2)
+        if "parity" in features:  # Mostly once some step is protected.
+            self._steps_to_incident += rng.choice((0, self.slots, self.slots + 1))
         self._busy = self._restarting = False
         self._done = False
 
     def _configure(self, rng):
         nodes, self.ranks_per_node = rng.choice(((1, 1), (1, 2), (2, 1), (2, 1), (2, 1), (2, 2), (3, 1)))
+        group, self._racks = None, {}
+        if "parity" in self.features:
+            nodes, self.ranks_per_node = rng.choice(((2, 1), (2, 2), (3, 1), (3, 1), (3, 2), (4, 1), (5, 1)))
+            group = rng.choice((2, 2, 3, 4))
+            self._racks = {f"n{index}": rng.choice(("", "a", "b")) for index in range(nodes)}
         self.machines = {f"n{index}": Machine(self, f"n{index}") for index in range(nodes)}
         self.durable = ("local", "remote") if rng.random() < 0.5 else ("remote",)
-        self.slots = rng.choice((2, 3))
+        self.slots = 1 if "one_slot" in self.features else rng.choice((2, 3))
         timed = {t: rng.choice((30, 300)) for t in self.durable if self.slots > 2 and rng.random() < 0.5}
-        self.every = {tier: rng.choice((1, 1, 2, 3)) for tier in self.durable if tier not in timed}
+        intervals = (1, 3, 7, 7) if group else (1, 1, 2, 3)  # Or a restore would seldom need parity.
+        self.every = {tier: rng.choice(intervals) for tier in self.durable if tier not in timed}
         self.settings = AgentSettings(
             local_dir="/nvme" if "local" in self.durable else None,
             keep=rng.choice((1, 1, 2)),
             keep_every=2 * self.every["remote"] if "remote" in self.every and rng.random() < 0.2 else None,
-            peers=min(nodes - 1, rng.choice((0, 1, 2, 2))),
+            peers=rng.randrange(1, group) if group else min(nodes - 1, rng.choice((0, 1, 2, 2))),
             local_interval_s=timed.get("local"),
             remote_interval_s=timed.get("remote"),
+            parity_group=group,
+            one_slot=self.slots == 1,
         )
+        # With one slot the other pieces are on the disks, and only a restore rebuilds from those.
+        self._rescues_wards = not (group and self.slots == 1 and self.settings.local_dir)
+        self.options = Options("the root", self.settings, self.every, self.slots, False, 0, None, 0)
         self.log(
             nodes,
             "nodes,",
@@ -93,6 +112,7 @@ class Cluster:
             "slots",
             self.every,
             self.settings,
+            group and f"parity_group={group}",
         )
 
     def log(self, *words):
@@ -151,10 +171,12 @@ class Cluster:
             if owing := [piece.receipt for piece in ledger.pieces.values() if ledger.owed(piece)]:
                 raise Violation(f"{machine.name} never wrote {owing[0]}")
             gone = [p.receipt for p in ledger.pieces.values() if not p.slot and p.snapshot != newest]
-            if gone and ledger.job == self.launch.job:
+            replaced = self.slots > 1 or (newest and self.launch.job.wrote(newest))
+            if gone and replaced and ledger.job == self.launch.job:
                 raise Violation(f"{machine.name} never forgets {gone[0]}")
             if any(slot.leases for slot in ledger.pool.slots.values()):
                 raise Violation(f"{machine.name} has a lease that nobody holds")
+            self.referee.check_parts(machine.process)
         if newest and self.launch.job.wrote(newest) and newest not in self.root.commits:
             raise Violation(f"close() left {newest} out of the root")
         for snapshot in self.referee.pinned:
@@ -179,7 +201,7 @@ class Cluster:
         self._launch(
             job, machines, choice.snapshot.step + 1 if choice else 1, old.trainers if in_place else ()
         )
-        if choice and self.launch.job.peers:
+        if choice and self.launch.job.peers and self.slots > 1:
             self.clock.start("repair", self, self._repair(choice, self.launch.job))
         self._restarting = False
         self.changed.notify_all()
@@ -190,7 +212,7 @@ class Cluster:
         ranks = {machine.name: [] for machine in machines}
         for rank, machine in enumerate(machines):
             ranks[machine.name].append(rank)
-        nodes = tuple(Node(name, ranks=tuple(own)) for name, own in ranks.items())
+        nodes = tuple(Node(name, self._racks.get(name, ""), ranks=tuple(own)) for name, own in ranks.items())
         job = replace(job, nodes=nodes, secret=str(self.launches))
         self.machines_of[job.secret] = {machine.name: machine for machine in machines}
         old, self.launch = self.launch, Launch(job, first_step, list(trainers))
@@ -247,7 +269,10 @@ class Cluster:
             if live and not in_place:
                 self.referee.restored_beside_a_writer()
                 promised = {}
+            if not self._rescues_wards and "peer" not in self.referee.owed_to_restore():
+                promised.pop("peer", None)  # An agent has left meanwhile.
             self.referee.restored(snapshot, promised | (owed or {}), rollbacks)
+            self.referee.chose(snapshot, claim)
             if asked and choice:
                 self.referee.meant_as_rollback.add(claim)
             self.seen["restore" if choice else "new run"] += 1
@@ -261,10 +286,11 @@ class Cluster:
     def _read(self, catalog, snapshot):
         with suppress(Damaged), closing(Pieces(catalog.sources, catalog.choose(snapshot))) as pieces:
             for receipt in pieces.choice.receipts:
-                for reader, _ in pieces.open(receipt.rank):
+                for reader, where in pieces.open(receipt.rank):
                     self.clock.pause(0.3 if self.trainers else None)
                     with suppress(Damaged):
                         check_content(reader, receipt)
+                        self.seen["restored from parity"] += where == SerialParityTier.where
                         break
                 else:
                     return None
@@ -279,6 +305,8 @@ class Cluster:
             rank: [name for tier, name in held if tier == "memory" and name in machines]
             for rank, held in enumerate(choice.holders)
         }
+        if job.has_parity:
+            return (yield from self._rebuild(choice, job, holders))
         for rank, name, node in repairs(job.nodes, holders, job.peers):
             sender, receiver = machines[name].process, machines[node.name].process
             piece = sender and sender.agent.ledger.pieces.get((choice.snapshot, rank))
@@ -286,6 +314,31 @@ class Cluster:
                 self.seen["repair"] += 1
                 with suppress(CheckpointError):
                     yield from sender.copy(piece, receiver, repair=True)
+
+    def _rebuild(self, choice, job, holders):
+        machines, running, ended = self.machines_of[job.secret], [], ConditionDouble(self.clock)
+        referee, first = self.referee, choice.receipts[0]
+
+        def rebuild(process, order):
+            yield from process.rebuild(order)
+            running.pop()
+            ended.notify_all()
+
+        for group, position, name in rebuilds(job.nodes, holders, choice.keepers):
+            names = {
+                name,
+                *dict(choice.keepers)[group],
+                *(n for own in group.ranks for r in own for n in holders[r]),
+            }
+            helpers = tuple(node for node in job.nodes if node.name in names)
+            order = Rebuild(first.run, first.snapshot, group, position, helpers, job.secret, None)
+            if process := machines[name].process:
+                running.append(order)
+                self.log("rebuilding ranks", group.ranks[position], "of", first.snapshot, "on", name)
+                self.clock.start("rebuild", self, rebuild(process, order))
+        while running:
+            yield (ended,)
+        referee.rebuilt(first.snapshot, job)
 
     # Incidents.
 
@@ -383,6 +436,34 @@ class Cluster:
         if self.rng.random() < 0.7:  # Otherwise it reboots, with its disk.
             self._replace(machine)
 
+    def _group_loss(self, machine):
+        """As many nodes at once as a group may lose."""
+        for machine in self.rng.sample(list(self.machines.values()), self.launch.job.peers):
+            self._node_loss(machine)
+
+    def _loss_and_preemption(self, machine):
+        """So the root gets what the lost nodes had only if the others rebuild it."""
+        self._group_loss(machine)
+        if self._rescues_wards:
+            yield from self._preemption(machine)
+
+    def _encoding_loss(self, machine):
+        self._strikes_encoding = True
+
+    def encoding(self, machine):
+        """A node has begun to sum its parity."""
+
+        def strike():
+            if not self._restarting and self.launch.last_step is None:
+                lost = self.rng.choice(list(self.machines.values()))
+                self.log("a loss at", lost.name, "while", machine.name, "encodes")
+                self.rng.choice((self._node_loss, self._agent_crash))(lost)
+            yield
+
+        if self._strikes_encoding:
+            self._strikes_encoding = False
+            self.clock.start("incident", self, strike())
+
     def _preemption(self, machine):
         """The trainers die, the agents have time to push what they hold, and then all machines go."""
         self._restarting = True
@@ -476,5 +557,6 @@ class Cluster:
 if __name__ == "__main__":
     import sys
 
-    incidents = FIRST_INCIDENTS if sys.argv[2:] == ["rare"] else INCIDENTS
-    print(dict(simulate(int(sys.argv[1]), print, incidents)))
+    seed, *words = sys.argv[1:]
+    features = [word for word in words if word in FEATURES]
+    print(dict(simulate(int(seed), print, FIRST_INCIDENTS if "rare" in words else None, features)))

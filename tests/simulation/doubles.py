@@ -1,7 +1,9 @@
 """Test doubles for machines and storage. The rules in `Root`, `Catalog` and `Sources` are inherited."""
 
+import hashlib
 import math
 from dataclasses import dataclass
+from functools import partial
 from types import SimpleNamespace
 
 from mithril_ckpt.agent.system import System
@@ -13,8 +15,9 @@ from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.notices import Notices
+from mithril_ckpt.tiers.parity import ParityTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.tier import SlotReader
+from mithril_ckpt.tiers.tier import SlotReader, Unreachable
 from mithril_ckpt.wire.messages import Holdings, Survey
 from tests.simulation.clock import ConditionDouble, Violation
 
@@ -31,11 +34,16 @@ class Sink:
         return None
 
 
+class HungUp(Unreachable):
+    """An agent died while another was reading from it."""
+
+
 class RegionDouble:
-    """A slot's memory. `content` is the receipt of the image in it."""
+    """A slot's memory. `content` is the receipt of the image in it. A shared part is the digest in `view`."""
 
     def __init__(self, slot_id, nbytes):
         self.id, self.nbytes, self.content, self.writer = slot_id, nbytes, None, None
+        self.view = memoryview(bytearray(32))
 
     @property
     def fd(self):
@@ -74,20 +82,80 @@ class SystemDouble(System):
     def local_tier(self, local_dir, url, run):
         return self._machine.disk
 
+    def parity_tier(self, nodes, secret):
+        machines = self._cluster.machines_of[secret]
+        return SerialParityTier([MemoryDouble(machines[node.name], for_agent=True) for node in nodes])
+
     def disk_usage(self, path):
         return SimpleNamespace(free=0)
 
 
+def digest(*values):
+    return hashlib.sha256(repr(values).encode()).digest()
+
+
+def base_of(receipt):
+    """What a rank's shared part holds. Its `outline` counts how often that has changed."""
+    return digest(receipt.rank, receipt.outline)
+
+
 def check_content(reader, receipt):
-    if isinstance(reader, SlotReader) and reader.region.content != receipt:
-        raise Violation(f"a slot that is read as {receipt} holds {reader.region.content}")
-    if isinstance(reader, StoredDouble) and receipt.rank not in reader.tier.pieces.get(receipt.snapshot, ()):
-        raise Damaged(f"{receipt} is missing from {reader.tier.where}")
+    if isinstance(reader, SlotReader):
+        if (process := getattr(reader, "served_by", None)) and not process.alive:
+            raise HungUp(f"{receipt} was lost with its agent")
+        if reader.region.content != receipt:
+            raise Violation(f"a slot that is read as {receipt} holds {reader.region.content}")
+        if len(reader.parts) != len(receipt.parts):
+            raise Violation(f"{receipt} is offered without its shared part")
+        if receipt.parts and receipt.rank < receipt.world and reader.parts[0].view != base_of(receipt):
+            raise Violation(f"{receipt} is offered with another step's shared part")
+    elif isinstance(reader, StoredDouble):
+        if receipt.rank not in reader.tier.pieces.get(receipt.snapshot, ()):
+            raise Damaged(f"{receipt} is missing from {reader.tier.where}")
+    else:
+        for _ in reader.stream(0, receipt.nbytes):  # So each piece and parity in its recipe is checked.
+            pass
+
+
+class _CheckingReader:
+    """Gives no bytes, but checks that they are there."""
+
+    def __init__(self, tier, receipt):
+        self._reader, self._receipt = tier.open(receipt), receipt
+
+    def manifest(self):
+        return self._reader.manifest()
+
+    def part_names(self):
+        return self._reader.part_names()
+
+    def stream(self, start, stop):
+        check_content(self._reader, self._receipt)
+        return ()
+
+    def close(self):
+        self._reader.close()
+        self._reader = None  # A closed socket keeps nothing of the other agent's alive.
+
+
+def _checking(tier):
+    return SimpleNamespace(where=tier.where, holdings=tier.holdings, open=partial(_CheckingReader, tier))
+
+
+class SerialParityTier(ParityTier):
+    def __init__(self, memories, disks=()):
+        super().__init__([*map(_checking, memories)], [*map(_checking, disks)])
+
+    def _ask(self, tiers, run):
+        """One at a time instead of on threads."""
+        for tier in tiers:
+            super()._ask([tier], run)
 
 
 @dataclass
 class StoredDouble:
     tier: "TierDouble"
+    manifest, part_names = bytes, list
 
     def close(self):
         pass
@@ -125,6 +193,10 @@ class TierDouble(DurableTier):
         self.call()
         found = {r.rank: r for r in self.commits.get(snapshot, ())} | self.pieces.get(snapshot, {})
         return [found[rank] for rank in sorted(found)]
+
+    def has(self, receipt):
+        """A piece's shared parts are stored with it here. `shared_store` simulates the real thing."""
+        return self._receipt(receipt.run, receipt.snapshot, receipt.rank) == receipt
 
     def open(self, receipt):
         return StoredDouble(self)
@@ -259,11 +331,14 @@ class RootDouble(TierDouble, Root):
 class MemoryDouble:
     """An agent's slots, as a restore reaches them."""
 
-    def __init__(self, machine):
+    def __init__(self, machine, *, for_agent=False):
         self._machine, self.where = machine, f"the memory of {machine.name}"
+        self._for_agent = for_agent  # A restore would have started an agent where there is none.
 
     def holdings(self, run):
         if not (process := self._machine.process):
+            if self._for_agent:
+                raise Unreachable(f"{self.where} does not answer")
             return Holdings()
         for session in process.agent.departing():  # The agent waits for these, which this caller cannot.
             session._channel.up.drain()
@@ -273,6 +348,7 @@ class MemoryDouble:
         process = self._machine.process
         piece = process and process.agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
         if reader := piece and process.agent.lease(piece):
+            reader.served_by = process if self._for_agent else None
             return reader
         raise Damaged(f"{receipt} is no longer in {self.where}")
 
@@ -287,6 +363,10 @@ class SourcesDouble(Sources):
     def tiers(self, holder, run):
         tier, machine = holder[0], self.others[holder[1]]
         return [(tier, MemoryDouble(machine) if tier == "memory" else machine.disk)]
+
+    def parity_tier(self, nodes, run):
+        machines = [self.others[name] for name in nodes]
+        return SerialParityTier(map(MemoryDouble, machines), [machine.disk for machine in machines])
 
 
 class SerialCatalog(Catalog):

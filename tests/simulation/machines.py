@@ -1,18 +1,30 @@
 """A node and its agent. The agent is the engine's own; only the loops of its threads are rewritten here."""
 
 from collections import deque
+from contextlib import ExitStack, closing, suppress
+from functools import partial
+from itertools import chain
+from weakref import WeakSet
 
-from mithril_ckpt.agent import replication
+from mithril_ckpt.agent import parity, replication
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.coordinator_link import Downlink, Uplink
-from mithril_ckpt.agent.rules.placement import peers_of
-from mithril_ckpt.agent.rules.slots import SlotPool
+from mithril_ckpt.agent.rules.placement import parity_group_of, peers_of
+from mithril_ckpt.agent.rules.slots import Guard, SlotPool
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.workers import activities
-from mithril_ckpt.errors import CheckpointError, Fenced, StorageError, Timeout
+from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, StorageError, Timeout
 from mithril_ckpt.wire.messages import Follow, Push
 from tests.simulation.clock import ConditionDouble, Violation
-from tests.simulation.doubles import SystemDouble, TierDouble, check_content
+from tests.simulation.doubles import (
+    HungUp,
+    MemoryDouble,
+    SystemDouble,
+    TierDouble,
+    base_of,
+    check_content,
+    digest,
+)
 
 BACK_OFF_TICKS = 60
 
@@ -84,6 +96,7 @@ class AgentProcess:
         self.wires, self.links = [], []
         self._clock, self._changed = self.cluster.clock, (agent.changed,)
         self._job = None
+        self.parts = WeakSet()  # The shared parts that it has held, for as long as anything refers to them.
         agent.ledger.pool._empty = self._empty
         for tier in self.cluster.durable:
             for activity, pick in activities(agent, tier, self).items():
@@ -105,12 +118,15 @@ class AgentProcess:
         self.machine.turned.notify_all()
         if not self.agent.coordinator:
             self._clock.start("link", self, self._keep_linked(job, machines[job.nodes[0].name]))
+        if job.has_parity:
+            return self._clock.start("parity", self.cluster, self._keep_encoding(job))
         for peer in peers_of(job.nodes, name, job.peers) if job.peers else ():
             for rank in next(node.ranks for node in job.nodes if node.name == name):
                 self._clock.start("copies", self.cluster, self._send_copies(job, rank, machines[peer.name]))
 
     def _empty(self, slot):
         piece = slot.piece
+        self.parts.update(piece.parts if piece else ())
         SlotPool._empty(slot)
         if piece and self.alive:
             self.cluster.referee.evicted(self.machine, piece.receipt)
@@ -206,18 +222,124 @@ class AgentProcess:
         scheduled = self.agent.ledger.scheduled(piece.snapshot) if repair else frozenset()
         offer = Push(piece.receipt, b"", repair, scheduled)
         if slot := replication.slot_for(peer.agent, offer):
-            source, region = self.agent.lease(piece), slot.region
-            if region.writer:
-                raise Violation(f"a copy of {piece.receipt} got a slot that is being written")
-            region.content, region.writer = None, self
-            yield 100 * self.cluster.rng.random() ** 8
-            if self.alive:  # A dead sender's slot may be written again; its copy does not land.
-                check_content(source, piece.receipt)
-            region.content, region.writer = piece.receipt, None
-            if peer.alive:
-                self.cluster.referee.copied(peer.machine, piece.receipt)
-                replication.finish_copy(peer.agent, offer, slot, landed=self.alive)
-            yield
-            source.close()
+            with closing(self.agent.lease(piece)) as source:
+                yield from peer.take_in(offer, slot, source, self)
             return self.alive and peer.alive
         return True
+
+    def take_in(self, offer, slot, source, sender):
+        receipt, landed = offer.receipt, False
+        parts = self._parts_for(receipt, source.part_names(), base_of(receipt))
+        try:
+            yield from self._write(slot.region, receipt)
+            if sender.alive:  # A dead sender's slot may be written again; its copy does not land.
+                check_content(source, receipt)
+                landed = True
+        finally:
+            if self.alive:
+                if landed:
+                    self.cluster.referee.copied(self.machine, receipt)
+                replication.finish_copy(self.agent, offer, slot, parts, landed=landed)
+        yield
+
+    def _parts_for(self, receipt, names, content):
+        parts, fresh = replication.parts_for(self.agent, receipt, names)
+        for part in parts:
+            self.cluster.seen["part sent" if part in fresh else "part left out"] += 1
+            if part in fresh:
+                part.view[:] = content
+            elif part.view != content:
+                raise Violation(f"{receipt} is given another step's shared part")
+        return parts
+
+    def _write(self, region, receipt):
+        if region.writer:
+            raise Violation(f"a copy of {receipt} got a slot that is being written")
+        region.content, region.writer = None, self
+        yield 100 * self.cluster.rng.random() ** 8
+        region.content, region.writer = receipt, None
+
+    # Parity. These threads outlive their process, to give back their leases.
+
+    def _keep_encoding(self, job):
+        agent, machines = self.agent, self.cluster.machines_of[job.secret]
+        nodes, group, position = parity_group_of(job, agent.node)
+        others = [machines[node.name] for node in nodes]
+        slot_for = partial(replication.slot_of, agent, job, parity.PARITY)
+
+        def is_next(snapshot):
+            return self.alive and agent.job is job and agent.ledger.next_encoding() == snapshot
+
+        while self.alive and agent.job is job and not agent.successor:
+            if not (snapshot := agent.ledger.next_encoding()):
+                yield self._changed
+                continue
+            try:
+                places = _find(job, snapshot, nodes, others)
+                what = group, position, {receipt.rank: receipt for receipt in places}
+                guard = partial(Guard, nodes=nodes, secret=job.secret)
+                yield from self._encode(what, lambda r, at=places: at[r].open(r), slot_for, guard)
+                yield
+            except Timeout:
+                pool = agent.ledger.pool
+                while is_next(snapshot) and not any(map(pool.is_free, pool.owned(parity.PARITY))):
+                    yield self._changed
+            except HungUp:
+                self.cluster.seen["loss in mid-encoding"] += 1
+            except CheckpointError:
+                if is_next(snapshot):
+                    yield (
+                        *(m.turned for m in others),
+                        *(m.process.agent.changed for m in others if m.process),
+                    )
+
+    def _encode(self, what, open_piece, slot_for, guard):
+        group, position, receipts = what
+        with ExitStack() as stack:
+            ranks = [rank for rank in chain(*group.ranks) if rank not in group.ranks[position]]
+            readers = {rank: stack.enter_context(closing(open_piece(receipts[rank]))) for rank in ranks}
+            names = {rank: reader.part_names() for rank, reader in readers.items()}
+            made, manifest, part_names = parity.describe(*what, dict.fromkeys(ranks, b""), names)
+            content = digest(group, position, [base_of(receipts[rank]) for rank in ranks])
+            parts, landed = self._parts_for(made.receipt, part_names, content), False
+            if not (slot := slot_for(made.receipt)):
+                return
+            try:
+                self.cluster.encoding(self.machine)
+                yield from self._write(slot.region, made.receipt)
+                for rank, reader in readers.items():
+                    check_content(reader, receipts[rank])
+                landed = True
+            finally:
+                if self.alive:
+                    if landed:
+                        self.cluster.referee.encoded(self.machine, made, [receipts[rank] for rank in ranks])
+                    parity.finish_parity(self.agent, guard(made), manifest, slot, parts, landed=landed)
+                    self.cluster.referee.observe(self)
+
+    def rebuild(self, order):
+        agent, ranks = self.agent, order.group.ranks[order.position]
+        tier = agent.system.parity_tier(order.nodes, order.secret)
+        slot_for = partial(replication.slot_for_repair, agent)
+        with suppress(CheckpointError):
+            receipts = tier.receipts(order.run, order.snapshot, ranks[0])
+            for rank in ranks:
+                with closing(tier.open_or_rebuild(receipts[rank])) as source:
+                    if self.alive and (slot := slot_for(receipts[rank])):
+                        yield from self.take_in(Push(receipts[rank], b"", True), slot, source, self)
+            guard = partial(Guard, nodes=order.nodes, secret=order.secret)
+            if self.alive:
+                what = order.group, order.position, receipts
+                yield from self._encode(what, tier.open_or_rebuild, slot_for, guard)
+
+
+def _find(job, snapshot, nodes, machines):
+    """Each piece of a group, with the memory of the node that saved it."""
+    places = {}
+    for node, machine in zip(nodes, machines, strict=True):
+        memory = MemoryDouble(machine, for_agent=True)
+        held = {r.rank: r for r in memory.holdings(job.claim.run).receipts if r.snapshot == snapshot}
+        if not held.keys() >= set(node.ranks):
+            raise Damaged(f"a piece of {snapshot} is not in {memory.where}")
+        places |= {held[rank]: memory for rank in node.ranks}
+    return places

@@ -1,6 +1,7 @@
 """Holds the cluster to the guarantees. It is told of every write, overwrite, delete and acknowledgement,
 keeps its own account of them, and uses none of the engine's rules."""
 
+import gc
 from collections import defaultdict
 
 from tests.simulation.clock import Violation
@@ -17,6 +18,9 @@ class _Story:
         self.removed = set()  # Tiers from which the engine took a piece.
         self.complete = set()
         self.late = set()  # Tiers that it reached only after a successor's claim.
+        self.saved_on = defaultdict(set)  # By machine, the ranks.
+        self.parity = {}  # By the rank in its receipt: the ranks that it stands beside, and those in it.
+        self.encoders = {}  # By machine, the first of those that it made.
 
 
 class Referee:
@@ -35,6 +39,7 @@ class Referee:
         self.rollbacks = []  # Those that were made.
         self._counted = defaultdict(set)  # By tier: what was committed there as a scheduled step.
         self._finals = set()
+        self._restored_with = {}  # By claim: the losses until then, and whether peers had to have its step.
 
     # Events.
 
@@ -44,12 +49,61 @@ class Referee:
             if job.claim.epoch + 1 in self._cluster.root.claims:
                 story.late.add("local")
         story.reached["memory"][receipt.rank].add(machine)
+        story.saved_on[machine].add(receipt.rank)
+
+    def encoded(self, machine, parity, sources):
+        story = self._stories[parity.receipt.snapshot]
+        if any(receipt.snapshot != parity.receipt.snapshot for receipt in sources):
+            raise Violation(f"the parity of {parity.receipt.snapshot} is made from {sources}")
+        made = set(parity.group.ranks[parity.position]), {receipt.rank for receipt in sources}
+        if story.parity.setdefault(parity.receipt.rank, made) != made:
+            raise Violation(f"the parity of {parity.receipt.snapshot} is made again from other pieces")
+        story.encoders.setdefault(machine, made)
+        self._cluster.log(machine.name, "has parity of", parity.receipt.snapshot, "for ranks", made[0])
+
+    def rebuilt(self, snapshot, job):
+        """All rebuilds after a restore have ended. Unless more has happened, the step is as safe as ever."""
+        cluster, story = self._cluster, self._stories[snapshot]
+        losses, owed = self._restored_with.get(job.claim, (None, False))
+        calm = losses == len(self._losses) and cluster.launch.job is job and cluster.claim == job.claim
+        if not (calm and owed and len(story.saved_on) <= len(job.nodes)) or self._is_overtaken(
+            snapshot, "peer"
+        ):
+            return
+        if min(self._copies_in_ram()[snapshot]) <= story.job.peers:
+            raise Violation(f"{snapshot} is not protected again after its rebuild")
+        cluster.seen["protected again"] += len(self._losses) > story.losses_before
+
+    def chose(self, snapshot, claim):
+        self._restored_with[claim] = len(self._losses), self.owed_to_restore().get("peer") == snapshot
+
+    def allocated(self, process):
+        """For a trainer. One that has been replaced, or whose state has grown, may leave a slot behind."""
+        cluster, slots = self._cluster, process.agent.ledger.pool.slots.values()
+        if cluster.slots == 1 and not (cluster.seen["growth"] or cluster.seen["takeover"]):
+            left = [slot for slot in slots if slot.owner is None and slot.piece and slot.piece.own]
+            own = left + [slot for slot in slots if slot.owner in process.agent.trainers]
+            if len(own if cluster.settings.peers else slots) > cluster.ranks_per_node:
+                raise Violation(f"{process.machine.name} has a second slot for a rank")
+
+    def check_parts(self, process):
+        """When all is quiet: no shared part is in an agent's memory, but for a piece in a slot."""
+        pieces = [slot.piece for slot in process.agent.ledger.pool.slots.values() if slot.piece]
+        needed = {part for piece in pieces for part in piece.parts}
+        if not process.parts <= needed:
+            gc.collect()
+            if not process.parts <= needed:
+                raise Violation(f"{process.machine.name} never frees a shared part")
 
     def copied(self, machine, receipt):
         self._stories[receipt.snapshot].reached["memory"][receipt.rank].add(machine)
 
     def stored(self, tier, receipt):
-        self._stories[receipt.snapshot].reached[tier.name][receipt.rank].add(tier)
+        story = self._stories[receipt.snapshot]
+        story.reached[tier.name][receipt.rank].add(tier)
+        machine = getattr(self._running(), "machine", None)
+        if story.parity and machine and machine not in story.reached["memory"][receipt.rank]:
+            self._cluster.seen["rescued from parity"] += hasattr(self._running(), "agent")
 
     def committed(self, tier, receipts):
         snapshot = receipts[0].snapshot
@@ -131,6 +185,8 @@ class Referee:
         self._cluster.log(machine.name, "lets go of", receipt, snapshot.generation)
         if machine not in self._cluster.machines.values():
             return
+        if self._cluster.slots == 1 and receipt.rank in story.saved_on.get(machine, ()):
+            return self._check_durable(machine, receipt)
         if "peer" in machine.process.agent.ledger.statuses[snapshot].failed:
             return  # With two slots, one of the two has to go, and the step that the peers have is the safer.
         for tier, needed in (
@@ -139,16 +195,14 @@ class Referee:
         ):
             if tier == "peer" and self._was_short_of_copies(snapshot):
                 continue
+            if self._cluster.slots == 1 and (tier == "memory" or not self._rests_on_disks(snapshot)):
+                continue
             # During a takeover, `newest` stands still and some of its machines are out of sight.
-            overtaken = any(other > snapshot and tier in s.complete for other, s in self._stories.items())
-            if overtaken and self._cluster.claim is None:
+            if self._is_overtaken(snapshot, tier) and self._cluster.claim is None:
                 continue
             if self.newest.get(tier) == snapshot and not self._is_superseded(snapshot):
-                copies = self._copies_in_ram()
-                kept = any(s >= snapshot and min(count) >= needed for s, count in copies.items())
-                copies[snapshot] = copies.get(snapshot) or [0] * story.world
-                copies[snapshot][receipt.rank] += 1
-                if not kept and min(copies[snapshot]) >= needed:
+                kept = any(s >= snapshot and min(n) >= needed for s, n in self._copies_in_ram().items())
+                if not kept and min(self._copies_in_ram([(machine, receipt)])[snapshot]) >= needed:
                     raise Violation(f"{machine.name} let go of {receipt}, the newest complete in {tier}")
 
     def deleting(self, tier, snapshot):
@@ -163,6 +217,8 @@ class Referee:
             raise Violation(f"the pinned {snapshot} is deleted")
         if tier.name == "remote" and not tier.notices_of(snapshot):
             raise Violation(f"{snapshot} is deleted with no notice standing, so a pin would not wait")
+        if tier.name == "local" and cluster.slots == 1 and self._rests_on_disks(snapshot):
+            raise Violation(f"{snapshot} is deleted from {tier.where}, which its peers cannot do without")
         newer = [s for s in self._ever_committed[tier] if s > snapshot]
         for claim in self.rollbacks[-1:] if tier.name == "remote" else ():
             if (
@@ -241,7 +297,9 @@ class Referee:
             # What a job completes behind its successor's back is superseded from the start.
             current = story.job.claim == cluster.claim
             replaced = snapshot < self.newest.get(tier, snapshot)
-            if tier != "peer" or not replaced:
+            if tier == "peer" and story.job.settings.parity_group:
+                self._check_parity(snapshot)
+            elif tier != "peer" or not replaced:
                 reached = story.reached["memory" if tier == "peer" else tier]
                 needed = story.job.peers + 1 if tier == "peer" else 1
                 if any(len(reached[rank]) < needed for rank in range(story.world)):
@@ -262,6 +320,34 @@ class Referee:
                         f"{snapshot} is acknowledged in the {tier} tier after a piece was removed"
                     )
                 self.newest[tier] = self.promised[tier] = snapshot
+
+    def _check_parity(self, snapshot):
+        """Every node has summed all other nodes of its group, on which they agree."""
+        story = self._stories[snapshot]
+        settings, groups = story.job.settings, defaultdict(list)
+        for machine, ranks in story.saved_on.items():
+            beside, summed = story.encoders.get(machine, (None, None))
+            if beside != ranks:
+                raise Violation(
+                    f"{snapshot} is acknowledged in the peer tier without {machine.name}'s parity"
+                )
+            groups[frozenset(ranks | summed)].append(ranks)
+        for group, members in groups.items():
+            if group != set().union(*members) or len(members) < min(
+                settings.parity_group, len(story.saved_on)
+            ):
+                raise Violation(f"the parity of {snapshot} is made from the wrong pieces: {dict(groups)}")
+        self._cluster.seen["uneven groups"] += len(story.saved_on) % settings.parity_group > 0
+
+    def _check_durable(self, machine, receipt):
+        """The only slot is about to be written again."""
+        cluster, story = self._cluster, self._stories[receipt.snapshot]
+        if story.reached["local"][receipt.rank] or story.reached["remote"][receipt.rank]:
+            cluster.seen["only slot reused"] += 1
+        elif "memory" in story.complete or not machine.process.agent.ledger.statuses[receipt.snapshot].failed:
+            resumed = cluster.root.claims.get(receipt.snapshot.epoch + 1)
+            if not resumed or (resumed.resumed_from and receipt.snapshot <= resumed.resumed_from):
+                raise Violation(f"{machine.name} let go of {receipt}, which is in no durable tier")
 
     def _check_failure(self, status):
         excused = {"peer"} if self.newest.get("peer", status.snapshot) > status.snapshot else set()
@@ -306,6 +392,17 @@ class Referee:
         lost = self._losses[self._stories[snapshot].losses_before :]
         return bool(lost) and snapshot.epoch < self._cluster.launch.job.claim.epoch
 
+    def _rests_on_disks(self, snapshot):
+        """It is the last protected step, and nothing has been lost or has made it needless."""
+        story = self._stories[snapshot]
+        later = (s for other, s in self._stories.items() if other >= snapshot)
+        in_root = any(all(s.reached["remote"][rank] for rank in range(s.world)) for s in later)
+        needless = in_root or self._is_overtaken(snapshot, "peer") or self._is_superseded(snapshot)
+        return self.promised.get("peer") == snapshot and not (needless or self._losses[story.losses_before :])
+
+    def _is_overtaken(self, snapshot, tier):
+        return any(other > snapshot and tier in story.complete for other, story in self._stories.items())
+
     def _is_superseded(self, snapshot):
         """By a later epoch's step that is complete somewhere, or that a job has found whole."""
         resumed = (claim.resumed_from for claim in self._cluster.root.claims.values())
@@ -322,12 +419,34 @@ class Referee:
     def _running(self):
         return self._cluster.clock.running.process
 
-    def _copies_in_ram(self):
-        copies = {}
+    def _copies_in_ram(self, also=()):
+        """By snapshot and rank, how many machines have to be lost for the piece to be."""
+        held = defaultdict(lambda: defaultdict(set))
+        for machine, receipt in (*self._in_ram(), *also):
+            held[receipt.snapshot][receipt.rank].add(machine)
+        return {snapshot: self._copies(self._stories[snapshot], held[snapshot]) for snapshot in held}
+
+    def _in_ram(self):
         for machine in self._cluster.machines.values():
             for piece in machine.process.agent.ledger.pieces.values() if machine.process else ():
                 if piece.slot and piece.receipt.run not in self.gone_runs:
-                    copies.setdefault(piece.snapshot, [0] * piece.receipt.world)[piece.receipt.rank] += 1
+                    yield machine, piece.receipt
+            for pieces in machine.disk.pieces.values() if self._cluster.slots == 1 else ():
+                yield from ((machine, receipt) for receipt in pieces.values())  # In place of the only slot.
+
+    @staticmethod
+    def _copies(story, held):
+        """A position of a group is whole on a machine with its pieces and its parity. Any N - k will do."""
+        copies = [len(held[rank]) for rank in range(story.world)]
+        whole = {
+            min(own): held[at].intersection(*(held[r] for r in own)) for at, (own, _) in story.parity.items()
+        }
+        for own, summed in story.parity.values():
+            others = [ranks for ranks in story.saved_on.values() if ranks <= summed]
+            hosts = [whole[min(ranks)] for ranks in others if whole.get(min(ranks))]
+            for rank in own:
+                spare = min(len(hosts), len(set().union(*hosts) - held[rank])) - len(others) + story.job.peers
+                copies[rank] += max(0, spare)
         return copies
 
     def _leads_to(self, snapshot, tip):

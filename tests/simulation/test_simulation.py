@@ -1,23 +1,32 @@
 """The engine's slot, commit, retention and epoch rules under seeded faults; see `referee` for the checks.
 
-A failure names its seed, and `python -m tests.simulation.cluster SEED` replays it with a log.
+A failure names its seed, and `python -m tests.simulation.cluster SEED [FEATURE ...]` replays it with a log.
 """
 
 import multiprocessing
 import os
 from collections import Counter
+from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
+from mithril_ckpt.agent import replication
 from mithril_ckpt.agent.agent import Agent
+from mithril_ckpt.agent.flusher import Flusher
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.ledger import Ledger
+from mithril_ckpt.agent.rules.placement import parity_group_of
 from mithril_ckpt.agent.rules.slots import SlotPool
-from mithril_ckpt.format import history
+from mithril_ckpt.format import history, paths
+from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.tiers.notices import Notices
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.tiers.stored_parts import StoredParts
+from tests.simulation import cluster, machines
 from tests.simulation.clock import Violation
-from tests.simulation.cluster import FIRST_INCIDENTS, INCIDENTS, simulate
+from tests.simulation.cluster import FIRST_INCIDENTS, INCIDENTS, LOSSES, simulate
+from tests.simulation.shared_store import simulate_store
 
 LONG = os.environ.get("MITHRIL_LONG") == "1"
 SCHEDULES = 100_000 if LONG else 400
@@ -28,12 +37,17 @@ def map_on_all_cores(function, items):
         yield from pool.imap_unordered(function, items, 200)
 
 
+def seen_in(schedules, run):
+    seen = Counter()
+    for counts in map_on_all_cores(run, range(schedules)) if LONG else map(run, range(schedules)):
+        seen.update(counts)
+    return seen
+
+
 @pytest.mark.long
 @pytest.mark.timeout(7200 if LONG else 300)
 def test_no_schedule_breaks_a_guarantee():
-    seen = Counter()
-    for counts in map_on_all_cores(simulate, range(SCHEDULES)) if LONG else map(simulate, range(SCHEDULES)):
-        seen.update(counts)
+    seen = seen_in(SCHEDULES, simulate)
     outcomes = ("fenced", "pinned", "repair", "older step restored", "new run", "complete in peer")
     outcomes += ("write to a full disk", "rolled back by command", "adopted slots")
     by_tier = [
@@ -42,6 +56,35 @@ def test_no_schedule_breaks_a_guarantee():
         for tier in ("local", "remote")
     ]
     assert [name for name in (*INCIDENTS, *outcomes, *by_tier) if seen[name] < SCHEDULES // 50] == []
+
+
+_OF_PARITY = (*LOSSES, "restored from parity", "rescued from parity", "uneven groups")
+_OF_ONE_SLOT = ("only slot reused", "agent_crash", "generation", "growth", "write to a full disk")
+_OF_PARTS = ("part sent", "part left out", "base found again")
+# What has to happen with these features.
+OUTCOMES = {
+    "parity": (*_OF_PARITY, "loss in mid-encoding", "protected again"),
+    "parity parts": (*_OF_PARITY, *_OF_PARTS),
+    "one_slot parts": (*_OF_ONE_SLOT, *_OF_PARTS),
+    "parity one_slot": (*_OF_PARITY, *_OF_ONE_SLOT),
+}
+
+
+@pytest.mark.long
+@pytest.mark.timeout(7200 if LONG else 300)
+@pytest.mark.parametrize("features", OUTCOMES)
+def test_no_schedule_with_these_features_breaks_a_guarantee(features):
+    schedules = SCHEDULES // (4 if "parity" in features else 2)
+    seen = seen_in(schedules, partial(simulate, features=features.split()))
+    assert [name for name in OUTCOMES[features] if seen[name] < schedules // 100] == []
+
+
+@pytest.mark.long
+@pytest.mark.timeout(7200 if LONG else 300)
+def test_no_schedule_loses_a_stored_part_or_keeps_one_for_ever():
+    seen = seen_in(SCHEDULES // 2, simulate_store)
+    outcomes = ("stored", "stored beside a notice", "pinned", "part deleted", "death", "failed call")
+    assert [name for name in outcomes if seen[name] < SCHEDULES // 50] == []
 
 
 @pytest.mark.parametrize("seed", [4182, 5488, 13312, 15394, 15580, 17416, 46858, 63937, 208028])
@@ -60,10 +103,15 @@ def test_a_step_that_completes_after_a_rescue_has_replaced_it():
     assert simulate(28280, incidents=INCIDENTS[:22])["remote delete"]
 
 
-def test_a_seed_replays_the_same_events():
+@pytest.mark.parametrize(
+    "run",
+    [simulate, partial(simulate, features=("parity", "parts")), simulate_store],
+    ids=["plain", "parity", "store"],
+)
+def test_a_seed_replays_the_same_events(run):
     def events(seed):
         log = []
-        simulate(seed, lambda *words: log.append(words))
+        run(seed, lambda *words: log.append(words))
         return log
 
     for seed in range(10):
@@ -101,7 +149,38 @@ def _wake_no_link(agent):
     agent.changed.notify_all()
 
 
-# What is replaced, by what, the incident that shows it soonest, and what the referee says.
+def _own_word_for_parity(ledger, receipt, *args, own, hold=Ledger.hold):
+    piece = hold(ledger, receipt, *args, own=own)
+    piece.done.update(["peer"] * (receipt.rank == 1))
+    return piece
+
+
+def _in_smallest_groups(job, name):
+    return parity_group_of(replace(job, settings=replace(job.settings, parity_group=job.peers + 1)), name)
+
+
+def _inheriting_the_only_slot(ledger, piece):
+    return piece.snapshot in ledger.kept and not ledger.floor and not piece.released
+
+
+def _in_use_by_writes(ledger):
+    return {p.snapshot for p in ledger.pieces.values() if ledger.owed(p) or ledger.is_awaited(p)}
+
+
+def _parts_by_size_alone(agent, receipt, names, parts_for=replication.parts_for):
+    return parts_for(agent, receipt, ["0" * 64] * len(names))
+
+
+def _replay_without_bases(ledger, begin, slots, bases, replay=Ledger.replay):
+    replay(ledger, begin, slots, {})
+
+
+def _keeping_every_part(pool, slot, piece, *args, fill=SlotPool.fill):
+    fill(pool, slot, piece, *args)
+    vars(pool).setdefault("leaked", []).extend(piece.parts)
+
+
+# What is replaced, by what, the incident that shows it soonest, what the referee says, and any features.
 BROKEN_RULES = {
     "one rank completes a step": (Coordinator, "arrive", _miscounting, "outage", "never got there"),
     "a step goes before peers have the next": (Ledger, "begin", _floor_by_memory_alone, "outage", "in peer"),
@@ -117,17 +196,96 @@ BROKEN_RULES = {
     "nobody looks for a successor": (Root, "successor", _nothing, "takeover", "successor's claim"),
     "nothing is rescued after a crash": (Ledger, "rescue", _nothing, "preemption", "restore gave"),
     "a change wakes no link": (Agent, "wake", _wake_no_link, "outage", "stuck"),
+    "a node need not encode": (Ledger, "hold", _own_word_for_parity, "outage", "'s parity", "parity"),
+    "groups are too small": (
+        machines,
+        "parity_group_of",
+        _in_smallest_groups,
+        "pin",
+        "wrong pieces",
+        "parity",
+    ),
+    "a step goes before the next's parity": (
+        Ledger,
+        "begin",
+        _floor_by_memory_alone,
+        "pin",
+        "in peer",
+        "parity",
+    ),
+    "a restore ignores parity": (
+        Catalog,
+        "_note_rebuildable",
+        _nothing,
+        "group_loss",
+        "restore gave",
+        "parity",
+    ),
+    "nothing is rebuilt": (cluster, "rebuilds", lambda *_: [], "group_loss", "protected again", "parity"),
+    "a rescue skips wards": (Flusher, "_rebuild", _nothing, "loss_and_preemption", "restore gave", "parity"),
+    "the only slot is free at once": (Ledger, "is_needed", _nothing, "pin", "no durable tier", "one_slot"),
+    "a full disk holds the only slot": (
+        Ledger,
+        "_pass_full_disk",
+        _nothing,
+        "full_disk",
+        "stuck",
+        "one_slot",
+    ),
+    "a restart keeps the only slot": (
+        Ledger,
+        "is_inherited",
+        _inheriting_the_only_slot,
+        "trainer_crash",
+        "second slot",
+        "one_slot",
+    ),
+    "a disk drops the protected step": (
+        Ledger,
+        "in_use",
+        _in_use_by_writes,
+        "cut_link",
+        "do without",
+        "one_slot",
+    ),
+    "a peer takes any part": (
+        replication,
+        "parts_for",
+        _parts_by_size_alone,
+        "pin",
+        "another step's",
+        "parts",
+    ),
+    "a new agent gets no base": (Ledger, "replay", _replay_without_bases, "agent_crash", "no cause", "parts"),
+    "parts are never freed": (SlotPool, "fill", _keeping_every_part, "pin", "never frees", "parts"),
 }
+BROKEN_STORE_RULES = {
+    "a writer ignores notices": (StoredParts, "_take_down_notices", lambda *_: True, "has lost"),
+    "a deleter ignores uses": (paths, "parse_use", _nothing, "has lost"),
+    "notices are void at once": (Notices, "is_void", lambda *_: True, "has lost"),
+    "notices never age": (Notices, "is_void", _nothing, "it stays"),
+}
+
+
+def is_caught(run, complaint):
+    for seed in range(1000):
+        try:
+            run(seed)
+        except Violation as violation:
+            if complaint in str(violation):
+                return True
+    return False
 
 
 @pytest.mark.parametrize("name", BROKEN_RULES)
 def test_a_broken_rule_is_caught(name, monkeypatch):
-    owner, attribute, broken, incident, complaint = BROKEN_RULES[name]
+    owner, attribute, broken, incident, complaint, *features = BROKEN_RULES[name]
     monkeypatch.setattr(owner, attribute, broken)
-    for seed in range(1000):
-        try:
-            simulate(seed, incidents=[incident])
-        except Violation as violation:
-            if complaint in str(violation):
-                return
-    pytest.fail("no schedule showed it")
+    assert is_caught(partial(simulate, incidents=[incident], features=features), complaint)
+
+
+@pytest.mark.parametrize("name", BROKEN_STORE_RULES)
+def test_a_broken_rule_of_the_store_is_caught(name, monkeypatch):
+    owner, attribute, broken, complaint = BROKEN_STORE_RULES[name]
+    monkeypatch.setattr(owner, attribute, broken)
+    assert is_caught(simulate_store, complaint)

@@ -5,18 +5,20 @@ from functools import partial
 
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.errors import Fenced, StorageError
-from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
+from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES, Geometry, Receipt, SharedPart, SnapshotId
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import ProtocolError
 from tests.simulation.clock import ConditionDouble, Violation
-from tests.simulation.doubles import Sink
+from tests.simulation.doubles import Sink, base_of
 from tests.simulation.machines import BACK_OFF_TICKS, Wire
 
 # Later steps take their time, or a job could outrun for ever the incident that would end it.
 _QUICK_STEPS = 15
+_STEPS_PER_BASE = 4
 _SMALL, _LARGE = Geometry(4096, 4096, 4096), Geometry(4 << 20, 4096, 4096)
+_BASE = SharedPart(MAX_BLOCK_BYTES, MAX_BLOCK_BYTES, declared=True)
 
 
 @dataclass(eq=False)
@@ -62,9 +64,8 @@ class _Connection:
 
     def send(self, message, descriptors=()):
         if self.is_open:
-            return self.up.send(message)
-        self._descriptors = descriptors  # A replay, which nothing can overtake.
-        self._handle(message)
+            return self.up.send((message, descriptors))
+        self._handle((message, descriptors))  # A replay, which nothing can overtake.
 
     def expect(self, kind):
         if isinstance(reply := self._session.news()[0], m.Failure):
@@ -81,10 +82,12 @@ class _Connection:
         while news := self._session.news():
             self._down.send(news)
 
-    def _handle(self, message):
+    def _handle(self, sent):
+        message, self._descriptors = sent
         if isinstance(message, m.Leave):
             self._clean = True
             return
+        slots_before = set(self._agent.ledger.pool.slots)
         try:
             self._session.handle(message)
         except ProtocolError:
@@ -98,10 +101,13 @@ class _Connection:
                 if (other := trainer.session._channel).process is self.process and other is not self:
                     other.flush()
         self._trainer.cluster.referee.observe(self.process)
+        if isinstance(message, m.Reserve) and not self._agent.ledger.pool.slots.keys() <= slots_before:
+            self._trainer.cluster.referee.allocated(self.process)
 
     def _detach(self):
         with self._agent.change():
             self._agent.detach(self._session, clean=self._clean)
+        self._session._base = None  # A real session is freed here, and with it its base.
 
     def _speak(self):
         changed = (self._agent.changed,)
@@ -135,6 +141,11 @@ class _SimulatedSession(AgentSession):
     def _map(self, region):
         return region
 
+    def _hear(self, message):
+        bases = self._channel.take_descriptors() if isinstance(message, m.Bases) else []
+        super()._hear(message)
+        self._bases = bases or self._bases
+
     def _call(self, request, kind):
         """The trainer's thread sends it, and waits, in `answer`."""
         self._request = request
@@ -154,6 +165,7 @@ class Trainer:
     def __init__(self, cluster, machine, rank, launch):
         self.cluster, self.machine, self.rank, self.launch = cluster, machine, rank, launch
         self.alive, self.state, self._region = True, "training", None
+        self._base = None
         self.session = _SimulatedSession(self)
         self._changed = (self.session.changed,)
         launch.trainers.append(self)
@@ -208,13 +220,23 @@ class Trainer:
         while cluster.has_step(launch, step):
             geometry = _LARGE if launch.grows_at and step >= launch.grows_at else _SMALL
             if geometry is not reserved:
+                if reserved and cluster.slots == 1:
+                    yield from self._take_slot()
+                    session.unmap_slots()
                 session.reserve(cluster.slots, slot_bytes_for(geometry.image_bytes), None)
                 yield from session.answer()
                 reserved = geometry
             if step > launch.first_step + _QUICK_STEPS:
                 yield 500
-            yield from self._until(lambda: session.granted is not None)
-            yield from self._save(job, SnapshotId(*job.term, step), geometry)
+            world, shared = len(launch.trainers), "parts" in cluster.features
+            snapshot, outline = SnapshotId(*job.term, step), step // _STEPS_PER_BASE * shared
+            receipt = Receipt(
+                job.claim.run, snapshot, self.rank, world, geometry, 1, 0, outline, 0, parts=(_BASE,) * shared
+            )
+            if shared:
+                yield from self._keep_base(base_of(receipt))
+            yield from self._take_slot()
+            yield from self._save(job, receipt)
             step += 1
         if launch.stays:
             yield from self._drain(m.TIERS)
@@ -233,14 +255,30 @@ class Trainer:
             cluster.referee.closed_at(max(complete), cluster.hurries)
         yield from self._drain(m.TIERS)
 
-    def _save(self, job, snapshot, geometry):
-        cluster, session = self.cluster, self.session
+    def _keep_base(self, content):
+        """Its own, or one that the agent has from an earlier trainer, or else a new one."""
+        for fresh in (False, True):
+            if self._base and self._base.view == content:
+                return
+            self.session._call(m.WantBase(_BASE.nbytes, fresh), m.Bases)
+            yield from self.session.answer()
+            offered, self.session._bases = self.session._bases, []
+            if fresh:
+                offered[0].view[:] = content
+            self._base = next((region for region in offered if region.view == content), None)
+            self.cluster.seen["base found again"] += bool(self._base and not fresh)
+
+    def _take_slot(self):
+        if self.cluster.slots == 1 and self.session.granted is None:
+            self.session.want_slot()
+        return self._until(lambda: self.session.granted is not None)
+
+    def _save(self, job, receipt):
+        cluster, session, snapshot = self.cluster, self.session, receipt.snapshot
         session.forget_settled()
-        due = frozenset(tier for tier, every in cluster.every.items() if snapshot.step % every == 0)
-        tracked = session.track(
-            m.SnapshotStatus(snapshot, due.union(m.TIERS[: 1 + bool(job.peers)]), scheduled=due)
-        )
-        slot, world = session.granted, len(self.launch.trainers)
+        bound = cluster.options.bound(snapshot.step, durable=False).union(m.TIERS[: 1 + bool(job.peers)])
+        scheduled = cluster.options.scheduled(snapshot.step, durable=False)
+        tracked, slot = session.track(m.SnapshotStatus(snapshot, bound, scheduled=scheduled)), session.granted
         region = self._region = session.regions[slot]
         if region.writer:
             raise Violation(f"rank {self.rank} was granted a slot that another process is writing")
@@ -252,9 +290,9 @@ class Trainer:
             cluster.drops_next_copy = False
             cluster.referee.dropped.add(snapshot)
             return session.fill(tracked, None, "its copy failed")
-        region.content = Receipt(job.claim.run, snapshot, self.rank, world, geometry, 1, 0, 0, 0)
-        cluster.referee.saved(self.machine, region.content, job)
-        session.fill(tracked, m.HeldPiece(region.content, b"", slot))
+        region.content = receipt
+        cluster.referee.saved(self.machine, receipt, job)
+        session.fill(tracked, m.HeldPiece(receipt, b"", slot, self._base and self._base.id), base=self._base)
 
     def _drain(self, tiers):
         steps = self.session.steps.values()

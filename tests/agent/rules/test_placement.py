@@ -4,7 +4,8 @@ from itertools import product
 import pytest
 
 from mithril_ckpt.agent.rules import placement
-from mithril_ckpt.agent.rules.placement import peers_of, repairs
+from mithril_ckpt.agent.rules.placement import parity_group_of, parity_groups, peers_of, rebuilds, repairs
+from mithril_ckpt.format.parity import ParityGroup
 from mithril_ckpt.wire.messages import Node
 from tests.support.rules import job
 
@@ -45,3 +46,49 @@ def test_repairs_place_the_ring_once_however_many_nodes_need_them(monkeypatch):
     monkeypatch.setattr(placement, "_placement", lambda *args: calls.append(1) or place(*args))
     orders = repairs(job(2048, 8).nodes, {rank: [f"n{rank // 8}"] for rank in range(16384)}, 2)
     assert (len(orders), len(calls)) == (2 * 16384, 1)
+
+
+@pytest.mark.parametrize("size", [2, 3, 4, 8])
+def test_every_node_is_in_one_parity_group_that_is_not_too_small_or_twice_too_large(size):
+    for count in range(2, 34):
+        nodes = job(count).nodes
+        groups = parity_groups(nodes, size)
+        assert Counter(node for group in groups for node in group) == Counter(nodes)
+        assert all(min(size, count) <= len(group) < 2 * size for group in groups)
+
+
+def test_a_parity_group_has_one_node_of_a_rack_unless_that_has_more_nodes_than_there_are_groups():
+    for sizes in product(range(1, 5), repeat=4):
+        groups = parity_groups(in_racks(sizes), 3)
+        crowd = max(max(Counter(node.rack for node in group).values()) for group in groups)
+        assert crowd == -(-max(sizes) // len(groups))
+
+
+def test_the_nodes_of_a_parity_group_agree_on_it():
+    spec = job(5, 2, peers=1, parity_group=2)
+    found = {node.name: parity_group_of(spec, node.name)[1:] for node in spec.nodes}
+    three, two = ParityGroup(((0, 1), (4, 5), (8, 9)), 1), ParityGroup(((2, 3), (6, 7)), 1)
+    assert found == {"n0": (three, 0), "n1": (two, 0), "n2": (three, 1), "n3": (two, 1), "n4": (three, 2)}
+
+
+@pytest.mark.parametrize(
+    ("pieces", "keepers", "orders"),
+    [
+        ("n0 n1 n2 n3", "n0 n1 n2 n3", []),
+        ("n0 - n2 -", "n0 - n2 -", [(1, "n1"), (3, "n3")]),
+        ("n1 - n2 n3", "n1 - n2 n3", [(1, "n0")]),  # The lost rank's new node has another position.
+        ("n0 n1 n2 n3", "n0 - n2 n3", [(1, "n1")]),  # A new agent got only the trainer's slots.
+        ("n0 - n2 n3", "n0 n1 n2 n3", [(1, "n1")]),
+        ("n0 n1 n2 -", "n0 n1 n2 -", [(3, "n3")]),
+    ],
+)
+def test_what_was_lost_of_a_group_is_rebuilt_with_one_position_on_a_node(pieces, keepers, orders):
+    group = ParityGroup(((0,), (1,), (2,), (3,)), 2)
+    holders = {rank: [name] * (name != "-") for rank, name in enumerate(pieces.split())}
+    names = [None if name == "-" else name for name in keepers.split()]
+    assert rebuilds(job(4).nodes, holders, [(group, names)]) == [(group, *order) for order in orders]
+
+
+def test_a_job_that_has_shrunk_rebuilds_no_second_position_on_a_node():
+    keepers = [(ParityGroup(((0,), (1,), (2,)), 1), ["n0", "n1", None])]
+    assert rebuilds(job(2).nodes, {0: ["n0"], 1: ["n1"], 2: []}, keepers) == []
