@@ -5,21 +5,26 @@ from functools import cache
 from unittest import mock
 
 import msgspec
+import numpy as np
 import pytest
 import torch
 
 import mithril_ckpt as mc
+from mithril_ckpt._native import crc32c
 from mithril_ckpt.admin.rollback import roll_back
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.workers import activities
 from mithril_ckpt.format import pieces
-from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.planning.plan import plan_load
 from mithril_ckpt.restore.restorer import Restorer
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.snapshot.copier import Copier
+from mithril_ckpt.state import layout
+from mithril_ckpt.state.capture import Capturer
+from mithril_ckpt.state.unchanged import Unchanged
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.shared_memory import Region
 from mithril_ckpt.wire.messages import DURABLE, AgentSettings, JobSpec, Node, SnapshotStatus
@@ -44,6 +49,32 @@ def _piece(step, rank):
     assert receipt.geometry.chunks == 2
     region = Region.allocate(2 << 20)
     region.view[: len(image)] = image.data
+    return receipt, manifest, region
+
+
+@cache
+def _base(step):
+    """It gives each rank a shared part of two chunks. Rank 0's is new at steps 2 and 3; rank 1's never."""
+    values = {"a": torch.arange(70_000.0) + 100_000 * min(step, 3), "b": -torch.arange(70_000.0)}
+    return {name: torch.nn.Parameter(tensor, False) for name, tensor in values.items()}
+
+
+@cache
+def piece_with_a_part(step, rank):
+    state = {"weights": mc.Replicated(_weights(step)), "step": step, "base": mc.Replicated(_base(step))}
+    with (
+        mock.patch.object(pieces, "MAX_CHUNK_BYTES", pieces.MAX_BLOCK_BYTES),
+        mock.patch.object(layout, "_LEAST_PART_BYTES", 0),
+    ):
+        capture = Capturer(place_of(rank, WORLD), False, Unchanged()).capture(state)
+    geometry, region = capture.geometry, Region.allocate(2 << 20)
+    crcs = np.zeros(capture.nbytes // geometry.block_bytes, np.uint32)
+    for batch in (capture.eager, capture.unchanged):
+        _copier().start(batch, region.view, geometry.block_bytes, crcs, background=False).wait()
+    manifest, outline, balance = capture.describe(region.view, crcs)
+    fields = geometry, len(manifest), crc32c(manifest), outline, balance
+    receipt = Receipt("0" * 32, SnapshotId(1, 0, step), rank, WORLD, *fields, parts=capture.parts)
+    assert [len(area.chunk_starts) for area in receipt.areas] == [1, 2]
     return receipt, manifest, region
 
 
@@ -76,6 +107,8 @@ def restore(where, step=None):
         assert restorer.value["step"] == restored.step
         for name, tensor in _weights(restored.step).items():
             assert torch.equal(restorer.value["weights"][name], tensor)
+        for name, tensor in restorer.value.get("base", {}).items():
+            assert torch.equal(tensor, _base(restored.step)[name])
     return offer, restored.step if restored else 0, [str(warning.message) for warning in caught]
 
 
@@ -90,27 +123,31 @@ def _persistently(call):
 
 
 class SteppedJob:
-    """`promised` holds the newest step that was acknowledged in each tier, and the steps of pins."""
+    """`promised` holds the newest step that was acknowledged in each tier, and the steps of pins.
 
-    def __init__(self, top, promised, keep=1, on_promise=lambda: None):
-        self._top, self.promised, self._keep, self._on_promise = str(top), promised, keep, on_promise
+    While `shares` is true, its steps have shared parts.
+    """
+
+    def __init__(self, top, promised, keep=1, on_promise=lambda: None, shares=False):
+        self.shares = shares
+        self.top, self.promised, self._keep, self._on_promise = str(top), promised, keep, on_promise
 
     def start(self):
         """Restore, and claim the next epoch."""
-        where = sources(self._top)
+        where = sources(self.top)
         offer, step, warned = _persistently(lambda: restore(where))
         assert step >= self.promised.get("remote", 0)
         assert step >= self.promised.get("local", 0) or warned
         _persistently(lambda: where.root.claim(offer.claim))
-        settings = AgentSettings(local_dir=f"{self._top}/local", keep=self._keep)
+        settings = AgentSettings(local_dir=f"{self.top}/local", keep=self._keep)
         self._job = JobSpec(offer.claim, 0, (Node("node", ranks=tuple(range(WORLD))),), "", settings)
         self.start_agent()
         return step
 
     def start_agent(self):
-        self._agent = agent = Agent(f"{self._top}/run", "node")
+        self._agent = agent = Agent(f"{self.top}/run", "node")
         with agent.change():
-            agent.use_local_dir(f"{self._top}/local")
+            agent.use_local_dir(f"{self.top}/local")
             agent.begin(self._job)
         check = _SuccessorCheckDouble()
         self._picks = [pick for tier in DURABLE for pick in activities(agent, tier, check).values()]
@@ -123,7 +160,7 @@ class SteppedJob:
                 SnapshotStatus(snapshot, frozenset({"memory", *tiers}), scheduled=frozenset(tiers))
             )
             for rank in range(WORLD):
-                receipt, manifest, region = _piece(step, rank)
+                receipt, manifest, region = (piece_with_a_part if self.shares else _piece)(step, rank)
                 receipt = msgspec.structs.replace(receipt, run=self._job.claim.run, snapshot=snapshot)
                 ledger.hold(receipt, manifest, ledger.pool.add(region, self), own=True).replayed = replayed
             if crash:
@@ -133,7 +170,7 @@ class SteppedJob:
 
     def pin(self, step, name):
         def attempt():
-            catalog = Catalog.survey(sources(self._top))
+            catalog = Catalog.survey(sources(self.top))
             pinning.pin(catalog, catalog.candidates(step, None)[0], name)
 
         _persistently(attempt)
@@ -141,7 +178,7 @@ class SteppedJob:
 
     def roll_back(self, step):
         def attempt():
-            catalog = Catalog.survey(sources(self._top))
+            catalog = Catalog.survey(sources(self.top))
             roll_back(catalog, catalog.candidates(step, None)[0])
 
         _persistently(attempt)

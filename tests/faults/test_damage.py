@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.admin.verify import verify_run
+from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.storage import disk
 from tests.faults.failing_disk import FailingDiskDouble, lay_out
 from tests.faults.stepped_job import SteppedJob, movable, restore, sources
@@ -34,7 +36,13 @@ KINDS = {
     "group metadata": r"(epochs|commits|pins|events|snapshots|snapshots/[^/]+)/zarr.json",
     "array metadata": r"rank-\d/zarr.json",
     "manifest": r"manifest.json",
-    "chunk": r"/c/\d",
+    "chunk": r"rank-\d/c/\d",
+}
+KINDS_OF_SHARING = {
+    "use": r"/uses-\w+",
+    "group of parts": r"shared/zarr.json",
+    "part's metadata": r"shared/\w+/zarr.json",
+    "part's chunk": r"shared/\w+/c/\d",
 }
 
 
@@ -65,10 +73,20 @@ DAMAGES = {
 def intact(tmp_path_factory, request):
     """Steps 1 and 2, both pinned, in epoch 1; step 3 in epoch 2. Two ranks, on both tiers."""
     request.getfixturevalue(movable.__name__)
-    top = tmp_path_factory.mktemp("intact")
+    return three_steps(tmp_path_factory.mktemp("intact"), shares=False)
+
+
+@pytest.fixture(scope="module")
+def sharing(tmp_path_factory, request):
+    """The same with shared parts: rank 0 has one for each step, and rank 1 one for all."""
+    request.getfixturevalue(movable.__name__)
+    return three_steps(tmp_path_factory.mktemp("sharing"), shares=True)
+
+
+def three_steps(top, shares):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(disk, "os", double := FailingDiskDouble(top))
-        job = SteppedJob(top, {}, keep=3)
+        job = SteppedJob(top, {}, keep=3, shares=shares)
         job.start()
         for step, name in ((1, "first"), (2, "second")):
             job.save(step)
@@ -79,7 +97,9 @@ def intact(tmp_path_factory, request):
 
 
 def objects(contents, kind):
-    return [path for path, data in contents if data and re.search(f"{KINDS[kind]}$", path)]
+    return [
+        path for path, data in contents if data and re.search(f"{(KINDS | KINDS_OF_SHARING)[kind]}$", path)
+    ]
 
 
 def counterpart(path):
@@ -89,9 +109,44 @@ def counterpart(path):
     return path
 
 
-def test_the_kinds_cover_every_stored_object(intact):
-    covered = [path for kind in KINDS for path in objects(intact, kind)]
-    assert sorted(covered) == sorted(path for path, data in intact if data)
+def test_the_kinds_cover_every_stored_object(intact, sharing):
+    for contents, kinds in ((intact, KINDS), (sharing, KINDS | KINDS_OF_SHARING)):
+        covered = [path for kind in kinds for path in objects(contents, kind)]
+        assert sorted(covered) == sorted(path for path, data in contents if data)
+
+
+@pytest.mark.parametrize("kind", KINDS | KINDS_OF_SHARING if LONG else ["array metadata", *KINDS_OF_SHARING])
+def test_one_damaged_object_of_a_run_with_shared_parts(tmp_path, monkeypatch, sharing, kind, record_property):
+    """A restore is right or refuses, `verify` tells, and the next job's step is whole in every tier."""
+    top, paths = tmp_path / "top", objects(sharing, kind)
+    cases = [(path, name) for path in paths for name in DAMAGES if name != "a swap"]
+    cases += [(path, "a swap") for path in paths if kind == "part's chunk"]
+    if not LONG:
+        cases = chance.sample([case for case in cases if re.match("run/(shared|.*-s3/)", case[0])], 2)
+    record_property("cases", len(cases))
+    for path, name in cases:
+        print(name, "in", path)
+        lay_out(top, sharing)
+        DAMAGES[name](top / path, top / (path[:-1] + str(1 - path.endswith("1"))))
+        monkeypatch.setattr(disk, "os", os)
+        assert restore(sources(top))[1] == 3, "the other tier has a good copy"
+        try:
+            assert restore(sources(top, local=False))[1] == 3 or kind in ("chunk", "manifest", "part's chunk")
+        except mc.Damaged:
+            assert kind == "part's chunk"
+        if kind in KINDS_OF_SHARING:
+            found = verify_run(Catalog.survey(sources(top)), None, None, lambda *_: None)
+            assert found.record_faults or "damaged" in [copy["status"] for copy in found.copies]
+            assert len(found.damaged_parts) == kind.startswith("part's")
+        if (
+            kind != "pin" and name != "a named pipe"
+        ):  # Retention stops at the one, and the double at the other.
+            monkeypatch.setattr(disk, "os", FailingDiskDouble(top))
+            job = SteppedJob(top, {}, shares=True)
+            job.start()
+            job.save(4)
+            found = verify_run(Catalog.survey(sources(top)), 4, None, lambda *_: None)
+            assert [copy["status"] for copy in found.copies] == ["ok", "ok"]
 
 
 @pytest.mark.parametrize("kind", KINDS)

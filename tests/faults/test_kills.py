@@ -11,22 +11,30 @@ from contextlib import suppress
 import psutil
 import pytest
 
+from mithril_ckpt.format import paths
 from mithril_ckpt.storage.store import is_temporary
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.messages import TIERS
 from tests.faults.trainer import LONG, SEED, train
 from tests.support.agents import eventually, kill
+from tests.support.commands import mithril
 
 pytestmark = pytest.mark.long
 
-# Ranks by node, overlap, and whether there is a local tier.
-JOBS = [("a", True, True), ("ab", False, True), ("aab", True, False)]
+# Ranks by node, overlap, whether there is a local tier, and the kind of frozen model.
+JOBS = [("a", True, True, None), ("ab", False, True, "undeclared"), ("aab", True, False, None)]
+JOBS += [("a", False, True, "declared")]
 if LONG:
     JOBS = [
-        (nodes, overlap, local)
+        (nodes, overlap, local, None)
         for overlap in (False, True)
         for local in (True, False)
         for nodes in ("a", "aa", "ab", "aab", "abc")
+    ]
+    JOBS += [
+        (nodes, overlap, local, frozen)
+        for nodes, overlap, local in (("a", False, True), ("ab", False, True), ("aab", True, False))
+        for frozen in ("declared", "undeclared")
     ]
 KILLS_PER_JOB = 25 if LONG else 5
 VICTIMS = ("trainer", "agent", "node", "node and disk", "every process")
@@ -53,7 +61,8 @@ def send(pids, number):
 class Run:
     """One root, launched again and again. `floors` has the newest step that each tier still vouches for."""
 
-    def __init__(self, folder, sockets, launch, nodes, options):
+    def __init__(self, folder, sockets, launch, nodes, options, frozen=None):
+        self.frozen = frozen
         self.folder, self.sockets, self.launch, self.nodes = folder, sockets, launch, nodes
         self.options, self.floors, self.life, self.job = options, dict.fromkeys(TIERS, 0), 0, None
         self.tiers = {"memory", "remote"} | ({"peer"} if len(set(nodes)) > 1 else set())
@@ -65,7 +74,9 @@ class Run:
         self.log.touch()
         self.job = self.launch.job(self.nodes)
         for process in self.job:
-            process.start(train, self.folder / "run", self.options, self.log, self.life, SIZE, steps)
+            process.start(
+                train, self.folder / "run", self.options, self.log, self.life, SIZE, steps, self.frozen
+            )
 
     def lines(self, errors=False):
         lines = [line.split(" ") for line in self.log.read_text().split("\n")[:-1]]
@@ -119,12 +130,12 @@ class Run:
                 shutil.rmtree(self.folder / "local" / name, ignore_errors=True)
 
 
-@pytest.mark.parametrize(("nodes", "overlap", "local"), JOBS)
-def test_sigkill_at_random_moments(tmp_path, sockets, launch, nodes, overlap, local, record_property):
+@pytest.mark.parametrize(("nodes", "overlap", "local", "frozen"), JOBS)
+def test_sigkill_at_random_moments(tmp_path, sockets, launch, nodes, overlap, local, frozen, record_property):
     chance = random.Random(f"{SEED} {nodes} {overlap} {local}")
     options = {"overlap": overlap, "remote_every": 3, "keep": KEEP, "timeout": 60}
     options |= {"local_dir": tmp_path / "local", "local_every": 2} if local else {}
-    run = Run(tmp_path, sockets, launch, nodes, options)
+    run = Run(tmp_path, sockets, launch, nodes, options, frozen)
     victims = [*VICTIMS * (KILLS_PER_JOB // len(VICTIMS))]
     chance.shuffle(victims)
     for victim in victims:
@@ -163,3 +174,8 @@ def test_sigkill_at_random_moments(tmp_path, sockets, launch, nodes, overlap, lo
         started = [s for s in tier.started() if s in committed or folder.name == "run" or s < committed[0]]
         assert started == committed and len(committed) == KEEP, folder
         assert [key for key in tier.store.walk("") if is_temporary(key)] == [], folder
+        used = set(filter(None, map(paths.parse_use, tier.store.walk(paths.SNAPSHOTS))))
+        assert set(tier.store.children(paths.SHARED)) - {paths.NODE} == used, folder
+        assert bool(used) == bool(frozen)
+    local_dirs = [word for folder in tmp_path.glob("local/*") for word in ("--local-dir", folder)]
+    mithril("verify", tmp_path / "run", *local_dirs)

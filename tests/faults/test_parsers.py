@@ -3,6 +3,7 @@
 import math
 import os
 import random
+import re
 import resource
 import socket
 import struct
@@ -15,8 +16,10 @@ import pytest
 
 import mithril_ckpt as mc
 from mithril_ckpt._native import crc32c
+from mithril_ckpt.admin.verify import verify_run
 from mithril_ckpt.format import events, paths, records
-from mithril_ckpt.format.pieces import Geometry, Receipt, SnapshotId
+from mithril_ckpt.format.pieces import Geometry, Receipt, SharedPart, SnapshotId
+from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.storage import disk
 from mithril_ckpt.wire import channel
 from mithril_ckpt.wire import messages as m
@@ -33,6 +36,11 @@ RECEIPT = Receipt("a" * 32, SNAPSHOT, 0, 1, Geometry(8192, 4096, 4096), 100, 7, 
 CLAIM = records.Claim("a" * 32, 2, "token", SNAPSHOT)
 PAGE = events.Page("a" * 32, 1, "0" * 16, "node", events.Start(1.0), 2.0, 30.0, [events.Mark(1, 1.0, 0.0)])
 RECORDS = [records.Run("a" * 32), CLAIM, records.Commit([RECEIPT]), records.Pin(SNAPSHOT, "x"), RECEIPT, PAGE]
+SHARING = msgspec.structs.replace(
+    RECEIPT, parts=(SharedPart(1 << 19, 1 << 18), SharedPart.holding(1, declared=True))
+)
+RECORDS += [SHARING, records.Commit([SHARING]), records.PartsUsed(("b" * 64, "c" * 64 + "-1"))]
+RECORDS += [records.StoredPart("b" * 64)]
 FATE = m.SnapshotStatus(SNAPSHOT, frozenset({"memory"}), reason="why")
 JOB = m.JobSpec(
     CLAIM, 0, (m.Node("a", "", "127.0.0.1", 1, (0,)),), "secret", m.AgentSettings({"a": [{"b": 1}]}, "/x")
@@ -45,6 +53,8 @@ MESSAGES = [
     m.Failure("Damaged", "text"),
     m.Proof(b"n" * 16, b"m" * 32),
     m.Read(0, 4096),
+    m.PartNames(["b" * 64]),
+    m.Push(SHARING, b"{}", False, frozenset(), ["b" * 64, "c" * 64]),
 ]
 
 
@@ -151,6 +161,8 @@ def test_frames_past_the_limits(launch):
         m.Repair([(RECEIPT, m.Node("a", port=65536))], "secret", None),
         m.WatchTrainer("token", math.inf),
         m.Survey("../" * 10 + "aa", "local"),
+        m.PartNames(["../" * 21 + "a"]),
+        m.Push(SHARING, b"{}", False, frozenset(), ["../" * 21 + "a"]),
     ],
     ids=repr,
 )
@@ -160,12 +172,12 @@ def test_what_would_reach_outside_never_gets_past_the_parser(message):
 
 
 @pytest.fixture
-def stored(tmp_path, monkeypatch):
+def stored(tmp_path, monkeypatch, request):
     """A run with a pinned step 1 and a step 2. The double fails any call on a path outside its folder."""
     top = tmp_path / "top"
     top.mkdir()
     monkeypatch.setattr(disk, "os", FailingDiskDouble(top))
-    job = SteppedJob(top, {}, keep=2)
+    job = SteppedJob(top, {}, keep=2, shares=getattr(request, "param", False))
     job.start()
     job.save(1)
     job.pin(1, "first")
@@ -221,6 +233,36 @@ def test_a_stored_record_with_one_wrong_field_and_a_right_checksum(stored, monke
     assert outcomes["went on"]
 
 
+@pytest.mark.parametrize("stored", [True], indirect=True)
+def test_a_record_of_shared_parts_with_one_wrong_field_and_a_right_checksum(stored, monkeypatch):
+    """Also for `verify`. Step 1 never suffers, though it shares a part with the step that was changed."""
+    contents, outcomes = dict(disk.os.after_power_cut(lambda: True)), Counter()
+    piece, commit = "run/snapshots/e1-g0-s2/rank-1/zarr.json", "run/commits/e1-g0-s2/zarr.json"
+    (part,) = body_of(contents[piece])["shared"]
+    others = [key.split("/")[2] for key in contents if re.fullmatch(r"run/shared/\w{64}", key)]
+    cases = [
+        (key, told, body)
+        for key in (piece, commit, f"run/shared/{part}/zarr.json")
+        for told, body in with_one_field_changed(body_of(contents[key]))
+        if re.search(r"parts|shared|sha256", told)
+    ]
+    cases += [(piece, name, body_of(contents[piece]) | {"shared": [name]}) for name in (*others, f"{part}-1")]
+    for key, told, body in cases if LONG else random.Random(SEED).sample(cases, 6):
+        print(key, told)
+        lay_out(stored, (contents | {key: sealed(msgspec.json.encode(body))}).items())
+        monkeypatch.setattr(disk, "os", FailingDiskDouble(stored))
+        try:
+            verify_run(Catalog.survey(sources(stored)), None, None, lambda *_: None)
+            job = SteppedJob(stored, {"remote": 1}, shares=True)
+            job.start()
+            job.save(3)
+            outcomes["went on"] += 1
+        except mc.CheckpointError:
+            outcomes["refused"] += 1
+        assert restore(sources(stored, local=False), "first")[1] == 1
+    assert outcomes["went on"]
+
+
 def test_keys_and_pin_names_stay_text(tmp_path):
     names = ["..", "../../x", f"{tmp_path}/outside", "a/b", "a%2Fb", "*", "zarr.json", " ", "é", "-r", "$(x)"]
     state = {name: {name: [name]} for name in [*names, "", "\0", "x" * 5000]}
@@ -256,3 +298,16 @@ def test_every_name_has_one_spelling():
                 assert spell(value).split("/")[1:] == [name, paths.NODE]
                 parsed += 1
     assert parsed > TRIES / 100
+
+
+def test_a_use_has_one_spelling():
+    chance, parsed, folder = random.Random(SEED), 0, paths.snapshot_folder(SNAPSHOT)
+    for _ in range(TRIES * ROUNDS):
+        name = with_bytes_changed(b"rank-10/uses-" + b"0" * 64 + b"-12", chance).decode(
+            errors="surrogateescape"
+        )
+        if part := paths.parse_use(f"{folder}/{name}"):
+            assert paths.use(SNAPSHOT, paths.parse_rank(name.split("/")[0]), part) == f"{folder}/{name}"
+            assert paths.is_part(part) and paths.written_by_engine(name)
+            parsed += 1
+    assert parsed > TRIES / 200

@@ -1,5 +1,6 @@
 """The whole engine on moto and MinIO, through a proxy that fails."""
 
+import itertools
 import os
 import subprocess
 import sys
@@ -18,6 +19,7 @@ from mithril_ckpt.storage import retry
 from mithril_ckpt.tiers.root import Root
 from tests.faults.trainer import LONG
 from tests.support.agents import agent_of, eventually
+from tests.support.frozen import FineTune
 from tests.support.proxy import FaultyProxy
 from tests.support.runs import (
     assert_holds,
@@ -94,6 +96,51 @@ def test_a_long_chunk_is_restored_across_a_break_and_checked_to_its_end(bucket, 
     bucket.client.put_object(Bucket=bucket.name, Key=key, Body=bytes(chunk))
     with pytest.raises(mc.CheckpointError, match="does not match its checksum"):
         mc.load(root, storage_options=options)
+
+
+@on_moto
+@pytest.mark.long
+@pytest.mark.parametrize("declared", [False, True] if LONG else [False])
+def test_a_shared_part_is_uploaded_once_and_again_only_after_damage(bucket, proxy, root, options, declared):
+    def is_chunk(path):
+        return "/shared/" in path and "/c/" in path
+
+    def chunks():
+        return list(filter(is_chunk, bucket.keys()))
+
+    def damage(change):
+        chunk = {"Bucket": bucket.name, "Key": chunks()[0]}
+        data = change(bucket.client.get_object(**chunk)["Body"].read())
+        bucket.client.put_object(**chunk, Body=data) if data else bucket.client.delete_object(**chunk)
+
+    def uploads_for_a_step(ckpt):
+        del proxy.requests[:]
+        run.train(ckpt, [next(steps)], "remote")
+        run.assert_equals(mc.load(root, storage_options=bucket.options)["model"])
+        return sum(one.method == "PUT" and is_chunk(one.path) for one in proxy.requests)
+
+    damages = [lambda data: data[:-1] + bytes([data[-1] ^ 1]), lambda data: data[:-1], lambda data: None]
+    run, steps = FineTune(declared=declared, rows=256), itertools.count(1)
+    requests = [("PUT", "/uses-"), ("GET", "prefix=run/shared"), ("PUT", "shared/zarr.json")]
+    faults = [proxy.inject("lost_reply", method=method, path=path) for method, path in requests]
+    with mc.Checkpointer(root, storage_options=options, keep=1) as ckpt:
+        assert [uploads_for_a_step(ckpt), uploads_for_a_step(ckpt)] == [1, 0]
+    assert all(fault.fired for fault in faults)
+    for change in damages if LONG else damages[:1]:
+        with mc.Checkpointer(root, storage_options=options, keep=1) as ckpt:
+            ckpt.restore(run.state)
+            assert uploads_for_a_step(ckpt) == 0
+            damage(change)
+            assert uploads_for_a_step(ckpt) == 1
+            ckpt.restore(run.state)  # From memory. The next step begins an epoch.
+            damage(change)
+            assert uploads_for_a_step(ckpt) == 1
+    before = chunks()
+    with mc.Checkpointer(root, storage_options=options, keep=1) as ckpt:
+        ckpt.restore({"model": run.state["model"], "optim": run.optimizer})
+        run = FineTune(declared=declared, rows=256, salt=1)
+        assert uploads_for_a_step(ckpt) == 1
+    assert len(before) == len(chunks()) == 1 and chunks() != before
 
 
 @on_minio

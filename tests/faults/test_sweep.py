@@ -11,6 +11,9 @@ from unittest import mock
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.admin.gc import collect
+from mithril_ckpt.format import paths
+from mithril_ckpt.format.records import Commit
 from mithril_ckpt.storage import disk, retry
 from mithril_ckpt.storage.store import is_temporary
 from mithril_ckpt.tiers.root import Root
@@ -19,7 +22,8 @@ from tests.faults.stepped_job import SteppedJob, movable, restore, sources
 from tests.faults.trainer import LONG, SEED
 
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures(movable.__name__)]
-STRIDE = 1 if LONG else 37  # The short run takes a sample, which the seed shifts.
+# The short run takes a sample, which the seed shifts.
+STRIDE, STRIDE_WITH_PARTS = (1, 1) if LONG else (37, 149)
 
 
 def new_run(job):
@@ -43,15 +47,58 @@ def rollback(job):
     job.roll_back(3)
 
 
-STORIES = [new_run, resumed_run, rescue]
+def new_run_with_parts(job):
+    new_run(job)
+    job.save(2)
+
+
+def resumed_run_with_parts(job):
+    """In each tier it writes one part, reads one back, and deletes one."""
+    resumed_run(job)
+
+
+def rescue_with_parts(job):
+    rescue(job)
+
+
+def mending(job):
+    """The part that every step needs is damaged in the root, and marked."""
+    resumed_run(job)
+
+
+def thinning(job):
+    """`mithril gc` takes step 2, and the part that only it needs."""
+    collect(sources(job.top, local=False), 1, None, delete=True, grace_s=0)
+
+
+STORIES = [
+    new_run,
+    resumed_run,
+    rescue,
+    resumed_run_with_parts,
+    *[new_run_with_parts, rescue_with_parts] * LONG,
+]
+WITH_PARTS = [resumed_run_with_parts, new_run_with_parts, rescue_with_parts, mending, thinning]
+
+
+def lasting_part(root):
+    """Rank 1's."""
+    (use,) = root.glob("snapshots/e1-g0-s1/rank-1/uses-*")
+    return use.name.removeprefix("uses-")
+
+
+def tiers_in(top):
+    return list(map(Root.at, [top / "run", *top.glob("local/*")]))
 
 
 class Bench:
     def __init__(self, folder, monkeypatch, story):
         self.top, self._spare, self._monkeypatch = folder / "top", folder / "after", monkeypatch
         self._story, self._contents, self._promised = story, (), {}
-        self.reset()
-        if story is not new_run:
+        self.shares = story in WITH_PARTS
+        self.stride = STRIDE_WITH_PARTS if self.shares else STRIDE
+        self.reset(keep=2 if story is thinning else 1)
+        if story not in (new_run, new_run_with_parts):
             self.job.start()
             self.job.save(1)
             self.job.pin(1, "first")
@@ -59,13 +106,20 @@ class Bench:
             if story is rollback:
                 self.job.save(3, ["local"])
                 self.job.save(4, ["remote"])
+            if story is thinning:
+                self.job.save(3)
+            if story is mending:
+                root = Root.at(self.top / "run")
+                key = f"{paths.part_folder(part := lasting_part(self.top / 'run'))}/c/0"
+                root.store.put(key, bytes(len(root.store.get(key, 1 << 20))))
+                root.parts.mark_damaged(part)
             self._contents, self._promised = self.disk.after_power_cut(lambda: True), self.job.promised
 
-    def reset(self, on_promise=lambda: None):
+    def reset(self, on_promise=lambda: None, keep=1):
         lay_out(self.top, self._contents)
         self.disk = FailingDiskDouble(self.top)
         self._monkeypatch.setattr(disk, "os", self.disk)
-        self.job = SteppedJob(self.top, dict(self._promised), on_promise=on_promise)
+        self.job = SteppedJob(self.top, dict(self._promised), keep, on_promise, self.shares)
 
     def run(self):
         self._story(self.job)
@@ -89,6 +143,9 @@ class Bench:
                     assert restore(root_alone, snapshot.step)[1:] == (snapshot.step, [])
             if "first" in promised:
                 assert restore(root_alone, "first")[1] == promised["first"]
+            for tier in tiers_in(top) if self.shares else ():
+                for snapshot in tier.committed():
+                    assert all(map(tier.has, tier.record(paths.commit(snapshot), Commit).receipts))
 
     def check_power_cut(self, contents, promised):
         lay_out(self._spare, contents)
@@ -107,12 +164,18 @@ class Bench:
         self.run()
         return cuts
 
+    def some(self, cuts):
+        """States with shared parts are more, and larger."""
+        return list(cuts.items())[SEED % 17 :: 17] if self.shares and not LONG else cuts.items()
+
     def leftovers(self):
         found = []
         for parent, folders, names in os.walk(self.top):
             found += [parent] if not folders and not names else filter(is_temporary, names)
-        for tier in map(Root.at, [self.top / "run", *self.top.glob("local/*")]):
+        for tier in tiers_in(self.top):
             found += set(tier.started()) ^ set(tier.committed())
+            found += tier.sweeper.unused(list(filter(paths.is_part, tier.store.children(paths.SHARED))))
+            found += filter(paths.is_notice_key, tier.store.walk(paths.SHARED))
         return found
 
 
@@ -124,11 +187,12 @@ def bench(tmp_path, monkeypatch, story):
     return Bench(tmp_path, monkeypatch, story)
 
 
-def sweep(bench, record_property):
+def sweep(bench, record_property, among=("open", "pwrite", "fsync", "rename", "link", "mkdir", "scandir")):
     calls = bench.calls()
-    assert {"open", "pwrite", "fsync", "rename", "link", "mkdir", "scandir"} <= {name for name, _ in calls}
+    assert {*among} <= {name for name, _ in calls}
+    assert bench.shares == any(name == "rename" and "/shared/" in path for name, path in calls)
     record_property("calls", len(calls))
-    for index in range(SEED % STRIDE, len(calls), STRIDE):
+    for index in range(SEED % bench.stride, len(calls), bench.stride):
         bench.reset()
         print("call", index, *calls[index])
         yield index
@@ -230,16 +294,66 @@ def test_a_power_cut_at_any_moment_leaves_a_whole_old_step_or_a_whole_new_one(be
     cuts = bench.power_cuts()
     record_property("states", len(cuts))
     assert len(cuts) > 30
-    for contents, promised in cuts.items():
+    for contents, promised in bench.some(cuts):
         bench.check_power_cut(contents, promised)
 
 
-@pytest.mark.parametrize("story", [resumed_run])
-@pytest.mark.parametrize(
-    "unsynced",
-    [r"/c/\.1\.", r"/\.manifest", r"rank-1/c$", r"^run/snapshots$", r"^run/commits$"],
-    ids=["a chunk", "a manifest", "the chunks' folder", "a snapshot's name", "a deleted commit record"],
-)
+@pytest.mark.parametrize("story", [mending])
+def test_a_damaged_part_keeps_its_mark_until_it_is_whole(bench, record_property, tmp_path):
+    def is_marked(top):
+        root = Root.at(top / "run")
+        if root.parts.seems_whole(lasting_part(top / "run")):
+            bench.check(top, {"first": 1})
+            return False
+        assert root.committed()[-1].step == 2, "a new step refers to it"
+        return True
+
+    outcomes = set()
+    for contents, _ in bench.some(bench.power_cuts()):
+        lay_out(tmp_path / "cut", contents)
+        with mock.patch.object(disk, "os", os):
+            outcomes.add(is_marked(tmp_path / "cut"))
+    assert outcomes == {True, False}
+    bench.stride *= 1 if LONG else 3
+    for index in sweep(bench, record_property):
+        bench.disk.error_for = lambda call, index=index: errno.EIO if call >= index else None
+        with pytest.raises(mc.StorageError):
+            bench.run()
+        bench.disk.error_for = {}.get
+        is_marked(bench.top)
+        bench.job.start()
+        bench.job.save(4)
+        assert not is_marked(bench.top) and bench.leftovers() == []
+
+
+@pytest.mark.parametrize("story", [thinning])
+def test_a_gc_that_is_cut_short_harms_no_step_and_can_be_repeated(bench, record_property):
+    for contents, promised in bench.some(bench.power_cuts()):
+        bench.check_power_cut(contents, promised)
+    for index in sweep(bench, record_property, among=("unlink", "rmdir", "rename")):
+        bench.disk.error_for = lambda call, index=index: errno.EIO if call >= index else None
+        with pytest.raises(mc.StorageError), mock.patch("mithril_ckpt.restore.catalog.warn"):
+            bench.run()
+        bench.disk.error_for = {}.get
+        bench.check(bench.top, bench.job.promised)
+        bench.run()
+        assert [snapshot.step for snapshot in Root.at(bench.top / "run").committed()] == [1, 3]
+        assert len({chunk.parent for chunk in bench.top.glob("run/shared/*/c/*")}) == 3
+
+
+UNSYNCED = {
+    "a chunk": (resumed_run, r"/c/\.1\."),
+    "a manifest": (resumed_run, r"/\.manifest"),
+    "the chunks' folder": (resumed_run, r"rank-1/c$"),
+    "a snapshot's name": (resumed_run, r"^run/snapshots$"),
+    "a deleted commit record": (resumed_run, r"^run/commits$"),
+    "a part's chunks": (resumed_run_with_parts, r"shared/\w+/c$"),
+    "a part's name": (resumed_run_with_parts, r"^run/shared$"),
+    "a use": (resumed_run_with_parts, r"/\.uses-"),
+}
+
+
+@pytest.mark.parametrize(("story", "unsynced"), UNSYNCED.values(), ids=UNSYNCED)
 def test_the_sweep_catches_a_missing_fsync(bench, unsynced):
     cuts = bench.power_cuts(re.compile(unsynced).search)
     with pytest.raises((AssertionError, mc.Damaged)):

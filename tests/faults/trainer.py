@@ -17,15 +17,26 @@ SEED = int(os.environ.get("MITHRIL_SEED") or 0)
 
 
 class Loop:
-    """Every value depends on the step, the rank and the launch that saved it, so any mixture shows."""
+    """Every value depends on the step, the rank and the launch that saved it, so any mixture shows.
 
-    def __init__(self, life, size):
+    `frozen` adds a model that does not train. A "declared" one never changes. An "undeclared" one is new at
+    each launch's first step, so that shared parts come and go, and has a tensor beside it that never is.
+    """
+
+    def __init__(self, life, size, frozen=None):
         self.life, self.model = life, torch.nn.ParameterList([torch.zeros(size), torch.zeros(size // 3)])
         self.optimizer = torch.optim.SGD(self.model.parameters(), lr=1.0)
         self.state = {"model": self.model, "optim": self.optimizer, "eager": torch.zeros(size), "at": None}
         self._ramp = torch.arange(size, dtype=torch.float32) % 1021
+        self._frozen = frozen
+        if frozen:
+            self.base = torch.nn.ParameterList([torch.nn.Parameter(self._base_values(0), False)])
+            self.state["base"] = mc.FrozenBase(self.base) if frozen == "declared" else self.base
+            self.state["lasting"] = mc.PerRank(torch.nn.Parameter(-self._base_values(0), False))
 
     def step(self, step):
+        if self._frozen == "undeclared":
+            self.base[0].data.copy_(self._base_values(self.life))
         values = self._values(step, self.life)
         for parameter in self.model:
             parameter.grad = parameter.detach() - values[: len(parameter)]
@@ -36,13 +47,20 @@ class Loop:
     def is_right(self, step):
         values = self._values(step, self.state["at"][1])
         parameters = all(torch.equal(p, values[: len(p)]) for p in self.model)
+        if self._frozen:
+            life = self.state["at"][1] if self._frozen == "undeclared" else 0
+            parameters &= torch.equal(self.base[0], self._base_values(life))
+            parameters &= torch.equal(self.state["lasting"].value, -self._base_values(0))
         return parameters and torch.equal(self.state["eager"], -values) and self.state["at"][0] == step
+
+    def _base_values(self, life):
+        return torch.arange(300_000.0) + (life * 4 + dist.get_rank())
 
     def _values(self, step, life):
         return self._ramp + (step % 4000 * 256 + life % 64 * 4 + dist.get_rank())
 
 
-def train(me, root, options, log_path, life, size, steps=None):
+def train(me, root, options, log_path, life, size, steps=None, frozen=None):
     """Restore, then save until killed, or close after `steps`. Each acknowledgement is logged at once."""
     log = os.open(log_path, os.O_WRONLY | os.O_APPEND)
 
@@ -50,7 +68,11 @@ def train(me, root, options, log_path, life, size, steps=None):
         os.write(log, (" ".join(map(str, words)).replace("\n", " ") + "\n").encode())
 
     try:
-        loop, chance, unfinished = Loop(life, size), random.Random(f"{life} {dist.get_rank()}"), deque()
+        loop, chance, unfinished = (
+            Loop(life, size, frozen),
+            random.Random(f"{life} {dist.get_rank()}"),
+            deque(),
+        )
         open_run(me, root, **options)
         restored = me.ckpt.restore(loop.state)
         first = restored.step + 1 if restored else 1

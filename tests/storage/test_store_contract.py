@@ -14,6 +14,7 @@ from mithril_ckpt.storage.disk import DiskStore
 from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.storage.store import final_name, is_temporary, temporary_key
+from tests.support.agents import eventually
 from tests.support.azure import azure_options, azurite_server, new_container
 from tests.support.stores import read_range
 
@@ -150,6 +151,20 @@ def test_listings_are_fresh_and_stop_at_name_boundaries(open_at):
     assert store.children("a") == ["1"]
 
 
+def test_a_stamp_changes_with_an_object_and_not_otherwise(store):
+    assert store.stamps("c") == {}
+    for key in ("c/same", "c/shorter", "c/other", "c/folder/x", temporary_key("c/late")):
+        store.put(key, b"good")
+    before = store.stamps("c")
+    assert sorted(before) == store.children("c") == ["folder", "other", "same", "shorter"]
+    store.get("c/same", 4), store.sync("c")
+    store.put("c/shorter", b"goo")
+    # Some clocks are coarse.
+    eventually(lambda: store.put("c/other", b"evil") or store.stamps("c")["other"] != before["other"], 5)
+    after = store.stamps("c")
+    assert after["same"] == before["same"] and after["shorter"] != before["shorter"]
+
+
 def test_keys_are_text_not_patterns(open_at):
     store = open_at("r[u]n é*#1")
     odd = ["a*", "a?", "a[b]", "a b+c", "a%41", "é中", "a#b", "a&<b>", "a?versionId=1"]
@@ -173,6 +188,7 @@ def test_keys_cannot_leave_the_root(store):
             lambda key: store.delete([key]),
             store.sync,
             store.children,
+            store.stamps,
             store.walk,
         ):
             with pytest.raises(InvalidArgument, match="not a storage key"):

@@ -1,5 +1,6 @@
 """One contract for every tier: what it lists, gives back, takes in and deletes."""
 
+import itertools
 from contextlib import closing
 from functools import partial
 
@@ -9,6 +10,7 @@ import pytest
 import mithril_ckpt as mc
 from mithril_ckpt.format.manifest import block_crcs
 from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.tiers.held_parts import name_of
 from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.peer import AgentTier, PeerTier
 from mithril_ckpt.tiers.root import Root, local_tier
@@ -16,6 +18,8 @@ from mithril_ckpt.tiers.tier import Unreadable, check_window, checked_manifest
 from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Node
+from tests.faults.trainer import LONG
+from tests.support.frozen import FineTune
 from tests.support.runs import state_at
 
 SIZE = 5_000_000  # Two chunks.
@@ -27,21 +31,32 @@ BACK_ENDS = {
     "folder": "DiskStore",
     "s3": "BucketStore",
 }
+SOME_PAIRS = [("memory", "peer"), ("peer", "s3"), ("peer's disk", "local"), ("folder", "peer")]
 
 
 def dialer(session):
     return partial(Channel.dial, Node("n", "", "127.0.0.1", session.listen("127.0.0.1", "s")), "s", 30)
 
 
+@pytest.fixture
+def state():
+    return state_at(1, SIZE)
+
+
+def with_two_parts():
+    """One that lies in the slot, and a declared one."""
+    return FineTune(declared=True, rows=256).state | {"teacher": FineTune(rows=256, salt=1).model}
+
+
 @pytest.fixture(params=BACK_ENDS)
-def held(request, tmp_path):
+def held(request, tmp_path, state):
     """A tier that holds step 1 of a run, and that run's id."""
     root, options = tmp_path / "run", None
     if request.param == "s3":
         bucket = request.getfixturevalue("s3")
         root, options = f"{bucket.url}/run", bucket.options
     with mc.Checkpointer(root, local_dir=tmp_path / "local", storage_options=options) as ckpt:
-        ckpt.save(1, state_at(1, SIZE)).wait()
+        ckpt.save(1, state).wait()
         remote, session = Root.at(root, options), ckpt._session
         run = remote.claim_of(1).run
         dial = dialer(session)
@@ -75,7 +90,8 @@ class FaultyReader:
     """Gives each window of `reader` to `fault` first."""
 
     def __init__(self, reader, fault):
-        self.manifest, self._reader, self._fault = reader.manifest, reader, fault
+        self.manifest, self.part_names = reader.manifest, reader.part_names
+        self._reader, self._fault = reader, fault
 
     def stream(self, start, stop):
         return map(self._fault, self._reader.stream(start, stop))
@@ -136,6 +152,37 @@ def test_a_tier_lists_a_written_piece_only_once_it_is_whole_and_verified(held, e
         with closing(empty.open(receipt)) as copy:
             assert copy.manifest() == reader.manifest()
             assert read(copy, 0, image_bytes) == read(reader, 0, image_bytes)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("state", [with_two_parts()], ids=["two parts"])
+@pytest.mark.parametrize(
+    ("held", "empty"),
+    itertools.product(BACK_ENDS, ["peer", "local", "s3"]) if LONG else SOME_PAIRS,
+    indirect=True,
+)
+def test_shared_parts_go_from_any_tier_to_any_other_under_their_names(held, empty):
+    source, run = held
+    (receipt,) = source.holdings(run).receipts
+    assert [part.declared for part in receipt.parts] == [False, True]
+    with closing(source.open(receipt)) as reader:
+        image = read(reader, 0, receipt.nbytes)
+        check_window(memoryview(image), 0, block_crcs(reader.manifest()), receipt, source.where)
+        names = [name_of(memoryview(image)[a.start : a.stop], a.chunk_bytes) for a in receipt.areas[1:]]
+        assert reader.part_names() == names
+
+        def spoil_the_parts(window):
+            return flip_a_bit(window) if len(window) > receipt.geometry.image_bytes else window
+
+        with pytest.raises(mc.Damaged):
+            empty.put(receipt, FaultyReader(reader, spoil_the_parts), source.where)
+        assert empty.holdings(run).receipts == []
+        empty.put(receipt, reader, source.where)
+    assert empty.holdings(run).receipts == [receipt]
+    with closing(empty.open(receipt)) as copy:
+        assert (read(copy, 0, receipt.nbytes), copy.part_names()) == (image, names)
+        start, stop = (receipt.areas[2].start + side * receipt.geometry.block_bytes for side in (-1, 1))
+        assert read(copy, start, stop) == image[start:stop]
 
 
 @pytest.mark.parametrize("held", ["local", "folder", "s3"], indirect=True)
