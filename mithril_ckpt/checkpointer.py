@@ -160,7 +160,7 @@ class Checkpointer:
         capture = self._capturer.capture(state)
         if not world.job:
             world.begin(lambda: claim_without_restore(self._sources(), world.agreement.token))
-        if capture.parts and world.dated:
+        if capture.is_format_2 and world.dated:
             warn(f"every step is saved in full, since sharing unchanged bytes {world.needs_upgrade()}")
             self._capturer = Capturer(world.place, self._options.overlap)
             capture = self._capturer.capture(state)
@@ -207,7 +207,7 @@ class Checkpointer:
             raise
         finally:
             if restorer.wrote:
-                self._writer.bases.forget()
+                self._writer.bases.note_restore(restorer.fingerprints)
         self._guesses.follow(restorer.shared_paths)
         if offer.choice:
             self._restored_keys.restored(state, offer.choice.snapshot, newest=newest)
@@ -231,7 +231,9 @@ class Checkpointer:
         """Allocate the slots that `state` needs ahead of the first `save`. A thread then pins them."""
         self._check_open()
         self._writer.hand_over()
-        self._writer.reserve(self._capturer.capture(state), ahead=True)
+        capture = self._capturer.capture(state)
+        self._writer.reserve(capture, ahead=True)
+        self._writer.bases.prepare(capture.declared)
 
     def steps(self) -> list[Step]:
         """The steps that `restore` can reach without `epoch`, oldest first. Any one rank may ask."""

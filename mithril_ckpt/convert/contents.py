@@ -14,11 +14,17 @@ _SHOWN = 8
 
 
 class Contents:
-    """The values under `prefix`."""
+    """The values under `prefix`. It leaves out the tensors that were not stored, with a warning."""
 
     def __init__(self, saved: SavedState, prefix: Path) -> None:
         self._items, self._prefix = Items(saved, None), prefix
         self._tops = [top for key in prefix[:1] or self._items.all_keys() if (top := self._items.top(key))]
+        self._unstored: dict[Path, None] = {}
+        if any(saved.manifest(rank).unstored for rank in saved.representatives):
+            self._unstored = dict.fromkeys(
+                item.path for item in self._visit() if self._items.is_unstored(item)
+            )
+        warn_of(self._unstored, "are left out, since FrozenBase(store=False) kept only their fingerprints")
 
     def leaves(self) -> list[Item]:
         """Whatever is neither a tensor nor a container. A sequence of JSON's scalars counts as one."""
@@ -37,7 +43,8 @@ class Contents:
         return dict.fromkeys(item.path for item in several if tag_of(item.node) == "shard")
 
     def whole_tensors(self, tensors: Iterable[SavedTensor]) -> list[SavedTensor]:
-        return [t for t in tensors if is_under(t.path, self._prefix) and not is_under_any(t.path, self.split)]
+        left_out = self.split | self._unstored
+        return [t for t in tensors if is_under(t.path, self._prefix) and not is_under_any(t.path, left_out)]
 
     def private(self) -> dict[Path, Path]:
         """The values that are per rank, or that differed between ranks.
@@ -62,10 +69,13 @@ class Contents:
 
     @cached_property
     def _nodes(self) -> list[Item]:
+        return [item for item in self._visit() if item.path not in self._unstored]
+
+    def _visit(self) -> list[Item]:
         found, waiting = [], self._tops[::-1]
         while waiting:
             found.append(item := waiting.pop())
-            if self._is_branch(item):
+            if self._is_branch(item) and not self._items.is_unstored(item):
                 waiting += reversed(self._inside(item))
         return found
 

@@ -1,6 +1,7 @@
 """The manifest: what one rank's image holds, and where. docs/reference/manifest.md is its specification."""
 
 import sys
+from collections.abc import Sequence
 from functools import cached_property
 from math import prod
 from typing import Annotated, Literal, TypeVar
@@ -13,7 +14,7 @@ from mithril_ckpt.format.boxes import Spread, StoredShape
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES, MAX_STEP, Count, Geometry, SharedParts, check_parts
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Part, Path, children, show, tag_of
 
-# Only a manifest with shared parts has version 2, so older releases read all others.
+# Only a manifest with shared parts or fingerprints has version 2, so older releases read all others.
 VERSION = 2
 # Counts the additions to a version that an older reader may ignore.
 REVISION = 1
@@ -42,6 +43,14 @@ class Box(Struct, array_like=True, gc=False):
     position: Count
 
 
+class Fingerprint(Struct, array_like=True, gc=False):
+    """Stands for a part of a tensor whose bytes are not stored."""
+
+    offset: StoredShape
+    shape: StoredShape
+    sums: Annotated[str, Meta(pattern=r"\A[0-9a-f]{32}\Z")]
+
+
 class Entry(Struct, omit_defaults=True, gc=False):
     """One tensor. Without a `spread` it is private to the rank, which stores all of it."""
 
@@ -65,6 +74,8 @@ class Entry(Struct, omit_defaults=True, gc=False):
     own_order: bool = False
     # Its memory overlapped another entry's, which equal values alone cannot tell.
     overlaps: bool = False
+    # In place of boxes, under `FrozenBase(store=False)`: of all that this rank held, shared or not.
+    fingerprints: tuple[Fingerprint, ...] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -108,6 +119,15 @@ class Manifest(_Checksums, dict=True):
         return {entry.path: number for number, entry in enumerate(self.entries)}
 
     @cached_property
+    def unstored(self) -> set[Path]:
+        """The paths of the tensors that have only fingerprints, and every path that leads to one."""
+        entries = self.entries
+        found = (
+            e.path for e in entries if (e if e.alias is None else entries[e.alias]).fingerprints is not None
+        )
+        return {path[:depth] for path in found for depth in range(1, len(path) + 1)}
+
+    @cached_property
     def top(self) -> dict[Part, Node]:
         """The node of each top-level key."""
         try:
@@ -139,10 +159,12 @@ def encode_manifest(
     outlines: list[int],
     contents: list[int],
     parts: SharedParts = (),
+    *,
+    has_fingerprints: bool = False,
 ) -> bytes:
     """`entries` and `values` are JSON already, because the first rarely changes between steps."""
     fields = {
-        "version": VERSION if parts else 1,
+        "version": VERSION if parts or has_fingerprints else 1,
         "required": [],
         "byte_order": sys.byteorder,
         "geometry": geometry,
@@ -227,15 +249,20 @@ def _fault(manifest: Manifest, number: int, entry: Entry, image_bytes: int) -> s
         return "has an order that does not list its dimensions"
     if entry.alias is not None:
         first = manifest.entries[entry.alias] if entry.alias < number else None
-        if first is None or first.alias is not None or entry.boxes:
+        if first is None or first.alias is not None or entry.boxes or entry.fingerprints is not None:
             return "is not the alias of an earlier entry"
         return None if (first.shape, first.dtype) == (shape, entry.dtype) else "differs from its alias"
+    is_stored = entry.fingerprints is None
+    if not is_stored and entry.boxes:
+        return "has both boxes and fingerprints"
+    held: Sequence[Box | Fingerprint] = entry.fingerprints or entry.boxes
     if entry.spread is None:
-        if len(entry.boxes) != (nbytes > 0):
+        if len(held) != (nbytes > 0):
             return "is private, but not in one box"
-        for box in entry.boxes:
-            if box.shape != shape or len(box.offset) != len(shape) or any(box.offset):
+        for one in held:
+            if one.shape != shape or len(one.offset) != len(shape) or any(one.offset):
                 return "is private, but not whole"
+        for box in entry.boxes:
             if box.position + nbytes > image_bytes:
                 return "has a box outside the image"
         return None
@@ -244,14 +271,15 @@ def _fault(manifest: Manifest, number: int, entry: Entry, image_bytes: int) -> s
     for cut in manifest.spreads[entry.spread].cuts:
         if cut.dim >= len(shape):
             return "is cut along a dimension that it lacks"
-    if entry.line[0] + nbytes > entry.line[1]:
+    if is_stored and entry.line[0] + nbytes > entry.line[1]:
         return "lies outside its line"
-    for box in entry.boxes:
-        if not len(box.offset) == len(box.shape) == len(shape):
+    for one in held:
+        if not len(one.offset) == len(one.shape) == len(shape):
             return "has a box with other dimensions"
-        for start, size, length in zip(box.offset, box.shape, shape, strict=True):
+        for start, size, length in zip(one.offset, one.shape, shape, strict=True):
             if not size or start + size > length:
                 return "has a box outside its shape"
+    for box in entry.boxes:
         if box.position + prod(box.shape) * item_bytes > image_bytes:
             return "has a box outside the image"
     return None

@@ -7,7 +7,7 @@ for the others after each phase. If any rank finds damage, all go back for rank 
 import secrets
 import time
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,17 +21,20 @@ from mithril_ckpt.format.tree import Path
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.catalog import Catalog, Choice
 from mithril_ckpt.restore.pieces import Pieces
+from mithril_ckpt.restore.planning.live_base import Residue, settle
 from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
+from mithril_ckpt.state.layout import BoxKey
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.storage.retry import while_backing_off
 from mithril_ckpt.world.agreement import Agreement
 
 Planner = Callable[[SavedState, Choice], RestorePlan]
 _Request = tuple[int | str | None, int | None]  # A step or the name of a pin, and an epoch.
+_UNSETTLED = "residues"  # A key in the store, while some rank has any.
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,7 @@ class Restorer:
         self._untouched: set[str] = set()  # What the last attempt that wrote left alone.
         self.value: Any = None  # What the plan's `finish` returned.
         self.shared_paths: set[Path] = set()  # The tensors that this rank's namesake had in shared parts.
+        self.fingerprints: dict[BoxKey, str] = {}  # Of the live tensors that were checked, and not filled.
 
     def run(
         self, planner: Planner, running: Claim | None = None, begun: SnapshotId | None = None
@@ -182,6 +186,9 @@ class Restorer:
                 plan = planner(saved, choice)
                 if self.wrote and (spoilt := sorted(set(plan.skipped) - self._untouched)):
                     raise Damaged(f"{choice.snapshot} cannot replace what a damaged step left in {spoilt[0]}")
+                if plan.base.residues and agreement.size > 1:
+                    undo.callback(agreement.delete, _UNSETTLED)
+                    agreement.put(_UNSETTLED, b"")
                 return plan
 
             def read() -> None:
@@ -195,16 +202,20 @@ class Restorer:
                 finally:
                     sink.finish()
 
-            try:
+            with ExitStack() as undo:
+                if agreement.size > 1:
+                    undo.callback(agreement.delete, f"manifest/{agreement.rank}")
                 if len(choice.receipts) == agreement.size > 1:
                     agreement.all_or_none(partial(self._share_manifest, pieces), "read its manifest", Damaged)
-                saved = SavedState(choice.receipts, manifest, read_into)
+                saved = SavedState(choice.receipts, manifest, read_into, agreement.beat)
                 plan = agreement.all_or_none(make_plan, "plan its restore", Damaged)
-            finally:
-                if agreement.size > 1:
-                    agreement.delete(f"manifest/{agreement.rank}")
+                residues = plan.base.residues
+                if residues or (agreement.size > 1 and agreement.has(_UNSETTLED)):
+                    kinds = list[Residue], list[tuple[Path, str]]
+                    plan.note_faults(dict(agreement.agree(residues, settle, kinds, "check its base")))
             agreement.all_or_none(read, "read its state", Damaged)
             self.shared_paths = saved.in_shared_parts(agreement.rank)
+            self.fingerprints = plan.base.fingerprints
         self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
         for detour in pieces.detours.values():
             warn(f"read from another copy instead of {detour}")

@@ -6,9 +6,9 @@ from math import prod
 from typing import Any, NamedTuple
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch
-from mithril_ckpt.format.boxes import Patch, Shape, Spread, stored_patches, writers_of
+from mithril_ckpt.format.boxes import Patch, Shape, Spread, patches, shard_spans, stored_patches, writers_of
 from mithril_ckpt.format.byte_runs import Reads, Runs, common_elements
-from mithril_ckpt.format.manifest import ITEM_BYTES, Box, Entry, Manifest
+from mithril_ckpt.format.manifest import ITEM_BYTES, Box, Entry, Fingerprint, Manifest
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.tree import Path, malformed, show
 
@@ -23,7 +23,8 @@ class SavedTensor(NamedTuple):
 class SavedState:
     """`receipts` are those of all ranks, in order. `manifest(rank)` may do I/O and raise `Damaged`.
 
-    So may `read(targets, reads)`, which serves the rare plan that has to see saved values to go on.
+    So may `read(targets, reads)`, which serves the rare plan that has to see saved values to go on. A plan
+    that takes long calls `progress` now and then.
     """
 
     def __init__(
@@ -31,9 +32,10 @@ class SavedState:
         receipts: Sequence[Receipt],
         manifest: Callable[[int], Manifest],
         read: Callable[[Sequence[Any], dict[int, Runs]], None] | None = None,
+        progress: Callable[[], None] = lambda: None,
     ) -> None:
         self.receipts, self.world, self.read = receipts, len(receipts), read
-        self._fetch = manifest
+        self._fetch, self.progress = manifest, progress
         self._manifests: dict[int, Manifest] = {}
 
     def manifest(self, rank: int) -> Manifest:
@@ -64,9 +66,11 @@ class SavedState:
         return homes
 
     def tensors(self) -> list[SavedTensor]:
-        """Every tensor and NumPy array. Where ranks differ, the lowest rank's stands for all."""
+        """Every stored tensor and NumPy array. Where ranks differ, the lowest rank's stands for all."""
         listed = []
         for path, rank in self._homes.items():
+            if path in self.manifest(rank).unstored:
+                continue
             entry = self.entry(rank, path)
             alias_of = None if entry.alias is None else self.manifest(rank).entries[entry.alias].path
             listed.append(SavedTensor(path, entry.dtype, entry.shape, alias_of))
@@ -120,6 +124,8 @@ class SavedState:
 
     def boxes(self, rank: int, entry: Entry, patch: Patch) -> list[tuple[int, Box]]:
         """The boxes, with their ranks, that together hold each element of `patch` once."""
+        if entry.fingerprints is not None:
+            raise StateMismatch(f"{show(entry.path)} cannot be read, since only its fingerprint was stored")
         elements = prod(patch.shape)
         if not elements:
             return []
@@ -146,3 +152,30 @@ class SavedState:
         if elements:
             raise Damaged(f"some elements of {show(entry.path)} were stored by no rank; use another step")
         return found
+
+    def fingerprints(self, rank: int, entry: Entry, patch: Patch) -> list[Fingerprint]:
+        """Those that together cover each element of `patch` once."""
+        for one in entry.fingerprints or ():
+            if common_elements(_as_box(one), patch) == prod(patch.shape):
+                return [one]
+        spread, found = self.spread(rank, entry), []
+        if spread is not None and spread.size <= self.world:
+            # Every holder of a shard has its fingerprint, so the first will do.
+            mesh = tuple(1 if axis in spread.holder_axes else size for axis, size in enumerate(spread.mesh))
+            shards = Spread(mesh, strides=(0,) * len(mesh), cuts=spread.cuts)
+            for _, coordinate in writers_of(shards, entry.shape, entry.line, entry.nbytes, *patch[:2]):
+                holder = spread.rank_at(coordinate)
+                theirs = self.entry(holder, entry.path)
+                due = [one[:2] for one in patches(shard_spans(spread, coordinate, entry.shape))]
+                held = theirs.fingerprints or ()
+                if theirs.dtype != entry.dtype or due != [(one.offset, one.shape) for one in held]:
+                    where = show(entry.path)
+                    raise Damaged(f"ranks {rank} and {holder} disagree about {where}; use another step")
+                found += [one for one in held if common_elements(_as_box(one), patch)]
+        if sum(common_elements(_as_box(one), patch) for one in found) != prod(patch.shape):
+            raise Damaged(f"some elements of {show(entry.path)} are in no fingerprint; use another step")
+        return found
+
+
+def _as_box(one: Fingerprint) -> Box:
+    return Box(one.offset, one.shape, 0)

@@ -1,9 +1,10 @@
-"""Keeps the one copy of what `FrozenBase` declared, and checks that the promise holds.
+"""Keeps the one copy or the fingerprints of what `FrozenBase` declared, and checks that the promise holds.
 
-At                                       The live tensors are
-the first save, and after a restore      compared with the bases that the agent has; copied if none is equal
-a save after parameters were unfrozen    the same, and those that stay frozen are checked
-every other save                         checked in one of their `slices_of`, and wherever torch saw a write
+At                                      The live tensors are
+the first save                          taken: compared with the agent's bases, and copied if none is equal
+the first after a restore wrote them    taken again, and those that it did not write are checked
+the first after their layout changed    taken again, and those that stay frozen are checked
+every other save                        checked in one of their `slices_of`, and wherever torch saw a write
 
 Saves that are far apart check more slices, so that a run with few of them is covered too.
 """
@@ -19,10 +20,11 @@ from mithril_ckpt._native import crc32c, verify
 from mithril_ckpt.errors import StateMismatch, warn
 from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.byte_runs import Crcs
-from mithril_ckpt.format.tree import Path, show
+from mithril_ckpt.format.tree import show
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.snapshot.copier import Copier
-from mithril_ckpt.state.capture import DeclaredTensors
+from mithril_ckpt.state.declared import DeclaredTensors, Marks, Site
+from mithril_ckpt.state.fingerprints import checksum
 from mithril_ckpt.state.layout import BoxKey
 from mithril_ckpt.tiers.held_parts import are_equal, region_bytes_for, slices_of
 from mithril_ckpt.tiers.shared_memory import Region
@@ -33,12 +35,14 @@ _SECONDS_PER_SLICE = 2.0
 
 @dataclass
 class Base:
-    """The declared part of an image. Its bytes never change."""
+    """What was taken of some `DeclaredTensors`. It never changes."""
 
-    region: Region
-    form: object  # Of the `DeclaredTensors` that it was taken from.
-    crcs: Crcs  # Of its blocks.
-    sums: dict[BoxKey, int]  # The CRC32C of each box.
+    region: Region | None  # The image's declared part, if it has one.
+    form: object
+    crcs: Crcs  # Of the blocks.
+    sums: dict[BoxKey, int]  # The CRC32C of each box, in order.
+    sites: list[Site]
+    fingerprints: dict[BoxKey, str]  # Of the boxes that are not stored.
 
 
 class BaseKeeper:
@@ -47,99 +51,168 @@ class BaseKeeper:
     def __init__(self, session: AgentSession, copier: Copier) -> None:
         self._session, self._copier = session, copier
         self._base: Base | None = None
-        self._marks: list[object] = []  # Of each box, when it was last seen.
+        self._marks = Marks([], [])  # Of its boxes, when they were last seen.
+        self._restored = False  # Since then.
+        self._expected: dict[BoxKey, str] = {}  # The fingerprints that the restore found.
+        # Fingerprints are slow to take, so each is kept with its box's mark and CRC32C at that time.
+        self._fingerprints: dict[BoxKey, tuple[object, str]] = {}
         self._scratch: Region | None = None
         self._turn, self._checked_s = 0, 0.0  # The slices that have been checked, and when the last was.
         # The steps since which not every slice has been checked, each with the turn at which it was saved.
         self._unchecked: deque[tuple[int, int]] = deque()
 
-    def forget(self) -> None:
-        """After a restore, which may have written to the tensors."""
-        self._base = None
-        self._unchecked.clear()
+    def note_restore(self, fingerprints: dict[BoxKey, str]) -> None:
+        """Its writes break no promise. It found these fingerprints, as a restart would."""
+        self._restored, self._expected = True, fingerprints
+
+    def prepare(self, tensors: DeclaredTensors | None) -> None:
+        """Take the fingerprints ahead of the first save. It promises nothing yet."""
+        if tensors and not self._base:
+            boxes = range(tensors.stored, len(tensors.keys))
+            self._take_fingerprints(tensors, {tensors.keys[box]: tensors.checksum(box) for box in boxes})
 
     def keep(self, tensors: DeclaredTensors | None, step: int) -> Base | None:
         """The base for these tensors. Raises if they have changed; the next call then takes them anew."""
         if tensors is None:
-            self.forget()
+            self._forget()
             return None
         base, marks = self._base, tensors.marks()
-        if base and base.form == tensors.form:
-            slices = slices_of(tensors.nbytes)
-            count = min(len(slices), 1 + int((time.monotonic() - self._checked_s) / _SECONDS_PER_SLICE))
-            due = [slices[turn % len(slices)] for turn in range(self._turn, self._turn + count)]
-            if self._changed(base, tensors, {*due, *self._written(tensors, marks, slices)}):
-                raise self._broken_promise(self._changed(base, tensors, [(0, tensors.nbytes)]))
-            if all(_is_intact(base, tensors.block_bytes, *one) for one in due):
-                self._unchecked.append((self._turn, step))
-                self._marks, self._turn, self._checked_s = marks, self._turn + count, time.monotonic()
-                while self._unchecked and self._turn - self._unchecked[0][0] >= len(slices):
-                    self._unchecked.popleft()
+        if self._restored:
+            self._unchecked = deque(
+                one for one in self._unchecked if one[1] < step
+            )  # Others are rolled back.
+        is_written = self._restored and (marks != self._marks or None in marks.versions)
+        if base and base.form == tensors.form and not is_written:
+            self._restored = False
+            if self._check(base, tensors, marks, step):
                 return base
             warn("the copy of a FrozenBase in this node's memory is damaged, so it is taken again")
         fresh = self._take(tensors)
-        if base and (
-            changed := [key.path for key, crc in fresh.sums.items() if base.sums.get(key, crc) != crc]
-        ):
-            raise self._broken_promise(changed)
-        self._base, self._marks, self._checked_s = fresh, marks, time.monotonic()
+        expected = self._expected if self._restored else {}
+        changed = [key for key, sums in fresh.fingerprints.items() if expected.get(key, sums) != sums]
+        if changed := changed or (self._changed_between(base, fresh, tensors) if base else []):
+            raise self._broken_promise(fresh, changed)
+        self._base, self._marks, self._restored, self._checked_s = fresh, marks, False, time.monotonic()
         self._unchecked.clear()
         return fresh
 
-    def _written(self, tensors: DeclaredTensors, marks: list[object], slices: list[Span]) -> list[Span]:
+    def close(self) -> None:
+        self._forget()
+        if self._scratch:
+            self._copier.unpin(self._scratch.view)
+            self._scratch = None
+
+    def _forget(self) -> None:
+        self._base, self._restored = None, False
+        self._unchecked.clear()
+
+    def _check(self, base: Base, tensors: DeclaredTensors, marks: Marks, step: int) -> bool:
+        """The slices that are due. False if the live tensors are right, and the copy is not."""
+        slices = slices_of(tensors.nbytes)
+        count = min(len(slices), 1 + int((time.monotonic() - self._checked_s) / _SECONDS_PER_SLICE))
+        due = [slices[turn % len(slices)] for turn in range(self._turn, self._turn + count)]
+        if self._changed(base, tensors, {*due, *self._written(tensors, marks, slices)}):
+            raise self._broken_promise(base, self._changed(base, tensors, [(0, tensors.nbytes)]))
+        if not all(_is_intact(base, tensors, *one) for one in due):
+            return False
+        self._unchecked.append((self._turn, step))
+        self._marks, self._turn, self._checked_s = marks, self._turn + count, time.monotonic()
+        while self._unchecked and self._turn - self._unchecked[0][0] >= len(slices):
+            self._unchecked.popleft()
+        return True
+
+    def _written(self, tensors: DeclaredTensors, marks: Marks, slices: list[Span]) -> list[Span]:
         if marks == self._marks:
             return []
-        spans = [tensors.span(box) for box, mark in enumerate(marks) if mark != self._marks[box]]
-        return [one for one in slices if any(low < one[1] and one[0] < high for low, high in spans)]
+        boxes = (box for box in range(len(tensors.keys)) if marks.of(box) != self._marks.of(box))
+        size, spans = slices[0][1], map(tensors.span, boxes)
+        return [one for low, high in spans for one in slices[low // size : -(-high // size)]]
 
-    def _changed(self, base: Base, tensors: DeclaredTensors, spans: Iterable[Span]) -> list[Path]:
-        changed, block_bytes = dict[int, Path](), tensors.block_bytes
-        for at, window, crcs in (found for span in spans for found in self._windows(tensors, *span)):
+    def _changed(self, base: Base, tensors: DeclaredTensors, spans: Iterable[Span]) -> list[BoxKey]:
+        suspects, block_bytes = set[int](), tensors.block_bytes
+        for at, _, crcs in (found for span in spans for found in self._windows(tensors, *span)):
             for block in np.flatnonzero(crcs != base.crcs[at // block_bytes :][: len(crcs)]).tolist():
-                start = at + block * block_bytes
-                for box in set(tensors.touching(start, start + block_bytes)).difference(changed):
-                    low, high = np.clip(tensors.span(box), start, start + block_bytes)
-                    if bytes(window[low - at : high - at]) != bytes(base.region.view[low:high]):
-                        changed[box] = tensors.keys[box].path
-        return list(dict.fromkeys(path for _, path in sorted(changed.items())))
+                suspects.update(tensors.touching(at + block * block_bytes, at + (block + 1) * block_bytes))
+        keys = tensors.keys
+        return [keys[box] for box in sorted(suspects) if tensors.checksum(box) != base.sums[keys[box]]]
 
-    def _broken_promise(self, changed: list[Path]) -> StateMismatch:
-        stale, others = [step for _, step in self._unchecked], len(set(changed)) - 1
-        self.forget()
-        what = show(changed[0]) + (f" and {others} more have" if others else " has")
+    def _changed_between(self, old: Base, fresh: Base, tensors: DeclaredTensors) -> list[BoxKey]:
+        """Where ranks share a tensor, this rank's box of it may be another one now."""
+        changed = []
+        for box, ((key, crc), site) in enumerate(zip(old.sums.items(), old.sites, strict=True)):
+            if found := tensors.earlier(key, site):
+                mark, live = found
+                if self._restored and (mark != self._marks.of(box) or mark[0] is None):
+                    continue
+                if crc != (fresh.sums[key] if key in fresh.sums else checksum(live)):
+                    changed.append(key)
+        return changed
+
+    def _broken_promise(self, base: Base, changed: list[BoxKey]) -> StateMismatch:
+        stale, others = [step for _, step in self._unchecked], len({key.path for key in changed}) - 1
+        self._forget()
+        what = show(changed[0].path) + (f" and {others} more have" if others else " has")
         steps = f"Steps {stale[0]} to {stale[-1]}" if stale[1:] else f"Step {stale[0]}" if stale else ""
         harm = (
             f"{steps} may hold the old values; earlier ones are right" if stale else "No saved step is stale"
         )
+        cure = "save it again to store the present values"
+        if any(key in base.fingerprints for key in changed):
+            harm = harm.replace("the old values", "the old values' fingerprint")
+            cure = "save it again with store=True, unless a restart can load the present values itself"
         return StateMismatch(
             f"{what} changed, though FrozenBase declared that it never would. {harm}. This step was not "
-            "saved: save it again to store the present values. If they will change again, remove FrozenBase."
+            f"saved: {cure}. If they will change again, remove FrozenBase."
         )
 
     def _take(self, tensors: DeclaredTensors) -> Base:
+        block_bytes, keys = tensors.block_bytes, tensors.keys
+        crcs, sums = np.empty(tensors.nbytes // block_bytes, np.uint32), dict.fromkeys(keys, 0)
+        region = self._copy(tensors, crcs[: tensors.stored_bytes // block_bytes]) if tensors.stored else None
+
+        def add(at: int, window: memoryview) -> None:
+            for box in tensors.touching(at, at + len(window)):
+                low, high = tensors.span(box)
+                sums[keys[box]] = crc32c(window[max(low - at, 0) : high - at], sums[keys[box]])
+
+        if region:
+            add(0, region.view[: tensors.stored_bytes])
+        for at, window, found in self._windows(tensors, tensors.stored_bytes, tensors.nbytes):
+            crcs[at // block_bytes :][: len(found)] = found
+            add(at, window)
+        sites = list(map(tensors.site, range(len(keys))))
+        return Base(region, tensors.form, crcs, sums, sites, self._take_fingerprints(tensors, sums))
+
+    def _copy(self, tensors: DeclaredTensors, crcs: Crcs) -> Region:
         """A restarted job finds its base with the agent, and needs no room for a second."""
-        nbytes, block_bytes = tensors.nbytes, tensors.block_bytes
-        crcs, numa_node = np.empty(nbytes // block_bytes, np.uint32), self._copier.numa_node(tensors.devices)
+        nbytes, block_bytes = tensors.stored_bytes, tensors.block_bytes
         equal = self._session.bases(nbytes, fresh=False)
         for at, window, found in self._windows(tensors, 0, nbytes) if equal else ():
             crcs[at // block_bytes :][: len(found)] = found
             if not (equal := [one for one in equal if are_equal(one.view[at : at + len(window)], window)]):
                 break
         if equal:
-            region = equal[0]
-        else:
-            (region,) = self._session.bases(nbytes, fresh=True, numa_node=numa_node)
-            self._copier.start(tensors.batch(), region.view, block_bytes, crcs, background=False).wait()
-        spans = map(tensors.span, range(len(tensors.keys)))
-        sums = {
-            key: crc32c(region.view[low:high]) for key, (low, high) in zip(tensors.keys, spans, strict=True)
-        }
-        return Base(region, tensors.form, crcs, sums)
+            return equal[0]
+        (region,) = self._session.bases(nbytes, fresh=True, numa_node=self._copier.numa_node(tensors.devices))
+        self._copier.start(tensors.batch(), region.view, block_bytes, crcs, background=False).wait()
+        return region
+
+    def _take_fingerprints(self, tensors: DeclaredTensors, sums: dict[BoxKey, int]) -> dict[BoxKey, str]:
+        known, marks, taken = self._fingerprints, tensors.marks(), {}
+        for box, key in enumerate(tensors.keys[tensors.stored :], tensors.stored):
+            look = (marks.of(box), sums[key])
+            taken[key] = (
+                known[key] if key in known and known[key][0] == look else (look, tensors.fingerprint(box))
+            )
+        self._fingerprints = taken
+        return {key: text for key, (_, text) in taken.items()}
 
     def _windows(
         self, tensors: DeclaredTensors, start: int, stop: int
     ) -> Iterator[tuple[int, memoryview, Crcs]]:
         """The live bytes with their position and checksums, each valid until the next."""
+        if start == stop:
+            return
         if self._scratch is None:
             self._scratch = Region.allocate(
                 region_bytes_for(min(_WINDOW_BYTES, slices_of(tensors.nbytes)[0][1]))
@@ -152,13 +225,11 @@ class BaseKeeper:
             self._copier.start(batch, memory, block_bytes, crcs, background=False).wait()
             yield at, memory[: batch.stop], crcs[: batch.stop // block_bytes]
 
-    def close(self) -> None:
-        self.forget()
-        if self._scratch:
-            self._copier.unpin(self._scratch.view)
-            self._scratch = None
 
-
-def _is_intact(base: Base, block_bytes: int, start: int, stop: int) -> bool:
-    crcs = base.crcs[start // block_bytes : stop // block_bytes]
-    return not verify(base.region.view[start:stop], block_bytes, crcs)
+def _is_intact(base: Base, tensors: DeclaredTensors, start: int, stop: int) -> bool:
+    stop, block_bytes = min(stop, tensors.stored_bytes), tensors.block_bytes
+    if not base.region or start >= stop:
+        return True
+    return not verify(
+        base.region.view[start:stop], block_bytes, base.crcs[start // block_bytes : stop // block_bytes]
+    )

@@ -35,8 +35,9 @@ class PendingSnapshot:
         self._session, self._slot, self._sign, self._base = session, slot, sign, base
         geometry, memory = capture.geometry, session.regions[slot].view
         crcs = np.empty(capture.nbytes // geometry.block_bytes, np.uint32)
-        if base:
-            crcs[-len(base.crcs) :] = base.crcs
+        if base and base.region:
+            declared = crcs[capture.slot_bytes // geometry.block_bytes :]
+            declared[:] = base.crcs[: len(declared)]
         at_once = filter(None, (capture.eager, capture.unchanged))
         copies = [copier.start(one, memory, geometry.block_bytes, crcs, background=False) for one in at_once]
         self.overlaps = len(capture.deferred.tensors) > 0
@@ -117,6 +118,7 @@ class PendingSnapshot:
                 return
             capture, copies, memory, crcs = self._work
             held, failure, base = None, self._torn or "", self._base
+            region = base.region if base else None
             try:
                 # Now: later the trainer may be capturing, which torch's wait would break.
                 for copy in copies:
@@ -124,9 +126,7 @@ class PendingSnapshot:
                 for copy in reversed(copies):
                     copy.wait()
                 if not failure:
-                    manifest, outline, balance = capture.describe(
-                        memory[: capture.slot_bytes], crcs, base.sums if base else None
-                    )
+                    manifest, outline, balance = capture.describe(memory[: capture.slot_bytes], crcs, base)
                     receipt = self._sign(
                         geometry=capture.geometry,
                         manifest_bytes=len(manifest),
@@ -135,9 +135,9 @@ class PendingSnapshot:
                         balance=balance,
                         parts=capture.parts,
                     )
-                    held = HeldPiece(receipt, manifest, self._slot, base.region.id if base else None)
+                    held = HeldPiece(receipt, manifest, self._slot, region.id if region else None)
             except Exception as error:
                 failure = f"its copy failed: {error}"
             with self._checking:
                 self._work = self._base = None
-            self._session.fill(self.tracked, held, failure, base.region if base and held else None)
+            self._session.fill(self.tracked, held, failure, region if held else None)

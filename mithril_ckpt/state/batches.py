@@ -44,7 +44,7 @@ class BatchLayout:
     def batch(self, local: Sequence[torch.Tensor], scan: TensorScan | None) -> Batch:
         tensors = list(map(local.__getitem__, self.indices))
         for at, patch in self._patches:
-            tensors[at] = tensors[at].detach()[_slices(patch)]
+            tensors[at] = box_of(tensors[at], patch)
         rows = scan.rows.take(self._rows, 0) if scan and not self._patches else None
         return Batch(tensors, self.offsets, self.sizes, self.start, self.stop, rows)
 
@@ -58,9 +58,7 @@ class BatchLayout:
         tensors, offsets = [], []
         for at in self.touching(start, stop):
             one, offset = self.stored[at], int(self.offsets[at])
-            tensor = (
-                local[one.tensor] if one.patch is None else local[one.tensor].detach()[_slices(one.patch)]
-            )
+            tensor = box_of(local[one.tensor], one.patch)
             low, high = max(start - offset, 0), min(stop - offset, one.nbytes)
             tensors.append(tensor if high - low == one.nbytes else _bytes_between(tensor.detach(), low, high))
             offsets.append(offset + low - start)
@@ -71,8 +69,11 @@ class BatchLayout:
         return crc32c(memory[self.offsets[at] : self.offsets[at] + self.sizes[at]])
 
 
-def _slices(patch: Patch) -> tuple[slice, ...]:
-    return tuple(slice(at, at + size) for at, size in zip(patch.local_offset, patch.shape, strict=True))
+def box_of(local: torch.Tensor, patch: Patch | None) -> torch.Tensor:
+    if patch is None:
+        return local
+    spans = zip(patch.local_offset, patch.shape, strict=True)
+    return local.detach()[tuple(slice(at, at + size) for at, size in spans)]
 
 
 def _bytes_between(tensor: torch.Tensor, low: int, high: int) -> torch.Tensor:

@@ -2,11 +2,10 @@
 
 from collections.abc import Mapping
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from mithril_ckpt._native import crc32c
@@ -14,8 +13,8 @@ from mithril_ckpt.errors import UnsupportedState, warn
 from mithril_ckpt.format.manifest import encode_manifest
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES
 from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of, to_agree_on
-from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.state import classes
+from mithril_ckpt.state.declared import DeclaredTensors
 from mithril_ckpt.state.found_tensors import FoundTensors
 from mithril_ckpt.state.layout import BoxKey, Layout, Sharing
 from mithril_ckpt.state.meshes import Meshes
@@ -50,35 +49,11 @@ class Described(NamedTuple):
     balance: int
 
 
-class DeclaredTensors:
-    """The live tensors of an image's declared part. Positions count from the start of that part."""
+class Taken(Protocol):
+    """What is known of the declared tensors, by box, without a look at the image."""
 
-    def __init__(self, found: FoundTensors, layout: Layout, local: list[torch.Tensor]) -> None:
-        self._found, self._boxes, self._local = found, layout.declared, local
-        self.nbytes, self.block_bytes, self.keys = (
-            layout.declared.stop,
-            layout.geometry.block_bytes,
-            layout.declared_keys,
-        )
-        self.devices, self.form = layout.devices, (self.block_bytes, self.keys)
-
-    def batch(self) -> Batch:
-        return self._boxes.batch(self._local, None)
-
-    def window(self, start: int, stop: int) -> Batch:
-        return self._boxes.window(self._local, start, stop)
-
-    def touching(self, start: int, stop: int) -> range:
-        return self._boxes.touching(start, stop)
-
-    def span(self, box: int) -> tuple[int, int]:
-        start = int(self._boxes.offsets[box])
-        return start, start + int(self._boxes.sizes[box])
-
-    def marks(self) -> list[object]:
-        """For each box, a value that changes if torch sees a write to its tensor, or that has moved."""
-        live, addresses = self._found.live, self._found.addresses
-        return [(live[at].is_inference() or live[at]._version, addresses[at]) for at in self._boxes.indices]
+    sums: dict[BoxKey, int]  # Their CRC32C.
+    fingerprints: dict[BoxKey, str]
 
 
 class Capture:
@@ -98,7 +73,8 @@ class Capture:
         local, scan = layout.sources(found)
         self.eager, self.deferred = layout.eager.batch(local, scan), layout.deferred.batch(local, scan)
         self.unchanged = layout.unchanged.batch(local, scan) if layout.unchanged.indices else None
-        self.declared = DeclaredTensors(found, layout, local) if layout.declared.indices else None
+        self.declared = DeclaredTensors(found, layout, local) if layout.promised.indices else None
+        self.is_format_2 = bool(layout.parts) or layout.has_fingerprints
         self._guesses = guesses
         self._guarded = list(map(found.local.__getitem__, layout.deferred.indices))
         if found.live is not found.local:  # A DTensor and its local tensor count their writes apart.
@@ -114,14 +90,12 @@ class Capture:
         indices = self._layout.deferred.indices
         return show(self._layout.entries[indices[at % len(indices)]].path)
 
-    def describe(
-        self, image: memoryview, crcs: NDArray[np.uint32], declared: Mapping[BoxKey, int] | None = None
-    ) -> Described:
-        """Touches nothing live, so any thread may call it once the batches have landed in `image`.
-
-        `declared` has the checksum of each box that is not there.
-        """
+    def describe(self, image: memoryview, crcs: NDArray[np.uint32], base: Taken | None = None) -> Described:
+        """Touches nothing live, so any thread may call it once the batches have landed in `image`."""
         layout, place = self._layout, self._place
+        declared = base.sums if base else {}
+        if base:
+            layout.note_fingerprints(base.fingerprints)
         if self._guesses and layout.guessed.indices:
             self._guesses.review(layout, image, crcs)
         outlines, contents, balance = [], [], layout.balance
@@ -133,6 +107,8 @@ class Capture:
                     entry = layout.entries[index]
                     if entry.alias is not None:
                         contents[index] = contents[entry.alias]
+                    for one in entry.fingerprints or ():
+                        contents[index] = declared[BoxKey(entry.path, entry.dtype, one.offset, one.shape)]
                     for box in entry.boxes:
                         if declared and box.position >= self.slot_bytes:
                             contents[index] = declared[BoxKey(entry.path, entry.dtype, box.offset, box.shape)]
@@ -154,6 +130,7 @@ class Capture:
             outlines,
             contents,
             self.parts,
+            has_fingerprints=layout.has_fingerprints,
         )
         if len(manifest) > MAX_MANIFEST_BYTES:
             raise UnsupportedState(
@@ -167,7 +144,7 @@ class Capturer:
     """Captures one rank's state, on the training thread. It runs no collective and changes nothing.
 
     It owns what one save leaves for the next: the layout and the walk's memos. Neither holds a tensor.
-    Without `guesses`, its images have no shared parts.
+    Without `guesses`, its images have no shared parts and hold every tensor.
     """
 
     def __init__(self, place: Place, overlap: bool, guesses: Unchanged | None = None) -> None:
@@ -198,10 +175,11 @@ class Capturer:
         found = FoundTensors(walk, find_owned=self.overlap or self.place.joined)
         layout = self._layout if self._layout and self._layout.forms.matches(found) else None
         sharing, guesses = layout.sharing if layout else Sharing(), self._guesses
-        if guesses and (not layout or guesses.is_due or walk.declared != sharing.declared):
+        declared = (walk.declared, walk.unstored)
+        if guesses and (not layout or guesses.is_due or declared != (sharing.declared, sharing.unstored)):
             if not layout:
                 found.check()
-            sharing = Sharing(guesses.guess(walk, found), walk.declared)
+            sharing = Sharing(guesses.guess(walk, found), *declared)
         if not layout or layout.sharing != sharing:
             layout = self._layout = Layout(found, self.place, self.overlap, self._meshes, sharing)
         self._memos = walk.memos

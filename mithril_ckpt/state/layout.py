@@ -2,7 +2,7 @@
 
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import chain
 from math import prod
 from typing import Any, NamedTuple
@@ -10,11 +10,18 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from mithril_ckpt.errors import UnsupportedState
-from mithril_ckpt.format.boxes import Shape, Spread, stored_patches
-from mithril_ckpt.format.manifest import MAX_ENTRIES, Box, Entry
-from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, MAX_PARTS, SharedPart, block_bytes_for, geometry_for
-from mithril_ckpt.format.tree import Part, Path, digest
+from mithril_ckpt.errors import UnsupportedState, warn
+from mithril_ckpt.format.boxes import Patch, Shape, Spread, patches, shard_spans, stored_patches
+from mithril_ckpt.format.manifest import MAX_ENTRIES, Box, Entry, Fingerprint
+from mithril_ckpt.format.pieces import (
+    MAX_BLOCK_BYTES,
+    MAX_IMAGE_BYTES,
+    MAX_PARTS,
+    SharedPart,
+    block_bytes_for,
+    geometry_for,
+)
+from mithril_ckpt.format.tree import Part, Path, digest, show
 from mithril_ckpt.snapshot.copy_plan import TensorScan
 from mithril_ckpt.state.batches import BatchLayout, Stored, lay
 from mithril_ckpt.state.found_tensors import Forms, FoundTensors
@@ -41,6 +48,7 @@ class Sharing(NamedTuple):
 
     guessed: frozenset[int] = frozenset()
     declared: Sequence[int] = ()
+    unstored: Sequence[int] = ()  # Those of `declared` that go nowhere, and leave a fingerprint.
 
 
 class Layout:
@@ -53,9 +61,12 @@ class Layout:
             raise UnsupportedState(f"the state has more than {MAX_ENTRIES} tensors; stack the small ones")
         self.forms, self.sharing, self._declared = Forms(found), sharing, set(sharing.declared)
         self.balance = self.shared_bytes = 0
+        self._unstored = self._never_stored(found)
         self._describe(found, place, meshes)
         self._place(found, overlap)
+        self.has_fingerprints = any(entry.fingerprints is not None for entry in self.entries)
         self.entries_json = msgspec.json.encode(self.entries)
+        self._noted: Mapping[BoxKey, str] | None = None
         self.outlines = self._outline() if place.world > 1 else {}
 
     def sources(self, found: FoundTensors) -> tuple[list[torch.Tensor], TensorScan | None]:
@@ -63,6 +74,27 @@ class Layout:
         if self.forms.has_lazy_signs(found):
             return [tensor.detach().resolve_conj().resolve_neg() for tensor in found.local], None
         return found.local, found.scan
+
+    def note_fingerprints(self, sums: Mapping[BoxKey, str]) -> None:
+        """Puts them in the entries, unless these are the ones that it was given last."""
+        if sums is self._noted or not self.has_fingerprints:
+            return
+        for entry in self.entries:
+            for one in entry.fingerprints or ():
+                one.sums = sums[BoxKey(entry.path, entry.dtype, one.offset, one.shape)]
+        self.entries_json, self._noted = msgspec.json.encode(self.entries), sums
+
+    def _never_stored(self, found: FoundTensors) -> set[int]:
+        """Another place in the state that has the same tensor may need its bytes to come back."""
+        wanted = set(self.sharing.unstored)
+        mixed = [pair for pair in self.forms.aliases.items() if len(wanted.intersection(pair)) == 1]
+        for pair in mixed[:1]:
+            ours, other = (found.origins[at][0] for at in sorted(pair, key=wanted.__contains__, reverse=True))
+            warn(
+                f"{show(ours)} is stored in spite of store=False, since {show(other)} is the same tensor. "
+                "Put that in a FrozenBase with store=False too, or take it out of the state."
+            )
+        return wanted - {first for _, first in mixed} - self.forms.aliases.keys()
 
     def _describe(self, found: FoundTensors, place: Place, meshes: Meshes) -> None:
         self.entries: list[Entry] = []
@@ -82,6 +114,8 @@ class Layout:
                 entry.order = order
             entry.own_order = scope.optimizer_state and order != scope.parameter_order
             entry.overlaps = index in self.forms.overlaps
+            if index in self._unstored and entry.nbytes:
+                entry.fingerprints = ()
             self.entries.append(entry)
             if place.joined and scope.role == "plain" and self._is_parameter(found, index):
                 holders = Holders(holders.group, True)
@@ -94,7 +128,7 @@ class Layout:
         self._spread_digests = {spread: digest(msgspec.json.encode(spread)) for spread in numbers}
         lines: dict[Any, list[Entry]] = defaultdict(list)
         for index, (spread, _) in self._positions.items():
-            if index not in self.forms.aliases:
+            if index not in self.forms.aliases and self.entries[index].fingerprints is None:
                 key = (spread.mesh, spread.first, spread.strides, spread.ranks, *spread.holder_axes)
                 # A base has its own line, so its shares stay the same when the rest of the state grows.
                 lines[index in self._declared, key].append(self.entries[index])
@@ -118,17 +152,21 @@ class Layout:
         spread, coordinate = position
         if coordinate is None:
             return []
-        has_bytes = entry.alias is None
-        patches = stored_patches(spread, coordinate, entry.shape, entry.line, nbytes) if has_bytes else []
+        has_bytes = entry.alias is None and entry.fingerprints is None
+        held: list[Patch] = []
+        if has_bytes:
+            held = stored_patches(spread, coordinate, entry.shape, entry.line, nbytes)
         # Summed over the mesh, both terms cancel only if every rank saw the same entry and all was stored.
         form = (entry.path, entry.dtype, entry.shape, entry.line, self._spread_digests[spread])
         identity = msgspec.json.encode(form)
         per_element, per_rank = digest(identity), digest(identity + b"+")
-        self.balance += per_element * sum(prod(patch.shape) for patch in patches) + per_rank
+        self.balance += per_element * sum(prod(patch.shape) for patch in held) + per_rank
         if not any(coordinate):
             self.balance -= per_element * (prod(entry.shape) if has_bytes else 0) + per_rank * spread.size
+        if entry.fingerprints is not None:  # No share of it, which would change with the number of holders.
+            held = patches(shard_spans(spread, coordinate, entry.shape))
         stored = []
-        for patch in patches:
+        for patch in held:
             box, size = Box(patch.offset, patch.shape, 0), prod(patch.shape) * tensor.element_size()
             stored.append(Stored(index, None if patch.shape == tensor.shape else patch, box, size))
         return stored
@@ -144,8 +182,13 @@ class Layout:
         own: dict[bool, list[Stored]] = {False: [], True: []}  # By whether they may wait.
         guessed: dict[tuple[bool, Part], list[Stored]] = defaultdict(list)
         declared: list[Stored] = []
+        unstored: list[Stored] = []
         for index, entry in enumerate(self.entries):
-            if stored := self._boxes(found, index):
+            stored = self._boxes(found, index)
+            if entry.fingerprints is not None:
+                entry.fingerprints = tuple(Fingerprint(one.box.offset, one.box.shape, "") for one in stored)
+                unstored += stored
+            elif stored:
                 entry.boxes = tuple(one.box for one in stored)
                 may_wait = overlap and self._may_wait(found, index)
                 if index in self._declared:
@@ -164,7 +207,7 @@ class Layout:
         every = [*chain(*own.values(), *guessed.values()), *declared]
         if (nbytes := _bytes_of(every)) > MAX_IMAGE_BYTES // 2:
             raise UnsupportedState(f"this rank's state is {nbytes} bytes, too much for one image; shard it")
-        self.devices = {self.forms.devices[one.tensor] for one in every}
+        self.devices = {self.forms.devices[one.tensor] for one in (*every, *unstored)}
         block_bytes, eager_stop = block_bytes_for(nbytes), lay(own[False], 0)
         eager_stop += -eager_stop % block_bytes
         self.geometry = geometry_for(lay(own[True], eager_stop), block_bytes)
@@ -178,7 +221,10 @@ class Layout:
         self.guessed = BatchLayout([*chain(*waiting, *prompt)], self.geometry.image_bytes, self.slot_bytes)
         self.nbytes = self._add_parts([declared] if declared else [], declared=True)
         self.declared = BatchLayout(declared, self.slot_bytes, self.nbytes, origin=self.slot_bytes)
-        self.declared_keys = list(map(self.key_of, declared))
+        stop = lay(unstored, self.nbytes)
+        stop += -(stop - self.nbytes) % MAX_BLOCK_BYTES
+        self.promised = BatchLayout([*declared, *unstored], self.slot_bytes, stop, origin=self.slot_bytes)
+        self.promised_keys = list(map(self.key_of, self.promised.stored))
 
     def _add_parts(self, groups: list[list[Stored]], *, declared: bool = False) -> int:
         """Returns where the image ends now."""

@@ -75,22 +75,6 @@ class Gradients:
         self.model = model
 
 
-class FrozenBase:
-    """A module whose parameters that need no gradient never change, so they are copied and stored once.
-
-    It takes the module's place in the state, under the same keys. `save` raises if the promise is broken.
-
-    >>> state = {"model": mc.FrozenBase(lora_model), "optim": optimizer}
-    """
-
-    def __init__(self, model: torch.nn.Module, store: bool = True) -> None:
-        if not isinstance(model, torch.nn.Module):
-            raise InvalidArgument(f"FrozenBase takes a torch.nn.Module, not a {type(model).__name__}")
-        if not isinstance(store, bool):
-            raise InvalidArgument(f"store must be True or False, not {store!r}")
-        self.model, self.store = model, store
-
-
 class Merged:
     """Several modules, or several optimizers, saved as one and keyed by parameter name.
 
@@ -106,3 +90,29 @@ class Merged:
         mixed = 0 < modules < len(self.parts)
         if isinstance(parts, torch.nn.Module) or not self.parts or not stateful or mixed:
             raise InvalidArgument("Merged takes a list of modules or a list of optimizers, with at least one")
+
+
+class FrozenBase:
+    """A module whose parameters that need no gradient never change, so they are copied and stored once.
+
+    It takes the place of the module, or of its `Merged` stages, under the same keys. `save` raises if the
+    promise is broken. With `store=False` a step has only their fingerprints: the script loads the base
+    itself, and a restore refuses one that differs.
+
+    >>> state = {"model": mc.FrozenBase(lora_model), "optim": optimizer}
+    """
+
+    def __init__(self, model: torch.nn.Module | Merged, store: bool = True) -> None:
+        first = model.parts[0] if isinstance(model, Merged) else model
+        if not isinstance(first, torch.nn.Module):
+            raise InvalidArgument(
+                f"FrozenBase takes a torch.nn.Module, or several in mc.Merged, not a {type(first).__name__}"
+            )
+        if not isinstance(store, bool):
+            raise InvalidArgument(f"store must be True or False, not {store!r}")
+        self.model, self.store = model, store
+
+
+def undeclared(value: Any) -> Any:
+    """What a `FrozenBase` stands for. Any other value is itself."""
+    return value.model if isinstance(value, FrozenBase) else value

@@ -70,7 +70,7 @@ def is_instance(value: Any) -> bool:
 
 
 def _is_frozen(tensor: Any) -> bool:
-    return not tensor.requires_grad and isinstance(tensor, Parameter)
+    return isinstance(tensor, Parameter) and not tensor.requires_grad
 
 
 def _state_of(value: Any, path: Path) -> Any:
@@ -89,6 +89,8 @@ class Walk(TreeBuilder):
         self.optimizers: list[Optimizer] = []
         self.owned: set[int] = set()  # The ids of the tensors that those step.
         self.declared: list[int] = []  # The indexes of the tensors that a `FrozenBase` says never change.
+        self.unstored: list[int] = []  # Those of them that it says to keep only a fingerprint of.
+        self._frozen_parts: set[int] = set()  # The indexes of what frozen quantized parameters are made of.
         self.replicated: list[tuple[Path, Node]] = []
         self._joined = joined
         self._names: list[tuple[Path, dict[int, str]]] = []
@@ -113,17 +115,30 @@ class Walk(TreeBuilder):
         return bool(self.owned) and self.owned <= self._scopes.keys() and not self._optimizer_owners
 
     def _frozen_base(self, base: FrozenBase, path: Path, scope: Scope) -> Node:
-        first, first_apart = len(self.tensors), len(self.taken_apart)
-        node = self._object(base.model, path, scope)
-        names, mine = self._names[-1][1], range(first, len(self.tensors))
-        # Those of a quantized parameter are its parts.
-        wholes = {names.get(id(one)) for one in self.taken_apart[first_apart:] if _is_frozen(one)}
-        self.declared += [
+        first = len(self.tensors)
+        node, parts = self._object(base.model, path, scope), self._frozen_parts
+        declared = [
             index
-            for index in mine
-            if _is_frozen(self.tensors[index]) or (wholes and self.origins[index][0][len(path)] in wholes)
+            for index, one in enumerate(self.tensors[first:], first)
+            if (not one.requires_grad and isinstance(one, Parameter)) or index in parts
         ]
+        self.declared += declared
+        self.unstored += () if base.store else declared
         return node
+
+    def _note_frozen_parts(self, key: Any, values: dict[Any, Any], node: Node, first: int) -> None:
+        """Of the value of a module's key, whose tensors begin at the index `first`."""
+        if node is TENSOR:
+            # Not bitsandbytes' other scales: they are small, and some are made anew for each state_dict.
+            if (
+                type(key) is str
+                and key.endswith(".absmax")
+                and _is_frozen(values.get(key[: -len(".absmax")]))
+            ):
+                self._frozen_parts.add(first)
+        elif tag_of(node) in ("subclass", "shard") and _is_frozen(values[key]):
+            inner = enumerate(self.origins[first:], first)
+            self._frozen_parts.update(index for index, (path, _) in inner if path[-2] == "tensors")
 
     def _object(self, value: Any, path: Path, scope: Scope) -> Node:
         if isinstance(value, PerRank):
@@ -221,7 +236,10 @@ class Walk(TreeBuilder):
                 if found is not None:
                     own = self._shared(scope, found.group) if found.is_parameter else buffer
                 keys.append(self._key(key, path))
+                first = len(self.tensors)
                 nodes.append(self._visit(value, (*path, part_of(keys[-1])), own))
+                if found is not None and found.is_parameter:
+                    self._note_frozen_parts(key, values, nodes[-1], first)
                 reusable &= nodes[-1] is TENSOR and found is not None and found.tensor_id == id(value)
             reusable &= survey.parameter_names.keys() <= set(map(id, state.values()))
             parameters.unsaved.update(i for i, name in survey.parameter_names.items() if name not in values)

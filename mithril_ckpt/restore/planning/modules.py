@@ -19,6 +19,7 @@ from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead
 from mithril_ckpt.restore.planning.planner import MISSING, UNEXPECTED, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.planning.targets import difference
+from mithril_ckpt.state.markers import undeclared
 from mithril_ckpt.state.modules import (
     ModuleSurvey,
     as_named_in,
@@ -71,7 +72,7 @@ def plan_modules(planner: BasePlanner, live: Any, modules: list[Module], item: I
             mapping = planner.items.inner(planner.items.widened(item))
             saved = planner.items.members(mapping) | saved
         for loader in loaders:
-            loader.plan(mapping, saved, is_stage=not isinstance(live, Module))
+            loader.plan(mapping, saved, is_stage=not isinstance(undeclared(live), Module))
 
     def load() -> Any:
         for loader in loaders if mapping else ():
@@ -81,6 +82,15 @@ def plan_modules(planner: BasePlanner, live: Any, modules: list[Module], item: I
     names = {one: name for each in reversed(loaders) for one, name in each.names.items()}
     planner.parameter_names.append((item.path, names))
     return AfterRead(load)
+
+
+def plan_base_only(planner: BasePlanner, live: Any, item: Item) -> Any:
+    if planner.items.lacks_bytes(item) and (mapping := unwrapped(planner, item, live)):
+        state = _ModuleLoader(planner, live.model, item.path).state
+        for part, child in planner.items.members(mapping).items():
+            if planner.items.lacks_bytes(child):
+                planner.plan(state.get(part), child, FIXED)
+    return live
 
 
 def plan_gradients(planner: BasePlanner, live: Any, item: Item) -> Any:
@@ -253,7 +263,10 @@ class _ModuleLoader:
         for part, value in self.state.items():
             if is_dtensor(value):
                 planner.targets.add_example((*self._path, part), value)
-        read = [p for p in saved if p in doubts or (p in state and str(p).startswith(scope))]
+        in_scope = {p for p in saved.keys() & state.keys() if str(p).startswith(scope)}
+        read = [
+            p for p in saved if p in doubts or (p in in_scope and not planner.items.lacks_bytes(saved[p]))
+        ]
         staged = planner.read_now(*(saved[part] for part in read))
         lazy = {part for part, value in state.items() if is_lazy(value)}
         state |= {part: one for part, one in zip(read, staged, strict=True) if part not in lazy}

@@ -13,13 +13,14 @@ from mithril_ckpt.errors import warn
 from mithril_ckpt.format.tree import MAPPINGS, show, tag_of
 from mithril_ckpt.restore.planning.live_values import module_states
 from mithril_ckpt.restore.planning.load_guard import loading
-from mithril_ckpt.restore.planning.modules import fits, plan_gradients, plan_modules
+from mithril_ckpt.restore.planning.modules import fits, plan_base_only, plan_gradients, plan_modules
 from mithril_ckpt.restore.planning.optimizers import plan_optimizers, plan_other_params
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, resolve
 from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.planning.unstored import BaseOnly
 from mithril_ckpt.state import optimizers
-from mithril_ckpt.state.markers import RNG, FrozenBase, Gradients, Merged
+from mithril_ckpt.state.markers import RNG, Gradients, Merged, undeclared
 from mithril_ckpt.state.optimizers import OTHER_PARAMS
 from mithril_ckpt.state.walk import is_stateful
 
@@ -29,7 +30,10 @@ _RNG_KEYS = {"python", "numpy", "torch"}  # By way of DCP or a file, an RNG is a
 def plan_owner(planner: BasePlanner, live: Any, item: Item) -> Any:
     if isinstance(live, Gradients):
         return plan_gradients(planner, live, item)
-    parts = live.parts if isinstance(live, Merged) else [live.model if isinstance(live, FrozenBase) else live]
+    if isinstance(live, BaseOnly):
+        return plan_base_only(planner, live, item)
+    bare = undeclared(live)
+    parts = bare.parts if isinstance(bare, Merged) else [bare]
     if isinstance(parts[0], Module):
         return plan_modules(planner, live, parts, item)
     if isinstance(live, Merged) or _goes_by_name(live, tag_of(item.node)):

@@ -16,6 +16,7 @@ from torch.nn import Module
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, warn
 from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.tree import Path, label, show, tag_of
+from mithril_ckpt.restore.planning.live_base import DIFFERS, Comparison, compare
 from mithril_ckpt.restore.planning.live_values import holds, part_for
 from mithril_ckpt.restore.planning.planned import AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, NO_EXAMPLE
@@ -24,7 +25,7 @@ from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, Selection, Wit
 from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.classes import Classes, cure_for, short_name
-from mithril_ckpt.state.markers import Merged
+from mithril_ckpt.state.markers import FrozenBase, Merged
 from mithril_ckpt.state.optimizers import OTHER_PARAMS
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.walk import check_is_dict
@@ -41,6 +42,16 @@ class RestorePlan:
         self.skipped: list[str] = planner.skipped + list(map(label, planner.mismatches))
         self.classless = planner.classless
         self._planner, self._complete = planner, complete
+        self.base = Comparison([], [], {})  # If any rank's has residues, call `note_faults` before reading.
+        self.strict = True
+
+    def note_faults(self, faults: dict[Path, str]) -> None:
+        """Takes what `live_base.settle` made of all ranks' residues."""
+        if faults and self.strict:
+            raise _refusal(faults)
+        if faults := {path: why for path, why in faults.items() if label(path) not in self.skipped}:
+            self.skipped += map(label, faults)
+            self._planner.warnings.append(f"strict=False left out what does not match: {_mismatches(faults)}")
 
     def finish(self) -> Any:
         """Call once, after every run has landed."""
@@ -126,14 +137,24 @@ def plan_restore(
             break
         yielding |= planner.targets.usurpers
         shared |= overlapping
+    base = compare(saved, () if strict and planner.mismatches else planner.targets.bases)
+    planner.mismatches |= dict.fromkeys(base.differing, DIFFERS)
     if strict and planner.mismatches:
-        raise StateMismatch(
-            f"the state does not match the checkpoint, and nothing was written: {_mismatches(planner)}. "
-            "Build the state as it was saved, or give restore or load_into strict=False to leave those "
-            "values as they are"
-        )
+        raise _refusal(planner.mismatches)
     planner.warnings += _restore_warnings(planner, place)
-    return RestorePlan(planner, complete)
+    plan = RestorePlan(planner, complete)
+    plan.base, plan.strict = base, strict
+    return plan
+
+
+def _refusal(mismatches: dict[Path, str]) -> StateMismatch:
+    cure = "Build the state as it was saved"
+    if DIFFERS in mismatches.values():
+        cure = "Load the base that the run was trained with before the restore"
+    return StateMismatch(
+        f"the state does not match the checkpoint, and nothing was written: {_mismatches(mismatches)}. "
+        f"{cure}, or give restore or load_into strict=False to leave those values as they are"
+    )
 
 
 def _plan_state(planner: ValuePlanner, state: MutableMapping[Any, Any]) -> Callable[[], None]:
@@ -165,7 +186,7 @@ def _plan_state(planner: ValuePlanner, state: MutableMapping[Any, Any]) -> Calla
 
 
 def _has_module(live: Any) -> bool:
-    return holds(live, lambda value: isinstance(value, Module | Merged), depth=2)
+    return holds(live, lambda value: isinstance(value, Module | Merged | FrozenBase), depth=2)
 
 
 @_planning()
@@ -193,8 +214,11 @@ def _paths(paths: Collection[Path]) -> str:
     return _some(dict.fromkeys(map(show, paths)))
 
 
-def _mismatches(plan: ValuePlanner) -> str:
-    return _some([f"{show(path)} {why}" for path, why in plan.mismatches.items()], "; ")
+def _mismatches(mismatches: dict[Path, str]) -> str:
+    differing = [path for path, why in mismatches.items() if why == DIFFERS]  # A wrong base has hundreds.
+    lines = [f"{show(path)} {why}" for path, why in mismatches.items() if why != DIFFERS]
+    others = f" (and so do {_paths(differing[1:])})" if differing[1:] else ""
+    return _some([f"{show(path)} {DIFFERS}{others}" for path in differing[:1]] + lines, "; ")
 
 
 def _no_such_key(items: Items) -> str:
@@ -207,7 +231,7 @@ def _restore_warnings(plan: ValuePlanner, place: Place) -> Iterator[str]:
     saved = plan.items.saved.world
     if plan.mismatches:
         none = "" if plan.targets.tensors else ", and loaded no tensor"
-        yield f"strict=False left out what does not match{none}: {_mismatches(plan)}"
+        yield f"strict=False left out what does not match{none}: {_mismatches(plan.mismatches)}"
     if plan.others_left:
         yield (
             f"{saved} ranks saved {_paths(plan.others_left)}, and there are now {place.world}: the values "
@@ -233,6 +257,11 @@ def _load_warnings(plan: ValuePlanner) -> Iterator[str]:
         yield (
             f"ranks saved values of their own as {_paths(plan.others_left)}. Only the lowest rank's are "
             "loaded; keys= can leave them out."
+        )
+    if plan.unstored:
+        yield (
+            f"{_paths(plan.unstored)} are left out, since FrozenBase(store=False) kept only their "
+            "fingerprints. Take them from the base model; mc.load_into checks that it is the right one."
         )
     if plan.unjoined:
         yield (

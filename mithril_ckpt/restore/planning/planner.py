@@ -36,6 +36,7 @@ class BasePlanner(ABC):
         self.clashes: list[Path] = []  # Names that several pipeline stages gave other values.
         self.classless: dict[Path, str] = {}  # Plain data in place of the class of this name.
         self.unjoined: list[Path] = []  # Lists of shards in place of a tensor.
+        self.unstored: list[Path] = []  # Tensors that are left out, since they have only a fingerprint.
         self.others_left: list[Path] = []  # Values that saved ranks had, and that no rank takes.
         self.spread_out: list[Path] = []  # Private values that every rank takes from the only one that saved.
         self.unsaved: list[Path] = []  # Private values of a rank that did not exist.

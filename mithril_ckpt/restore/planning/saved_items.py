@@ -38,6 +38,14 @@ class Items:
         ranks = self.saved.representatives
         return list(dict.fromkeys(key for rank in ranks for key in self.saved.manifest(rank).top))
 
+    def lacks_bytes(self, item: Item) -> bool:
+        """Whether it is, or holds, a tensor of which only a fingerprint was stored."""
+        return item.path in self.saved.manifest(item.rank).unstored
+
+    def is_unstored(self, item: Item) -> bool:
+        """Whether it is such a tensor, or a tensor subclass made of them."""
+        return self.lacks_bytes(item) and tag_of(item.node) in ("tensor", "subclass", "shard")
+
     def top(self, key: Part) -> Item | None:
         if self.source_rank is not None:
             return self.locate(self.source_rank, (key,))

@@ -13,6 +13,7 @@ from mithril_ckpt.format.boxes import Patch, Shape, span_length
 from mithril_ckpt.format.byte_runs import Reads
 from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
 from mithril_ckpt.format.tree import Path, malformed, show
+from mithril_ckpt.restore.planning.live_base import LiveBase
 from mithril_ckpt.restore.planning.planned import AfterRead
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.saved_state import SavedState
@@ -97,6 +98,8 @@ class Targets:
         # Values that the last plan found to share part of their memory with another.
         self.shared: set[Path] = set()
         self.stepped: list[torch.Tensor] = []  # What the state's optimizers step.
+        self.bases: list[LiveBase] = []  # They are checked, and not filled.
+        self._left: list[torch.Tensor] = []  # The live tensors of those.
         self._filled: list[_FilledMemory] = []
         self._trials: list[Callable[[], None]] = []
         self._homes: dict[int, Any] = {}  # By id of a saved entry, the tensor outside modules that takes it.
@@ -192,6 +195,27 @@ class Targets:
         self._read(target, item.rank, entry, patches)
         return True
 
+    def leave(self, live: Any, item: Item, entry: Entry) -> None:
+        """Have `live` checked against its fingerprints, and keep other values out of its memory."""
+        path, entry = item.path, self._saved.stored(item.rank, entry)
+        local, patches, spec = local_tensor(live, path), [_whole(entry.shape)], None
+        tensors.check_storable(local, path)
+        if is_dtensor(live):
+            patches, spec = local_patches(live._spec, tuple(local.shape), path), live._spec
+            self.add_example(path, live)
+        self._left += (live, local)
+        if not local.numel():
+            return
+        claim = self._claims.get(local.data_ptr())
+        if claim is None:
+            self._claims[local.data_ptr()] = (local, entry, None)
+        elif claim[1] is entry and _view_of(claim[0]) == _view_of(local):
+            return
+        elif claim[2] is not None:
+            self.usurpers.add(claim[2])
+        self._filled.append(_FilledMemory(local.data_ptr(), local, None))
+        self.bases.append(LiveBase(path, local, patches, spec, item.rank, entry))
+
     def home_of(self, item: Item, entry: Entry) -> Any:
         """The tensor that already takes the one of which this is an alias, unless that is a module's."""
         return None if entry.alias is None else self._homes.get(id(self._saved.stored(item.rank, entry)))
@@ -245,12 +269,13 @@ class Targets:
 
         A loader may keep what it is given, so master weights must reach it as themselves.
         """
-        return set(map(id, self._written)) - {id(one) for one in self.stepped if type(one) is torch.Tensor}
+        masters = {id(one) for one in self.stepped if type(one) is torch.Tensor}
+        return set(map(id, self._written + self._left)) - masters
 
     def _read(self, target: torch.Tensor, rank: int, entry: Entry, patches: list[Patch] | None) -> None:
         number = len(self.tensors)
         self.tensors.append(target)
-        if patches is None and entry.spread is None:
+        if patches is None and entry.spread is None and entry.boxes:
             self.reads.single[rank] += (number, 0, entry.boxes[0].position, target.nbytes)
             return
         shape, item_bytes = tuple(target.shape), ITEM_BYTES[entry.dtype]

@@ -175,6 +175,8 @@ def _recut(
     dims = {dim for _, shape in patches for dim, length in enumerate(shape) if length != whole[dim]}
     if len(dims) != 1 or len(patches) != len(shards) + 1 or not wanted:
         raise _Uncuttable("it is not cut into one run along one dimension")
+    if any(planner.items.lacks_bytes(shard.item) for shard in shards):
+        raise _Uncuttable("only the fingerprints of its shards' parts were stored")
     if planner.items.saved.read is None:
         raise _Uncuttable("this reader takes one shard at a time")
     (dim,), (offset, shape) = dims, wanted[0]

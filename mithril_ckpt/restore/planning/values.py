@@ -19,6 +19,7 @@ from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item, Items
 from mithril_ckpt.restore.planning.tensor_subclasses import plan_shard, plan_wrapper
 from mithril_ckpt.restore.planning.tensors import advice, plan_array, plan_composite, plan_tensor
+from mithril_ckpt.restore.planning.unstored import plan_unstored
 from mithril_ckpt.state import codecs
 from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.markers import RNG, PerRank, Replicated
@@ -47,6 +48,8 @@ class ValuePlanner(BasePlanner):
     def plan(self, live: Any, item: Item, mode: Mode) -> Any:
         if item.rivals and self.contested(item):
             return live
+        if self.items.is_unstored(item) and not isinstance(live, PerRank | Replicated):
+            return plan_unstored(self, live, item, mode)
         if type(live) in PLAIN and item.node == TENSOR:
             return plan_tensor(self, live, item, mode)
         tag = tag_of(item.node)

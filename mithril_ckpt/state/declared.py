@@ -1,0 +1,104 @@
+"""The live tensors that a `FrozenBase` declared, as one run of bytes that can be checked a window at a time.
+
+The run begins with the image's declared part, if there is one. The tensors of which only a fingerprint is
+kept follow it. They have positions for the sake of that check alone, and are in no image.
+"""
+
+from functools import cached_property
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+
+from mithril_ckpt.format.boxes import Patch, Shape
+from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES
+from mithril_ckpt.format.tree import Path
+from mithril_ckpt.snapshot.copy_plan import Batch
+from mithril_ckpt.state.batches import box_of
+from mithril_ckpt.state.fingerprints import checksum, fingerprint
+from mithril_ckpt.state.found_tensors import FoundTensors
+from mithril_ckpt.state.layout import BoxKey, Layout
+
+_version = attrgetter("_version")
+
+
+class Marks(NamedTuple):
+    """By box. One of the two changes if torch sees a write to its tensor, or that has moved."""
+
+    versions: list[int | None]  # None for an inference tensor, which has no counter.
+    addresses: list[int]
+
+    def of(self, box: int) -> tuple[int | None, int]:
+        return self.versions[box], self.addresses[box]
+
+
+class Site(NamedTuple):
+    """Where a box lies in this rank's tensor."""
+
+    local_shape: Shape
+    spec: object  # A DTensor's, which says what part of the whole that tensor is.
+    patch: Patch | None
+
+
+class DeclaredTensors:
+    """Boxes are numbered as in `keys`. The first `stored` lie in the `stored_bytes` of the declared part."""
+
+    def __init__(self, found: FoundTensors, layout: Layout, local: list[torch.Tensor]) -> None:
+        self._found, self._layout, self._boxes, self._local = found, layout, layout.promised, local
+        self.stored, self.stored_bytes = len(layout.declared.indices), layout.declared.stop
+        self.nbytes, self.keys, self.devices = layout.promised.stop, layout.promised_keys, layout.devices
+        self.block_bytes = layout.geometry.block_bytes if self.stored else MAX_BLOCK_BYTES
+        self.form = (self.block_bytes, self.stored, self.keys)
+
+    def batch(self) -> Batch:
+        """It fills the declared part."""
+        return self._layout.declared.batch(self._local, None)
+
+    def window(self, start: int, stop: int) -> Batch:
+        return self._boxes.window(self._local, start, stop)
+
+    def touching(self, start: int, stop: int) -> range:
+        return self._boxes.touching(start, stop)
+
+    def span(self, box: int) -> tuple[int, int]:
+        start = int(self._boxes.offsets[box])
+        return start, start + int(self._boxes.sizes[box])
+
+    def marks(self) -> Marks:
+        live = list(map(self._found.live.__getitem__, self._boxes.indices))
+        try:
+            versions = list(map(_version, live))
+        except RuntimeError:
+            versions = [None if one.is_inference() else one._version for one in live]
+        return Marks(versions, list(map(self._found.addresses.__getitem__, self._boxes.indices)))
+
+    def site(self, box: int) -> Site:
+        one = self._boxes.stored[box]
+        return Site(tuple(self._local[one.tensor].shape), self._found.specs.get(one.tensor), one.patch)
+
+    def checksum(self, box: int) -> int:
+        return checksum(self._view(box))
+
+    def fingerprint(self, box: int) -> str:
+        one = self._boxes.stored[box]
+        return str(fingerprint(self._view(box), one.box.offset, self._layout.entries[one.tensor].shape))
+
+    def earlier(self, key: BoxKey, site: Site) -> tuple[tuple[int | None, int], torch.Tensor] | None:
+        """The mark and the live values of a box of any layout, if its tensor is still declared as it was."""
+        index = self._by_path.get(key.path)
+        if index is None:
+            return None
+        live, local = self._found.live[index], self._local[index]
+        form = (self._layout.entries[index].dtype, local.shape, self._found.specs.get(index))
+        if form != (key.dtype, site.local_shape, site.spec):
+            return None
+        mark = (None if live.is_inference() else live._version, self._found.addresses[index])
+        return mark, box_of(local, site.patch)
+
+    @cached_property
+    def _by_path(self) -> dict[Path, int]:
+        return {self._layout.entries[index].path: index for index in self._layout.sharing.declared}
+
+    def _view(self, box: int) -> torch.Tensor:
+        one = self._boxes.stored[box]
+        return box_of(self._local[one.tensor], one.patch)
