@@ -26,6 +26,7 @@ from mithril_ckpt.recovery.rules.membership import GroupEnding, Stage, View
 from mithril_ckpt.recovery.rules.progress import Activity
 from mithril_ckpt.recovery.settings import check_nccl, read_settings
 from mithril_ckpt.recovery.trained import trained_in
+from mithril_ckpt.state.markers import FrozenBase, undeclared
 from mithril_ckpt.state.optimizers import parameters_in
 
 
@@ -121,7 +122,7 @@ class ReplicaGroup:
         self._phase, self._total = "between", total
         return self._loop(total)
 
-    def commit(self, *modules: torch.nn.Module) -> bool:
+    def commit(self, *modules: torch.nn.Module | FrozenBase) -> bool:
         """Average the modules' gradients over the live replicas, and agree whether the step counts.
 
         Whatever else the state's optimizers step is averaged too, unless it is in a `PerRank`. Call it once
@@ -130,7 +131,7 @@ class ReplicaGroup:
         """
         if self._phase != "open":
             raise InvalidArgument("commit() belongs inside the loop over steps(), once in each step.")
-        parameters = self._trainable(modules)
+        parameters = self._trainable(tuple(map(undeclared, modules)))
         self._phase = "aborted"
         try:
             with self._incarnation.doing(Activity.WAITING):

@@ -23,7 +23,7 @@ from mithril_ckpt.restore.planning.plan import plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import fields_of
-from mithril_ckpt.state.markers import Gradients, Merged, Replicated
+from mithril_ckpt.state.markers import Gradients, Merged, Replicated, undeclared
 from mithril_ckpt.state.modules import named_modules
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.tensors import DTYPE_NAMES, check_storable, is_dtensor, local_tensor, order_of
@@ -142,6 +142,7 @@ def _units(state: State) -> dict[str, _Live]:
 
 
 def _split(name: str, value: Any, put: Callable[[Any], object]) -> Iterator[tuple[str, _Live]]:
+    value = undeclared(value)
     if isinstance(value, Parameter | Gradients):
         return
     if isinstance(value, Module):
@@ -168,7 +169,7 @@ def _split(name: str, value: Any, put: Callable[[Any], object]) -> Iterator[tupl
 
 
 def _holds_shared(value: Any, depth: int = 8) -> bool:
-    value = fields_of(value) if is_instance(value) else value
+    value = fields_of(value) if is_instance(value) else undeclared(value)
     if isinstance(value, dict | list | tuple):
         members = value.values() if isinstance(value, dict) else value
         return depth > 0 and any(_holds_shared(member, depth - 1) for member in members)

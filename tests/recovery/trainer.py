@@ -28,6 +28,7 @@ from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Stage
+from mithril_ckpt.state.markers import undeclared
 from mithril_ckpt.wire.local_agents import agents
 from tests.support.nccl_double import NcclDouble
 
@@ -63,6 +64,8 @@ class Script:
     should_stop: bool = False
     # "cpu", "cuda", or "double" for the CPU with the double of NCCL between the replicas.
     device: str = "cpu"
+    # The first layer is frozen: "undeclared", or in a `FrozenBase` that is "stored" or a "fingerprint".
+    frozen: str | None = None
 
 
 class Batches:
@@ -107,9 +110,10 @@ def seed(replica, rank):
 
 
 def backward(state, replica, rank):
+    model = undeclared(state["model"])
     for _ in range(MICROBATCHES):
-        x, y = (each.to(state["model"][0].weight.device) for each in state["data"].next(replica, rank))
-        loss = nn.functional.mse_loss(state["model"](x), y) / MICROBATCHES
+        x, y = (each.to(model[0].weight.device) for each in state["data"].next(replica, rank))
+        loss = nn.functional.mse_loss(model(x), y) / MICROBATCHES
         loss.backward()
         state["loss"] += loss.item()
 
@@ -126,7 +130,7 @@ def digest(*values):
 
 
 def digests(state):
-    model, optimizer = state["model"], state["optim"]
+    model, optimizer = undeclared(state["model"]), state["optim"]
     moments = [value for p in model.parameters() for _, value in sorted(optimizer.state.get(p, {}).items())]
     on_gpu = [torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else []
     return {
@@ -253,6 +257,12 @@ class Trainer:
         # Only replica 0's weights count, so all others start with different ones.
         torch.manual_seed(0 if os.environ["MITHRIL_REPLICA"] == "0" else os.getpid())
         model = build_model().to("cuda" if script.device == "cuda" else "cpu")
+        if script.frozen:
+            # Only where it is stored can one replica give another its base.
+            is_given = script.frozen == "fingerprint" or os.environ["MITHRIL_REPLICA"] == "0"
+            torch.manual_seed(1 if is_given else os.getpid())
+            model[0].reset_parameters()
+            model[0].requires_grad_(False)
         if script.device == "double":
             self.use_nccl_double()
         if script.fsdp:
@@ -260,6 +270,8 @@ class Trainer:
             for module in (model[0], model[4], model):
                 fully_shard(module)
         state = {**build_state(model), "counter": 0}
+        if script.frozen in ("stored", "fingerprint"):
+            state["model"] = mc.FrozenBase(model, store=script.frozen == "stored")
         options = {"save_every": 1000, "lease": 20, **script.options}
         with mc.Checkpointer(script.folder / "root", **script.ckpt_options) as ckpt:
             self.ckpt = ckpt
@@ -273,7 +285,7 @@ class Trainer:
             self.note("finished", digests=digests(state), counter=state["counter"])
 
     def train(self, job, state):
-        script, model = self.script, state["model"]
+        script, model = self.script, undeclared(state["model"])
         for self.step in job.steps(script.total):
             while self.step == script.gate_at and not (script.folder / "gate").exists():
                 time.sleep(0.02)
@@ -282,7 +294,7 @@ class Trainer:
             backward(state, job.replica, self.rank)
             self.reach("forward")
             time.sleep(script.step_s)
-            if job.commit(model):
+            if job.commit(state["model"]):
                 self.note("commit", step=self.step, members=job.members)
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
                 state["optim"].step()
