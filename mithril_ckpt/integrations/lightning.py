@@ -19,6 +19,7 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStr
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.integrations.framework_checks import Framework, own
+from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, checked_frozen_base
 from mithril_ckpt.integrations.lightning_checkpoint import FitState
 from mithril_ckpt.integrations.lightning_position import DataPosition
 from mithril_ckpt.integrations.lightning_stopping import FitStopper
@@ -88,6 +89,8 @@ class MithrilCheckpoint(Checkpoint):
         root: The run. Lightning starts torch.distributed inside `fit`, so the Checkpointer is opened there.
         every_n_train_steps: Save at multiples of this `global_step`. The end of the fit is saved as well.
         resume_from: A step or a pin's name; by default the newest step.
+        frozen_base: True promises that the parameters that need no gradient never change, as `FrozenBase`
+            does. "fingerprint" also leaves them out of the steps, as its `store=False` does.
         options: Passed to `Checkpointer`.
     """
 
@@ -99,12 +102,14 @@ class MithrilCheckpoint(Checkpoint):
         *,
         every_n_train_steps: int = 1,
         resume_from: int | str | None = None,
+        frozen_base: FrozenBaseOption = False,
         **options: Any,
     ) -> None:
         _LIGHTNING.check(MithrilCheckpoint)
         LOADERS.check()
         self._open = partial(Checkpointer, root, **options)
         self._every, self._resume_from = count(every_n_train_steps, "every_n_train_steps", 1), resume_from
+        self._frozen_base = checked_frozen_base(frozen_base)
         self._fit: _Fit | None = None
         self.restored: Restored | None = None
 
@@ -115,7 +120,7 @@ class MithrilCheckpoint(Checkpoint):
                 "ModelParallelStrategy with fully_shard."
             )
         if stage == "fit" and not trainer.fast_dev_run:
-            self._fit = _Fit(trainer, self, self._open(), self._every)
+            self._fit = _Fit(trainer, self, self._open(), self._every, self._frozen_base)
             self._fit.wrap(trainer, "_run_stage", partial(self._run_in_rank, trainer))
             if not any(getattr(each, "_early_exit", False) for each in trainer.callbacks):  # The Tuner's fit.
                 self._fit.take_over_first_stage(self._resume_from)
@@ -160,13 +165,18 @@ class _Fit(ExitStack):
     """One process's call of `trainer.fit`, on its thread. Owns the Checkpointer and the patches."""
 
     def __init__(
-        self, trainer: Trainer, callback: Checkpoint, checkpointer: Checkpointer, every: int
+        self,
+        trainer: Trainer,
+        callback: Checkpoint,
+        checkpointer: Checkpointer,
+        every: int,
+        frozen_base: FrozenBaseOption,
     ) -> None:
         super().__init__()
         self._trainer, self._every, self._position = trainer, every, DataPosition(trainer)
         self._checkpointer = self.enter_context(checkpointer)
         self._stopper = self.enter_context(FitStopper(checkpointer, trainer))
-        self._state = FitState(trainer, callback, checkpointer)
+        self._state = FitState(trainer, callback, checkpointer, frozen_base)
         self._saved_step = 0
         self._stop_is_held = False
         self._resuming: dict[str, Any] | None = None

@@ -22,7 +22,9 @@ from torch.nn.utils import prune
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import StateMismatch, StepNotFound, warn
+from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
+from mithril_ckpt.restore.planning.unstored import NOT_STORED, BaseOnly, ChecksLater
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.state.markers import PerRank
 from mithril_ckpt.state.modules import ModuleSurvey, metadata_of
@@ -35,7 +37,10 @@ _SCALARS = (type(None), bool, int, float, str)
 class FitState:
     """Describes one fit for its saves, and owns what its resume carries from one stage to the next."""
 
-    def __init__(self, trainer: Trainer, callback: Callback, checkpointer: Checkpointer) -> None:
+    def __init__(
+        self, trainer: Trainer, callback: Callback, checkpointer: Checkpointer, frozen_base: FrozenBaseOption
+    ) -> None:
+        self._frozen_base = frozen_base
         self._trainer, self._callback, self._checkpointer = trainer, callback, checkpointer
         self._step: int | str | None = None
         self._first: Restored | None = None  # What the first stage read.
@@ -49,7 +54,8 @@ class FitState:
 
     def live(self) -> dict[str, Any]:
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
-        return {"model": self._trainer.model, "optim": list(self._trainer.optimizers)}
+        model = as_declared(self._trainer.model, self._frozen_base)
+        return {"model": model, "optim": list(self._trainer.optimizers)}
 
     def describe(self, mid_epoch: bool) -> dict[str, Any]:
         """Lightning's checkpoint, after everyone's hooks, less what is saved from the live objects."""
@@ -191,13 +197,14 @@ class FitState:
 
     def _fill(self) -> tuple[Restored, dict[str, Any]]:
         state = {key: live for key, live in self.live().items() if key not in self._edited}
-        state |= {"lightning": OWN_OR_FIRST, "data": PerRank(None)}
+        base = BaseOnly(self._trainer.lightning_module)  # Lightning's own load cannot tell a wrong one.
+        state = {"model": base, **state, "lightning": OWN_OR_FIRST, "data": PerRank(None)}
         try:
             restored = self._restore(state)
         except StateMismatch as mismatch:
-            if not self._has_weights or "model" not in state:
+            if not self._has_weights or state["model"] is base:
                 raise
-            del state["model"]
+            state["model"] = base
             restored = self._restore(state)
             differences = str(mismatch).partition(": ")[2].rpartition(". ")[0]
             warn(f"loaded the weights as Lightning does, and the optimizers by position: {differences}")
@@ -245,7 +252,7 @@ class _StateWithOwners(dict[str, Any]):
         self._owners = owners
 
 
-class _SavedWeights:
+class _SavedWeights(ChecksLater):
     """Takes a module's saved weights, whatever their keys and shapes, and leaves the module alone."""
 
     def __init__(self, module: LightningModule) -> None:
@@ -263,6 +270,13 @@ class _SavedWeights:
 
     def load_state_dict(self, saved: Any) -> None:
         saved.update({key: value.cpu() for key, value in saved.items() if type(value) in PLAIN})
+        canonical = ModuleSurvey(self._module).canonical
+        live = {canonical(key): value for key, value in self._module.state_dict().items()}
+        for key in [key for key, value in saved.items() if value is NOT_STORED]:
+            if key in live:
+                saved[key] = live[key]
+            else:  # The module may get it later.
+                del saved[key]
         self.saved = saved
 
 

@@ -18,6 +18,7 @@ from transformers import trainer as stock
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import InvalidArgument, StateMismatch, StepNotFound
 from mithril_ckpt.integrations.framework_checks import Framework, own
+from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared, checked_frozen_base
 from mithril_ckpt.integrations.loader_workers import LOADERS, has_started, start_persistent
 from mithril_ckpt.integrations.stopping import EXIT_STATUS, Stopper
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
@@ -101,6 +102,8 @@ class MithrilTrainer(Trainer):
         checkpointer: Its `keep` takes the place of `save_total_limit`.
         extra_state: More to save and restore in place, such as `{"ema": averaged_model}`.
         resume_from: A step or a pin's name; by default the newest step.
+        frozen_base: True promises that the parameters that need no gradient never change, as `FrozenBase`
+            does. "fingerprint" also leaves them out of the steps, as its `store=False` does.
     """
 
     def __init__(
@@ -109,6 +112,7 @@ class MithrilTrainer(Trainer):
         checkpointer: Checkpointer,
         extra_state: MutableMapping[str, Any] | None = None,
         resume_from: int | str | None = None,
+        frozen_base: FrozenBaseOption = False,
         **kwargs: Any,
     ) -> None:
         _TRANSFORMERS.check(MithrilTrainer, _SaveAfterEpochEnd, _AfterTrainBegin)
@@ -117,6 +121,7 @@ class MithrilTrainer(Trainer):
         if not isinstance(checkpointer, Checkpointer):
             raise InvalidArgument(f"checkpointer must be an mc.Checkpointer, not {checkpointer!r}")
         self._checkpointer, self._resume_from = checkpointer, resume_from
+        self._frozen_base = checked_frozen_base(frozen_base)
         self._extra_state = {} if extra_state is None else extra_state
         if taken := [key for key in _OWN_KEYS if key in self._extra_state]:
             raise InvalidArgument(f"MithrilTrainer saves {taken} itself. Rename them in extra_state.")
@@ -177,7 +182,8 @@ class MithrilTrainer(Trainer):
     @own
     def _live_state(self) -> dict[str, Any]:
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
-        live = {"model": self.model_wrapped, "optim": self.optimizer, "sched": self.lr_scheduler}
+        model = as_declared(self.model_wrapped, self._frozen_base)
+        live = {"model": model, "optim": self.optimizer, "sched": self.lr_scheduler}
         scaler = getattr(self.accelerator, "scaler", None)
         return live | ({"scaler": scaler} if scaler else {}) | dict(self._extra_state)
 
