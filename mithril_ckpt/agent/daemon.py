@@ -83,7 +83,7 @@ class Daemon:
     def _answer(self, channel: Channel, pieces: PieceServer, message: m.Message) -> None:
         agent = self.agent
         match message:
-            case m.Survey() | m.Open() | m.ReadManifest() | m.NameParts() | m.Read():
+            case m.Survey() | m.Open() | m.Release() | m.ReadManifest() | m.NameParts() | m.Read():
                 pieces.answer(message)
             case m.Attach() if channel.is_local:
                 TrainerSession(agent, self, channel).run(message)

@@ -26,7 +26,7 @@ from mithril_ckpt.format.pieces import Geometry, Receipt, SharedPart, SnapshotId
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.parity import WINDOW_BYTES, add_up
-from mithril_ckpt.tiers.peer import AgentTier, memories_of
+from mithril_ckpt.tiers.peer import AgentTier, NeighbourTier
 from mithril_ckpt.tiers.tier import Reader, check_window, checked_crcs
 from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.messages import JobSpec, Node, Rebuild
@@ -109,11 +109,12 @@ def keep_encoding(agent: Agent, job: JobSpec) -> None:
     """The thread that makes the parity of this job's steps."""
     nodes, group, position = parity_group_of(job, agent.node)
     pacer, rejections = Pacer(job.settings.peer_bytes_per_s), dict[SnapshotId, int]()
+    memories = {node: NeighbourTier(node, job.secret) for node in nodes}
     while snapshot := _next(agent, job):
         failure: CheckpointError | None = None
         try:
             with needing_threads():
-                _encode_step(agent, job, snapshot, nodes, group, position, pacer)
+                _encode_step(agent, job, snapshot, memories, group, position, pacer)
         except Timeout:
             continue  # No slot is free yet.
         except _BadBytes as error:
@@ -128,6 +129,8 @@ def keep_encoding(agent: Agent, job: JobSpec) -> None:
             failure = failure if agent.ledger.next_encoding() == snapshot else None
         if failures := agent.health.report("peer", "parity", failure, job):
             back_off(failures)
+    for memory in memories.values():
+        memory.close()
 
 
 def _next(agent: Agent, job: JobSpec) -> SnapshotId | None:
@@ -143,16 +146,15 @@ def _encode_step(
     agent: Agent,
     job: JobSpec,
     snapshot: SnapshotId,
-    nodes: tuple[Node, ...],
+    memories: Mapping[Node, NeighbourTier],
     group: ParityGroup,
     position: int,
     pacer: Pacer,
 ) -> None:
-    memories = memories_of(nodes, job.secret)
     # All are asked first, so that no slot is leased while a dead node is tried.
-    listed = in_parallel(lambda memory: memory.holdings(job.claim.run).receipts, memories, len(memories))
+    listed = [memory.holdings(job.claim.run).receipts for memory in memories.values()]
     receipts, holders = {}, {}
-    for node, memory, held in zip(nodes, memories, listed, strict=True):
+    for (node, memory), held in zip(memories.items(), listed, strict=True):
         for rank in node.ranks:
             if not (receipt := next((r for r in held if (r.snapshot, r.rank) == (snapshot, rank)), None)):
                 raise Damaged(f"rank {rank} of {snapshot} is not in the memory of node {node.name}")
@@ -162,7 +164,7 @@ def _encode_step(
         (group, position, receipts),
         lambda receipt: holders[receipt.rank].open(receipt),
         partial(replication.slot_of, agent, job, PARITY),
-        partial(Guard, nodes=nodes, secret=job.secret),
+        partial(Guard, nodes=tuple(memories), secret=job.secret),
         pacer,
     )
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import msgspec
@@ -13,8 +14,9 @@ from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.parity import LAYERS, UNIT_BYTES, Parity, ParityGroup, ParityManifest, Segment
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.storage.parallel import in_parallel
-from mithril_ckpt.tiers.peer import AgentTier, memories_of
+from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, AgentTier
 from mithril_ckpt.tiers.tier import ReadableTier, Reader, Scratch, Unreachable, checked_manifest
+from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Holdings, Node
 
 WINDOW_BYTES = 8 << 20  # A sum stays in the cache while its terms arrive.
@@ -68,7 +70,9 @@ class ParityTier:
     @classmethod
     def among(cls, nodes: Sequence[Node], secret: str) -> "ParityTier":
         """For an agent."""
-        return cls(memories_of(nodes, secret))
+        dials = {node.name: partial(Channel.dial, node, secret, PUSH_TIMEOUT_S) for node in nodes}
+        memories = [AgentTier(name, dial, "memory") for name, dial in dials.items()]
+        return cls(memories, [AgentTier(name, dial, "local") for name, dial in dials.items()])
 
     def holdings(self, run: str) -> Holdings:
         return Holdings()  # Its nodes list their own.

@@ -2,9 +2,10 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal
 
@@ -74,16 +75,42 @@ class AgentTier:
         self._connect, self._tier, self._idle = connect, tier, idle or IdleConnections()
 
     def holdings(self, run: str) -> m.Holdings:
-        with talking_to(self.where), closing(self._connect()) as channel:
-            return channel.call(m.Survey(run, self._tier), m.Surveyed).holdings
+        with talking_to(self.where), on_failure((channel := self._connect()).close):
+            holdings = channel.call(m.Survey(run, self._tier), m.Surveyed).holdings
+        self._let_go(channel)
+        return holdings
 
     def open(self, receipt: Receipt) -> Reader:
-        return _AgentReader(self._connect, m.Open(receipt, self._tier), self.where, self._idle)
+        return _AgentReader(self._connect, m.Open(receipt, self._tier), self.where, self._idle, self._let_go)
+
+    def _let_go(self, channel: Channel) -> None:
+        """Of a connection that is between requests."""
+        channel.close()
 
 
-def memories_of(nodes: Sequence[m.Node], secret: str) -> list[AgentTier]:
-    """For an agent that reads the slots of others."""
-    return [AgentTier(n.name, partial(Channel.dial, n, secret, PUSH_TIMEOUT_S), "memory") for n in nodes]
+class NeighbourTier(AgentTier):
+    """Another node's slots, for an agent that reads them at every step: connections last until `close`."""
+
+    def __init__(self, node: m.Node, secret: str) -> None:
+        super().__init__(node.name, self._reconnect, "memory")
+        self._dial = partial(Channel.dial, node, secret, PUSH_TIMEOUT_S)
+        self._spare: deque[Channel] = deque()
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().close()
+
+    def _reconnect(self) -> Channel:
+        with suppress(IndexError):
+            while (channel := self._spare.pop()).readable():  # Its agent has gone.
+                channel.close()
+            return channel
+        return self._dial()
+
+    def _let_go(self, channel: Channel) -> None:
+        with suppress(OSError), on_failure(channel.close):
+            channel.send(m.Release())
+            self._spare.append(channel)
 
 
 class PeerTier(AgentTier, Tier):
@@ -185,8 +212,14 @@ class _AgentReader:
     _scratch = Scratch()
 
     def __init__(
-        self, connect: Callable[[], Channel], request: m.Open, where: str, idle: IdleConnections
+        self,
+        connect: Callable[[], Channel],
+        request: m.Open,
+        where: str,
+        idle: IdleConnections,
+        let_go: Callable[[Channel], None],
     ) -> None:
+        self._let_go = let_go
         self._connect, self._request, self._where, self._idle = connect, request, where, idle
         with self._borrow():
             pass
@@ -237,7 +270,7 @@ class _AgentReader:
 
     def close(self) -> None:
         while channel := self._idle.take(self):
-            channel.close()
+            self._let_go(channel)
 
 
 def _window_bytes(receipt: Receipt) -> int:

@@ -23,7 +23,7 @@ class PieceServer:
         self._receipt: Receipt | None = None
         self.reader: Reader | None = None
 
-    def answer(self, request: m.Survey | m.Open | m.ReadManifest | m.NameParts | m.Read) -> None:
+    def answer(self, request: m.Survey | m.Open | m.Release | m.ReadManifest | m.NameParts | m.Read) -> None:
         """A refusal is raised as a `CheckpointError`, for the caller to send."""
         channel = self._channel
         if isinstance(request, m.Survey):
@@ -36,6 +36,8 @@ class PieceServer:
                 channel.send(m.Opened(reader.region.id, [part.offset for part in reader.parts]), descriptors)
             else:
                 channel.send(m.Opened(None))
+        elif isinstance(request, m.Release):
+            self.close()
         elif not (self._receipt and self.reader):
             raise InvalidArgument("no piece is open on this connection")
         elif isinstance(request, m.ReadManifest):

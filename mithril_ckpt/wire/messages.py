@@ -327,7 +327,7 @@ class Update(Message, tag="Status", omit_defaults=True):
     fenced: str = ""
 
 
-# Reads, on either socket. A piece stays leased until its connection closes or opens another.
+# Reads, on either socket. A piece stays leased until its connection closes, opens another or sends `Release`.
 
 
 class Survey(Message):
@@ -351,6 +351,10 @@ class Opened(Message):
 
     slot: int | None
     part_offsets: list[Count] = []
+
+
+class Release(Message):
+    """Ends the lease. It gets no reply."""
 
 
 class ReadManifest(Message):

@@ -100,8 +100,6 @@ class Cluster:
             parity_group=group,
             one_slot=self.slots == 1,
         )
-        # With one slot the other pieces are on the disks, and only a restore rebuilds from those.
-        self._rescues_wards = not (group and self.slots == 1 and self.settings.local_dir)
         self.options = Options("the root", self.settings, self.every, self.slots, False, 0, None, 0)
         self.log(
             nodes,
@@ -269,8 +267,6 @@ class Cluster:
             if live and not in_place:
                 self.referee.restored_beside_a_writer()
                 promised = {}
-            if not self._rescues_wards and "peer" not in self.referee.owed_to_restore():
-                promised.pop("peer", None)  # An agent has left meanwhile.
             self.referee.restored(snapshot, promised | (owed or {}), rollbacks)
             self.referee.chose(snapshot, claim)
             if asked and choice:
@@ -444,8 +440,7 @@ class Cluster:
     def _loss_and_preemption(self, machine):
         """So the root gets what the lost nodes had only if the others rebuild it."""
         self._group_loss(machine)
-        if self._rescues_wards:
-            yield from self._preemption(machine)
+        yield from self._preemption(machine)
 
     def _encoding_loss(self, machine):
         self._strikes_encoding = True

@@ -84,7 +84,10 @@ class SystemDouble(System):
 
     def parity_tier(self, nodes, secret):
         machines = self._cluster.machines_of[secret]
-        return SerialParityTier([MemoryDouble(machines[node.name], for_agent=True) for node in nodes])
+        group = [machines[node.name] for node in nodes]
+        return SerialParityTier(
+            [MemoryDouble(one, for_agent=True) for one in group], [one.disk for one in group]
+        )
 
     def disk_usage(self, path):
         return SimpleNamespace(free=0)
