@@ -13,7 +13,8 @@ from mithril_ckpt.admin import gc
 from mithril_ckpt.storage.disk import DiskStore
 from mithril_ckpt.storage.store import temporary_key
 from mithril_ckpt.tiers import notices
-from tests.support.agents import agent_of
+from tests.faults.stepped_job import SteppedJob
+from tests.support.agents import agent_of, eventually
 from tests.support.commands import attempt, files_in, flip_bit, mithril, mithril_json
 from tests.support.runs import NEVER, damage_slots
 
@@ -241,6 +242,21 @@ def test_retention_keeps_the_parts_of_pins_milestones_and_a_rollback(root):
     assert [file.name for file in root.glob("shared/*")] == ["zarr.json"]
 
 
+def test_a_local_disk_keeps_nothing_of_a_part_that_does_not_fit(tmp_path, small_disk):
+    with (
+        pytest.warns(mc.CheckpointWarning, match="full|room"),
+        mc.Checkpointer(tmp_path / "run", local_dir=small_disk, keep=2) as ckpt,
+    ):
+        large = torch.nn.Parameter(torch.ones(BASE_BYTES), False)
+        ckpt.save(1, state_at(1) | {"large": large}).wait("remote")  # Its first part fits.
+        eventually(lambda: not list(small_disk.glob("*/shared/*/*")))
+        for step in range(2, 6):  # There is room for two such parts, and not for three.
+            handle = ckpt.save(step, {f"model {step}": state_at(step, step)["model"]})
+            handle.wait("local"), handle.wait("remote")  # A step that awaits its upload cannot go.
+    assert verdict(tmp_path / "run", "--local-dir", small_disk)["ok"]
+    assert 1 <= len(list(small_disk.glob("*/shared/*/c"))) <= 2
+
+
 def test_a_run_that_trains_everything_stores_format_1(tmp_path):
     save(tmp_path / "run", [0, 0], local_dir=tmp_path / "nvme", keep=1)
     files = files_in(tmp_path)
@@ -258,6 +274,14 @@ def test_stock_zarr_walks_the_root_and_reads_a_part(root):
     shared = members["snapshots/e1-g0-s2/rank-0"].attrs["mithril"]["record"]["shared"]
     assert shared == [part_of(root, 2).name]
     assert members[f"shared/{shared[0]}"][:].tobytes() == state_at(2)["model"]["base"].numpy().tobytes()
+
+
+def test_inspect_finds_the_part_of_a_tensor_that_another_rank_stored(tmp_path):
+    job = SteppedJob(tmp_path, {}, shares=True)
+    job.start()
+    job.save(1, ["remote"])
+    tensors = mithril_json("inspect", tmp_path / "run")["tensors"]
+    assert {tensor["name"] for tensor in tensors if tensor["shared"]} == {"base/a", "base/b"}
 
 
 def _save_beside_another_node(me, root, local_dir):

@@ -158,7 +158,7 @@ def test_a_tier_lists_a_written_piece_only_once_it_is_whole_and_verified(held, e
 @pytest.mark.parametrize("state", [with_two_parts()], ids=["two parts"])
 @pytest.mark.parametrize(
     ("held", "empty"),
-    itertools.product(BACK_ENDS, ["peer", "local", "s3"]) if LONG else SOME_PAIRS,
+    list(itertools.product(BACK_ENDS, ["peer", "local", "s3"])) if LONG else SOME_PAIRS,
     indirect=True,
 )
 def test_shared_parts_go_from_any_tier_to_any_other_under_their_names(held, empty):
