@@ -36,9 +36,9 @@ class Retention:
         try:
             if isinstance(target, Root):
                 self._prune_root(target, job)
+                target.sweep_parts()
             else:
                 spared, had_room = self._prune_local(target, job, staged)
-            target.sweep_parts()
             if self._tidied is not job:
                 target.tidy()
                 self._tidied = job
@@ -56,8 +56,12 @@ class Retention:
         is_final = self._agent.ledger.finals().__contains__
         committed, _, expired = _list_steps(local, job, keep=job.settings.keep, is_final=is_final)
         in_use = self._agent.ledger.in_use()
+        if not committed:  # Steps only pass through so far, and the next will need the parts of the last.
+            local.sweep_parts()
         for snapshot in sorted((expired | (staged - committed)) - in_use):
             local.delete(snapshot)
+        if committed:
+            local.sweep_parts()
         return expired & in_use, bool(expired & committed)
 
     def _prune_root(self, root: Root, job: JobSpec) -> None:

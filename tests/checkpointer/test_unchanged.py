@@ -16,7 +16,7 @@ from tests.support.agents import agent_of, eventually, in_agents, kill
 from tests.support.frozen import MIB, FineTune, after, shared_memory, shared_parts
 from tests.support.nodes import from_ram, lose_nodes
 from tests.support.rank_calls import tiers_of
-from tests.support.runs import NEVER, damage_slots, open_run, piece_folder
+from tests.support.runs import NEVER, damage_slots, local_folder, open_run, piece_folder
 
 EARLIER_AGENT = """
 import sys
@@ -55,6 +55,20 @@ def test_a_base_is_written_once_for_all_steps_and_epochs(tmp_path, declared, ove
     assert written[0] == written[1] == written[2] != {}
     assert own_bytes(root, 7) < run.base_bytes / 100
     after(6).assert_equals(mc.load(root)["model"])
+
+
+def test_a_disk_that_steps_only_pass_through_keeps_their_part(tmp_path):
+    run, written = FineTune(), []
+    with mc.Checkpointer(
+        tmp_path / "run", local_dir=tmp_path / "local", local_every=NEVER, remote_every=2
+    ) as ckpt:
+        for step in range(2, 10, 2):
+            run.train(ckpt, [step])
+            run.train(ckpt, [step + 1])
+            local = local_folder(tmp_path / "local")
+            eventually(lambda local=local: not list(local.glob("snapshots/e*")))
+            written.append(shared_parts(local))
+    assert written == written[:1] * 4 and len(written[0]) == 1
 
 
 def test_a_part_is_named_by_its_content(tmp_path):
