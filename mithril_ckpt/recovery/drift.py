@@ -42,8 +42,10 @@ class DriftCheck:
 
 
 def _sample(parameters: Sequence[torch.Tensor]) -> bytes:
-    crc = 0
-    for parameter in parameters[:: len(parameters) // _TENSORS + 1]:
+    crc, trained = 0, [parameter for parameter in parameters if parameter.requires_grad]
+    # Beside a frozen base, a sample of all may have none of the few that can drift.
+    kinds = [parameters, trained] if len(trained) < len(parameters) else [parameters]
+    for parameter in (one for kind in kinds for one in kind[:: len(kind) // _TENSORS + 1]):
         local = local_tensor(parameter, ()).detach()
         if local.numel() and local.is_contiguous():
             raw = local.view(-1).view(torch.uint8)
