@@ -131,7 +131,8 @@ class BaseKeeper:
     def _changed(self, base: Base, tensors: DeclaredTensors, spans: Iterable[Span]) -> list[BoxKey]:
         suspects, block_bytes = set[int](), tensors.block_bytes
         for at, _, crcs in (found for span in spans for found in self._windows(tensors, *span)):
-            for block in np.flatnonzero(crcs != base.crcs[at // block_bytes :][: len(crcs)]).tolist():
+            known = base.crcs[at // block_bytes :][: len(crcs)]
+            for block in () if crcs.tobytes() == known.tobytes() else np.flatnonzero(crcs != known).tolist():
                 suspects.update(tensors.touching(at + block * block_bytes, at + (block + 1) * block_bytes))
         keys = tensors.keys
         return [keys[box] for box in sorted(suspects) if tensors.checksum(box) != base.sums[keys[box]]]

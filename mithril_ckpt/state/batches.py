@@ -1,6 +1,8 @@
 """The boxes that are copied together, and their places in an image."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
+from functools import cached_property
 from math import prod
 from typing import NamedTuple
 
@@ -50,14 +52,19 @@ class BatchLayout:
 
     def touching(self, start: int, stop: int) -> range:
         """The boxes that have bytes in this span."""
-        first = np.searchsorted(self.offsets + self.sizes, start, "right")
-        return range(first, np.searchsorted(self.offsets, stop))
+        starts, stops = self._edges
+        return range(bisect_right(stops, start), bisect_left(starts, stop))
+
+    @cached_property
+    def _edges(self) -> tuple[list[int], list[int]]:
+        """As lists: a save searches them once, with cold caches, and NumPy's own search is then slow."""
+        return self.offsets.tolist(), (self.offsets + self.sizes).tolist()
 
     def window(self, local: Sequence[torch.Tensor], start: int, stop: int) -> Batch:
         """The bytes between two block boundaries, for memory that begins at `start`."""
         tensors, offsets = [], []
         for at in self.touching(start, stop):
-            one, offset = self.stored[at], int(self.offsets[at])
+            one, offset = self.stored[at], self._edges[0][at]
             tensor = box_of(local[one.tensor], one.patch)
             low, high = max(start - offset, 0), min(stop - offset, one.nbytes)
             tensors.append(tensor if high - low == one.nbytes else _bytes_between(tensor.detach(), low, high))
@@ -79,5 +86,7 @@ def box_of(local: torch.Tensor, patch: Patch | None) -> torch.Tensor:
 def _bytes_between(tensor: torch.Tensor, low: int, high: int) -> torch.Tensor:
     """In row-major order. Of a strided tensor, only the rows that have them are packed."""
     first, last, row = low // tensor.element_size(), high // tensor.element_size(), prod(tensor.shape[1:])
+    if tensor.is_contiguous():
+        return tensor.as_strided((last - first,), (1,), int(tensor.storage_offset()) + first)
     skipped = first // row
     return tensor[skipped : -(-last // row)].reshape(-1)[first - skipped * row : last - skipped * row]
