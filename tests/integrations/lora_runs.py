@@ -5,6 +5,7 @@ import logging
 from contextlib import nullcontext
 from unittest.mock import patch
 
+import bitsandbytes  # noqa: F401  PEFT would import it in every launch.
 import lightning.pytorch as pl
 import torch
 from peft import LoraConfig, get_peft_model

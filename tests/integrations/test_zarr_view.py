@@ -102,7 +102,8 @@ def test_keys_that_zarr_forbids_or_confuses_stay_apart(tmp_path):
 def test_reads_are_lazy_and_damage_raises_instead_of_reading_as_zeros(tmp_path, tmp_path_factory, fault):
     whole, expected = sharded_run(tmp_path_factory.getbasetemp())
     root = shutil.copytree(whole, tmp_path / "run")
-    chunk = root / "snapshots/e1-g0-s7/rank-1/c/0"
+    (uses,) = root.glob("snapshots/e1-g0-s7/rank-1/uses-*")  # No optimizer steps it, so it is in a part.
+    (chunk,) = root.glob(f"*/{uses.name.removeprefix('uses-')}*/c/0")
     flip_bit(chunk, 1_400_000) if fault == "flipped" else chunk.unlink()
     wide = mc.open_zarr(root)["extra/wide"]
     if fault == "flipped":

@@ -1,15 +1,17 @@
 """`FrozenBase` on real ranks: each layout takes the others' steps, and all ranks refuse a wrong base."""
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, init_device_mesh
+from torch.distributed.tensor import DTensor, Replicate, Shard, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import mithril_ckpt as mc
 from mithril_ckpt.save import frozen_base
 from mithril_ckpt.world.agreement import Agreement
+from tests.support.meshes import wrap
 from tests.support.runs import close_run, open_run
 
 LAYOUTS = ["plain", "ddp", "fsdp", "hsdp", "tp", "fsdp over tp"]
@@ -110,3 +112,33 @@ def test_a_write_is_found_though_unfreezing_moves_the_ranks_shares(tmp_path, lau
     job.call(open_run, tmp_path)
     first, second = job.outcomes(unfreeze_after_a_hidden_write)
     assert first is None and isinstance(second, mc.StateMismatch) and "['1'] has changed" in str(second)
+
+
+def build_quantized(me, base, ranks):
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
+
+    me.model = model_of(base, base)
+    quantize_(me.model[0], Int8WeightOnlyConfig())
+    weight, mesh = me.model[0].weight, init_device_mesh("cpu", (2,))
+    rows = weight[6 * dist.get_rank() :][:6] if ranks > 1 else weight
+    shard = wrap(rows, mesh, [Shard(0) if ranks > 1 else Replicate()], weight.shape)
+    me.model[0].weight = nn.Parameter(shard, requires_grad=False)
+    me.state = {"model": mc.FrozenBase(me.model, store=False)}
+
+
+def restore(me):
+    return me.ckpt.restore(me.state).step
+
+
+def test_quantized_shards_are_checked_in_the_layout_that_saved_them(tmp_path, launch):
+    job = launch.job("aa")
+    job.call(open_run, tmp_path)
+    job.call(build_quantized, 0, 2)
+    job.call(save, 1)
+    assert job.call(restore) == [1, 1]
+    for base, ranks, why in ((1, 2, r"['qdata'] differs"), (0, 1, "restore it at the layout that saved it")):
+        job.call(build_quantized, base, ranks)
+        assert all(isinstance(one, mc.StateMismatch) and why in str(one) for one in job.outcomes(restore))
+    job.call(close_run)
+    with pytest.warns(mc.CheckpointWarning, match="0.weight.* are left out"):
+        assert mc.load(tmp_path)["model"].keys() == {"3.weight", "3.bias"}
