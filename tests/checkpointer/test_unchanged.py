@@ -60,11 +60,11 @@ def test_a_base_is_written_once_for_all_steps_and_epochs(tmp_path, declared, ove
 def test_a_disk_that_steps_only_pass_through_keeps_their_part(tmp_path):
     run, written = FineTune(), []
     with mc.Checkpointer(
-        tmp_path / "run", local_dir=tmp_path / "local", local_every=NEVER, remote_every=2
+        tmp_path / "run", local_dir=tmp_path / "local", local_every=NEVER, remote_every=5
     ) as ckpt:
-        for step in range(2, 10, 2):
+        for step in range(5, 25, 5):
             run.train(ckpt, [step])
-            run.train(ckpt, [step + 1])
+            run.train(ckpt, range(step + 1, step + 5))  # Its slot is used again.
             local = local_folder(tmp_path / "local")
             eventually(lambda local=local: not list(local.glob("snapshots/e*")))
             written.append(shared_parts(local))
