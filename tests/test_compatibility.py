@@ -17,7 +17,8 @@ from mithril_ckpt._native import crc32c
 from mithril_ckpt.cli.main import app
 from mithril_ckpt.restore.catalog import Step
 from mithril_ckpt.world.watch import Watch
-from tests.fixtures import make
+from tests.fixtures import make, make_v2
+from tests.support.frozen import shared_parts
 from tests.support.runs import open_run
 from tests.support.sameness import assert_same
 
@@ -100,6 +101,39 @@ def test_a_newer_format_is_refused_and_an_unknown_field_is_not(v1, record, chang
         assert mc.load(v1 / "sharded")["own"] == 0
 
 
+@pytest.fixture
+def v2(tmp_path):
+    return shutil.copytree(FIXTURES / "v2", tmp_path / "v2")
+
+
+def test_a_run_of_both_formats_opens_and_goes_on_with_its_parts(v2):
+    root = v2 / "mixed"
+    for step in (1, 2, 3):
+        assert_same(mc.load(root, step)["model"], make_v2.model_at(step).state_dict())
+    assert_same(mc.load(root)["teacher"], make_v2.model_at(0, 1024).state_dict())
+    assert len(parts := shared_parts(root)) == 2
+    state = {"model": mc.FrozenBase(make_v2.model_at(50)), "teacher": make_v2.model_at(50, 1024)}
+    with mc.Checkpointer(root, keep=1) as ckpt:
+        assert ckpt.restore(state).step == 3
+        ckpt.save(4, state)
+    assert shared_parts(root) == parts
+    assert_same(mc.load(root)["model"], make_v2.model_at(3).state_dict())
+
+
+@pytest.mark.parametrize(("run", "key"), [("fingerprint", "model"), ("sharded", "other")])
+def test_a_stored_fingerprint_knows_its_base_from_another(v2, run, key):
+    model = make_v2.model_at(50)
+    mc.load_into({key: mc.FrozenBase(model, store=False)}, v2 / run)
+    assert_same(model.state_dict(), make_v2.model_at(1).state_dict())
+    model[0].weight.data[5, 7] += 1
+    with pytest.raises(mc.StateMismatch, match=r"0\.weight"):
+        mc.load_into({key: mc.FrozenBase(model, store=False)}, v2 / run)
+
+
+def test_a_sharded_base_opens_whole(v2):
+    assert_same(mc.load(v2 / "sharded", keys=["model"])["model"], make_v2.model_at(1).state_dict())
+
+
 def parameters_of(name, function):
     """A line each, so that adding a keyword breaks nothing."""
     yield name
@@ -148,4 +182,9 @@ def interface(root):
 
 def test_the_public_interface_is_the_pinned_one(tmp_path):
     """Lines may be added to api.txt, and never removed."""
-    assert sorted(interface(tmp_path)) == (FIXTURES / "api.txt").read_text().splitlines()
+
+    def meaning(lines):
+        """A new keyword moves `**options` along, which no caller can tell."""
+        return sorted(re.sub(r"\(\d+: (options|kwargs)\)", r"(\1)", line) for line in lines)
+
+    assert meaning(interface(tmp_path)) == meaning((FIXTURES / "api.txt").read_text().splitlines())
