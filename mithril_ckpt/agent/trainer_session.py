@@ -205,7 +205,9 @@ class TrainerSession:
         return {r.id: known.get(r.id) or HeldPart(r, 0, sizes[r.id]) for r in fitting}
 
     def _filled(self, filled: m.Filled) -> None:
-        regions = self._regions()
+        # The same base comes with every step, and takes a while to map.
+        is_known = filled.piece and self._base and filled.piece.base == self._base.region.id
+        regions = [self._base.region] if is_known and self._base else self._regions()
         with self._agent.change() as ledger:
             if (slot := self._end_grant()) is None:
                 raise ProtocolError("no slot was granted")

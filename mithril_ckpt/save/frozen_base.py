@@ -16,13 +16,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mithril_ckpt._native import crc32c, verify
+from mithril_ckpt._native import crc32c, gather
 from mithril_ckpt.errors import StateMismatch, warn
 from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.byte_runs import Crcs
 from mithril_ckpt.format.tree import show
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.snapshot.copier import Copier
+from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS
 from mithril_ckpt.state.declared import DeclaredTensors, Marks, Site
 from mithril_ckpt.state.fingerprints import checksum
 from mithril_ckpt.state.layout import BoxKey
@@ -45,6 +46,22 @@ class Base:
     fingerprints: dict[BoxKey, str]  # Of the boxes that are not stored.
 
 
+class _Audit:
+    """Sums a slice of the copy in the background, to find a fault in the memory that holds it."""
+
+    def __init__(self, base: Base, tensors: DeclaredTensors, start: int, stop: int) -> None:
+        assert base.region
+        stop, block_bytes = min(stop, tensors.stored_bytes), tensors.block_bytes
+        self._due = base.crcs[start // block_bytes : stop // block_bytes]
+        self._found, in_place = np.empty_like(self._due), np.array([[0, 0, stop - start]], np.int64)
+        memory = base.region.view[start:stop]
+        self._summing = gather(memory, 0, stop - start, block_bytes, self._found, in_place, NO_LAYOUTS, 1)
+
+    def passed(self) -> bool:
+        self._summing.wait()
+        return self._found.tobytes() == self._due.tobytes()
+
+
 class BaseKeeper:
     """Owns the base, and the record of its checks. It belongs to the training thread."""
 
@@ -57,6 +74,7 @@ class BaseKeeper:
         # Fingerprints are slow to take, so each is kept with its box's mark and CRC32C at that time.
         self._fingerprints: dict[BoxKey, tuple[object, str]] = {}
         self._scratch: Region | None = None
+        self._audits: list[_Audit] = []  # Of the slices that the last save checked.
         self._turn, self._checked_s = 0, 0.0  # The slices that have been checked, and when the last was.
         # The steps since which not every slice has been checked, each with the turn at which it was saved.
         self._unchecked: deque[tuple[int, int]] = deque()
@@ -78,9 +96,8 @@ class BaseKeeper:
             return None
         base, marks = self._base, tensors.marks()
         if self._restored:
-            self._unchecked = deque(
-                one for one in self._unchecked if one[1] < step
-            )  # Others are rolled back.
+            # The later ones are rolled back.
+            self._unchecked = deque(one for one in self._unchecked if one[1] < step)
         is_written = self._restored and (marks != self._marks or None in marks.versions)
         if base and base.form == tensors.form and not is_written:
             self._restored = False
@@ -94,6 +111,7 @@ class BaseKeeper:
             raise self._broken_promise(fresh, changed)
         self._base, self._marks, self._restored, self._checked_s = fresh, marks, False, time.monotonic()
         self._unchecked.clear()
+        self._audits.clear()
         return fresh
 
     def close(self) -> None:
@@ -105,6 +123,7 @@ class BaseKeeper:
     def _forget(self) -> None:
         self._base, self._restored = None, False
         self._unchecked.clear()
+        self._audits.clear()
 
     def _check(self, base: Base, tensors: DeclaredTensors, marks: Marks, step: int) -> bool:
         """The slices that are due. False if the live tensors are right, and the copy is not."""
@@ -113,8 +132,11 @@ class BaseKeeper:
         due = [slices[turn % len(slices)] for turn in range(self._turn, self._turn + count)]
         if self._changed(base, tensors, {*due, *self._written(tensors, marks, slices)}):
             raise self._broken_promise(base, self._changed(base, tensors, [(0, tensors.nbytes)]))
-        if not all(_is_intact(base, tensors, *one) for one in due):
+        if not all(audit.passed() for audit in self._audits):
             return False
+        self._audits = [
+            _Audit(base, tensors, *one) for one in due if base.region and one[0] < tensors.stored_bytes
+        ]
         self._unchecked.append((self._turn, step))
         self._marks, self._turn, self._checked_s = marks, self._turn + count, time.monotonic()
         while self._unchecked and self._turn - self._unchecked[0][0] >= len(slices):
@@ -130,7 +152,7 @@ class BaseKeeper:
 
     def _changed(self, base: Base, tensors: DeclaredTensors, spans: Iterable[Span]) -> list[BoxKey]:
         suspects, block_bytes = set[int](), tensors.block_bytes
-        for at, _, crcs in (found for span in spans for found in self._windows(tensors, *span)):
+        for at, crcs in (found for span in spans for found in self._live_crcs(tensors, *span)):
             known = base.crcs[at // block_bytes :][: len(crcs)]
             for block in () if crcs.tobytes() == known.tobytes() else np.flatnonzero(crcs != known).tolist():
                 suspects.update(tensors.touching(at + block * block_bytes, at + (block + 1) * block_bytes))
@@ -208,6 +230,12 @@ class BaseKeeper:
         self._fingerprints = taken
         return {key: text for key, (_, text) in taken.items()}
 
+    def _live_crcs(self, tensors: DeclaredTensors, start: int, stop: int) -> Iterator[tuple[int, Crcs]]:
+        """Each save pays for this, so tensors that can be summed where they lie are not copied first."""
+        if (crcs := tensors.crcs_in_place(start, stop)) is not None:
+            return iter([(start, crcs)])
+        return ((at, crcs) for at, _, crcs in self._windows(tensors, start, stop))
+
     def _windows(
         self, tensors: DeclaredTensors, start: int, stop: int
     ) -> Iterator[tuple[int, memoryview, Crcs]]:
@@ -225,12 +253,3 @@ class BaseKeeper:
             batch = tensors.window(at, min(at + len(memory), stop))
             self._copier.start(batch, memory, block_bytes, crcs, background=False).wait()
             yield at, memory[: batch.stop], crcs[: batch.stop // block_bytes]
-
-
-def _is_intact(base: Base, tensors: DeclaredTensors, start: int, stop: int) -> bool:
-    stop, block_bytes = min(stop, tensors.stored_bytes), tensors.block_bytes
-    if not base.region or start >= stop:
-        return True
-    return not verify(
-        base.region.view[start:stop], block_bytes, base.crcs[start // block_bytes : stop // block_bytes]
-    )

@@ -4,16 +4,20 @@ The run begins with the image's declared part, if there is one. The tensors of w
 kept follow it. They have positions for the sake of that check alone, and are in no image.
 """
 
+import ctypes
 from functools import cached_property
 from operator import attrgetter
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
+from mithril_ckpt._native import crc32c
 from mithril_ckpt.format.boxes import Patch, Shape
+from mithril_ckpt.format.byte_runs import Crcs
 from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES
 from mithril_ckpt.format.tree import Path
-from mithril_ckpt.snapshot.copy_plan import Batch
+from mithril_ckpt.snapshot.copy_plan import Batch, locate
 from mithril_ckpt.state.batches import box_of
 from mithril_ckpt.state.fingerprints import checksum, fingerprint
 from mithril_ckpt.state.found_tensors import FoundTensors
@@ -56,6 +60,25 @@ class DeclaredTensors:
 
     def window(self, start: int, stop: int) -> Batch:
         return self._boxes.window(self._local, start, stop)
+
+    def crcs_in_place(self, start: int, stop: int) -> Crcs | None:
+        """Of the blocks between two boundaries. None unless their tensors are contiguous, and on the host."""
+        boxes, runs, at = self.touching(start, stop), list[memoryview](), start
+        for box, tensor in zip(boxes, map(self._view, boxes), strict=True):
+            if not (tensor.is_cpu and tensor.is_contiguous()):
+                return None
+            locate([tensor])  # Refuses one whose memory was freed.
+            low, high = self.span(box)
+            memory = memoryview((ctypes.c_ubyte * (high - low)).from_address(tensor.data_ptr()))
+            runs += memoryview(bytes(max(low - at, 0))), memory[max(start - low, 0) : stop - low]
+            at = min(high, stop)
+        crcs, at = [0] * ((stop - start) // self.block_bytes), 0
+        for run in (*runs, memoryview(bytes(stop - start - sum(map(len, runs))))):
+            while run:
+                block, room = at // self.block_bytes, self.block_bytes - at % self.block_bytes
+                crcs[block] = crc32c(run[:room], crcs[block])
+                at, run = at + min(room, len(run)), run[room:]
+        return np.array(crcs, np.uint32)
 
     def touching(self, start: int, stop: int) -> range:
         return self._boxes.touching(start, stop)

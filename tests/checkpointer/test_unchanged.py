@@ -178,6 +178,16 @@ def test_a_peers_damaged_part_is_sent_again(tmp_path, launch):
     from_ram(job.call(resume_tuning, False), 4)
 
 
+def test_a_base_whose_copy_is_damaged_is_taken_again(tmp_path):
+    run = FineTune(declared=True)
+    with mc.Checkpointer(tmp_path, remote_every=NEVER) as ckpt:
+        run.train(ckpt, [1])
+        assert damage_slots(agent_of().pid)
+        with pytest.warns(mc.CheckpointWarning, match="damaged, so it is taken again"):
+            run.train(ckpt, range(2, 6))
+    after(5).assert_equals(mc.load(tmp_path)["model"])
+
+
 def resume_and_tune(me, steps):
     me.run = FineTune(declared=True)
     me.ckpt.restore(me.run.state)
