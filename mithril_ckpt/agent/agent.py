@@ -30,6 +30,10 @@ if TYPE_CHECKING:
 _JOB_WAIT_S = 1.0
 _DEPARTURE_WAIT_S = 2.0
 _LOCAL_DIRS_KEPT = 4
+_CURE_FOR_A_PART = (
+    "A node holds its own FrozenBase once, and each peer's once. Use FrozenBase(store=False), peers=0 or a "
+    "parity_group, or raise the job's memory limit."
+)
 
 
 class Agent:
@@ -128,6 +132,10 @@ class Agent:
     def allocate_part(self, nbytes: int, numa_node: int | None = None) -> Region:
         """For a shared part that lies in no slot. Call without the lock."""
         with self._allocating:
+            try:
+                self.system.require_memory(nbytes, f"tensors that do not change, on node {self.node}")
+            except OutOfMemory as error:
+                raise OutOfMemory(str(error).replace(CURE, _CURE_FOR_A_PART)) from None
             return self.system.allocate_region(region_bytes_for(nbytes), numa_node)
 
     @contextmanager

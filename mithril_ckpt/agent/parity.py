@@ -123,8 +123,10 @@ def keep_encoding(agent: Agent, job: JobSpec) -> None:
                 with agent.change() as ledger:
                     ledger.give_up_encoding(snapshot, str(error))
             continue
+        except (Damaged, OSError) as error:  # A node has yet to get its pieces back, or descriptors ran out.
+            failure = StorageError(str(error), transient=True)
         except CheckpointError as error:
-            failure = StorageError(str(error), transient=True) if isinstance(error, Damaged) else error
+            failure = error
         with agent.lock:  # It is no fault that a node has let go of a step that a newer one has replaced.
             failure = failure if agent.ledger.next_encoding() == snapshot else None
         if failures := agent.health.report("peer", "parity", failure, job):
@@ -188,13 +190,14 @@ def _encode(
         readers = {rank: stack.enter_context(closing(open_piece(receipts[rank]))) for rank in others}
         encoding = _Encoding(group, position, receipts, readers)
         receipt = encoding.parity.receipt
-        parts, fresh = replication.parts_for(agent, receipt, encoding.part_names)
         if slot := slot_for(receipt):
-            landed = False
+            landed, parts = False, list[HeldPart]()
             try:
+                parts, fresh = replication.parts_for(agent, receipt, encoding.part_names)
                 encoding.fill(OWN, slot.region.view, arrived)
                 for part in fresh:
                     encoding.fill(SHARED, part.view, arrived)
+                    part.seal()
                 landed = True
             finally:
                 finish_parity(agent, guard(encoding.parity), encoding.manifest, slot, parts, landed=landed)
@@ -223,5 +226,5 @@ def rebuild(agent: Agent, order: Rebuild) -> None:
                     replication.fetch(agent, receipts[rank], source, pacer)
             guard = partial(Guard, nodes=order.nodes, secret=order.secret)
             _encode(agent, (group, position, receipts), tier.open_or_rebuild, slot_for, guard, pacer)
-    except CheckpointError as error:
+    except (CheckpointError, OSError) as error:
         log.warning("could not rebuild ranks %s of %s: %s", group.ranks[position], order.snapshot, error)

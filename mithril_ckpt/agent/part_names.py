@@ -5,6 +5,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.rules.slots import Piece
+from mithril_ckpt.agent.system import needing_threads
 from mithril_ckpt.tiers.held_parts import HeldPart, are_equal, name_of
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 def names_of(agent: "Agent", piece: Piece, parts: Sequence[HeldPart]) -> list[str]:
     """Call with a lease on the piece, and without the lock. Equal checksums would prove nothing."""
     for number, (part, shape) in enumerate(zip(parts, piece.receipt.parts, strict=True)):
-        with part.naming:
+        with part.naming, needing_threads():
             if not part.name:
                 part.name = _name_of_twin(agent, piece, number, part) or name_of(part.view, shape.chunk_bytes)
                 agent.health.advance()

@@ -12,9 +12,9 @@ from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, CopiesOf, Piece, Slo
 from mithril_ckpt.agent.system import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.held_parts import HeldPart, slices_of
+from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, PeerTier, receive_image
-from mithril_ckpt.tiers.shared_memory import slot_bytes_for
+from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, slot_bytes_for
 from mithril_ckpt.tiers.tier import Reader, Unreachable, check_window, checked_crcs
 from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
@@ -122,7 +122,7 @@ def receive(agent: Agent, channel: Channel, offer: Push) -> None:
     receipt = offer.receipt
     where = f"the copy sent to node {agent.node}"
     crcs = checked_crcs(offer.manifest, receipt, where)
-    _take_in(agent, offer, crcs, lambda rooms: receive_image(channel, rooms, receipt, crcs, where))
+    _take_in(agent, offer, lambda rooms: receive_image(channel, rooms, receipt, crcs, where))
     channel.send(Done())
 
 
@@ -140,26 +140,24 @@ def fetch(agent: Agent, receipt: Receipt, source: Reader, pacer: Pacer) -> None:
                 at += len(window)
                 pacer.take(len(window))
 
-    _take_in(agent, offer, crcs, read)
+    _take_in(agent, offer, read)
 
 
-def _take_in(
-    agent: Agent, offer: Push, crcs: bytes, fill: Callable[[Sequence[memoryview | None]], None]
-) -> None:
+def _take_in(agent: Agent, offer: Push, fill: Callable[[Sequence[memoryview | None]], None]) -> None:
     if slot := slot_for(agent, offer):
         landed, parts = False, list[HeldPart]()
         try:
-            parts, fresh = parts_for(agent, offer.receipt, offer.part_names, crcs)
+            parts, fresh = parts_for(agent, offer.receipt, offer.part_names)
             fill([slot.region.view, *(part.view if part in fresh else None for part in parts)])
+            for part in fresh:
+                part.seal()
             landed = True
         finally:
             finish_copy(agent, offer, slot, parts, landed=landed)
 
 
-def parts_for(
-    agent: Agent, receipt: Receipt, names: Sequence[str], crcs: bytes | None = None
-) -> tuple[list[HeldPart], list[HeldPart]]:
-    """Memory for each of a piece's shared parts, and those of them that have to be filled."""
+def parts_for(agent: Agent, receipt: Receipt, names: Sequence[str]) -> tuple[list[HeldPart], list[HeldPart]]:
+    """Memory for each of a piece's shared parts, and those of them to fill and then `seal`."""
     if len(names) != len(receipt.parts):
         raise Damaged(f"{receipt} came without a name for each of its shared parts")
     with agent.lock:
@@ -167,14 +165,9 @@ def parts_for(
     parts, fresh = [], []
     for area, name in zip(receipt.areas[1:], names, strict=True):
         part = held.get((name, area.nbytes))
-        if part and crcs:
-            slices, part.uses = slices_of(area.nbytes), part.uses + 1
-            start, stop = slices[part.uses % len(slices)]
-            try:
-                check_window(part.view[start:stop], area.start + start, crcs, receipt, "memory")
-            except Damaged as error:
-                log.warning("a shared part is copied again: %s", error)
-                part.spoilt, part = True, None
+        if part and not part.passes_next_check():
+            log.warning("a shared part in this node's memory is damaged, so it is made again")
+            part = None
         if not part:
             fresh.append(part := HeldPart(agent.allocate_part(area.nbytes), 0, area.nbytes, name))
         parts.append(part)
@@ -208,13 +201,15 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
 
 def slot_of(agent: Agent, job: JobSpec, owner: Hashable, receipt: Receipt) -> Slot | None:
     """The next of the slots that `owner` fills in turn."""
-    ledger = agent.ledger
+    ledger, nbytes = agent.ledger, slot_bytes_for(receipt.geometry.image_bytes)
     with agent.lock:
         if not ledger.wants_copy(receipt):
             return None
+        if receipt.parts:
+            ledger.pool.drop_larger(owner, nbytes + max(nbytes // 16, HUGE_PAGE_BYTES))
         fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= receipt.geometry.image_bytes]
     if len(fitting) < COPIES_PER_RANK:
-        agent.reserve(owner, COPIES_PER_RANK, slot_bytes_for(receipt.geometry.image_bytes))
+        agent.reserve(owner, COPIES_PER_RANK, nbytes)
     with agent.lock:
         slot = agent.changed.wait_for(lambda: ledger.job is job and ledger.pool.grant(owner), _OFFER_WAIT_S)
     if not slot:

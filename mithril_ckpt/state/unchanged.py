@@ -18,6 +18,7 @@ After a restore, the saved step's choices take the place of the first guess, so 
 
 from collections import Counter
 from collections.abc import Collection
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -31,6 +32,12 @@ from mithril_ckpt.state.walk import Walk
 _LARGE_BYTES = 64 << 10
 _SAMPLED_ELEMENTS = 64
 _CHANGES_ALLOWED = 1
+
+
+class _Review(NamedTuple):
+    layout: Layout
+    keys: list[BoxKey]  # Of its guessed boxes.
+    crcs: Crcs  # Of their blocks.
 
 
 class Unchanged:
@@ -48,10 +55,10 @@ class Unchanged:
         self._restored = False
         self._changes: Counter[Path] = Counter()
         self._reviews = 0
-        self._reviewed: tuple[Layout, Crcs] | None = None  # The last image, and its parts' checksums.
-        self._seen: dict[
-            BoxKey, tuple[int, int]
-        ] = {}  # Each box's checksum, and the review that first saw it.
+        self._last: _Review | None = None
+        self._seen: dict[BoxKey, int] = {}  # Each box's checksum.
+        # Each tensor's dtype and shape, and the review that first saw it.
+        self._forms: dict[Path, tuple[object, int]] = {}
 
     def count_save(self) -> None:
         self._saves += 1
@@ -64,20 +71,23 @@ class Unchanged:
 
     def review(self, layout: Layout, image: memoryview, crcs: Crcs) -> None:
         """Note which of the guessed tensors differ in this image from the last."""
-        boxes, block_bytes, seen = layout.guessed, layout.geometry.block_bytes, self._seen
+        boxes, block_bytes, last = layout.guessed, layout.geometry.block_bytes, self._last
         now = crcs[boxes.start // block_bytes : boxes.stop // block_bytes].copy()
-        if self._reviewed and self._reviewed[0] is layout:
-            starts = boxes.start + np.flatnonzero(now != self._reviewed[1]) * block_bytes
+        keys = last.keys if last and last.layout is layout else list(map(layout.key_of, boxes.stored))
+        self._last, self._reviews, changed = _Review(layout, keys, now), self._reviews + 1, dict[Path, bool]()
+        if last and (last.keys, len(last.crcs)) == (keys, len(now)):
+            starts = boxes.start + np.flatnonzero(now != last.crcs) * block_bytes
             suspects = {at for start in starts.tolist() for at in boxes.touching(start, start + block_bytes)}
+            seen = self._seen
         else:
-            suspects, self._seen = set(range(len(boxes.stored))), {}
-        self._reviewed, self._reviews, changed = (layout, now), self._reviews + 1, dict[Path, bool]()
+            suspects, seen, self._seen = set(range(len(keys))), self._seen, {}
         for at in suspects:
-            key, crc = layout.key_of(boxes.stored[at]), boxes.checksum(at, image)
-            before, since = seen.get(key, (crc, self._reviews))
-            self._seen[key] = crc, since
-            if crc != before:
+            key, shape = keys[at], layout.entries[boxes.stored[at].tensor].shape
+            look, form = boxes.checksum(at, image), (key.dtype, shape)
+            last_form, since = self._forms.setdefault(key.path, (form, self._reviews))
+            if form != last_form or seen.get(key, look) != look:
                 changed[key.path] = since == self._reviews - 1
+            self._seen[key], self._forms[key.path] = look, (form, since)
         for path, at_once in changed.items():
             self._changes[path] += 1 + at_once
             self.is_due |= self._changes[path] > _CHANGES_ALLOWED

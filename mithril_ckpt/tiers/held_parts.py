@@ -12,6 +12,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from mithril_ckpt._native import crc32c
 from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, Region
@@ -28,7 +29,8 @@ class HeldPart:
     offset: int  # In the region. It is 0 unless that is a slot.
     nbytes: int
     name: str = ""  # Until somebody needs it, a trainer's part has none.
-    uses: int = 0  # By later copies from its peer.
+    sums: list[int] = field(default_factory=list)  # Of its slices, once it is sealed.
+    checks: int = 0
     spoilt: bool = False  # It has failed a check, so no later piece may refer to it.
     naming: threading.Lock = field(default_factory=threading.Lock)
 
@@ -39,6 +41,17 @@ class HeldPart:
     @property
     def view(self) -> memoryview:
         return self.region.view[self.offset : self.offset + self.nbytes]
+
+    def seal(self) -> None:
+        self.sums = [crc32c(self.view[start:stop]) for start, stop in slices_of(self.nbytes)]
+
+    def passes_next_check(self) -> bool:
+        """Of one slice, before another piece refers to it. A trainer's base is checked by that trainer."""
+        if self.sums:
+            self.checks += 1
+            start, stop = slices_of(self.nbytes)[turn := self.checks % len(self.sums)]
+            self.spoilt |= crc32c(self.view[start:stop]) != self.sums[turn]
+        return not self.spoilt
 
 
 def region_bytes_for(part_bytes: int) -> int:

@@ -1,6 +1,8 @@
 """Sums cells into parity, and parity into lost pieces. format/parity.py has the layout."""
 
+import math
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
@@ -21,6 +23,9 @@ from mithril_ckpt.wire.messages import Holdings, Node
 
 WINDOW_BYTES = 8 << 20  # A sum stays in the cache while its terms arrive.
 Term = tuple[Segment, int]  # With its factor.
+_ANSWER_S = 3.0
+_SILENCE_REMEMBERED_S = 30.0
+_silent_at_s: dict[Node, float] = {}
 
 
 def add_up(
@@ -70,7 +75,7 @@ class ParityTier:
     @classmethod
     def among(cls, nodes: Sequence[Node], secret: str) -> "ParityTier":
         """For an agent."""
-        dials = {node.name: partial(Channel.dial, node, secret, PUSH_TIMEOUT_S) for node in nodes}
+        dials = {node.name: partial(_dial_briefly, node, secret) for node in nodes}
         memories = [AgentTier(name, dial, "memory") for name, dial in dials.items()]
         return cls(memories, [AgentTier(name, dial, "local") for name, dial in dials.items()])
 
@@ -135,6 +140,20 @@ class ParityTier:
             return None
         position = found.group.position_of(receipt.rank)
         return found if found.group.can_rebuild(position, found.with_pieces(), found.parity) else None
+
+
+def _dial_briefly(node: Node, secret: str) -> Channel:
+    """A rescue runs on the threads that store the next job's steps, so a lost node must not hold it long."""
+    if (time.monotonic() - _silent_at_s.get(node, -math.inf)) < _SILENCE_REMEMBERED_S:
+        raise TimeoutError("it did not answer just now")
+    try:
+        channel = Channel.dial(node, secret, _ANSWER_S)
+    except OSError as error:
+        if not isinstance(error, ConnectionError):  # A refusal takes no time.
+            _silent_at_s[node] = time.monotonic()
+        raise
+    channel.socket.settimeout(PUSH_TIMEOUT_S)
+    return channel
 
 
 def _manifest_of(parity: Parity, found: _Found) -> ParityManifest:

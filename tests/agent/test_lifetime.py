@@ -12,6 +12,7 @@ import pytest
 import mithril_ckpt as mc
 from mithril_ckpt.wire import local_agents
 from tests.support.agents import agent_of, eventually, in_agents, is_running, kill, sidecar
+from tests.support.frozen import FineTune
 from tests.support.runs import (
     NEVER,
     assert_holds,
@@ -288,6 +289,26 @@ def test_a_thread_that_cannot_start_only_delays_a_step(tmp_path, launch, monkeyp
     for rank in job:
         rank.result()
     assert [restored.step for restored in job.call(restore_there, size=10_000_000)] == [1, 1]
+    assert {agent.pid for agent in local_agents.agents()} == pids
+
+
+def save_a_base(me):
+    FineTune(rows=8192).train(me.ckpt, [1], "peer")
+
+
+def test_a_shared_part_waits_for_the_threads_that_hash_it(tmp_path, launch, monkeypatch):
+    in_agents(monkeypatch, tmp_path, THREAD_LIMIT_DOUBLE.format(folder=tmp_path))
+    job = launch.job("ab")
+    job.call(put_on_path, sys.path[0])
+    job.call(open_run, tmp_path / "run", remote_every=1000)
+    pids = {agent.pid for agent in local_agents.agents()}
+    (tmp_path / "refuse-mithril").touch()
+    for rank in job:
+        rank.start(save_a_base)
+    eventually((tmp_path / "refused-mithril").exists)
+    (tmp_path / "refuse-mithril").unlink()
+    for rank in job:
+        rank.result()
     assert {agent.pid for agent in local_agents.agents()} == pids
 
 

@@ -8,9 +8,9 @@ import pytest
 
 import mithril_ckpt as mc
 from tests.support.agents import agent_of, eventually, in_agents, kill
-from tests.support.frozen import MIB, shared_memory
+from tests.support.frozen import LITTLE_MEMORY, MIB, shared_memory
 from tests.support.nodes import lose_nodes
-from tests.support.rank_calls import restore_own, save_own
+from tests.support.rank_calls import restore_own, save_own, tiers_of
 from tests.support.runs import (
     NEVER,
     close_run,
@@ -23,19 +23,6 @@ from tests.support.runs import (
     save_steps,
     state_at,
 )
-
-LITTLE_MEMORY = """
-import sys
-
-if "mithril_ckpt.agent" in sys.orig_argv:
-    from mithril_ckpt.tiers import shared_memory
-
-    def allowances():
-        held = sum(region.nbytes for region in list(shared_memory._open_regions))
-        yield ({room} + 64 << 20) - held, "a test double of a small node"
-
-    shared_memory.allowances = allowances
-"""
 
 
 @pytest.mark.filterwarnings("error")
@@ -113,6 +100,17 @@ def test_parity_rebuilds_a_lost_node_from_the_disks_once_the_slots_are_written_a
     job = launch.job("adc")
     job.call(open_run, tmp_path / "run", **options)
     assert [restored.step for restored in job.call(restore_own)] == [1, 1, 1]
+
+
+@pytest.mark.parametrize("parity_group", [None, 3])
+def test_a_new_agent_is_given_the_last_step_again_without_another_save(tmp_path, launch, parity_group):
+    job = launch.job("abc")
+    job.call(open_run, tmp_path, slots=1, parity_group=parity_group)
+    job.call(save_own, [1, 2, 3], "remote")
+    eventually(lambda: "peer" in job[0].call(tiers_of, 3))
+    kill(agent_of("a").pid)
+    agent_of("a")
+    eventually(lambda: "peer" in job[0].call(tiers_of, 3))
 
 
 @pytest.mark.parametrize(

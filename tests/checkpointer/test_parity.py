@@ -151,6 +151,18 @@ def test_the_survivors_store_a_lost_nodes_piece(tmp_path, launch):
         after(2, rows=64).assert_equals(mc.load(tmp_path)["model"])
 
 
+def test_a_silent_node_does_not_keep_its_piece_from_the_root(tmp_path, launch):
+    job = launch.job("abc")
+    job.call(open_run, tmp_path, remote_every=NEVER, parity_group=3)
+    job.call(save_own, [1, 2], "peer")
+    os.kill(silent := agent_of("a").pid, signal.SIGSTOP)
+    try:
+        job.kill()
+        eventually(lambda: 2 in committed(tmp_path))
+    finally:
+        kill(silent)
+
+
 def test_parity_takes_a_third_of_a_copy_and_that_of_a_base_is_made_once(tmp_path, launch):
     job = launch.job("abcd")
     job.call(open_run, tmp_path, remote_every=NEVER, parity_group=4, slots=2)

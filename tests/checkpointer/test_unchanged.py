@@ -13,7 +13,7 @@ from torch import nn
 import mithril_ckpt as mc
 from mithril_ckpt._native import crc32c
 from tests.support.agents import agent_of, eventually, in_agents, kill
-from tests.support.frozen import MIB, FineTune, after, shared_memory, shared_parts
+from tests.support.frozen import LITTLE_MEMORY, MIB, FineTune, after, shared_memory, shared_parts
 from tests.support.nodes import from_ram, lose_nodes
 from tests.support.rank_calls import tiers_of
 from tests.support.runs import NEVER, damage_slots, local_folder, open_run, piece_folder
@@ -166,9 +166,10 @@ def test_a_peer_holds_a_base_once_and_gives_it_back(tmp_path, launch, declared):
     assert from_ram(job.call(resume_tuning, declared), 5) == [{"memory"}, {"peer"}]
 
 
-def test_a_peers_damaged_part_is_sent_again(tmp_path, launch):
+@pytest.mark.parametrize("parity_group", [None, 2])
+def test_a_peers_damaged_part_is_sent_again(tmp_path, launch, parity_group):
     job = launch.job("ab")
-    job.call(open_run, tmp_path, remote_every=NEVER)
+    job.call(open_run, tmp_path, remote_every=NEVER, parity_group=parity_group)
     job.call(tune, [1], False)
     assert damage_slots(agent_of("b").pid)
     job.call(tune, [2, 3, 4], False)
@@ -176,6 +177,35 @@ def test_a_peers_damaged_part_is_sent_again(tmp_path, launch):
     job = launch.job("cb")
     job.call(open_run, tmp_path, remote_every=NEVER)
     from_ram(job.call(resume_tuning, False), 4)
+
+
+def save_a_table(me, steps):
+    for step in steps:
+        me.ckpt.save(step, {"table": torch.arange(4 * MIB, dtype=torch.int32) + dist.get_rank()}).wait("peer")
+
+
+@pytest.mark.parametrize("parity_group", [None, 2])
+def test_a_peer_gives_up_its_large_slots_once_their_bytes_are_shared(tmp_path, launch, parity_group):
+    job = launch.job("ab")
+    job.call(open_run, tmp_path, remote_every=NEVER, parity_group=parity_group)
+    job.call(save_a_table, [1, 2, 3, 4])
+    expected = [2 * MIB] * 2 + [16 * MIB] + [18 * MIB] * 3
+    eventually(lambda: sorted(shared_memory(agent_of("a").pid).values()) == expected)
+
+
+def test_a_tensor_that_grows_leaves_the_part(tmp_path):
+    run = FineTune()
+    with mc.Checkpointer(tmp_path, keep=1) as ckpt:
+        for step in range(1, 5):
+            run.state["replay"] = torch.ones(MIB // 2 + step)
+            run.train(ckpt, [step])
+    assert own_bytes(tmp_path, 4) > 2 * MIB and len(shared_parts(tmp_path)) == 1
+
+
+def test_a_base_that_does_not_fit_is_named(tmp_path, monkeypatch):
+    in_agents(monkeypatch, tmp_path, LITTLE_MEMORY.format(room=10))
+    with mc.Checkpointer(tmp_path / "run") as ckpt, pytest.raises(mc.OutOfMemory, match="store=False"):
+        FineTune(declared=True).train(ckpt, [1])
 
 
 def test_a_base_whose_copy_is_damaged_is_taken_again(tmp_path):

@@ -9,6 +9,19 @@ from torch import nn
 import mithril_ckpt as mc
 
 MIB = 1 << 20
+# For `in_agents`, with the MiB that the node has room for.
+LITTLE_MEMORY = """
+import sys
+
+if "mithril_ckpt.agent" in sys.orig_argv:
+    from mithril_ckpt.tiers import shared_memory
+
+    def allowances():
+        held = sum(region.nbytes for region in list(shared_memory._open_regions))
+        yield ({room} + 64 << 20) - held, "a test double of a small node"
+
+    shared_memory.allowances = allowances
+"""
 
 
 class FineTune:

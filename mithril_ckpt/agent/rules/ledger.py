@@ -375,14 +375,14 @@ class Ledger:
     def next_copy(self, rank: int, node: str) -> Piece | None:
         """The peer has room only for the oldest pieces that are still protected."""
         of_rank = [piece for piece in self.pieces.values() if piece.own and piece.receipt.rank == rank]
-        pieces = [piece for piece in of_rank if self._is_current(piece) and self.is_protected(piece)]
+        pieces = [piece for piece in of_rank if self._is_due_at_peers(piece)]
         pieces.sort(key=lambda piece: piece.snapshot)
         wanted = (p for p in pieces[:COPIES_PER_RANK] if node not in p.copied_to and "peer" not in p.waived)
         return next(wanted, None)
 
     def next_encoding(self) -> SnapshotId | None:
         """There is room for the parity of the same pieces. What a dead agent had made is made again, last."""
-        pieces = [p for p in self.pieces.values() if p.own and self._is_current(p) and self.is_protected(p)]
+        pieces = [p for p in self.pieces.values() if p.own and self._is_due_at_peers(p)]
         due = set(sorted({piece.snapshot for piece in pieces})[:COPIES_PER_RANK])
         due -= {piece.snapshot for piece in pieces if "peer" in piece.done | piece.waived}
         ready = [self.statuses[snapshot] for snapshot in due if "memory" in self.statuses[snapshot].complete]
@@ -504,6 +504,11 @@ class Ledger:
         if not (self._one_slot and self._safest == "peer" and "local" in self._durable):
             return set()
         return {self.floor} if self.floor else self.kept
+
+    def _is_due_at_peers(self, piece: Piece) -> bool:
+        """The floor too, which a single slot holds without protecting it: a peer may have lost it."""
+        is_floor = piece.slot is not None and piece.snapshot == self.floor
+        return self._is_current(piece) and (is_floor or self.is_protected(piece))
 
     def _is_durable(self, piece: Piece) -> bool:
         return not self.statuses[piece.snapshot].complete.isdisjoint(DURABLE)

@@ -187,6 +187,14 @@ class SlotPool:
             if slot.adopter == owner:
                 slot.adopter = None
 
+    def drop_larger(self, owner: Hashable, nbytes: int) -> None:
+        """Once bytes have moved into a shared part, the room that they had must not stay beside that."""
+        for slot in self.owned(owner):
+            if slot.nbytes > nbytes and not slot.filling:
+                slot.owner = None
+                if self.is_free(slot):
+                    self._remove(slot)
+
     def disown_copies(self) -> None:
         """One that is filling too: the old job's copy that lands there may have to stay."""
         for slot in self.slots.values():
@@ -198,11 +206,15 @@ class SlotPool:
         removed = []
         for slot in sorted(self.owned(None), key=lambda slot: slot.nbytes):
             if at_least_bytes > 0 and self.is_free(slot):
-                self._empty(slot)
-                removed.append(self.slots.pop(slot.id).id)
+                self._remove(slot)
+                removed.append(slot.id)
                 at_least_bytes -= slot.nbytes
-                del slot.region  # Closed with the last reference, which a queued reply may hold.
         return removed
+
+    def _remove(self, slot: Slot) -> None:
+        self._empty(slot)
+        del self.slots[slot.id]
+        del slot.region  # Closed with the last reference, which a queued reply may hold.
 
     def _fitting(self, taker: Hashable, nbytes: int, numa_node: int | None, mine: list[Slot]) -> list[Slot]:
         """Slots without an owner that are large enough and not wasteful, the best first."""
