@@ -15,15 +15,16 @@ import torch
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.format.boxes import Patch, Shape
 from mithril_ckpt.format.byte_runs import Crcs
-from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES
+from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES, MAX_IMAGE_BYTES
 from mithril_ckpt.format.tree import Path
-from mithril_ckpt.snapshot.copy_plan import Batch, locate
+from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.state.batches import box_of
 from mithril_ckpt.state.fingerprints import checksum, fingerprint
 from mithril_ckpt.state.found_tensors import FoundTensors
 from mithril_ckpt.state.layout import BoxKey, Layout
 
 _version = attrgetter("_version")
+_AnyBytes = ctypes.c_ubyte * MAX_IMAGE_BYTES  # One type for all sizes, since each is slow to make.
 
 
 class Marks(NamedTuple):
@@ -62,14 +63,13 @@ class DeclaredTensors:
         return self._boxes.window(self._local, start, stop)
 
     def crcs_in_place(self, start: int, stop: int) -> Crcs | None:
-        """Of the blocks between two boundaries. None unless their tensors are contiguous, and on the host."""
+        """Of the blocks between two boundaries. None unless their tensors lie contiguous in host memory."""
         boxes, runs, at = self.touching(start, stop), list[memoryview](), start
         for box, tensor in zip(boxes, map(self._view, boxes), strict=True):
-            if not (tensor.is_cpu and tensor.is_contiguous()):
+            if not (tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().data_ptr()):
                 return None
-            locate([tensor])  # Refuses one whose memory was freed.
             low, high = self.span(box)
-            memory = memoryview((ctypes.c_ubyte * (high - low)).from_address(tensor.data_ptr()))
+            memory = memoryview(_AnyBytes.from_address(tensor.data_ptr()))[: high - low]
             runs += memoryview(bytes(max(low - at, 0))), memory[max(start - low, 0) : stop - low]
             at = min(high, stop)
         crcs, at = [0] * ((stop - start) // self.block_bytes), 0
