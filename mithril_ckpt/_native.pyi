@@ -35,6 +35,9 @@ def crc32c(data: _Array, value: int = 0) -> int:
 def verify(window: _Array, block_bytes: int, crcs: _Array, /) -> list[int]:
     """The blocks of `window` that differ from `crcs` (little-endian uint32), found on the calling thread."""
 
+def are_equal(one: _Array, other: _Array, /) -> bool:
+    """Whether they have the same bytes. It stops at the first difference."""
+
 def add_scaled(target: WriteableBuffer, source: _Array, factor: int, /) -> None:
     """target ^= factor * source, byte by byte in GF(2^8) with the polynomial 0x11d.
 

@@ -3,6 +3,7 @@
 #include <Python.h>
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "gather.h"
 #include "kernel.h"
@@ -286,6 +287,20 @@ static bool read_factor(PyObject *object, uint8_t *factor) {
     return *factor == value || refuse("the factor must be from 0 to 255");
 }
 
+static PyObject *py_are_equal(PyObject *module, PyObject *args) {
+    Py_buffer one, other;
+    if (!PyArg_ParseTuple(args, "y*y*", &one, &other)) return NULL;
+    bool equal = one.len == other.len;
+    if (equal && one.len) {
+        PyThreadState *released = one.len > KEEP_GIL_BYTES ? PyEval_SaveThread() : NULL;
+        equal = memcmp(one.buf, other.buf, (size_t)one.len) == 0;
+        if (released) PyEval_RestoreThread(released);
+    }
+    PyBuffer_Release(&one);
+    PyBuffer_Release(&other);
+    return PyBool_FromLong(equal);
+}
+
 static PyObject *py_add_scaled(PyObject *module, PyObject *args) {
     Py_buffer target, source;
     PyObject *number;
@@ -338,6 +353,7 @@ static PyType_Spec gather_spec = {"mithril_ckpt._native.Gather", sizeof(Gather),
                                   Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, gather_slots};
 
 static PyMethodDef functions[] = {
+    {"are_equal", py_are_equal, METH_VARARGS, NULL},
     {"add_scaled", py_add_scaled, METH_VARARGS, NULL},
     {"address", py_address, METH_O, NULL},
     {"crc32c", WITH_KEYWORDS(py_crc32c), NULL},

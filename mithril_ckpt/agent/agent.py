@@ -153,7 +153,7 @@ class Agent:
                 raise
             given = (len(job.nodes), job.settings.peers, job.settings.parity_group) if job else (1, 0, None)
             advice = memory_plan.advice(share_bytes * 64 // 65, room_bytes, *given)
-            raise OutOfMemory(str(error).replace(CURE, advice)) from None
+            raise OutOfMemory(f"{error} {advice}") from None
 
     # For those who read from this node. Call without the lock.
 

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import closing
 from typing import TYPE_CHECKING
 
+from mithril_ckpt._native import are_equal
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.system import needing_threads
-from mithril_ckpt.tiers.held_parts import HeldPart, are_equal, name_of
+from mithril_ckpt.tiers.held_parts import HeldPart, name_of
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.agent import Agent

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mithril_ckpt._native import crc32c, gather
+from mithril_ckpt._native import are_equal, crc32c, gather
 from mithril_ckpt.errors import StateMismatch, warn
 from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.byte_runs import Crcs
@@ -27,7 +27,7 @@ from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS
 from mithril_ckpt.state.declared import DeclaredTensors, Marks, Site
 from mithril_ckpt.state.fingerprints import checksum
 from mithril_ckpt.state.layout import BoxKey
-from mithril_ckpt.tiers.held_parts import are_equal, region_bytes_for, slices_of
+from mithril_ckpt.tiers.held_parts import region_bytes_for, slices_of
 from mithril_ckpt.tiers.shared_memory import Region
 
 _WINDOW_BYTES = 16 << 20

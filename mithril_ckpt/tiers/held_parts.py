@@ -10,15 +10,12 @@ import threading
 from dataclasses import dataclass, field
 from functools import lru_cache
 
-import numpy as np
-
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, Region
 
 _THREADS = min(4, len(os.sched_getaffinity(0)))
-_COMPARED_BYTES = 1 << 20
 CHECKED_IN_STEPS = 256  # A part that is used again and again is read through once in this many steps.
 _LEAST_CHECKED_BYTES = 4 << 20
 
@@ -66,13 +63,6 @@ def name_of(content: memoryview, chunk_bytes: int) -> str:
 
     digests = in_parallel(digest, range(0, len(content), chunk_bytes), _THREADS)
     return hashlib.sha256(b"".join(digests)).hexdigest()
-
-
-def are_equal(one: memoryview, other: memoryview) -> bool:
-    """For whole blocks. It is several times faster than a hash, and stops at the first difference."""
-    ours, theirs, step = np.frombuffer(one, np.uint64), np.frombuffer(other, np.uint64), _COMPARED_BYTES // 8
-    starts = range(0, max(len(ours), len(theirs)), step)
-    return all(np.array_equal(ours[at : at + step], theirs[at : at + step]) for at in starts)
 
 
 @lru_cache

@@ -1,5 +1,6 @@
 """Sums cells into parity, and parity into lost pieces. format/parity.py has the layout."""
 
+import ctypes
 import math
 import threading
 import time
@@ -9,9 +10,8 @@ from functools import partial
 from typing import NamedTuple
 
 import msgspec
-import numpy as np
 
-from mithril_ckpt._native import add_scaled
+from mithril_ckpt._native import add_scaled, address
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.parity import LAYERS, UNIT_BYTES, Parity, ParityGroup, ParityManifest, Segment
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
@@ -35,7 +35,7 @@ def add_up(
     stream: Callable[[Receipt, int, int], Iterator[memoryview]],
 ) -> None:
     """Make `target` the sum of the terms, from `offset` in their cells."""
-    np.frombuffer(target, np.uint8).fill(0)
+    ctypes.memset(address(target), 0, len(target))
     for segment, factor in terms:
         shift = segment.start - segment.offset + offset  # From a place in the target to one in the image.
         at, stop = max(0, segment.start - shift), min(len(target), segment.stop - shift)

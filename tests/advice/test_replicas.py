@@ -1,5 +1,6 @@
 """Advice about a replica group, most of it followed by a group of one in this process."""
 
+import os
 import re
 import socket
 import warnings
@@ -12,6 +13,7 @@ from torch.distributed.tensor import Shard
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import private_backups, settings, store
 from tests.advice.following import refused
+from tests.support.agents import eventually
 from tests.support.commands import mithril
 from tests.support.meshes import mesh_seen_by, shard_of
 from tests.support.processes import Job
@@ -114,7 +116,14 @@ def test_the_reserved_key_is_renamed():
 
 def embed(me, root, sparse):
     model = nn.Embedding(3, 2, sparse=sparse)
-    return train({"model": model}, root=root, forward=lambda model: model(torch.tensor([1])))
+
+    def forward(model):
+        # Or one may raise while the other is still joining, which then waits for a spare.
+        (root.parent / f"training-{sparse}-{os.getpid()}").touch()
+        eventually(lambda: len(list(root.parent.glob(f"training-{sparse}-*"))) == 2)
+        return model(torch.tensor([1]))
+
+    return train({"model": model}, root=root, forward=forward)
 
 
 def test_an_embedding_is_built_dense(launch, new_store, tmp_path):

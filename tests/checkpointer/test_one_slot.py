@@ -28,6 +28,7 @@ from tests.support.runs import (
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("overlap", [False, True])
 def test_each_save_waits_until_the_last_is_durable_whatever_the_schedule(tmp_path, overlap):
+    earlier = shared_memory(os.getpid())
     with mc.Checkpointer(tmp_path, slots=1, remote_every=NEVER, overlap=overlap) as ckpt:
         last = ckpt.save(1, state_at(1))
         for step in range(2, 8):
@@ -35,7 +36,7 @@ def test_each_save_waits_until_the_last_is_durable_whatever_the_schedule(tmp_pat
             assert last.done("remote") and step - 1 in committed(tmp_path)
             last = handle
         last.wait()
-        assert len(shared_memory(os.getpid(), agent_of().pid)) == 1
+        assert len(shared_memory(os.getpid(), agent_of().pid, besides=earlier)) == 1
         assert restore_and_check(ckpt).bytes_by_tier.keys() == {"memory"}
     assert committed(tmp_path) == [5, 6, 7]
 
@@ -71,11 +72,12 @@ def test_an_agent_that_dies_while_a_save_waits_loses_nothing(tmp_path, launch):
 
 
 def test_a_state_that_grows_needs_room_for_its_new_size_alone(tmp_path, monkeypatch):
+    earlier = shared_memory(os.getpid())
     in_agents(monkeypatch, tmp_path, LITTLE_MEMORY.format(room=30))
     with mc.Checkpointer(tmp_path / "run", slots=1) as ckpt:
         save_steps(ckpt, [1], 4 * MIB)
         save_steps(ckpt, [2, 3], 6 * MIB)
-        assert list(shared_memory(os.getpid(), agent_of().pid).values()) == [26 * MIB]
+        assert list(shared_memory(os.getpid(), agent_of().pid, besides=earlier).values()) == [26 * MIB]
     assert committed(tmp_path / "run") == [1, 2, 3]
 
 

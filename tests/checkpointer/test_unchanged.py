@@ -238,13 +238,15 @@ def test_a_restarted_trainer_needs_no_second_base(tmp_path, launch):
 
 
 def test_a_base_that_is_no_longer_used_is_freed(tmp_path):
-    run = FineTune(declared=True)
+    run, earlier = FineTune(declared=True), shared_memory(os.getpid())
     with mc.Checkpointer(tmp_path, keep=1) as ckpt:
         run.train(ckpt, [1])
         assert 8 * MIB in shared_memory(agent_of().pid).values()
         for step in range(2, 7):
             ckpt.save(step, {"head": run.model["head"]}).wait()
-        eventually(lambda: set(shared_memory(agent_of().pid, os.getpid()).values()) == {2 * MIB})
+        eventually(
+            lambda: set(shared_memory(agent_of().pid, os.getpid(), besides=earlier).values()) == {2 * MIB}
+        )
     assert shared_parts(tmp_path) == {}
 
 

@@ -109,3 +109,10 @@ def test_a_child_forked_in_mid_copy_can_copy_and_exit():
     """
     result = subprocess.run([sys.executable, "-c", textwrap.dedent(script)], capture_output=True, timeout=60)
     assert result.returncode == 0, result.stderr.decode()
+
+
+@pytest.mark.parametrize("nbytes", [1, 100_000])
+def test_buffers_are_equal_only_in_every_byte(nbytes):
+    one = bytes(nbytes)
+    assert _native.are_equal(one, bytearray(nbytes)) and _native.are_equal(b"", b"")
+    assert not _native.are_equal(one, one[1:] + b"\1") and not _native.are_equal(one, one[1:])

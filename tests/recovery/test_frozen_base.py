@@ -14,11 +14,11 @@ TOTAL = 6
 KILL = (Fault(1, 4, "forward"),)
 
 
-def run(folder, frozen, spares, faults=KILL, ckpt_options=None, **options):
+def run(folder, frozen, spares, faults=KILL, ckpt_options=None, refill=True, **options):
     script = Script(
         folder, TOTAL, faults, {"save_every": 2, **options}, False, ckpt_options or {}, frozen=frozen
     )
-    job = Job(script, spares=spares).run()
+    job = Job(script, spares=spares, refill=refill).run()
     assert job.code == 0 and not job.notes("error")
     job.check_every_fault_fired()
     job.check_no_step_repeated()
@@ -48,7 +48,7 @@ def test_a_spare_takes_over_exactly(tmp_path):
 
 
 def test_the_survivors_go_on_with_all_of_the_base(tmp_path):
-    options = {"spares": 0, "on_fault": "shrink", "min_replicas": 2}
+    options = {"spares": 0, "refill": False, "on_fault": "shrink", "min_replicas": 2}
     stored, unstored = (run(tmp_path / kind, kind, **options) for kind in ("stored", "fingerprint"))
     assert stored.results() == unstored.results() and stored.results().keys() == {(0, 0), (2, 0)}
     whole = mc.load(tmp_path / "stored/root", keys=["model"])["model"]

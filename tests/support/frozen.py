@@ -64,9 +64,9 @@ def shared_parts(root):
     return {one.parent.name: sorted(chunk.stat().st_mtime_ns for chunk in one.iterdir()) for one in folders}
 
 
-def shared_memory(*pids):
+def shared_memory(*pids, besides=()):
     """The size of each region that these processes hold, by its id."""
-    gc.collect()  # What earlier tests have left in this process.
+    gc.collect()
     sizes = {}
     for pid in pids:
         for path in Path(f"/proc/{pid}/fd").iterdir():
@@ -75,4 +75,4 @@ def shared_memory(*pids):
                     sizes[path.stat().st_ino] = path.stat().st_size
             except FileNotFoundError:
                 continue
-    return sizes
+    return {region: nbytes for region, nbytes in sizes.items() if region not in besides}

@@ -44,7 +44,7 @@ def advice(share_bytes: int, room_bytes: int, nodes: int, peers: int, parity_gro
         one for one in choices(nodes, peers, parity_group) if one.times_share * share_bytes <= room_bytes
     ]
     if not fitting:
-        return "Not even slots=1 would fit: save less state on each node, or raise the job's memory limit."
+        return "Not even slots=1 would fit."
     named = (
         f"{one.spelled(alone=nodes == 1)} ({one.times_share * share_bytes / 2**30:.2f} GiB)"
         for one in fitting[:3]
