@@ -12,7 +12,7 @@ from msgspec import Struct
 
 from mithril_ckpt.errors import Damaged, StepNotFound, StorageError, name_ranks, warn
 from mithril_ckpt.format import history
-from mithril_ckpt.format.parity import Parity, ParityGroup
+from mithril_ckpt.format.parity import MAX_NODES, Parity, ParityGroup
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.restore.sources import Holder, Sources
@@ -190,12 +190,16 @@ class Catalog:
         Besides that one: the run's newest step, and the newest of those that would survive the most losses.
         """
 
-        def copies(snapshot: SnapshotId) -> int:
+        def copies(snapshot: SnapshotId) -> tuple[int, int]:
+            """And how little of its parity is missing."""
             holders = self._holders[snapshot]
             ranks = range(len(self._receipts[snapshot]))
-            return min(_copies_in_ram(holders.get(rank, ())) for rank in ranks)
+            missing = max(
+                (group.size - len(held) for group, held in self._parity[snapshot].items()), default=MAX_NODES
+            )
+            return min(_copies_in_ram(holders.get(rank, ())) for rank in ranks), -missing
 
-        in_ram = [s for s in self.restorable() if self._holders[s] and self._is_whole(s) and copies(s)]
+        in_ram = [s for s in self.restorable() if self._holders[s] and self._is_whole(s) and copies(s)[0]]
         return tuple({chosen, *in_ram[:1], max(in_ram, key=copies, default=chosen)})
 
     def tiers(self, snapshot: SnapshotId) -> tuple[TierName, ...]:

@@ -94,7 +94,7 @@ class DurableTier(Tier):
             return False
         with suppress(Damaged):
             shared = self.open(receipt).recorded_part_folders() if receipt.parts else ()
-            return all(self.parts.is_used(receipt, part) and self.parts.seems_whole(part) for part in shared)
+            return self.parts.are_kept(receipt, shared)
         return False
 
     def open(self, receipt: Receipt) -> StoreReader:
@@ -136,7 +136,7 @@ class DurableTier(Tier):
             copy.count_earlier(len(staged))
             stage_the_rest()
             # A part can take so long that its step is taken for an abandoned one, and deleted.
-            if not all(self.parts.is_used(receipt, part) for part in shared):
+            if not self.parts.are_kept(receipt, shared):
                 shared, resumed = share(), True
             if resumed:  # Retention may have deleted the earlier chunks since.
                 present = set(self.store.children(f"{folder}/c"))
@@ -147,7 +147,10 @@ class DurableTier(Tier):
             self.store.sync(f"{folder}/c")
             staged = unsynced
             self.store.put(f"{folder}/manifest.json", copy.manifest)
-            self.store.put(f"{folder}/{paths.NODE}", records.encode_array(receipt, shared))
+            key, record = f"{folder}/{paths.NODE}", records.encode_array(receipt, shared)
+            # A rival may have stored the parts in other folders, while ours were deleted.
+            if not (shared and (self.store.create(key, record) or self.has(receipt))):
+                self.store.put(key, record)
         except BaseException:
             self._unfinished[folder] = receipt, staged
             for abandoned in list(self._unfinished)[:-_UNFINISHED_REMEMBERED]:

@@ -24,6 +24,7 @@ The mark goes last, so it outlasts a writer that dies or has no good copy.
 """
 
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -102,10 +103,17 @@ class StoredParts:
         """Whether the piece holds on to it."""
         return self._holds(paths.use(receipt.snapshot, receipt.rank, part), part.encode())
 
-    def seems_whole(self, part: str) -> bool:
-        """Without reading it."""
-        names = self._store.children(paths.part_folder(part))
-        return paths.NODE in names and "c" in names and paths.DAMAGE_MARK not in names
+    def are_kept(self, receipt: Receipt, parts: Sequence[str]) -> bool:
+        """Whether a piece's parts have all their files, and will for as long as it is here. It reads none."""
+        for part, area in zip(parts, receipt.areas[1:], strict=True):
+            folder = paths.part_folder(part)
+            # In the order of `share`. The use may be a rival's, put after a delete had begun.
+            names = self._store.children(folder) if self.is_used(receipt, part) else []
+            if paths.NODE not in names or paths.DAMAGE_MARK in names or any(map(paths.is_notice, names)):
+                return False
+            if not set(self._store.children(f"{folder}/c")) >= set(map(str, range(len(area.chunk_starts)))):
+                return False
+        return True
 
     def mark_damaged(self, part: str) -> bool:
         return mark_damaged(self._store, part)

@@ -302,7 +302,8 @@ def test_a_power_cut_at_any_moment_leaves_a_whole_old_step_or_a_whole_new_one(be
 def test_a_damaged_part_keeps_its_mark_until_it_is_whole(bench, record_property, tmp_path):
     def is_marked(top):
         root = Root.at(top / "run")
-        if root.parts.seems_whole(lasting_part(top / "run")):
+        folder = top / "run" / "shared" / lasting_part(top / "run")
+        if (folder / "zarr.json").exists() and not (folder / "damaged").exists():
             bench.check(top, {"first": 1})
             return False
         assert root.committed()[-1].step == 2, "a new step refers to it"

@@ -328,7 +328,7 @@ class Cluster:
             }
             helpers = tuple(node for node in job.nodes if node.name in names)
             order = Rebuild(first.run, first.snapshot, group, position, helpers, job.secret, None)
-            if process := machines[name].process:
+            if process := name in machines and machines[name].process:
                 running.append(order)
                 self.log("rebuilding ranks", group.ranks[position], "of", first.snapshot, "on", name)
                 self.clock.start("rebuild", self, rebuild(process, order))

@@ -70,7 +70,8 @@ class Referee:
             snapshot, "peer"
         ):
             return
-        if min(self._copies_in_ram()[snapshot]) <= story.job.peers:
+        # With no copy of some piece, it came from storage, and there is nothing to rebuild from.
+        if 0 < min(self._copies_in_ram().get(snapshot, [0])) <= story.job.peers:
             raise Violation(f"{snapshot} is not protected again after its rebuild")
         cluster.seen["protected again"] += len(self._losses) > story.losses_before
 
@@ -82,7 +83,9 @@ class Referee:
         cluster, slots = self._cluster, process.agent.ledger.pool.slots.values()
         if cluster.slots == 1 and not (cluster.seen["growth"] or cluster.seen["takeover"]):
             left = [slot for slot in slots if slot.owner is None and slot.piece and slot.piece.own]
-            own = left + [slot for slot in slots if slot.owner in process.agent.trainers]
+            own = left + [slot for slot in slots if slot.owner in process.agent.writers()]
+            if any(getattr(slot.owner, "fenced", "") for slot in slots):
+                return  # It may still be writing to the slot that it was granted.
             if len(own if cluster.settings.peers else slots) > cluster.ranks_per_node:
                 raise Violation(f"{process.machine.name} has a second slot for a rank")
 
@@ -398,6 +401,8 @@ class Referee:
         later = (s for other, s in self._stories.items() if other >= snapshot)
         in_root = any(all(s.reached["remote"][rank] for rank in range(s.world)) for s in later)
         needless = in_root or self._is_overtaken(snapshot, "peer") or self._is_superseded(snapshot)
+        # A job that has shrunk to one node has no safer step to offer than one on its disk.
+        needless |= not self._cluster.launch.job.peers and self._is_overtaken(snapshot, "local")
         return self.promised.get("peer") == snapshot and not (needless or self._losses[story.losses_before :])
 
     def _is_overtaken(self, snapshot, tier):

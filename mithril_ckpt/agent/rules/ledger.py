@@ -83,7 +83,7 @@ class Ledger:
         self._durable: Tiers = frozenset()
         self._one_slot = False
         self._newest: SnapshotId | None = None  # Complete in memory.
-        self._last_floor: SnapshotId | None = None  # Of an earlier job.
+        self._last_floor: SnapshotId | None = None  # Of an earlier job, if that had peers.
         self._floor_version = 0
         self._last: SnapshotId | None = None  # Where a preempted job stops.
 
@@ -110,8 +110,9 @@ class Ledger:
             complete = [snapshot for snapshot in held if "memory" in self.statuses[snapshot].complete]
             safest = [snapshot for snapshot in complete if self._safest in self.statuses[snapshot].complete]
             kept = {*held[-2:], *complete[-1:], *safest[-1:], *held[:COPIES_PER_RANK]}
-        self._last_floor = self.floor or self._last_floor
-        if job.settings.one_slot and job.peers and self._last_floor:
+        if self.floor:
+            self._last_floor = self.floor if self._safest == "peer" else None
+        if job.settings.one_slot and self._last_floor:
             kept.add(self._last_floor)  # A restore counts the copies in RAM, where this has one too few.
         self.rescue(everything=False)
         self.pool.disown_copies()
@@ -501,9 +502,11 @@ class Ledger:
 
     def _protected_on_disk(self) -> set[SnapshotId]:
         """With one slot, what the peers hold of these makes them whole only together with the local tier."""
-        if not (self._one_slot and self._safest == "peer" and "local" in self._durable):
+        if not (self._one_slot and "local" in self._durable):
             return set()
-        return {self.floor} if self.floor else self.kept
+        if self._safest == "peer":
+            return {self.floor} if self.floor else self.kept
+        return {self._last_floor} if self._last_floor and not self.floor else set()
 
     def _is_due_at_peers(self, piece: Piece) -> bool:
         """The floor too, which a single slot holds without protecting it: a peer may have lost it."""
