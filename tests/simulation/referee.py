@@ -446,8 +446,11 @@ class Referee:
         whole = {
             min(own): held[at].intersection(*(held[r] for r in own)) for at, (own, _) in story.parity.items()
         }
-        for own, summed in story.parity.values():
-            others = [ranks for ranks in story.saved_on.values() if ranks <= summed]
+        groups = {frozenset(own | summed) for own, summed in story.parity.values()}
+        for own, group in (
+            (own, group) for own in story.saved_on.values() for group in groups if own <= group
+        ):
+            others = [ranks for ranks in story.saved_on.values() if ranks <= group - own]
             hosts = [whole[min(ranks)] for ranks in others if whole.get(min(ranks))]
             for rank in own:
                 spare = min(len(hosts), len(set().union(*hosts) - held[rank])) - len(others) + story.job.peers

@@ -56,7 +56,10 @@ class StoreDouble:
 
     def create(self, key, data):
         self._call()
-        return self._objects.setdefault(key, data) == data
+        if key not in self._objects:
+            self._schedule.change(key, data)
+        self._call()
+        return self._objects.get(key) == data
 
     def get(self, key, max_bytes):
         self._call()

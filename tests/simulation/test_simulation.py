@@ -99,6 +99,12 @@ def test_rare_schedules_with_later_incidents(seed):
     assert simulate(seed, incidents=INCIDENTS[:21])["complete in memory"]
 
 
+def test_rare_schedules_with_features():
+    """Parity that is only partly made is not the safest, and a delete that hits a writer before a pin."""
+    assert simulate(1514, features=["parity"])["complete in peer"]
+    assert simulate_store(3658)["pinned"]
+
+
 def test_a_step_that_completes_after_a_rescue_has_replaced_it():
     assert simulate(28280, incidents=INCIDENTS[:22])["remote delete"]
 
