@@ -1,4 +1,5 @@
 import gc
+import threading
 
 import pytest
 
@@ -25,6 +26,9 @@ def gpu(request, drivers, monkeypatch):
     monkeypatch.setenv("MITHRIL_CUDA", "1" if options.get("native", True) else "0")
     runtime = RuntimeDouble(drivers[options.get("version", 13000)])
     yield runtime
+    for thread in threading.enumerate():
+        if thread.name == "mithril pin":  # Until it ends, it keeps alive a copier that was not closed.
+            thread.join()
     if runtime.count("live"):
         gc.collect()
     assert (runtime.count("misuse"), runtime.count("live")) == (0, 0)
