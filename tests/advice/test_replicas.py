@@ -1,6 +1,5 @@
 """Advice about a replica group, most of it followed by a group of one in this process."""
 
-import os
 import re
 import socket
 import warnings
@@ -116,24 +115,23 @@ def test_the_reserved_key_is_renamed():
 
 def embed(me, root, sparse):
     model = nn.Embedding(3, 2, sparse=sparse)
-
-    def forward(model):
-        # Or one may raise while the other is still joining, which then waits for a spare.
-        (root.parent / f"training-{sparse}-{os.getpid()}").touch()
-        eventually(lambda: len(list(root.parent.glob(f"training-{sparse}-*"))) == 2)
-        return model(torch.tensor([1]))
-
-    return train({"model": model}, root=root, forward=forward)
+    return train({"model": model}, root=root, forward=lambda model: model(torch.tensor([1])))
 
 
 def test_an_embedding_is_built_dense(launch, new_store, tmp_path):
-    def run(sparse):
+    def pair():
         new_store()
-        job = Job(launch.process(MITHRIL_REPLICAS="2", MITHRIL_REPLICA=replica) for replica in "01")
-        return job.outcomes(embed, tmp_path / "run", sparse)
+        return Job(launch.process(MITHRIL_REPLICAS="2", MITHRIL_REPLICA=replica) for replica in "01")
 
-    assert all("with sparse=False" in str(outcome) for outcome in run(sparse=True))
-    assert run(sparse=False) == [[1, 2], [1, 2]]
+    job = pair()
+    for process in job:
+        process.start(embed, tmp_path / "run", sparse=True)
+    # The other may hear of this one's fault before it meets its own, and then waits for a spare.
+    first = eventually(lambda: next((process for process in job if process.has_replied()), None))
+    with refused("with sparse=False"):
+        first.result()
+    job.kill()
+    assert pair().call(embed, tmp_path / "run", sparse=False) == [[1, 2], [1, 2]]
 
 
 class Holder:
