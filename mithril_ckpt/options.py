@@ -129,9 +129,9 @@ class Options:
         return self.durable.difference(self.every)
 
     def bound(self, step: int, *, durable: bool) -> frozenset[TierName]:
-        """The durable tiers that a step goes to whatever the time. With one slot, there is always one."""
+        """The durable tiers that a step goes to whatever the time. With one slot, always the first."""
         first: TierName = "local" if self.settings.local_dir else "remote"
-        return self.scheduled(step, durable=durable) or frozenset([first] * self.settings.one_slot)
+        return self.scheduled(step, durable=durable) | frozenset([first] * self.settings.one_slot)
 
     def scheduled(self, step: int, *, durable: bool) -> frozenset[TierName]:
         """Of those, the ones where it counts towards `keep`."""

@@ -7,7 +7,7 @@ from datetime import timedelta
 import pytest
 
 import mithril_ckpt as mc
-from tests.support.agents import agent_of, eventually, in_agents, kill
+from tests.support.agents import StalledRootDouble, agent_of, eventually, in_agents, kill
 from tests.support.frozen import LITTLE_MEMORY, MIB, shared_memory
 from tests.support.nodes import lose_nodes
 from tests.support.rank_calls import restore_own, save_own, tiers_of
@@ -39,6 +39,21 @@ def test_each_save_waits_until_the_last_is_durable_whatever_the_schedule(tmp_pat
         assert len(shared_memory(os.getpid(), agent_of().pid, besides=earlier)) == 1
         assert restore_and_check(ckpt).bytes_by_tier.keys() == {"memory"}
     assert committed(tmp_path) == [5, 6, 7]
+
+
+def test_a_step_for_the_root_alone_waits_only_for_the_disk(tmp_path, monkeypatch):
+    root = StalledRootDouble(monkeypatch, tmp_path, tmp_path / "run")
+    options = {"local_dir": tmp_path / "local", "local_every": NEVER, "remote_every": 2, "timeout": 30}
+    with mc.Checkpointer(tmp_path / "run", slots=1, **options) as ckpt:
+        root.stall(0)
+        try:
+            handle = save_steps(ckpt, [1, 2])
+            eventually(lambda: root.has_stalled(0))
+            save_steps(ckpt, [3])
+            assert handle.done("local") and not handle.done("remote")
+        finally:
+            root.resume(0)
+    assert committed(tmp_path / "run") == [2, 3]
 
 
 def test_a_restart_restores_from_the_slot_and_then_writes_to_it(tmp_path, launch):

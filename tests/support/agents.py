@@ -63,3 +63,41 @@ def in_agents(monkeypatch, folder, code):
     (folder / "site").mkdir()
     (folder / "site" / "sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(folder / "site")
+
+
+_STALLED_ROOT_DOUBLE = """
+import sys
+if "mithril_ckpt.agent" in sys.orig_argv:
+    import os, pathlib, time
+    from mithril_ckpt.format import paths
+    from mithril_ckpt.storage.disk import DiskStore
+
+    def stage(store, key, data, real=DiskStore.stage, gates=pathlib.Path({gates!r})):
+        gate = gates / str(paths.parse_rank(key.split("/")[2]))
+        while store.url == {root!r} and gate.exists():
+            (gates / f"{{gate.name}}-{{os.getpid()}}").touch()
+            time.sleep(0.01)
+        real(store, key, data)
+
+    DiskStore.stage = stage
+"""
+
+
+class StalledRootDouble:
+    """Has the agents that start from now on stand still when they upload a chunk of certain ranks."""
+
+    def __init__(self, monkeypatch, folder, root):
+        self._gates = folder / "gates"
+        self._gates.mkdir()
+        in_agents(monkeypatch, folder, _STALLED_ROOT_DOUBLE.format(gates=str(self._gates), root=str(root)))
+
+    def stall(self, *ranks):
+        for rank in ranks:
+            (self._gates / str(rank)).touch()
+
+    def resume(self, *ranks):
+        for rank in ranks:
+            (self._gates / str(rank)).unlink()
+
+    def has_stalled(self, rank, node=None):
+        return (self._gates / f"{rank}-{agent_of(node).pid}").exists()
