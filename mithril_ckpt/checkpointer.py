@@ -18,6 +18,7 @@ from mithril_ckpt.format import paths
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Step
+from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.restored_keys import RestoredKeys
 from mithril_ckpt.restore.restorer import Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import Sources
@@ -30,6 +31,7 @@ from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.unchanged import Unchanged
+from mithril_ckpt.state.unstored import Unstored
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.local_agents import Address, node_name
 from mithril_ckpt.world.agreement import Agreement
@@ -131,8 +133,8 @@ class Checkpointer:
             session.detach()
             raise
         self._writer = Writer(session, world, self._copier, options)
-        self._guesses = Unchanged()
-        self._capturer = Capturer(world.place, options.overlap, self._guesses)
+        self._guesses, self._unstored = Unchanged(), Unstored()
+        self._capturer = Capturer(world.place, options.overlap, self._guesses, self._unstored)
         self._restored_keys = RestoredKeys()
         self._restores, self._seconds = 0, {"save": 0.0, "last_save": 0.0, "restore": 0.0}
         self._reporter = EventReporter(session, world, self._writer, options)
@@ -207,7 +209,9 @@ class Checkpointer:
             raise
         finally:
             if restorer.wrote:
-                self._writer.bases.note_restore(restorer.fingerprints)
+                keys = {part_for(key, ()) for key in state}
+                self._writer.bases.note_restore(keys, restorer.fingerprints)
+                self._unstored.note_restore(keys, restorer.unstored_paths)
         self._guesses.follow(restorer.shared_paths)
         if offer.choice:
             self._restored_keys.restored(state, offer.choice.snapshot, newest=newest)
@@ -299,7 +303,7 @@ class Checkpointer:
         self._check_open()
         self._world.join(store, replica, members, generation, before_change=self._writer.hand_over)
         if self._world.place != self._capturer.place:
-            self._capturer = Capturer(self._world.place, self._options.overlap, self._guesses)
+            self._capturer = Capturer(self._world.place, self._options.overlap, self._guesses, self._unstored)
 
     def fence(self, replica: int) -> None:
         """Stop whoever is `replica` in this generation from saving. Its agent still serves reads.

@@ -104,6 +104,7 @@ class Restorer:
         self.value: Any = None  # What the plan's `finish` returned.
         self.shared_paths: set[Path] = set()  # The tensors that this rank's namesake had in shared parts.
         self.fingerprints: dict[BoxKey, str] = {}  # Of the live tensors that were checked, and not filled.
+        self.unstored_paths: set[Path] = set()  # Those of which the step has only fingerprints.
 
     def run(
         self, planner: Planner, running: Claim | None = None, begun: SnapshotId | None = None
@@ -193,6 +194,7 @@ class Restorer:
 
             def read() -> None:
                 self.wrote, self._untouched = True, set(plan.skipped)
+                self.fingerprints, self.unstored_paths = plan.base.fingerprints, saved.unstored()
                 read_into(plan.targets, plan.reads)
 
             def read_into(targets: Any, reads: Any) -> None:
@@ -215,7 +217,6 @@ class Restorer:
                     plan.note_faults(dict(agreement.agree(residues, settle, kinds, "check its base")))
             agreement.all_or_none(read, "read its state", Damaged)
             self.shared_paths = saved.in_shared_parts(agreement.rank)
-            self.fingerprints = plan.base.fingerprints
         self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
         for detour in pieces.detours.values():
             warn(f"read from another copy instead of {detour}")

@@ -85,6 +85,10 @@ class SavedState:
             entry.path for entry in manifest.entries if entry.boxes and entry.boxes[0].position >= own_bytes
         }
 
+    def unstored(self) -> set[Path]:
+        """The tensors that have only fingerprints, in the manifests that have been read."""
+        return set().union(*(manifest.unstored for manifest in self._manifests.values()))
+
     def order_of(self, path: Path) -> Shape:
         """The order in memory that one of `tensors` had."""
         return self.entry(self._homes[path], path).order

@@ -4,14 +4,16 @@ At                                      The live tensors are
 the first save                          taken: compared with the agent's bases, and copied if none is equal
 the first after a restore wrote them    taken again, and those that it did not write are checked
 the first after their layout changed    taken again, and those that stay frozen are checked
+a save with `durable=True`              checked in full
 every other save                        checked in one of their `slices_of`, and wherever torch saw a write
+a clean close                           checked in full, if a step has not had every slice checked
 
 Saves that are far apart check more slices, so that a run with few of them is covered too.
 """
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -20,13 +22,14 @@ from mithril_ckpt._native import are_equal, crc32c, gather
 from mithril_ckpt.errors import StateMismatch, warn
 from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.byte_runs import Crcs
-from mithril_ckpt.format.tree import show
+from mithril_ckpt.format.tree import Part, show
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS
-from mithril_ckpt.state.declared import DeclaredTensors, Marks, Site
+from mithril_ckpt.state.declared import DeclaredTensors, Mark, Marks, Site
 from mithril_ckpt.state.fingerprints import checksum
 from mithril_ckpt.state.layout import BoxKey
+from mithril_ckpt.state.weak_views import WeakViews
 from mithril_ckpt.tiers.held_parts import region_bytes_for, slices_of
 from mithril_ckpt.tiers.shared_memory import Region
 
@@ -68,9 +71,9 @@ class BaseKeeper:
     def __init__(self, session: AgentSession, copier: Copier) -> None:
         self._session, self._copier = session, copier
         self._base: Base | None = None
-        self._marks = Marks([], [])  # Of its boxes, when they were last seen.
-        self._restored = False  # Since then.
-        self._expected: dict[BoxKey, str] = {}  # The fingerprints that the restore found.
+        self._marks, self._views = Marks([], [], []), WeakViews()  # Of its boxes, when they were last seen.
+        self._restored: set[Part] = set()  # The top-level keys, since then.
+        self._expected: dict[BoxKey, str] = {}  # The fingerprints that those restores found.
         # Fingerprints are slow to take, so each is kept with its box's mark and CRC32C at that time.
         self._fingerprints: dict[BoxKey, tuple[object, str]] = {}
         self._scratch: Region | None = None
@@ -79,9 +82,11 @@ class BaseKeeper:
         # The steps since which not every slice has been checked, each with the turn at which it was saved.
         self._unchecked: deque[tuple[int, int]] = deque()
 
-    def note_restore(self, fingerprints: dict[BoxKey, str]) -> None:
-        """Its writes break no promise. It found these fingerprints, as a restart would."""
-        self._restored, self._expected = True, fingerprints
+    def note_restore(self, keys: Collection[Part], fingerprints: dict[BoxKey, str]) -> None:
+        """Its writes under these keys break no promise. It found these fingerprints, as a restart would."""
+        self._restored.update(keys)
+        self._expected = {key: sums for key, sums in self._expected.items() if key.path[0] not in keys}
+        self._expected |= fingerprints
 
     def prepare(self, tensors: DeclaredTensors | None) -> None:
         """Take the fingerprints ahead of the first save. It promises nothing yet."""
@@ -89,7 +94,7 @@ class BaseKeeper:
             boxes = range(tensors.stored, len(tensors.keys))
             self._take_fingerprints(tensors, {tensors.keys[box]: tensors.checksum(box) for box in boxes})
 
-    def keep(self, tensors: DeclaredTensors | None, step: int) -> Base | None:
+    def keep(self, tensors: DeclaredTensors | None, step: int, *, in_full: bool = False) -> Base | None:
         """The base for these tensors. Raises if they have changed; the next call then takes them anew."""
         if tensors is None:
             self._forget()
@@ -98,21 +103,36 @@ class BaseKeeper:
         if self._restored:
             # The later ones are rolled back.
             self._unchecked = deque(one for one in self._unchecked if one[1] < step)
-        is_written = self._restored and (marks != self._marks or None in marks.versions)
-        if base and base.form == tensors.form and not is_written:
-            self._restored = False
-            if self._check(base, tensors, marks, step):
+        if base and base.form == tensors.form and not self._is_any_restored(tensors, marks):
+            self._restored, self._expected = set(), {}
+            if self._check(base, tensors, marks, step, in_full=in_full):
                 return base
             warn("the copy of a FrozenBase in this node's memory is damaged, so it is taken again")
         fresh = self._take(tensors)
-        expected = self._expected if self._restored else {}
-        changed = [key for key, sums in fresh.fingerprints.items() if expected.get(key, sums) != sums]
+        changed = [key for key, sums in fresh.fingerprints.items() if self._expected.get(key, sums) != sums]
         if changed := changed or (self._changed_between(base, fresh, tensors) if base else []):
-            raise self._broken_promise(fresh, changed)
-        self._base, self._marks, self._restored, self._checked_s = fresh, marks, False, time.monotonic()
-        self._unchecked.clear()
-        self._audits.clear()
+            raise self._broken_promise(fresh, tensors, changed)
+        self._forget()
+        self._base, self._marks, self._checked_s = fresh, marks, time.monotonic()
+        for box in range(len(tensors.keys)):
+            self._views.note(box, tensors.view(box))
         return fresh
+
+    def check_last_steps(self) -> None:
+        """No later save will. It only warns, since a script may well merge into its base once it is done."""
+        if not (self._base and self._unchecked):
+            return
+        changed = [
+            key
+            for box, (key, crc) in enumerate(self._base.sums.items())
+            if key.path[0] not in self._restored
+            and (live := self._views.get(box)) is not None
+            and checksum(live) != crc
+        ]
+        if changed:
+            warn(
+                f"{_has_changed(changed)} If that was before the last save: {self._harm(self._base, changed)}"
+            )
 
     def close(self) -> None:
         self._forget()
@@ -121,34 +141,45 @@ class BaseKeeper:
             self._scratch = None
 
     def _forget(self) -> None:
-        self._base, self._restored = None, False
+        self._base, self._views, self._restored, self._expected = None, WeakViews(), set(), {}
         self._unchecked.clear()
         self._audits.clear()
 
-    def _check(self, base: Base, tensors: DeclaredTensors, marks: Marks, step: int) -> bool:
+    def _is_restored(self, box: int, key: BoxKey, mark: Mark) -> bool:
+        """Whether a restore may have written to this box of the base, which now has that mark."""
+        is_written = mark != self._marks.of(box) or mark[0] is None or box in self._views.freed
+        return is_written and key.path[0] in self._restored
+
+    def _is_any_restored(self, tensors: DeclaredTensors, marks: Marks) -> bool:
+        keys = tensors.keys if self._restored else ()
+        return any(self._is_restored(box, key, marks.of(box)) for box, key in enumerate(keys))
+
+    def _check(self, base: Base, tensors: DeclaredTensors, marks: Marks, step: int, *, in_full: bool) -> bool:
         """The slices that are due. False if the live tensors are right, and the copy is not."""
         slices = slices_of(tensors.nbytes)
-        count = min(len(slices), 1 + int((time.monotonic() - self._checked_s) / _SECONDS_PER_SLICE))
+        overdue = int((time.monotonic() - self._checked_s) / _SECONDS_PER_SLICE)
+        count = len(slices) if in_full else min(len(slices), 1 + overdue)
         due = [slices[turn % len(slices)] for turn in range(self._turn, self._turn + count)]
-        if self._changed(base, tensors, {*due, *self._written(tensors, marks, slices)}):
-            raise self._broken_promise(base, self._changed(base, tensors, [(0, tensors.nbytes)]))
+        # Once a tensor's memory is freed, other values can come to lie at its address.
+        written = self._views.freed.copy()
+        if marks != self._marks:
+            written.update(box for box in range(len(tensors.keys)) if marks.of(box) != self._marks.of(box))
+        size, spans = slices[0][1], map(tensors.span, written)
+        also = (one for low, high in spans for one in slices[low // size : -(-high // size)])
+        if self._changed(base, tensors, {*due, *also}):
+            raise self._broken_promise(base, tensors, self._changed(base, tensors, [(0, tensors.nbytes)]))
         if not all(audit.passed() for audit in self._audits):
             return False
         self._audits = [
             _Audit(base, tensors, *one) for one in due if base.region and one[0] < tensors.stored_bytes
         ]
+        for box in written:
+            self._views.note(box, tensors.view(box))
         self._unchecked.append((self._turn, step))
         self._marks, self._turn, self._checked_s = marks, self._turn + count, time.monotonic()
         while self._unchecked and self._turn - self._unchecked[0][0] >= len(slices):
             self._unchecked.popleft()
         return True
-
-    def _written(self, tensors: DeclaredTensors, marks: Marks, slices: list[Span]) -> list[Span]:
-        if marks == self._marks:
-            return []
-        boxes = (box for box in range(len(tensors.keys)) if marks.of(box) != self._marks.of(box))
-        size, spans = slices[0][1], map(tensors.span, boxes)
-        return [one for low, high in spans for one in slices[low // size : -(-high // size)]]
 
     def _changed(self, base: Base, tensors: DeclaredTensors, spans: Iterable[Span]) -> list[BoxKey]:
         suspects, block_bytes = set[int](), tensors.block_bytes
@@ -165,27 +196,32 @@ class BaseKeeper:
         for box, ((key, crc), site) in enumerate(zip(old.sums.items(), old.sites, strict=True)):
             if found := tensors.earlier(key, site):
                 mark, live = found
-                if self._restored and (mark != self._marks.of(box) or mark[0] is None):
+                if self._is_restored(box, key, mark):
                     continue
                 if crc != (fresh.sums[key] if key in fresh.sums else checksum(live)):
                     changed.append(key)
         return changed
 
-    def _broken_promise(self, base: Base, changed: list[BoxKey]) -> StateMismatch:
-        stale, others = [step for _, step in self._unchecked], len({key.path for key in changed}) - 1
-        self._forget()
-        what = show(changed[0].path) + (f" and {others} more have" if others else " has")
-        steps = f"Steps {stale[0]} to {stale[-1]}" if stale[1:] else f"Step {stale[0]}" if stale else ""
-        harm = (
-            f"{steps} may hold the old values; earlier ones are right" if stale else "No saved step is stale"
-        )
-        cure = "save it again to store the present values"
+    def _broken_promise(self, base: Base, tensors: DeclaredTensors, changed: list[BoxKey]) -> StateMismatch:
+        harm, cure = self._harm(base, changed), "save it again to store the present values"
         if any(key in base.fingerprints for key in changed):
-            harm = harm.replace("the old values", "the old values' fingerprint")
             cure = "save it again with store=True, unless a restart can load the present values itself"
+        if tensors.has_other_ranks:
+            harm += " That is for this rank's share: a save with durable=True checks all of each rank's."
+        self._forget()
         return StateMismatch(
-            f"{what} changed, though FrozenBase declared that it never would. {harm}. This step was not "
-            f"saved: {cure}. If they will change again, remove FrozenBase."
+            f"{_has_changed(changed)} {harm} This step was not saved: {cure}. If they will change again, "
+            "remove FrozenBase."
+        )
+
+    def _harm(self, base: Base, changed: list[BoxKey]) -> str:
+        if not (stale := [step for _, step in self._unchecked]):
+            return "No saved step is stale."
+        steps = f"Steps {stale[0]} to {stale[-1]}" if stale[1:] else f"Step {stale[0]}"
+        held = "values' fingerprint" if any(key in base.fingerprints for key in changed) else "values"
+        return (
+            f"{steps} may hold the old {held}; any earlier ones that are still kept are right. A restart "
+            "resumes from the newest all the same, unless `mithril rollback` has set the run back."
         )
 
     def _take(self, tensors: DeclaredTensors) -> Base:
@@ -253,3 +289,9 @@ class BaseKeeper:
             batch = tensors.window(at, min(at + len(memory), stop))
             self._copier.start(batch, memory, block_bytes, crcs, background=False).wait()
             yield at, memory[: batch.stop], crcs[: batch.stop // block_bytes]
+
+
+def _has_changed(changed: list[BoxKey]) -> str:
+    others = len({key.path for key in changed}) - 1
+    what = show(changed[0].path) + (f" and {others} more have" if others else " has")
+    return f"{what} changed, though FrozenBase declared that it never would."

@@ -99,7 +99,7 @@ class Writer:
         )
         place, members = world.place, world.replicas.members if world.replicas else ()
         sign = partial(Receipt, job.claim.run, snapshot, place.rank, place.world, members=members)
-        base = self.bases.keep(capture.declared, step)
+        base = self.bases.keep(capture.declared, step, in_full=durable)
         slot = self._take_slot()
         # If pinning it failed before, that may work by now.
         self._copier.pin(self._session.regions[slot].view, self._devices)
@@ -160,6 +160,7 @@ class Writer:
         rescue = any(step and step.abandoned and dropped(step, tier) for step, tier in ends)
         losses = [self.alerts.last_word_on(step, tier) for step, tier in ends if step]
         self.alerts.review()
+        self.bases.check_last_steps()
         self.close()
         return rescue, next(filter(None, losses), None)
 

@@ -20,6 +20,7 @@ from mithril_ckpt.state.layout import BoxKey, Layout, Sharing
 from mithril_ckpt.state.meshes import Meshes
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.unchanged import Unchanged
+from mithril_ckpt.state.unstored import Unstored
 from mithril_ckpt.state.walk import Hidden, Walk
 
 _version = attrgetter("_version")
@@ -147,8 +148,12 @@ class Capturer:
     Without `guesses`, its images have no shared parts and hold every tensor.
     """
 
-    def __init__(self, place: Place, overlap: bool, guesses: Unchanged | None = None) -> None:
+    def __init__(
+        self, place: Place, overlap: bool, guesses: Unchanged | None = None, unstored: Unstored | None = None
+    ) -> None:
         self.place, self.overlap, self._guesses = place, overlap, guesses
+        self._unstored = unstored or Unstored()
+        self._declared: tuple[list[int], list[int]] = [], []  # By the walk that the layout was made for.
         self._meshes = Meshes(place)
         self._memos: dict[Any, Any] = {}
         self._layout: Layout | None = None
@@ -176,13 +181,14 @@ class Capturer:
         layout = self._layout if self._layout and self._layout.forms.matches(found) else None
         sharing, guesses = layout.sharing if layout else Sharing(), self._guesses
         declared = (walk.declared, walk.unstored)
-        if guesses and (not layout or guesses.is_due or declared != (sharing.declared, sharing.unstored)):
+        if guesses and (not layout or guesses.is_due or self._unstored.is_due or declared != self._declared):
+            self._layout = None  # If what follows raises, the last one's sharing must not stand.
             if not layout:
                 found.check()
-            sharing = Sharing(guesses.guess(walk, found), *declared)
+            sharing = Sharing(guesses.guess(walk, found), walk.declared, self._unstored.choose(walk, found))
         if not layout or layout.sharing != sharing:
-            layout = self._layout = Layout(found, self.place, self.overlap, self._meshes, sharing)
-        self._memos = walk.memos
+            layout = Layout(found, self.place, self.overlap, self._meshes, sharing)
+        self._layout, self._memos, self._declared = layout, walk.memos, declared
         if self._expected is not None:
             for kind in walk.classes.keys() - self._expected:
                 self._expected.add(kind)

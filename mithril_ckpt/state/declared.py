@@ -6,7 +6,7 @@ kept follow it. They have positions for the sake of that check alone, and are in
 
 import ctypes
 from functools import cached_property
-from operator import attrgetter
+from operator import add, attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -27,14 +27,18 @@ _version = attrgetter("_version")
 _AnyBytes = ctypes.c_ubyte * MAX_IMAGE_BYTES  # One type for all sizes, since each is slow to make.
 
 
+Mark = tuple[int | None, int, tuple[int, ...]]
+
+
 class Marks(NamedTuple):
-    """By box. One of the two changes if torch sees a write to its tensor, or that has moved."""
+    """By box. One of these changes if torch sees a write to its tensor, or that has moved."""
 
     versions: list[int | None]  # None for an inference tensor, which has no counter.
     addresses: list[int]
+    strides: list[tuple[int, ...]]
 
-    def of(self, box: int) -> tuple[int | None, int]:
-        return self.versions[box], self.addresses[box]
+    def of(self, box: int) -> Mark:
+        return self.versions[box], self.addresses[box], self.strides[box]
 
 
 class Site(NamedTuple):
@@ -53,6 +57,7 @@ class DeclaredTensors:
         self.stored, self.stored_bytes = len(layout.declared.indices), layout.declared.stop
         self.nbytes, self.keys, self.devices = layout.promised.stop, layout.promised_keys, layout.devices
         self.block_bytes = layout.geometry.block_bytes if self.stored else MAX_BLOCK_BYTES
+        self.has_other_ranks = bool(layout.outlines)
         self.form = (self.block_bytes, self.stored, self.keys)
 
     def batch(self) -> Batch:
@@ -65,7 +70,7 @@ class DeclaredTensors:
     def crcs_in_place(self, start: int, stop: int) -> Crcs | None:
         """Of the blocks between two boundaries. None unless their tensors lie contiguous in host memory."""
         boxes, runs, at = self.touching(start, stop), list[memoryview](), start
-        for box, tensor in zip(boxes, map(self._view, boxes), strict=True):
+        for box, tensor in zip(boxes, map(self.view, boxes), strict=True):
             if not (tensor.is_cpu and tensor.is_contiguous() and tensor.untyped_storage().data_ptr()):
                 return None
             low, high = self.span(box)
@@ -88,40 +93,51 @@ class DeclaredTensors:
         return start, start + int(self._boxes.sizes[box])
 
     def marks(self) -> Marks:
-        live = list(map(self._found.live.__getitem__, self._boxes.indices))
-        try:
-            versions = list(map(_version, live))
-        except RuntimeError:
-            versions = [None if one.is_inference() else one._version for one in live]
-        return Marks(versions, list(map(self._found.addresses.__getitem__, self._boxes.indices)))
+        return self._marks_of(self._boxes.indices)
 
     def site(self, box: int) -> Site:
         one = self._boxes.stored[box]
         return Site(tuple(self._local[one.tensor].shape), self._found.specs.get(one.tensor), one.patch)
 
     def checksum(self, box: int) -> int:
-        return checksum(self._view(box))
+        return checksum(self.view(box))
 
     def fingerprint(self, box: int) -> str:
         one = self._boxes.stored[box]
-        return str(fingerprint(self._view(box), one.box.offset, self._layout.entries[one.tensor].shape))
+        return str(fingerprint(self.view(box), one.box.offset, self._layout.entries[one.tensor].shape))
 
-    def earlier(self, key: BoxKey, site: Site) -> tuple[tuple[int | None, int], torch.Tensor] | None:
+    def earlier(self, key: BoxKey, site: Site) -> tuple[Mark, torch.Tensor] | None:
         """The mark and the live values of a box of any layout, if its tensor is still declared as it was."""
         index = self._by_path.get(key.path)
         if index is None:
             return None
-        live, local = self._found.live[index], self._local[index]
+        local = self._local[index]
         form = (self._layout.entries[index].dtype, local.shape, self._found.specs.get(index))
         if form != (key.dtype, site.local_shape, site.spec):
             return None
-        mark = (None if live.is_inference() else live._version, self._found.addresses[index])
-        return mark, box_of(local, site.patch)
+        return self._marks_of([index]).of(0), box_of(local, site.patch)
+
+    def view(self, box: int) -> torch.Tensor:
+        one = self._boxes.stored[box]
+        return box_of(self._local[one.tensor], one.patch)
+
+    def _marks_of(self, indices: list[int]) -> Marks:
+        found = self._found
+        # A DTensor and its local tensor count their writes apart.
+        counters = [found.live] if found.live is found.local else [found.live, found.local]
+        tensors = [list(map(one.__getitem__, indices)) for one in counters]
+        versions: list[int | None]
+        try:
+            counts = [map(_version, one) for one in tensors]
+            versions = list(map(add, *counts) if counts[1:] else counts[0])
+        except RuntimeError:
+            versions = [
+                None if any(one.is_inference() for one in same) else sum(map(_version, same))
+                for same in zip(*tensors, strict=True)
+            ]
+        addresses = list(map(found.addresses.__getitem__, indices))
+        return Marks(versions, addresses, list(map(self._layout.forms.strides.__getitem__, indices)))
 
     @cached_property
     def _by_path(self) -> dict[Path, int]:
         return {self._layout.entries[index].path: index for index in self._layout.sharing.declared}
-
-    def _view(self, box: int) -> torch.Tensor:
-        one = self._boxes.stored[box]
-        return box_of(self._local[one.tensor], one.patch)

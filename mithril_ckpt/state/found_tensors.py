@@ -95,7 +95,7 @@ class Forms:
             local_patches(spec, tuple(found.local[index].shape), found.origins[index][0])
         self._signature = (found.origins, found.kinds, found.owned, found.specs)
         self.shapes, self.dtypes, self.devices = (list(map(get, found.local)) for get in _FORM)
-        self._strides = list(map(torch.Tensor.stride, found.local))
+        self.strides = list(map(torch.Tensor.stride, found.local))
         # DLPack does not tell uint8 from uint4, nor int8 from int4.
         self._of_bytes = [index for index, dtype in enumerate(self.dtypes) if dtype.itemsize == 1]
         self._has_complex = any(dtype.is_complex for dtype in set(self.dtypes))
@@ -136,7 +136,7 @@ class Forms:
                 if not all(map(eq, map(get, found.local), known)):
                     return False
             known_strides = found.scan and self._scan and found.scan.forms == self._scan.forms
-            if not known_strides and not all(map(eq, map(torch.Tensor.stride, found.local), self._strides)):
+            if not known_strides and not all(map(eq, map(torch.Tensor.stride, found.local), self.strides)):
                 return False
         except RuntimeError:  # A nested tensor has no shape; a new layout will say so.
             return False

@@ -114,6 +114,24 @@ def test_a_write_is_found_though_unfreezing_moves_the_ranks_shares(tmp_path, lau
     assert first is None and isinstance(second, mc.StateMismatch) and "['1'] has changed" in str(second)
 
 
+def write_to_the_shard(me):
+    frozen_base._SECONDS_PER_SLICE = 1e9
+    torch.manual_seed(0)
+    model = nn.Sequential(*(nn.Linear(1024, 2048, bias=False) for _ in range(3))).requires_grad_(False)
+    me.state = {"model": mc.FrozenBase(fully_shard(model))}
+    save(me, 1)
+    model[2].weight.to_local().add_(1)
+    me.ckpt.save(2, me.state)
+
+
+def test_a_write_to_a_local_shard_is_found_at_the_next_save(tmp_path, launch):
+    job = launch.job("aa")
+    job.call(open_run, tmp_path)
+    for error in job.outcomes(write_to_the_shard):
+        assert isinstance(error, mc.StateMismatch) and "['2.weight'] has changed" in str(error)
+        assert "this rank's share: a save with durable=True" in str(error)
+
+
 def build_quantized(me, base, ranks):
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 

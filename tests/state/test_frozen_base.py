@@ -2,6 +2,8 @@
 
 import dataclasses
 import warnings
+import weakref
+from contextlib import nullcontext
 from itertools import count
 
 import pytest
@@ -33,8 +35,8 @@ class Run:
     def __init__(self, ckpt, root, steps):
         self.ckpt, self.root, self.steps, self.restore = ckpt, root, steps, ckpt.restore
 
-    def save(self, state):
-        self.ckpt.save(step := next(self.steps), state).wait()
+    def save(self, state, **options):
+        self.ckpt.save(step := next(self.steps), state, **options).wait()
         return step
 
 
@@ -190,6 +192,7 @@ def test_a_tensor_that_the_state_also_holds_elsewhere_is_stored(run):
         run.save({"model": mc.FrozenBase(model, store=False), "copy": model.fc.weight})
     run.restore(state := {"copy": None})
     assert torch.equal(state["copy"], model.fc.weight)
+    run.save({})
     run.save({"model": mc.FrozenBase(model, store=False), "copy": mc.FrozenBase(model.fc, store=False)})
     with pytest.raises(mc.StateMismatch, match=r"\['copy'\]\['weight'\] differs"):
         run.restore({"copy": Tuned(base=1).fc})
@@ -246,6 +249,58 @@ def test_a_write_that_torch_sees_is_found_at_the_next_save(run, store, write):
 
 
 @either
+def test_new_values_at_the_old_address_are_found_at_the_next_save(run, store):
+    def transpose(parameter):
+        parameter.data = parameter.data.t()
+
+    def reallocate(parameter):
+        """A double of an allocator that hands out the memory that has just been freed."""
+        parameter.data = torch.from_numpy(memory)
+        memory[:] += 1
+
+    for write in (transpose, reallocate):
+        model, memory = layers(), torch.rand(64, 64).numpy()
+        model.append(last := nn.Parameter(torch.from_numpy(memory), requires_grad=False))
+        run.save({})
+        run.save(state := {"model": mc.FrozenBase(model, store)})
+        for _ in range(6):  # So that the rolling check is not what finds it.
+            before = last.data_ptr(), last._version
+            write(last)
+            assert (last.data_ptr(), last._version) == before
+            with pytest.raises(mc.StateMismatch, match=r"\['4'\] has changed"):
+                run.save(state)
+            run.save(state)
+
+
+@either
+@pytest.mark.parametrize("index", range(4))
+def test_a_durable_save_checks_all_of_the_base(run, store, index):
+    run.save(state := {"model": mc.FrozenBase(model := layers(), store)})
+    run.save(state)
+    run.save(state, durable=True)
+    model[index].data[-1] += 1
+    with pytest.raises(mc.StateMismatch, match=rf"\['{index}'\] has changed.*No saved step is stale"):
+        run.save(state, durable=True)
+
+
+@either
+@pytest.mark.parametrize("ending", ["written", "unchanged", "dropped"])
+def test_close_checks_what_no_save_has_and_keeps_no_base_alive(tmp_path, monkeypatch, store, ending):
+    monkeypatch.setattr(frozen_base, "_SECONDS_PER_SLICE", 1e9)
+    model, ckpt = layers(), mc.Checkpointer(tmp_path)
+    ckpt.save(1, {"model": mc.FrozenBase(model, store)})
+    model[3].data[-1] += ending != "unchanged"
+    ckpt.save(2, {"model": mc.FrozenBase(model, store)}).wait()
+    if ending == "dropped":
+        memory = weakref.ref(model[3].untyped_storage())
+        del model
+        assert memory() is None
+    told = r"\['3'\] has changed.* before the last save: Step 2 may hold the old.*`mithril rollback`"
+    with pytest.warns(mc.CheckpointWarning, match=told) if ending == "written" else nullcontext():
+        ckpt.close()
+
+
+@either
 @pytest.mark.parametrize("index", range(4))
 def test_a_write_through_data_is_found_in_a_round_and_every_stale_step_is_named(run, store, index):
     state = {"model": mc.FrozenBase(model := layers(), store)}
@@ -273,6 +328,63 @@ def test_neither_a_restore_of_other_keys_nor_unfreezing_hides_a_write(run, store
                 run.save(state)
 
 
+@either
+def test_a_restore_of_other_keys_does_not_excuse_a_write_that_torch_sees(run, store):
+    run.save(state := {"model": mc.FrozenBase(model := layers(), store), "count": 1})
+    model[3].add_(1)
+    run.restore({"count": 0})
+    with pytest.raises(mc.StateMismatch, match=r"\['3'\] has changed"):
+        run.save(state)
+
+
+def test_a_later_restore_of_other_keys_keeps_what_the_first_has_checked(run):
+    run.save({"model": mc.FrozenBase(Tuned(), store=False), "count": 1})
+    run.restore(state := {"model": mc.FrozenBase(model := Tuned(), store=False)})
+    run.restore({"count": 0})
+    model.fc.bias.add_(1)
+    with pytest.raises(mc.StateMismatch, match=r"fc.bias'\] has changed"):
+        run.save(state)
+
+
+@pytest.mark.parametrize("saved_while_training", [False, True])
+def test_what_was_trained_and_then_frozen_is_stored_across_restarts(tmp_path, saved_while_training):
+    def job():
+        model = Tuned()
+        optimizer = (torch.optim.SGD if saved_while_training else torch.optim.AdamW)(model.parameters())
+        return model, {"model": mc.FrozenBase(model, store=False), "optim": optimizer}
+
+    told = r"\['adapter.weight'\] and 1 more are stored once in spite of store=False"
+    model, state = job()
+    with mc.Checkpointer(tmp_path, keep=1) as ckpt:
+        train(model, state["optim"])
+        if saved_while_training:
+            ckpt.save(1, state)
+        model.adapter.requires_grad_(False)
+        with pytest.warns(mc.CheckpointWarning, match=told):
+            ckpt.save(2, state)
+        ckpt.save(3, state)
+    fresh, state = job()
+    fresh.adapter.requires_grad_(False)
+    with mc.Checkpointer(tmp_path, keep=1) as ckpt:
+        ckpt.restore(state)
+        with pytest.warns(mc.CheckpointWarning, match=told):
+            ckpt.save(4, state)
+    mc.load_into({"model": (last := Tuned())}, tmp_path, 4)
+    assert contents(last) == contents(model) != contents(Tuned())
+    with pytest.warns(mc.CheckpointWarning, match="left out"):
+        assert "fc.weight" not in mc.load(tmp_path)["model"]
+
+
+def test_a_base_that_a_restore_has_filled_stays_stored(run):
+    run.save({"model": Tuned(base=1)})
+    run.restore(state := {"model": mc.FrozenBase(Tuned(), store=False)})
+    with pytest.raises(mc.CheckpointWarning, match="in spite of store=False"):  # Warnings are errors here.
+        run.save(state)
+    step = run.save(state)
+    mc.load_into({"model": (fresh := Tuned())}, run.root, step)
+    assert contents(fresh) == contents(Tuned(base=1))
+
+
 def test_a_restore_may_change_a_stored_base_and_must_find_one_that_is_not(run):
     state = {"model": mc.FrozenBase(model := Tuned())}
     first = run.save({"model": Tuned(base=1)})
@@ -282,6 +394,7 @@ def test_a_restore_may_change_a_stored_base_and_must_find_one_that_is_not(run):
     run.restore({"model": (fresh := Tuned(base=2))})
     assert contents(fresh) == contents(model) == contents(Tuned(base=1))
 
+    run.save({})
     run.save({"model": mc.FrozenBase(model, store=False)})
     run.save({"model": mc.FrozenBase(fresh, store=False)})
     run.restore(state := {"model": mc.FrozenBase(model, store=False)})
