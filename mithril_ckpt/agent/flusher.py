@@ -2,7 +2,6 @@
 
 from contextlib import closing, suppress
 from functools import partial
-from weakref import WeakKeyDictionary
 
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.health import OUT_OF_ROOM
@@ -11,11 +10,11 @@ from mithril_ckpt.agent.rules.slots import Guard, Piece
 from mithril_ckpt.agent.system import Task
 from mithril_ckpt.errors import Damaged, Fenced
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.parity import ParityTier
 from mithril_ckpt.tiers.tier import Reader, Tier, Unreadable, reading
 from mithril_ckpt.wire.messages import TierName
 
 _BACKLOG_SHARE_OF_FREE_DISK = 0.1
+_REBUILD_ATTEMPTS = 3
 _READ_ATTEMPTS = 8
 _READ_ATTEMPTS_IF_TRANSIENT = 100  # About five minutes: the whole disk may be away, and come back.
 
@@ -27,9 +26,6 @@ class Flusher:
         self._agent, self._tier = agent, tier
         self._furthest: tuple[Piece | None, int] = None, 0
         self._unreadable: dict[Piece, int] = {}  # Attempts, for the last piece whose local copy failed.
-        self._groups: WeakKeyDictionary[Guard, ParityTier] = (
-            WeakKeyDictionary()
-        )  # Each asks a dead node once.
 
     def pick(self) -> Task | None:
         agent = self._agent
@@ -106,15 +102,23 @@ class Flusher:
         self._rebuild(piece, piece.ward_of, target)
 
     def _rebuild(self, piece: Piece, guard: Guard, target: Tier) -> None:
-        """Without a second try: the nodes of a job that has crashed may never answer again."""
-        if not (group := self._groups.get(guard)):
-            group = self._groups[guard] = self._agent.system.parity_tier(guard.nodes, guard.secret)
-        try:
-            with reading():
-                source = group.open_or_rebuild(piece.receipt)
-            self._put(piece, source, group.where, target)
-        except Unreadable as error:
-            raise Damaged(f"{piece.receipt} cannot be rebuilt: {error}") from None
+        """From its own node, or else from parity. Each try lists afresh, since a piece may have moved.
+
+        It waits for no node: those of a job that has crashed may never answer again.
+        """
+        agent, receipt, faults = self._agent, piece.receipt, dict[str, Exception]()
+        root = agent.root if self._tier == "remote" else None  # Its outage must not hold up the disk.
+        for _ in range(_REBUILD_ATTEMPTS):
+            group = agent.system.parity_tier(guard.nodes, guard.secret, root)
+            source = group if faults else group.source_of(receipt)
+            try:
+                with reading():
+                    reader = source.open(receipt)
+                return self._put(piece, reader, source.where, target)
+            except (Damaged, Unreadable) as error:
+                faults[source.where] = error
+        told = "; ".join(f"from {where}, {error}" for where, error in faults.items())
+        raise Damaged(f"{receipt} cannot be read or rebuilt: {told}")
 
     def _is_in_the_way(self, piece: Piece, error: Unreadable) -> bool:
         """Uploads go oldest first, so one bad sector must not keep every later step from the root."""

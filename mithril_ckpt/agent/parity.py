@@ -38,6 +38,10 @@ _ATTEMPTS = 3
 class _BadBytes(Damaged):
     """A piece is there, and fails its checksums."""
 
+    def __init__(self, receipt: Receipt, error: Damaged) -> None:
+        super().__init__(str(error))
+        self.receipt = receipt
+
 
 def describe(
     group: ParityGroup,
@@ -83,7 +87,7 @@ class _Encoding:
                 try:
                     check_window(window, start, self._crcs[receipt.rank], receipt, "its node's memory")
                 except Damaged as error:
-                    raise _BadBytes(str(error)) from None
+                    raise _BadBytes(receipt, error) from None
                 start += len(window)
                 yield window
                 arrived(len(window))
@@ -216,15 +220,34 @@ def finish_parity(
 
 def rebuild(agent: Agent, order: Rebuild) -> None:
     """Take a lost node's place in a group. Best effort: the next step's parity protects in any case."""
-    group, position, tier = order.group, order.position, agent.system.parity_tier(order.nodes, order.secret)
-    slot_for, pacer = partial(replication.slot_for_repair, agent), Pacer(order.bytes_per_s)
-    try:
-        with needing_threads():
-            receipts = tier.receipts(order.run, order.snapshot, group.ranks[position][0])
-            for rank in group.ranks[position]:
-                with closing(tier.open_or_rebuild(receipts[rank])) as source:
-                    replication.fetch(agent, receipts[rank], source, pacer)
-            guard = partial(Guard, nodes=order.nodes, secret=order.secret)
-            _encode(agent, (group, position, receipts), tier.open_or_rebuild, slot_for, guard, pacer)
-    except (CheckpointError, OSError) as error:
-        log.warning("could not rebuild ranks %s of %s: %s", group.ranks[position], order.snapshot, error)
+    ranks, bad = order.group.ranks[order.position], set[Receipt]()
+    for _ in range(_ATTEMPTS):
+        try:
+            with needing_threads():
+                return _take_position(agent, order, bad)
+        except _BadBytes as error:
+            bad.add(error.receipt)
+            failure = str(error)
+        except (CheckpointError, OSError) as error:
+            failure = str(error)
+    log.warning("could not rebuild ranks %s of %s: %s", ranks, order.snapshot, failure)
+
+
+def _take_position(agent: Agent, order: Rebuild, bad: set[Receipt]) -> None:
+    """One try, from what the group lists now. It rebuilds the `bad` pieces, though some node has them."""
+    group, position, pacer = order.group, order.position, Pacer(order.bytes_per_s)
+    tier = agent.system.parity_tier(order.nodes, order.secret, agent.root)
+    receipts = tier.receipts(order.run, order.snapshot, group.ranks[position][0])
+
+    def open_piece(receipt: Receipt) -> Reader:
+        return (tier if receipt in bad else tier.source_of(receipt)).open(receipt)
+
+    for receipt in (receipts[rank] for rank in group.ranks[position]):
+        with closing(open_piece(receipt)) as source:
+            try:
+                replication.fetch(agent, receipt, source, pacer)
+            except Damaged as error:
+                raise _BadBytes(receipt, error) from None
+    slot_for = partial(replication.slot_for_repair, agent)
+    guard = partial(Guard, nodes=order.nodes, secret=order.secret)
+    _encode(agent, (group, position, receipts), open_piece, slot_for, guard, pacer)

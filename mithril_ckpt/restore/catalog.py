@@ -2,7 +2,7 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 from functools import cache, partial
@@ -77,10 +77,11 @@ class Catalog:
         if self.run:
             self._vouched |= self.committed
             self._ask_nodes(self.run, lambda: False)
-            for snapshot in list(self._parity):
-                self._note_rebuildable(snapshot)
             # After the nodes: an agent that leaves meanwhile has moved its steps here.
             self._started = set(self.root.started())
+            for snapshot in list(self._parity):
+                if not self._note_rebuildable(snapshot) and snapshot in self._started - self.committed:
+                    self._note_rebuildable(snapshot, {receipt.rank for receipt in self._stored(snapshot)})
             if not self.committed:  # If the records were lost, the groups show that this is no new run.
                 self._vouched.update(filter(self.root.has_group, self._started))
             self.epochs = {*epochs, *(snapshot.epoch for snapshot in self._known())}
@@ -281,16 +282,22 @@ class Catalog:
             held = self._holders[receipt.snapshot].setdefault(receipt.rank, [])
             held += [holder for holder in holders if holder not in held]
 
-    def _note_rebuildable(self, snapshot: SnapshotId) -> None:
-        """Also the pieces that are still there, in case one of their blocks is bad."""
-        holders = self._holders[snapshot]
+    def _note_rebuildable(self, snapshot: SnapshotId, in_root: Collection[int] = ()) -> bool:
+        """Also the pieces that are still there, in case one of their blocks is bad.
+
+        True if each piece of the groups that have parity is there or can be rebuilt.
+        """
+        holders, enough = self._holders[snapshot], True
         for group, held in self._parity[snapshot].items():
             places = {
                 r: [n for t, n in holders.get(r, ()) if t != "parity"] for ranks in group.ranks for r in ranks
             }
-            with_pieces = {at for at, ranks in enumerate(group.ranks) if all(map(places.get, ranks))}
+            at_hand = {rank for rank, names in places.items() if names or rank in in_root}
+            with_pieces = {at for at, ranks in enumerate(group.ranks) if at_hand.issuperset(ranks)}
             nodes = sorted({*chain(*places.values()), *(node for _, node in held.values())})
             possible = [group.can_rebuild(at, with_pieces, held) for at in range(group.size)]
             for receipt in {ward for parity, _ in held.values() for ward in parity.wards}:
                 if possible[group.position_of(receipt.rank)]:
                     self._note_piece(receipt, [("parity", node) for node in nodes])
+            enough &= all(map(holders.get, places))
+        return enough

@@ -12,7 +12,7 @@ from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.manifest import Manifest, decode_manifest
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.tiers.tier import ReadableTier, Reader, Unreachable, checked_manifest
+from mithril_ckpt.tiers.tier import ReadableTier, Reader, RootFailed, Unreachable, checked_manifest
 from mithril_ckpt.wire.messages import TierName
 
 T = TypeVar("T")
@@ -89,11 +89,12 @@ class Pieces:
         raise self._exhausted(rank, faults)
 
     def open(self, rank: int) -> Iterator[tuple[Reader, str]]:
-        """Each usable source of a piece in turn, unverified, with its place; then a silent agent's error."""
+        """Each usable source of a piece in turn, unverified, with its place; then an outage's error."""
         faults: _Faults = []
         yield from ((reader, source.tier.where) for source, reader in self._readers(rank, faults))
         for _, error in faults:
-            if isinstance(error, Unreachable) and not self._all.others_may_be_dead:
+            silent = isinstance(error, Unreachable) and not self._all.others_may_be_dead
+            if silent or isinstance(error, RootFailed):
                 raise error
 
     def close(self) -> None:
@@ -173,7 +174,7 @@ class Pieces:
     def _exhausted(self, rank: int, faults: _Faults) -> Exception:
         # Behind a silent agent or a failing root the step may be intact: going back would lose work.
         for source, error in reversed(faults):
-            if isinstance(error, StorageError if source.name == "remote" else Unreachable):
+            if isinstance(error, StorageError if source.name == "remote" else (Unreachable, RootFailed)):
                 return error
         causes = {source.tier.where: error for source, error in reversed(faults)}
         told = "; ".join(f"in {where}, {error}" for where, error in reversed(causes.items()))

@@ -69,4 +69,5 @@ class Sources:
 
     def parity_tier(self, nodes: Sequence[str], run: str) -> ReadableTier:
         memories = [tier for node in nodes for _, tier in self.tiers(("memory", node), run)]
-        return ParityTier(memories, [tier for node in nodes for _, tier in self.tiers(("local", node), run)])
+        disks = [tier for node in nodes for _, tier in self.tiers(("local", node), run)]
+        return ParityTier(memories, disks, self.root)

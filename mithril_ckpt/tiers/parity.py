@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.parity import LAYERS, UNIT_BYTES, Parity, ParityGroup, ParityManifest, Segment
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.storage.parallel import in_parallel
+from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, AgentTier
-from mithril_ckpt.tiers.tier import ReadableTier, Reader, Scratch, Unreachable, checked_manifest
+from mithril_ckpt.tiers.tier import ReadableTier, Reader, RootFailed, Scratch, Unreachable, checked_manifest
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Holdings, Node
 
@@ -60,46 +61,54 @@ class _Found(NamedTuple):
 class ParityTier:
     """Rebuilds pieces from what the other nodes of their group hold. Any thread may use it.
 
-    It asks `memories` what they hold at its first use, and `disks` too if that is not enough.
+    It asks `memories` what they hold at its first use, then `disks` and then `root` if that is not enough.
+    Pieces move in that order too, so none is missed. It does not notice one that moves after it was listed.
     """
 
     where = "the parity of its group"
     read_threads = AgentTier.read_threads
 
-    def __init__(self, memories: Sequence[ReadableTier], disks: Sequence[ReadableTier] = ()) -> None:
-        self._unasked = [memories, disks]
+    def __init__(
+        self, memories: Sequence[ReadableTier], disks: Sequence[ReadableTier], root: DurableTier | None
+    ) -> None:
+        self._unasked, self._root = [memories, disks], root
         self._listed: list[tuple[ReadableTier, Holdings]] = []
         self._silent: list[tuple[ReadableTier, Unreachable]] = []
         self._lock = threading.Lock()
 
     @classmethod
-    def among(cls, nodes: Sequence[Node], secret: str) -> "ParityTier":
+    def among(cls, nodes: Sequence[Node], secret: str, root: DurableTier | None) -> "ParityTier":
         """For an agent."""
         dials = {node.name: partial(_dial_briefly, node, secret) for node in nodes}
         memories = [AgentTier(name, dial, "memory") for name, dial in dials.items()]
-        return cls(memories, [AgentTier(name, dial, "local") for name, dial in dials.items()])
+        return cls(memories, [AgentTier(name, dial, "local") for name, dial in dials.items()], root)
 
     def holdings(self, run: str) -> Holdings:
         return Holdings()  # Its nodes list their own.
 
     def open(self, receipt: Receipt) -> Reader:
         """Never reads the piece itself, which may be there and damaged."""
+        root = self._root
         with self._lock:
             while not (found := self._enough_for(receipt)):
                 if self._unasked:
                     self._ask(self._unasked.pop(0), receipt.run)
+                elif root:
+                    with _at_the_root():
+                        self._listed.append((root, Holdings(root.receipts(receipt.run, receipt.snapshot))))
+                    root = None
                 elif silent := self._silent:
                     self._unasked, self._silent = [[tier for tier, _ in silent]], []
                     raise silent[0][1]
                 else:
                     raise Damaged(f"too few nodes of its group are left to rebuild {receipt}")
-        return _Rebuilt(receipt, found)
+        return _Rebuilt(receipt, found, self._root)
 
-    def open_or_rebuild(self, receipt: Receipt) -> Reader:
+    def source_of(self, receipt: Receipt) -> ReadableTier:
+        """A place that has listed the piece, or else this tier."""
         with self._lock:
             self._ask_memories(receipt.run)
-            holder = next((tier for tier, holdings in self._listed if receipt in holdings.receipts), None)
-        return holder.open(receipt) if holder else self.open(receipt)
+            return next((tier for tier, holdings in self._listed if receipt in holdings.receipts), self)
 
     def receipts(self, run: str, snapshot: SnapshotId, rank: int) -> dict[int, Receipt]:
         """Of the group that `rank` is in."""
@@ -142,6 +151,14 @@ class ParityTier:
         return found if found.group.can_rebuild(position, found.with_pieces(), found.parity) else None
 
 
+@contextmanager
+def _at_the_root() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        raise RootFailed(str(error), transient=error.transient) from None
+
+
 def _dial_briefly(node: Node, secret: str) -> Channel:
     """A rescue runs on the threads that store the next job's steps, so a lost node must not hold it long."""
     if (time.monotonic() - _silent_at_s.get(node, -math.inf)) < _SILENCE_REMEMBERED_S:
@@ -168,7 +185,8 @@ class _Rebuilt:
 
     _scratch = Scratch()
 
-    def __init__(self, receipt: Receipt, found: _Found) -> None:
+    def __init__(self, receipt: Receipt, found: _Found, root: ReadableTier | None) -> None:
+        self._root = root
         self._found, self._readers, self._opening = found, dict[Receipt, Reader](), threading.Lock()
         known = _manifest_of(next(one for one in found.parity.values() if receipt in one.wards), found)
         self._manifest, self._names = known.wards[receipt.rank]
@@ -216,7 +234,9 @@ class _Rebuilt:
         return terms
 
     def _stream(self, receipt: Receipt, start: int, stop: int) -> Iterator[memoryview]:
-        with self._opening:
-            if receipt not in self._readers:
-                self._readers[receipt] = self._found.places[receipt].open(receipt)
-        return self._readers[receipt].stream(start, stop)
+        place = self._found.places[receipt]
+        with _at_the_root() if place is self._root else nullcontext():
+            with self._opening:
+                if receipt not in self._readers:
+                    self._readers[receipt] = place.open(receipt)
+            yield from self._readers[receipt].stream(start, stop)

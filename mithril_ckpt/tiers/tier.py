@@ -35,11 +35,17 @@ class Unreadable(StorageError):
     """In a copy between tiers, the source failed and not the target."""
 
 
+class RootFailed(StorageError):
+    """A rebuild needs the root, which did not answer. That says nothing about whether it can succeed."""
+
+
 @contextmanager
 def reading() -> Iterator[None]:
     """Around the source's part in a copy."""
     try:
         yield
+    except RootFailed:
+        raise  # Another source or a waiver would hide an outage that has to be waited out.
     except StorageError as error:
         raise Unreadable(str(error), transient=error.transient) from None
 

@@ -2,11 +2,16 @@
 
 import os
 import signal
+from contextlib import closing
+from dataclasses import replace
 from datetime import timedelta
 
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.restore.pieces import Pieces
+from mithril_ckpt.tiers.root import Root
 from tests.support.agents import StalledRootDouble, agent_of, eventually, in_agents, kill
 from tests.support.frozen import LITTLE_MEMORY, MIB, shared_memory
 from tests.support.nodes import lose_nodes
@@ -117,6 +122,49 @@ def test_parity_rebuilds_a_lost_node_from_the_disks_once_the_slots_are_written_a
     job = launch.job("adc")
     job.call(open_run, tmp_path / "run", **options)
     assert [restored.step for restored in job.call(restore_own)] == [1, 1, 1]
+
+
+class FailingRootDouble(Root):
+    def open(self, receipt):
+        if receipt.rank == 0:
+            raise mc.StorageError("the root fails for rank 0", transient=True)
+        return super().open(receipt)
+
+
+def read_lost_piece_from_a_failing_root(me):
+    sources = me.ckpt._sources()
+    catalog = Catalog.survey(replace(sources, root=FailingRootDouble(sources.root.store)))
+    with closing(Pieces(catalog.sources, catalog.choose(catalog.restorable()[0]))) as pieces:
+        pieces.read(1, (0, pieces.choice.receipts[1].nbytes), lambda window, at: [])
+
+
+def test_parity_rebuilds_a_lost_node_from_the_root_once_a_slot_is_written_again(
+    tmp_path, launch, monkeypatch
+):
+    options, run = {"slots": 1, "parity_group": 3, "remote_every": NEVER}, tmp_path / "run"
+    root = StalledRootDouble(monkeypatch, tmp_path, run)
+    size = 600_000  # Enough for two segments, so that a rebuild reads both other pieces.
+
+    def restarted():
+        job = launch.job("adc")
+        job.call(open_run, run, **options)
+        assert [restored.step for restored in job.call(restore_own, size=size)] == [1, 1, 1]
+        return job
+
+    job = launch.job("abc")
+    job.call(open_run, run, **options)
+    root.stall(0, 1, 2)
+    job.call(save_own, [1], "peer", size)
+    eventually(lambda: root.has_stalled(1, "b") and root.has_stalled(2, "c"))
+    lose_nodes(job, "b")
+    job = restarted()
+    root.resume(0)
+    job[0].call(save_own, [2], size=size)
+    job.kill()
+    with pytest.raises(mc.StorageError, match="fails for rank 0"):  # `Damaged` would mean an older step.
+        restarted()[0].call(read_lost_piece_from_a_failing_root)
+    root.resume(1, 2)
+    eventually(lambda: 1 in committed(run))
 
 
 @pytest.mark.parametrize("parity_group", [None, 3])

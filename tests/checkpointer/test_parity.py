@@ -14,7 +14,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.wire import local_agents
-from tests.support.agents import agent_of, eventually, kill
+from tests.support.agents import StalledRootDouble, agent_of, eventually, is_running, kill
 from tests.support.frozen import MIB, FineTune, after, shared_memory
 from tests.support.nodes import from_ram, lose_nodes
 from tests.support.rank_calls import build, digest, restore_own, resume, save_own, tiers_of, train
@@ -161,6 +161,57 @@ def test_a_silent_node_does_not_keep_its_piece_from_the_root(tmp_path, launch):
         eventually(lambda: 2 in committed(tmp_path))
     finally:
         kill(silent)
+
+
+def test_a_rescue_rebuilds_a_piece_with_a_bad_block(tmp_path, launch):
+    job = launch.job("abc")
+    job.call(open_run, tmp_path, remote_every=NEVER, parity_group=3)
+    job.call(save_own, [1], "peer")
+    assert damage_slots(job[0].pid)
+    job.kill()
+    eventually(lambda: 1 in committed(tmp_path))
+
+
+DYING_OWNER_DOUBLE = """
+if "mithril_ckpt.agent" in sys.orig_argv:
+    from mithril_ckpt.agent.agent import Agent
+
+    def open_piece(agent, request, real=Agent.open_piece):
+        if agent.node == "a" and agent.orphaned:
+            os._exit(1)
+        return real(agent, request)
+
+    Agent.open_piece = open_piece
+"""
+
+
+def test_a_rescue_rebuilds_a_piece_whose_node_dies_while_it_is_read(tmp_path, launch, monkeypatch):
+    run = tmp_path / "run"
+    root = StalledRootDouble(monkeypatch, tmp_path, run, also=DYING_OWNER_DOUBLE)
+    job = launch.job("abc")
+    job.call(open_run, run, remote_every=NEVER, parity_group=3)
+    job.call(save_own, [1], "peer")
+    root.stall(0, 1)
+    owner = agent_of("a").pid
+    job.kill()
+    eventually(lambda: root.has_stalled(0, "a"))
+    root.resume(1)  # Node b goes on to the piece of node a.
+    eventually(lambda: not is_running(owner))
+    root.resume(0)
+    eventually(lambda: 1 in committed(run))
+
+
+def test_a_node_is_protected_again_in_spite_of_a_bad_block_on_another(tmp_path, launch):
+    options = {"remote_every": NEVER, "parity_group": 3, "peers": 2}
+    job = launch.job("abc")
+    job.call(open_run, tmp_path, **options)
+    job.call(save_own, [1], "peer")
+    assert damage_slots(job[0].pid)
+    lose_nodes(job, "b")
+    job = launch.job("adc")
+    job.call(open_run, tmp_path, **options)
+    assert from_ram(job.call(restore_own), 1)[0] == {"memory", "peer"}
+    eventually(lambda: job[0].call(is_protected))
 
 
 def test_parity_takes_a_third_of_a_copy_and_that_of_a_base_is_made_once(tmp_path, launch):

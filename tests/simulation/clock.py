@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from contextlib import contextmanager
 
 _DEEPEST_PAUSE = 3
 _TICKS_PER_S = 10.05  # For `monotonic`. Not whole, or a deadline could fall on a tick and hang on rounding.
@@ -64,6 +65,7 @@ class Clock:
         self._slow_share = rng.choice((0.0, 0.1, 0.3))
         self._ready, self._timers = [], []
         self._depth = 0
+        self._stands_still = False
 
     def start(self, name, process, steps):
         slowness = 150 * self._random() if self._random() < self._slow_share else 0
@@ -86,10 +88,19 @@ class Clock:
         self.now += 10
         self.pause(1)
 
+    @contextmanager
+    def standing_still(self):
+        """Storage calls take no time."""
+        self._stands_still = True
+        yield
+        self._stands_still = False
+
     def pause(self, chance=None):
         """Inside a storage call: at times, let the rest of the cluster run on before it returns."""
         if self.locks_held:
             raise Violation(f"{self.running.name} calls storage with the agent's lock held")
+        if self._stands_still:
+            return
         thread = self.running
         if self._random() < (chance or self._pause_chance) and self._depth < _DEEPEST_PAUSE:
             self._depth += 1

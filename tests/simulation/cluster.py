@@ -44,7 +44,9 @@ _TICKS_LIMIT = 200_000
 
 def simulate(seed, log=None, incidents=None, features=()):
     """Run one schedule. Returns how often each thing of note happened."""
-    incidents = incidents or INCIDENTS + LOSSES * bool({"parity", "one_slot"} & {*features})
+    losses = LOSSES * bool({"parity", "one_slot"} & {*features})
+    losses += ("loss_before_upload",) * 2 * ({"parity", "one_slot"} <= {*features})
+    incidents = incidents or INCIDENTS + losses
     cluster = Cluster(seed, log, incidents, features)
     try:
         cluster.run()
@@ -274,6 +276,17 @@ class Cluster:
             self.seen["restore" if choice else "new run"] += 1
             return choice, claim, inherited
 
+    def try_restore(self, snapshot):
+        """Beside the job, and with no effect on it: what a restore would give if it crashed now."""
+        tiers = (self.root, *(machine.disk for machine in self.machines.values()))
+        if self.referee.rests_on_parity(snapshot) and not any(tier.outages for tier in tiers):
+            with self.clock.standing_still():
+                catalog = self._survey()
+                if not any(self._read(catalog, s) for s in catalog.snapshots() if s >= snapshot):
+                    raise Violation(f"{snapshot} was complete in the peer tier, and cannot be restored")
+            self.seen["restorable after its slot was reused"] += 1
+        yield
+
     def _has_newer(self, catalog):
         with suppress(StorageError):
             return self._survey().restorable()[:1] > catalog.restorable()[:1]
@@ -441,6 +454,16 @@ class Cluster:
         """So the root gets what the lost nodes had only if the others rebuild it."""
         self._group_loss(machine)
         yield from self._preemption(machine)
+
+    def _loss_before_upload(self, machine):
+        """The root takes no piece of a node's ranks for a while, and meanwhile that node is lost."""
+        root = self.root
+        root.refused = {trainer.rank for trainer in self.launch.trainers if trainer.machine is machine}
+        yield 600 * self.rng.random()
+        if not self._restarting:
+            self._node_loss(machine)
+        yield 1000 * self.rng.random()
+        root.refused = set()
 
     def _encoding_loss(self, machine):
         self._strikes_encoding = True

@@ -82,11 +82,11 @@ class SystemDouble(System):
     def local_tier(self, local_dir, url, run):
         return self._machine.disk
 
-    def parity_tier(self, nodes, secret):
+    def parity_tier(self, nodes, secret, root):
         machines = self._cluster.machines_of[secret]
         group = [machines[node.name] for node in nodes]
         return SerialParityTier(
-            [MemoryDouble(one, for_agent=True) for one in group], [one.disk for one in group]
+            [MemoryDouble(one, for_agent=True) for one in group], [one.disk for one in group], root
         )
 
     def disk_usage(self, path):
@@ -142,12 +142,17 @@ class _CheckingReader:
 
 
 def _checking(tier):
-    return SimpleNamespace(where=tier.where, holdings=tier.holdings, open=partial(_CheckingReader, tier))
+    return SimpleNamespace(
+        where=tier.where,
+        holdings=tier.holdings,
+        receipts=getattr(tier, "receipts", None),
+        open=partial(_CheckingReader, tier),
+    )
 
 
 class SerialParityTier(ParityTier):
-    def __init__(self, memories, disks=()):
-        super().__init__([*map(_checking, memories)], [*map(_checking, disks)])
+    def __init__(self, memories, disks, root):
+        super().__init__([*map(_checking, memories)], [*map(_checking, disks)], root and _checking(root))
 
     def _ask(self, tiers, run):
         """One at a time instead of on threads."""
@@ -294,6 +299,12 @@ class RootDouble(TierDouble, Root):
         self.claims, self._records, self._pins = {}, {}, set()
         self.store = NoticesDouble(self.call)
         self.notices = Notices(cluster.clock.monotonic, self._running_machine)
+        self.refused = set()  # Ranks.
+
+    def put(self, receipt, source, where, progress=None):
+        if receipt.rank in self.refused:
+            raise StorageError(f"{self.where} does not take {receipt} just now", transient=True)
+        super().put(receipt, source, where, progress)
 
     def _running_machine(self):
         return f"{self._cluster.clock.running.process.machine.number:016x}"
@@ -369,7 +380,9 @@ class SourcesDouble(Sources):
 
     def parity_tier(self, nodes, run):
         machines = [self.others[name] for name in nodes]
-        return SerialParityTier(map(MemoryDouble, machines), [machine.disk for machine in machines])
+        return SerialParityTier(
+            map(MemoryDouble, machines), [machine.disk for machine in machines], self.root
+        )
 
 
 class SerialCatalog(Catalog):

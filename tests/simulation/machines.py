@@ -319,18 +319,22 @@ class AgentProcess:
 
     def rebuild(self, order):
         agent, ranks = self.agent, order.group.ranks[order.position]
-        tier = agent.system.parity_tier(order.nodes, order.secret)
+        tier = agent.system.parity_tier(order.nodes, order.secret, agent.root)
         slot_for = partial(replication.slot_for_repair, agent)
+
+        def open_piece(receipt):
+            return tier.source_of(receipt).open(receipt)
+
         with suppress(CheckpointError):
             receipts = tier.receipts(order.run, order.snapshot, ranks[0])
             for rank in ranks:
-                with closing(tier.open_or_rebuild(receipts[rank])) as source:
+                with closing(open_piece(receipts[rank])) as source:
                     if self.alive and (slot := slot_for(receipts[rank])):
                         yield from self.take_in(Push(receipts[rank], b"", True), slot, source, self)
             guard = partial(Guard, nodes=order.nodes, secret=order.secret)
             if self.alive:
                 what = order.group, order.position, receipts
-                yield from self._encode(what, tier.open_or_rebuild, slot_for, guard)
+                yield from self._encode(what, open_piece, slot_for, guard)
 
 
 def _find(job, snapshot, nodes, machines):

@@ -263,6 +263,12 @@ class Referee:
                 owed[tier] = snapshot
         return owed
 
+    def rests_on_parity(self, snapshot):
+        """A restore owes it, though a node with a piece has been lost."""
+        story = self._stories.get(snapshot)
+        lost = story and story.parity and self._losses[story.losses_before :]
+        return bool(lost) and self.owed_to_restore().get("peer") == snapshot and not self.rollbacks
+
     def restored(self, snapshot, owed, rollbacks):
         """`rollbacks` are those that were made before the restore began."""
         if snapshot and self._is_abandoned(snapshot, rollbacks[-1:]):
@@ -343,8 +349,10 @@ class Referee:
         self._cluster.seen["uneven groups"] += len(story.saved_on) % settings.parity_group > 0
 
     def _check_durable(self, machine, receipt):
-        """The only slot is about to be written again."""
+        """The only slot is about to be written again. A lost node's piece may need this one, too."""
         cluster, story = self._cluster, self._stories[receipt.snapshot]
+        if self.rests_on_parity(receipt.snapshot):
+            cluster.clock.start("trial restore", cluster, cluster.try_restore(receipt.snapshot))
         if story.reached["local"][receipt.rank] or story.reached["remote"][receipt.rank]:
             cluster.seen["only slot reused"] += 1
         elif "memory" in story.complete or not machine.process.agent.ledger.statuses[receipt.snapshot].failed:

@@ -66,7 +66,7 @@ OUTCOMES = {
     "parity": (*_OF_PARITY, "loss in mid-encoding", "protected again"),
     "parity parts": (*_OF_PARITY, *_OF_PARTS),
     "one_slot parts": (*_OF_ONE_SLOT, *_OF_PARTS),
-    "parity one_slot": (*_OF_PARITY, *_OF_ONE_SLOT),
+    "parity one_slot": (*_OF_PARITY, *_OF_ONE_SLOT, "restorable after its slot was reused"),
 }
 
 
@@ -165,6 +165,10 @@ def _in_smallest_groups(job, name):
     return parity_group_of(replace(job, settings=replace(job.settings, parity_group=job.peers + 1)), name)
 
 
+def _without_the_root(catalog, snapshot, in_root=(), note=Catalog._note_rebuildable):
+    return note(catalog, snapshot)
+
+
 def _inheriting_the_only_slot(ledger, piece):
     return piece.snapshot in ledger.kept and not ledger.floor and not piece.released
 
@@ -226,6 +230,15 @@ BROKEN_RULES = {
         "group_loss",
         "restore gave",
         "parity",
+    ),
+    "parity ignores the root": (
+        Catalog,
+        "_note_rebuildable",
+        _without_the_root,
+        "loss_before_upload",
+        "cannot be restored",
+        "parity",
+        "one_slot",
     ),
     "nothing is rebuilt": (cluster, "rebuilds", lambda *_: [], "group_loss", "protected again", "parity"),
     "a rescue skips wards": (Flusher, "_rebuild", _nothing, "loss_and_preemption", "restore gave", "parity"),

@@ -84,12 +84,16 @@ if "mithril_ckpt.agent" in sys.orig_argv:
 
 
 class StalledRootDouble:
-    """Has the agents that start from now on stand still when they upload a chunk of certain ranks."""
+    """Has the agents that start from now on stand still when they upload a chunk of certain ranks.
 
-    def __init__(self, monkeypatch, folder, root):
+    They run the code in `also` as well.
+    """
+
+    def __init__(self, monkeypatch, folder, root, also=""):
         self._gates = folder / "gates"
         self._gates.mkdir()
-        in_agents(monkeypatch, folder, _STALLED_ROOT_DOUBLE.format(gates=str(self._gates), root=str(root)))
+        code = _STALLED_ROOT_DOUBLE.format(gates=str(self._gates), root=str(root))
+        in_agents(monkeypatch, folder, code + also)
 
     def stall(self, *ranks):
         for rank in ranks:

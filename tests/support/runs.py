@@ -62,11 +62,11 @@ def flip_bit(path, position=100):
         file.write(bytes([byte[0] ^ 1]))
 
 
-def damage_slots(agent_pid, position=100):
-    """Flip a bit in every slot of an agent that this test started. Returns how many there were."""
+def damage_slots(pid, position=100):
+    """Flip a bit in every slot of an agent or trainer of this test. Returns how many there were."""
     slots = {
         path.stat().st_ino: path
-        for path in Path(f"/proc/{agent_pid}/fd").iterdir()
+        for path in Path(f"/proc/{pid}/fd").iterdir()
         if path.exists() and "mithril-slot" in str(path.readlink())
     }
     for path in slots.values():
