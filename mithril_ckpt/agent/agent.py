@@ -115,10 +115,23 @@ class Agent:
                 if then and trainer.rank in request.ranks:
                     trainer.fence(request.reason)
 
-    def reserve(self, owner: Hashable, count: int, nbytes: int, numa_node: int | None = None) -> None:
-        """Give `owner` exactly `count` slots of at least `nbytes`. Call without the lock."""
+    def reserve(
+        self,
+        owner: Hashable,
+        count: int,
+        nbytes: int,
+        numa_node: int | None = None,
+        *,
+        during: JobSpec | None = None,
+    ) -> None:
+        """Give `owner` exactly `count` slots of at least `nbytes`. Call without the lock.
+
+        An owner of copies goes by the same name in the next job, so it gets slots only `during` its own.
+        """
         with self._allocating, self._advising(nbytes if owner in self.trainers else 0):
             with self.change() as ledger:
+                if during and self.job is not during:
+                    return
                 lacking = ledger.pool.reserve(owner, count, nbytes, numa_node)
                 ledger.pool.sweep(lacking * nbytes)
             if lacking:
@@ -126,6 +139,8 @@ class Agent:
             for _ in range(lacking):
                 region = self.system.allocate_region(nbytes, numa_node)
                 with self.lock:
+                    if during and self.job is not during:
+                        return
                     ledger.pool.add(region, owner, numa_node)
                     self.health.advance()
 

@@ -81,6 +81,7 @@ class _Encoding:
 
     def fill(self, layer: int, room: memoryview, arrived: Callable[[int], None]) -> None:
         group, row_bytes = self._group, self._group.row_bytes(layer, self._receipts)
+        assert len(room) >= group.losses * row_bytes  # Parity has no checksum that would show a short sum.
 
         def stream(receipt: Receipt, start: int, stop: int) -> Iterator[memoryview]:
             for window in self._readers[receipt.rank].stream(start, stop):

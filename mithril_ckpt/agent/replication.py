@@ -201,17 +201,20 @@ def slot_for(agent: Agent, offer: Push) -> Slot | None:
 
 def slot_of(agent: Agent, job: JobSpec, owner: Hashable, receipt: Receipt) -> Slot | None:
     """The next of the slots that `owner` fills in turn."""
-    ledger, nbytes = agent.ledger, slot_bytes_for(receipt.geometry.image_bytes)
+    ledger, image_bytes = agent.ledger, receipt.geometry.image_bytes
+    nbytes = slot_bytes_for(image_bytes)
     with agent.lock:
         if not ledger.wants_copy(receipt):
             return None
-        if receipt.parts:
+        if receipt.parts and ledger.job is job:
             ledger.pool.drop_larger(owner, nbytes + max(nbytes // 16, HUGE_PAGE_BYTES))
-        fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= receipt.geometry.image_bytes]
+        fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= image_bytes]
     if len(fitting) < COPIES_PER_RANK:
-        agent.reserve(owner, COPIES_PER_RANK, nbytes)
+        agent.reserve(owner, COPIES_PER_RANK, nbytes, during=job)
     with agent.lock:
-        slot = agent.changed.wait_for(lambda: ledger.job is job and ledger.pool.grant(owner), _OFFER_WAIT_S)
+        slot = agent.changed.wait_for(
+            lambda: ledger.job is job and ledger.pool.grant(owner, image_bytes), _OFFER_WAIT_S
+        )
     if not slot:
         raise Timeout(f"node {agent.node} has no free slot yet")
     return slot

@@ -161,9 +161,10 @@ class SlotPool:
                 adopted.append(slot)
         return adopted
 
-    def grant(self, owner: Hashable) -> Slot | None:
-        """Start filling the first free slot in turn."""
-        if (slot := next(filter(self.is_free, in_turn(self.owned(owner))), None)) is None:
+    def grant(self, owner: Hashable, nbytes: int = 0) -> Slot | None:
+        """Start filling the first free slot in turn that has room for `nbytes`."""
+        fitting = [slot for slot in self.owned(owner) if slot.nbytes >= nbytes]
+        if (slot := next(filter(self.is_free, in_turn(fitting)), None)) is None:
             return None
         self._empty(slot)
         slot.filling = True
