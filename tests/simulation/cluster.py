@@ -235,6 +235,7 @@ class Cluster:
         self.claim, tries = None, 0
         while True:
             promised, rollbacks = self.referee.owed_to_restore(), list(self.referee.rollbacks)
+            losses = self.referee.count_losses()
             live = bool(self.trainers)  # A running job may replace a step between the survey and the read.
             try:
                 catalog = self._survey()
@@ -270,7 +271,7 @@ class Cluster:
                 self.referee.restored_beside_a_writer()
                 promised = {}
             self.referee.restored(snapshot, promised | (owed or {}), rollbacks)
-            self.referee.chose(snapshot, claim)
+            self.referee.chose(snapshot, claim, losses)
             if asked and choice:
                 self.referee.meant_as_rollback.add(claim)
             self.seen["restore" if choice else "new run"] += 1

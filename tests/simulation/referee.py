@@ -75,8 +75,12 @@ class Referee:
             raise Violation(f"{snapshot} is not protected again after its rebuild")
         cluster.seen["protected again"] += len(self._losses) > story.losses_before
 
-    def chose(self, snapshot, claim):
-        self._restored_with[claim] = len(self._losses), self.owed_to_restore().get("peer") == snapshot
+    def count_losses(self):
+        return len(self._losses)
+
+    def chose(self, snapshot, claim, losses):
+        """`losses` are those before its survey, which may not have seen a later one."""
+        self._restored_with[claim] = losses, self.owed_to_restore().get("peer") == snapshot
 
     def allocated(self, process):
         """For a trainer. One that has been replaced, or whose state has grown, may leave a slot behind."""
@@ -197,6 +201,8 @@ class Referee:
             ("peer", min(story.job.peers, self._cluster.launch.job.peers) + 1),
         ):
             if tier == "peer" and self._was_short_of_copies(snapshot):
+                continue
+            if tier == "memory" and self._gave_way_before_a_loss(snapshot):
                 continue
             if self._cluster.slots == 1 and (tier == "memory" or not self._rests_on_disks(snapshot)):
                 continue
@@ -402,6 +408,12 @@ class Referee:
         """After a loss, copies that are sent again may land too late for the next job's survey to count."""
         lost = self._losses[self._stories[snapshot].losses_before :]
         return bool(lost) and snapshot.epoch < self._cluster.launch.job.claim.epoch
+
+    def _gave_way_before_a_loss(self, snapshot):
+        """To a later step that a restore found whole. The memory tier does not promise to survive a loss."""
+        job = self._cluster.launch.job
+        lost = self._losses[self._restored_with.get(job.claim, (len(self._losses),))[0] :]
+        return bool(lost) and any(other > snapshot for other in job.inherited)
 
     def _rests_on_disks(self, snapshot):
         """It is the last protected step, and nothing has been lost or has made it needless."""
