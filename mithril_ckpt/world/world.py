@@ -127,14 +127,8 @@ class World:
         if not settings.parity_group:
             orders = [(receipts[r], to) for r, by, to in repairs(nodes, in_ram, settings.peers) if by == own]
             return self._agent.tell(Repair(orders, secret, rate))
-        for group, position, name in rebuilds(nodes, in_ram, keepers):
+        for group, position, name, helpers in rebuilds(nodes, in_ram, keepers):
             if name == own:
-                names = {
-                    own,
-                    *dict(keepers)[group],
-                    *(n for ranks in group.ranks for r in ranks for n in in_ram[r]),
-                }
-                helpers = tuple(node for node in nodes if node.name in names)
                 self._agent.tell(
                     Rebuild(receipts[0].run, receipts[0].snapshot, group, position, helpers, secret, rate)
                 )

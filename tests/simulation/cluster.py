@@ -334,13 +334,7 @@ class Cluster:
             running.pop()
             ended.notify_all()
 
-        for group, position, name in rebuilds(job.nodes, holders, choice.keepers):
-            names = {
-                name,
-                *dict(choice.keepers)[group],
-                *(n for own in group.ranks for r in own for n in holders[r]),
-            }
-            helpers = tuple(node for node in job.nodes if node.name in names)
+        for group, position, name, helpers in rebuilds(job.nodes, holders, choice.keepers):
             order = Rebuild(first.run, first.snapshot, group, position, helpers, job.secret, None)
             if process := name in machines and machines[name].process:
                 running.append(order)

@@ -81,8 +81,8 @@ def rebuilds(
     nodes: Sequence[Node],
     holders: Mapping[int, Sequence[str]],
     keepers: Sequence[tuple[ParityGroup, Sequence[str | None]]],
-) -> list[tuple[ParityGroup, int, str]]:
-    """Who takes which position (group, position, node), where pieces or parity were lost.
+) -> list[tuple[ParityGroup, int, str, tuple[Node, ...]]]:
+    """Who takes which position (group, position, node, nodes to read from), where pieces or parity were lost.
 
     `keepers` has the node with each position's parity. A position stays with a node that has some of it.
     Any other goes to a node that holds nothing, since one loss must not cost two positions.
@@ -92,6 +92,7 @@ def rebuilds(
     home = {rank: node.name for node in free.values() for rank in node.ranks}
     orders = []
     for group, names in keepers:
+        involved = {*names, *(name for ranks in group.ranks for r in ranks for name in holders.get(r, ()))}
         for position, (ranks, keeper) in enumerate(zip(group.ranks, names, strict=True)):
             if keeper and all(holders.get(rank) for rank in ranks):
                 continue
@@ -99,5 +100,6 @@ def rebuilds(
             if not name and free:
                 name = free.pop(home[ranks[0]] if home.get(ranks[0]) in free else next(iter(free))).name
             if name:
-                orders.append((group, position, name))
+                helpers = tuple(node for node in nodes if node.name == name or node.name in involved)
+                orders.append((group, position, name, helpers))
     return orders

@@ -86,7 +86,10 @@ def test_what_was_lost_of_a_group_is_rebuilt_with_one_position_on_a_node(pieces,
     group = ParityGroup(((0,), (1,), (2,), (3,)), 2)
     holders = {rank: [name] * (name != "-") for rank, name in enumerate(pieces.split())}
     names = [None if name == "-" else name for name in keepers.split()]
-    assert rebuilds(job(4).nodes, holders, [(group, names)]) == [(group, *order) for order in orders]
+    found = rebuilds(job(4).nodes, holders, [(group, names)])
+    assert [order[:3] for order in found] == [(group, *order) for order in orders]
+    for _, _, name, helpers in found:
+        assert {node.name for node in helpers} == {name, *pieces.split(), *keepers.split()} - {"-"}
 
 
 def test_a_job_that_has_shrunk_rebuilds_no_second_position_on_a_node():
