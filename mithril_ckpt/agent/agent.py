@@ -150,10 +150,8 @@ class Agent:
     def allocate_part(self, nbytes: int, numa_node: int | None = None) -> Region:
         """For a shared part that lies in no slot. Call without the lock."""
         with self._allocating:
-            try:
-                self.system.require_memory(nbytes, f"tensors that do not change, on node {self.node}")
-            except OutOfMemory as error:
-                raise OutOfMemory(str(error).replace(CURE, _CURE_FOR_A_PART)) from None
+            purpose = f"tensors that do not change, on node {self.node}"
+            self.system.require_memory(nbytes, purpose, _CURE_FOR_A_PART)
             return self.system.allocate_region(region_bytes_for(nbytes), numa_node)
 
     @contextmanager

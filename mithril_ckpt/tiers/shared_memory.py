@@ -153,13 +153,13 @@ def spare_bytes() -> int:
     return max(0, available_bytes() - _HEADROOM_BYTES)
 
 
-def require_memory(nbytes: int, purpose: str) -> None:
+def require_memory(nbytes: int, purpose: str, cure: str = CURE) -> None:
     """Raise OutOfMemory unless `nbytes` are available. `purpose` names the use: "3 slots of 2 GiB"."""
     available, limit = min(allowances())
     if nbytes + _HEADROOM_BYTES > available:
         raise OutOfMemory(
             f"Too little memory for {purpose}: {_size(nbytes)} needed, plus {_size(_HEADROOM_BYTES)} to "
-            f"spare, but {limit} leaves {_size(available)}. {CURE}"
+            f"spare, but {limit} leaves {_size(available)}. {cure}"
         )
 
 
