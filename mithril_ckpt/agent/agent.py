@@ -20,7 +20,7 @@ from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.held_parts import region_bytes_for
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.shared_memory import CURE, Region, spare_bytes
+from mithril_ckpt.tiers.shared_memory import CURE, SLOT_SLACK, Region, spare_bytes
 from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.messages import Description, Fence, Holdings, JobSpec, Open, Survey, TierName
 
@@ -168,7 +168,7 @@ class Agent:
             if CURE not in str(error) or not share_bytes:
                 raise
             given = (len(job.nodes), job.settings.peers, job.settings.parity_group) if job else (1, 0, None)
-            advice = memory_plan.advice(share_bytes * 64 // 65, room_bytes, *given)
+            advice = memory_plan.advice(int(share_bytes / (1 + SLOT_SLACK)), room_bytes, *given)
             raise OutOfMemory(f"{error} {advice}") from None
 
     # For those who read from this node. Call without the lock.

@@ -17,6 +17,7 @@ from mithril_ckpt import _native
 from mithril_ckpt.errors import InvalidArgument, OutOfMemory
 
 HUGE_PAGE_BYTES = 2 << 20
+SLOT_SLACK = 1 / 64  # The room in a slot beyond its image, as a share of that.
 _PART_BYTES = 64 << 20
 _ALLOCATING_THREADS = 4
 # Left over for page tables and for the process to report the error in.
@@ -220,4 +221,4 @@ def _size(nbytes: int) -> str:
 
 def slot_bytes_for(image_bytes: int) -> int:
     """With a little room, so that a state that grows slowly does not need new slots at each step."""
-    return -(-(image_bytes + image_bytes // 64 + 1) // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES
+    return -(-(image_bytes + int(image_bytes * SLOT_SLACK) + 1) // HUGE_PAGE_BYTES) * HUGE_PAGE_BYTES

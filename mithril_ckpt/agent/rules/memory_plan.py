@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK
+from mithril_ckpt.tiers.shared_memory import SLOT_SLACK
 
-_SLACK = 1 + 1 / 64  # Of each slot.
 USUAL_GROUP = 8
 
 
@@ -18,7 +18,7 @@ class Settings(NamedTuple):
     def times_share(self) -> float:
         """The RAM that a node needs, over what its ranks save in a step."""
         copies = self.peers / (self.parity_group - self.peers) if self.parity_group else self.peers
-        return (self.slots + COPIES_PER_RANK * copies) * _SLACK
+        return (self.slots + COPIES_PER_RANK * copies) * (1 + SLOT_SLACK)
 
     def spelled(self, *, alone: bool = False) -> str:
         named = {"slots": self.slots, "peers": self.peers, "parity_group": self.parity_group}
