@@ -103,12 +103,6 @@ class Area(NamedTuple):
         return range(self.start, self.stop, self.chunk_bytes)
 
 
-def areas_of(geometry: Geometry, parts: Sequence[SharedPart]) -> list[Area]:
-    stops = accumulate((part.nbytes for part in parts), initial=geometry.image_bytes)
-    own = Area(0, next(stops), geometry.chunk_bytes)
-    return [own, *(Area(at - p.nbytes, at, p.chunk_bytes) for at, p in zip(stops, parts, strict=True))]
-
-
 def check_parts(geometry: Geometry, parts: Sequence[SharedPart]) -> None:
     if any(part.nbytes % part.chunk_bytes or part.chunk_bytes % geometry.block_bytes for part in parts):
         raise Damaged("a shared part does not divide into whole chunks and blocks")
@@ -144,7 +138,10 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
 
     @property
     def areas(self) -> list[Area]:
-        return areas_of(self.geometry, self.parts)
+        geometry, parts = self.geometry, self.parts
+        stops = accumulate((part.nbytes for part in parts), initial=geometry.image_bytes)
+        own = Area(0, next(stops), geometry.chunk_bytes)
+        return [own, *(Area(at - p.nbytes, at, p.chunk_bytes) for at, p in zip(stops, parts, strict=True))]
 
     @property
     def nbytes(self) -> int:
