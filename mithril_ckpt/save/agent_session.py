@@ -1,6 +1,5 @@
 """A trainer's session with its agent. If the agent dies, this starts another and hands everything back."""
 
-import os
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,7 +10,7 @@ from mithril_ckpt.errors import CheckpointError, Fenced, SnapshotDropped, Timeou
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.save.interrupts import interruptible_condition, uninterrupted
 from mithril_ckpt.threads import background
-from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.tiers.shared_memory import Region, map_once
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.agent_start import await_sidecar, connect_or_start
 from mithril_ckpt.wire.channel import Channel
@@ -339,10 +338,7 @@ class AgentSession:
             self.changed.notify_all()
 
     def _map(self, descriptor: int) -> Region:
-        if known := self.regions.get(os.fstat(descriptor).st_ino):
-            os.close(descriptor)
-            return known
-        return Region(descriptor, populate=True)
+        return map_once(descriptor, self.regions, populate=True)
 
     def _update(self, update: m.Update) -> None:
         for status in update.statuses:

@@ -7,7 +7,7 @@ from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.peer import AgentTier, talking_to
-from mithril_ckpt.tiers.shared_memory import Region
+from mithril_ckpt.tiers.shared_memory import Region, map_once
 from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.channel import Channel, on_failure
 from mithril_ckpt.wire.messages import ManifestBytes, NameParts, Open, Opened, PartNames, ReadManifest
@@ -25,7 +25,7 @@ class MemoryTier(AgentTier):
     def open(self, receipt: Receipt) -> Reader:
         with talking_to(self.where), on_failure((channel := self._connect()).close):
             opened = channel.call(Open(receipt, "memory"), Opened)
-            regions = list(map(self._map, channel.take_descriptors()))
+            regions = [map_once(fd, self._mapped, writable=False) for fd in channel.take_descriptors()]
             if not regions and not receipt.parts and opened.slot and opened.slot in self._mapped:
                 regions = [self._mapped[opened.slot]]
             if len(regions) != 1 + len(receipt.parts):
@@ -45,9 +45,3 @@ class MemoryTier(AgentTier):
                 return channel.call(NameParts(), PartNames).names
 
         return SlotReader(regions[0], manifest, release, receipt.geometry.image_bytes, parts, part_names)
-
-    def _map(self, descriptor: int) -> Region:
-        if known := self._mapped.get(os.fstat(descriptor).st_ino):
-            os.close(descriptor)
-            return known
-        return Region(descriptor, writable=False)

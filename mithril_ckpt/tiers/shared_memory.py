@@ -7,7 +7,7 @@ import errno
 import os
 import re
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
@@ -128,6 +128,14 @@ class Region:
             if error.errno != errno.EOPNOTSUPP:  # Some sandboxes have no fallocate; touching pages remains.
                 raise
         _populate(mapping, start, stop)
+
+
+def map_once(fd: int, mapped: Mapping[int, Region], **how: bool) -> Region:
+    """The region of `fd`: one of `mapped`, by id, or else a new one. Either way, this takes over `fd`."""
+    if known := mapped.get(os.fstat(fd).st_ino):
+        os.close(fd)
+        return known
+    return Region(fd, **how)
 
 
 def _populate(mapping: _native.Mapping, start: int, stop: int) -> None:
