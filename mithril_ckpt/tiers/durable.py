@@ -90,11 +90,10 @@ class DurableTier(Tier):
 
     def has(self, receipt: Receipt) -> bool:
         """False too if one of its shared parts is known to be damaged, or has lost the piece's use."""
-        if self._receipt(receipt.run, receipt.snapshot, receipt.rank) != receipt:
-            return False
-        with suppress(Damaged):
-            shared = self.open(receipt).recorded_part_folders() if receipt.parts else ()
-            return self.parts.are_kept(receipt, shared)
+        if not receipt.parts:
+            return self._receipt(receipt.run, receipt.snapshot, receipt.rank) == receipt
+        with suppress(Damaged):  # As for a record that is missing, or another piece's.
+            return self.parts.are_kept(receipt, self.open(receipt).recorded_part_folders())
         return False
 
     def open(self, receipt: Receipt) -> StoreReader:
