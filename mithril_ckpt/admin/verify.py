@@ -29,7 +29,6 @@ from mithril_ckpt.admin.verify_parts import TierParts
 from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
-from mithril_ckpt.format.manifest import decode_manifest
 from mithril_ckpt.format.pieces import Area, Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim, Commit, Run, StoredPart
 from mithril_ckpt.restore.catalog import Catalog
@@ -37,7 +36,7 @@ from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.chunks import StoreReader
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.tier import ReadableTier, Reader, check_window, checked_manifest
+from mithril_ckpt.tiers.tier import ReadableTier, Reader, check_window, checked_manifest, fitting_manifest
 
 
 class Findings(NamedTuple):
@@ -206,9 +205,7 @@ def _check_pieces(copy: _TierCopy, advance: Callable[[int], None]) -> None:
 
 def _check_piece(copy: _TierCopy, receipt: Receipt, reader: Reader, advance: Callable[[int], None]) -> None:
     tier, (own, *parts) = copy.tier, receipt.areas
-    manifest = decode_manifest(checked_manifest(reader.manifest(), receipt, tier.where))
-    if (manifest.geometry, manifest.parts) != (receipt.geometry, receipt.parts):
-        raise Damaged(f"the manifest of {receipt} in {tier.where} describes another image")
+    manifest = fitting_manifest(checked_manifest(reader.manifest(), receipt, tier.where), receipt, tier.where)
     read: set[Area] = set()
 
     def chunk_faults(area: Area, start: int) -> list[str]:

@@ -9,10 +9,17 @@ from typing import TypeVar
 
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.boxes import Span
-from mithril_ckpt.format.manifest import Manifest, decode_manifest
+from mithril_ckpt.format.manifest import Manifest
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.sources import Sources
-from mithril_ckpt.tiers.tier import ReadableTier, Reader, RootFailed, Unreachable, checked_manifest
+from mithril_ckpt.tiers.tier import (
+    ReadableTier,
+    Reader,
+    RootFailed,
+    Unreachable,
+    checked_manifest,
+    fitting_manifest,
+)
 from mithril_ckpt.wire.messages import TierName
 
 T = TypeVar("T")
@@ -111,10 +118,7 @@ class Pieces:
                 checked_manifest(data, receipt, "the store")
             else:
                 data = self._retrying(rank, partial(self._fetch_manifest, rank))
-            manifest = decode_manifest(data)
-            if (manifest.geometry, manifest.parts) != (receipt.geometry, receipt.parts):
-                raise Damaged(f"the manifest of {receipt} describes another image")
-            self._manifests[rank] = data, manifest
+            self._manifests[rank] = data, fitting_manifest(data, receipt)
         return self._manifests[rank]
 
     def _fetch_manifest(self, rank: int) -> bytes:

@@ -19,7 +19,7 @@ from typing import Protocol
 
 from mithril_ckpt._native import crc32c, verify
 from mithril_ckpt.errors import Damaged, StorageError
-from mithril_ckpt.format.manifest import block_crcs
+from mithril_ckpt.format.manifest import Manifest, block_crcs, decode_manifest
 from mithril_ckpt.format.pieces import MAX_IMAGE_BYTES, Receipt
 from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, Region
@@ -162,6 +162,15 @@ def checked_manifest(data: bytes, receipt: Receipt, where: str) -> bytes:
     if len(data) != receipt.manifest_bytes or crc32c(data) != receipt.manifest_crc:
         raise Damaged(f"the manifest of {receipt} in {where} does not match its checksum")
     return data
+
+
+def fitting_manifest(data: bytes, receipt: Receipt, where: str = "") -> Manifest:
+    """Decodes what `checked_manifest` has passed."""
+    manifest = decode_manifest(data)
+    if (manifest.geometry, manifest.parts) != (receipt.geometry, receipt.parts):
+        place = f" in {where}" if where else ""
+        raise Damaged(f"the manifest of {receipt}{place} describes another image")
+    return manifest
 
 
 def checked_crcs(manifest: bytes, receipt: Receipt, where: str) -> bytes:
