@@ -57,6 +57,7 @@ class Agent:
         self.successor: Claim | None = None  # Of a job that has taken the run over.
         self.writing_group: str | None = None  # That of the last trainer to begin a job.
         self.leaving = False  # It goes as soon as it has stored what it holds.
+        self.orphaned = False  # The job has crashed, and no writer is left.
         self._allocating = self.system.lock()  # Taken before `lock`.
         self._crashed = False  # A writer of this job left without closing.
         self._tallied: set[Arrival] = set()
@@ -64,10 +65,6 @@ class Agent:
     @property
     def job(self) -> JobSpec | None:
         return self.ledger.job
-
-    @property
-    def orphaned(self) -> bool:
-        return self.ledger.orphaned
 
     def writers(self) -> "list[TrainerSession]":
         return [trainer for trainer in self.trainers if trainer.job and not trainer.fenced]
@@ -195,6 +192,8 @@ class Agent:
         with self.lock:
             # A dead trainer's last step would otherwise displace the one that a restore chooses from this.
             self.changed.wait_for(lambda: not self.departing(), _DEPARTURE_WAIT_S)
+            if self.orphaned and not request.by_agent:
+                self.ledger.hold_floor(True)
             pieces = self.ledger.pieces.values() if self.ledger.run == request.run else ()
             held = [piece for piece in pieces if piece.slot]
             return Holdings(
@@ -268,7 +267,7 @@ class Agent:
         self.root, self.local = root, system.local_tier(local_dir, self.url, run) if local_dir else None
         coordinates = job.nodes[0].name == self.node
         self.coordinator = Coordinator(job, self.ledger.statuses, system.monotonic()) if coordinates else None
-        self.successor, self._crashed, self._tallied = None, False, set()
+        self.successor, self._crashed, self.orphaned, self._tallied = None, False, False, set()
         self.health.start_afresh()
 
     def displace(self, successor: Claim) -> None:
@@ -301,8 +300,8 @@ class Agent:
             self.health.note_member(trainer.member, dead=False)
 
     def writer_joined(self, trainer: "TrainerSession") -> None:
-        self.ledger.set_orphaned(False)
-        self.writing_group = trainer.member.group if trainer.member else None
+        self.ledger.hold_floor(False)
+        self.orphaned, self.writing_group = False, trainer.member.group if trainer.member else None
 
     def detach(self, trainer: "TrainerSession", *, clean: bool) -> None:
         self.trainers.remove(trainer)
@@ -312,7 +311,7 @@ class Agent:
         if not clean and trainer.job and self.job and trainer.job.claim == self.job.claim:
             self._crashed = True
         if self._crashed and not self.writers():
-            self.ledger.set_orphaned(True)
+            self.orphaned = True
             self.ledger.rescue(everything=True)
         elif self.leaving and not clean:  # The next agent gets only the other trainers' slots.
             self.ledger.rescue(everything=True)

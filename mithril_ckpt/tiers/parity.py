@@ -80,7 +80,7 @@ class ParityTier:
     def among(cls, nodes: Sequence[Node], secret: str, root: DurableTier | None) -> "ParityTier":
         """For an agent."""
         dials = {node.name: partial(_dial_briefly, node, secret) for node in nodes}
-        memories = [AgentTier(name, dial, "memory") for name, dial in dials.items()]
+        memories = [AgentTier(name, dial, "memory", by_agent=True) for name, dial in dials.items()]
         return cls(memories, [AgentTier(name, dial, "local") for name, dial in dials.items()], root)
 
     def holdings(self, run: str) -> Holdings:

@@ -70,13 +70,16 @@ class AgentTier:
         connect: Callable[[], Channel],
         tier: Literal["memory", "local"],
         idle: IdleConnections | None = None,
+        *,
+        by_agent: bool = False,
     ) -> None:
+        self._by_agent = by_agent
         self.where = f"the {'memory' if tier == 'memory' else 'local tier'} of node {node}"
         self._connect, self._tier, self._idle = connect, tier, idle or IdleConnections()
 
     def holdings(self, run: str) -> m.Holdings:
         with talking_to(self.where), on_failure((channel := self._connect()).close):
-            holdings = channel.call(m.Survey(run, self._tier), m.Surveyed).holdings
+            holdings = channel.call(m.Survey(run, self._tier, self._by_agent), m.Surveyed).holdings
         self._let_go(channel)
         return holdings
 
@@ -92,7 +95,7 @@ class NeighbourTier(AgentTier):
     """Another node's slots, for an agent that reads them at every step: connections last until `close`."""
 
     def __init__(self, node: m.Node, secret: str) -> None:
-        super().__init__(node.name, self._reconnect, "memory")
+        super().__init__(node.name, self._reconnect, "memory", by_agent=True)
         self._dial = partial(Channel.dial, node, secret, PUSH_TIMEOUT_S)
         self._spare: deque[Channel] = deque()
 

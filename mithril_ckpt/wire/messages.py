@@ -335,6 +335,7 @@ class Survey(Message):
 
     run: RunId
     tier: Literal["memory", "local"]
+    by_agent: bool = False  # So no restore will choose from the answer.
 
 
 class Surveyed(Message):

@@ -75,6 +75,17 @@ def test_a_node_lost_in_the_middle_of_replication_costs_only_that_step(tmp_path,
     from_ram(job.call(restore_own, size=size), 1)
 
 
+@pytest.mark.parametrize("parity_group", [None, 3])
+def test_the_last_steps_reach_their_peers_though_one_nodes_trainer_has_gone(tmp_path, launch, parity_group):
+    job = launch.job("abc")
+    job.call(open_run, tmp_path, remote_every=NEVER, parity_group=parity_group, timeout=30)
+    job.call(save_own, [1], "peer")
+    job[1].call(save_own, [2, 3])
+    job.pop(1).kill()
+    job.call(save_own, [2, 3], "peer")
+    assert "peer" in job[0].call(tiers_of, 3)
+
+
 def test_two_peers_survive_two_nodes_and_redundancy_comes_back_without_a_save(tmp_path, launch):
     job = launch.job("abcd")
     job.call(open_run, tmp_path, remote_every=NEVER, peers=2)

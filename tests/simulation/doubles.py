@@ -356,7 +356,7 @@ class MemoryDouble:
             return Holdings()
         for session in process.agent.departing():  # The agent waits for these, which this caller cannot.
             session._channel.up.drain()
-        return process.agent.list_pieces(Survey(run, "memory"))
+        return process.agent.list_pieces(Survey(run, "memory", self._for_agent))
 
     def open(self, receipt):
         process = self._machine.process

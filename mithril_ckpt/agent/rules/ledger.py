@@ -9,8 +9,8 @@ failed there. Until a new job has a floor, what it may resume from is protected 
 once its piece is not protected and no write needs it. An upload can go by way of the local tier, so that a
 slow root holds no slot; such snapshots are the *backlog*, which has a limit.
 
-The floor stands still once the job has crashed here (`orphaned`). Copies and parity go on arriving, but a
-restore may have listed the slots already, and the next job keeps only the snapshots that it saw protected.
+Copies and parity go on arriving after a crash. But the floor stands still once a restore has listed the slots
+(`hold_floor`), since the next job keeps only the snapshots that it saw protected.
 
 A node's parity of a snapshot is held like a peer's copy, and protected like one. A job with one slot has no
 room to protect its own pieces: it keeps each only until its snapshot is durable, and at its peers. The local
@@ -81,7 +81,7 @@ class Ledger:
         # Snapshots that were on the local tier only to be uploaded from there, or that it has given up on.
         self.staged: set[SnapshotId] = set()
         self.kept: set[SnapshotId] = set()
-        self.orphaned = False  # The job has crashed, and no writer is left.
+        self._floor_is_held = False
         self._term: tuple[int, int] | None = None
         self._safest: TierName = "memory"
         self._durable: Tiers = frozenset()
@@ -123,7 +123,7 @@ class Ledger:
         for piece in self.pieces.values():
             piece.released = False
         self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
-        self.orphaned = False
+        self._floor_is_held = False
         self._term, self._safest = job.term, "peer" if job.peers else "memory"
         self._durable = frozenset(DURABLE if job.settings.local_dir else ("remote",))
         self._one_slot = job.settings.one_slot
@@ -192,10 +192,10 @@ class Ledger:
         if news.last:
             self._last = news.status.snapshot
 
-    def set_orphaned(self, orphaned: bool) -> None:
-        if self.orphaned and not orphaned:
+    def hold_floor(self, held: bool) -> None:
+        if self._floor_is_held and not held:
             self._floor_version = 0  # So the floor catches up.
-        self.orphaned = orphaned
+        self._floor_is_held = held
 
     def keep(self, snapshot: SnapshotId) -> None:
         """A restore chose this snapshot: it stays until a job completes a newer one."""
@@ -294,7 +294,7 @@ class Ledger:
 
     def _raise_floor(self, job: JobSpec) -> None:
         # One slot has no third snapshot to make room for, and hands its floor on to the next job.
-        stands_still = self.orphaned and not self._one_slot
+        stands_still = self._floor_is_held and not self._one_slot
         for status in self.statuses.since(self._floor_version):
             if status.complete and job.wrote(status.snapshot):
                 self._newest = max(status.snapshot, self._newest or status.snapshot)

@@ -42,15 +42,15 @@ def test_with_peers_a_step_stays_until_a_newer_one_is_with_the_peers():
     assert ledger.statuses[snap(2)].failed == {"peer"}
 
 
-def test_after_a_crash_the_step_that_a_restore_may_have_listed_as_safest_stays():
+def test_after_a_crash_the_step_that_a_restore_has_listed_as_safest_stays():
     ledger = ledger_of(nodes=2, peers=1)
     for step in (1, 2):
         save(ledger, step, "memory peer")
     hear(ledger, 1, complete="memory peer")
-    ledger.set_orphaned(True)
+    ledger.hold_floor(True)
     hear(ledger, 2, complete="memory peer")
     assert needed(ledger) == [1, 2]
-    ledger.set_orphaned(False)
+    ledger.hold_floor(False)
     ledger.settle()
     assert needed(ledger) == [2]
 
