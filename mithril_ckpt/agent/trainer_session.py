@@ -173,7 +173,9 @@ class TrainerSession:
 
     def _reserve(self, request: m.Reserve) -> None:
         agent = self._agent
-        with agent.change():
+        with agent.change() as ledger:
+            if request.count == 1 and not self.job and ledger.pool.has_one_to_come(self, request.nbytes):
+                return self._send_slots([])  # It asks again once its job has begun.
             self._end_grant()
             self._has_slots = False
         agent.reserve(self, request.count, request.nbytes, request.numa_node)

@@ -78,6 +78,28 @@ def test_a_restart_restores_from_the_slot_and_then_writes_to_it(tmp_path, launch
     assert committed(local_folder(tmp_path / "local"))[-2:] == [3, 4]
 
 
+def reserve(me):
+    me.ckpt.reserve(state_at(0))
+
+
+def test_reserve_after_a_crash_takes_no_second_slot_while_the_first_is_stored(tmp_path, launch, monkeypatch):
+    root = StalledRootDouble(monkeypatch, tmp_path, tmp_path / "run")
+    first, second = launch.process(), launch.process()
+    first.call(open_run, tmp_path / "run", slots=1)
+    root.stall(0)
+    first.call(save_and_wait, [1])
+    eventually(lambda: root.has_stalled(0))
+    slots = shared_memory(agent_of().pid)
+    first.kill()
+    second.call(open_run, tmp_path / "run", slots=1)
+    assert second.call(restore_there).step == 1
+    second.call(reserve)
+    assert shared_memory(agent_of().pid, second.pid) == slots
+    root.resume(0)
+    second.call(save_and_wait, [2], "remote")
+    assert shared_memory(agent_of().pid, second.pid) == slots and committed(tmp_path / "run") == [1, 2]
+
+
 def test_an_agent_that_dies_while_a_save_waits_loses_nothing(tmp_path, launch):
     process = launch.process()
     process.call(open_run, tmp_path, slots=1, keep=None)

@@ -150,6 +150,11 @@ class SlotPool:
                     slot.piece.released = not protected
         return count - taken
 
+    def has_one_to_come(self, taker: Hashable, nbytes: int) -> bool:
+        """Whether `taker` has no slot, and one that would fit is still protected for the last job."""
+        pieces = (slot.piece for slot in self._fitting(taker, nbytes, None, []) if slot.piece)
+        return not self.owned(taker) and any(one.own and self._rules.is_protected(one) for one in pieces)
+
     def adopt(self, adopter: Hashable, count: int, nbytes: int, numa_node: int | None) -> list[Slot]:
         """Before its job has begun: what `reserve` will give, if the job inherits what is protected now."""
         adopted: list[Slot] = []
