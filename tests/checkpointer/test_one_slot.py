@@ -55,7 +55,8 @@ def test_a_step_for_the_root_alone_waits_only_for_the_disk(tmp_path, monkeypatch
             handle = save_steps(ckpt, [1, 2])
             eventually(lambda: root.has_stalled(0))
             save_steps(ckpt, [3])
-            assert handle.done("local") and not handle.done("remote")
+            handle.wait("local")  # The slot comes free a moment before the commit record is written.
+            assert not handle.done("remote")
         finally:
             root.resume(0)
     assert committed(tmp_path / "run") == [2, 3]
