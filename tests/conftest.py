@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from tests.support import slow_disks
 from tests.support.agents import kill_agents
 
 pytest_plugins = ["tests.support.processes", "tests.support.frameworks", "tests.support.s3"]
@@ -13,6 +14,7 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes looks for kernels there when it is imported.
 # A shell starts a background job with SIGINT ignored, and the tests and their processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+slow_disks.never_warn_of_them()
 
 
 @pytest.fixture(scope="session", autouse=True)

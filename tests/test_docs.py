@@ -14,7 +14,6 @@ from tests.support.runs import Training, committed
 
 PROJECT = Path(__file__).parents[1]
 PAGES = [PROJECT / "README.md", *sorted(PROJECT.glob("docs/**/*.md"))]
-pytestmark = pytest.mark.filterwarnings("ignore:save.. waited")
 
 
 def code_of(page):

@@ -16,7 +16,6 @@ from tests.support.runs import NEVER, committed, flip_bit, local_folder, open_ru
 
 pytestmark = [
     pytest.mark.filterwarnings("error::mithril_ckpt.CheckpointWarning"),
-    pytest.mark.filterwarnings("ignore:save.. waited"),
 ]
 
 

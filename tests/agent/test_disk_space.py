@@ -27,11 +27,7 @@ THIRD = 225_000  # Three such steps fit on the disk, and four do not.
 def warned():
     """What has been said of the local tier."""
     with warnings.catch_warnings(record=True, action="always") as caught:
-        yield lambda: [
-            str(w.message)
-            for w in caught
-            if "local tier" in str(w.message) and "waited" not in str(w.message)
-        ]
+        yield lambda: [str(w.message) for w in caught if "local tier" in str(w.message)]
 
 
 def fill(disk):

@@ -26,8 +26,6 @@ from tests.support.runs import (
     state_at,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:save.. waited")
-
 
 def serves(process):
     assert process.stdout.readline().startswith("agent of node"), process.stderr.read()

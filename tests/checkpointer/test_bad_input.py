@@ -23,8 +23,9 @@ from tests.support.runs import (
     save_steps,
     state_at,
 )
+from tests.support.slow_disks import USUAL_LIMIT_S
 
-pytestmark = pytest.mark.filterwarnings("ignore:save.. waited", "ignore:the .* tier of node")
+pytestmark = pytest.mark.filterwarnings("ignore:the .* tier of node")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +165,8 @@ def test_retention_that_keeps_failing_warns_and_does_not_stop_training(tmp_path)
     assert committed(tmp_path) == [1, 2, 3, 4]
 
 
-def test_a_schedule_that_stalls_save_is_said_once(tmp_path, s3):
+def test_a_schedule_that_stalls_save_is_said_once(s3, monkeypatch):
+    monkeypatch.setattr("mithril_ckpt.save.writer._STALL_WORTH_SAYING_S", USUAL_LIMIT_S)
     ckpt = mc.Checkpointer(f"{s3.url}/run", storage_options=s3.options, slots=2)
     with ckpt, pytest.warns(mc.CheckpointWarning, match=r"remote_every=1.*timedelta") as caught:
         save_steps(ckpt, range(1, 7), size=2_000_000)

@@ -26,8 +26,6 @@ from tests.support.runs import (
     state_at,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:save.. waited")
-
 
 def crash_after(launch, root, steps, **options):
     trainer = launch.process(**options.pop("environment", {}))

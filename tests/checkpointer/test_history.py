@@ -26,7 +26,6 @@ from tests.support.runs import (
 
 pytestmark = [
     pytest.mark.filterwarnings("error::mithril_ckpt.CheckpointWarning"),
-    pytest.mark.filterwarnings("ignore:save.. waited"),
 ]
 
 

@@ -31,8 +31,6 @@ from tests.support.runs import (
     state_at,
 )
 
-pytestmark = pytest.mark.filterwarnings("ignore:save.. waited")
-
 
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_resumed_run_is_bit_identical_and_saving_changes_nothing(tmp_path, overlap):

@@ -26,7 +26,7 @@ from tests.support.agents import agent_of, eventually
 from tests.support.runs import assert_holds, save_steps
 from tests.support.saved_images import piece, place_of
 
-pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore:save.. waited")]
+pytestmark = pytest.mark.long
 LOOPBACK = "127.0.0.1"
 
 

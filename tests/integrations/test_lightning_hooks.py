@@ -49,7 +49,8 @@ def test_a_load_hooks_edit_has_the_effect_that_it_has_on_lightnings_file(fit, tm
     fit("Plain", root=tmp_path / "run", steps=4)
     resumed = fit(kind, root=tmp_path / "run", ckpt_path=tmp_path / "no longer there")
     assert resumed["end"] == fit(kind, ckpt_path=tmp_path / "stock.ckpt")["end"]
-    assert ["['added'] is not in" in text for text in resumed["warnings"]] == [True] * (kind == "NewBuffer")
+    said = resumed["warnings"]
+    assert ["['added'] is not in" in text for text in said] == [True] * (kind == "NewBuffer"), said
 
 
 def test_a_module_that_no_hook_makes_fit_is_refused(fit, tmp_path):

@@ -16,7 +16,7 @@ from tests.support.commands import save_once
 from tests.support.sameness import assert_same
 from tests.support.saved_images import place_of, save, save_ranks
 
-pytestmark = pytest.mark.filterwarnings("error::mithril_ckpt.CheckpointWarning", "ignore:save.. waited")
+pytestmark = pytest.mark.filterwarnings("error::mithril_ckpt.CheckpointWarning")
 
 
 def test_a_loose_load_that_loads_nothing_says_so(tmp_path):

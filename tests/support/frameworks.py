@@ -17,6 +17,7 @@ import torch
 
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import local_agents
+from tests.support import slow_disks
 from tests.support.agents import eventually
 from tests.support.processes import Process
 
@@ -69,6 +70,7 @@ def _rank_main(pipe, environment, function, args, kwargs):
     os.setpgid(0, 0)  # So that its data loader's workers can be ended with it.
     os.environ.update(environment)
     torch.set_num_threads(1)
+    slow_disks.never_warn_of_them()
     faulthandler.dump_traceback_later(_PATIENCE_S - 5, file=sys.__stderr__)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

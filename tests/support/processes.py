@@ -17,6 +17,7 @@ import torch
 import torch.distributed as dist
 
 from mithril_ckpt.recovery.store import serve
+from tests.support import slow_disks
 from tests.support.agents import agent_of, kill
 
 FORKS = multiprocessing.get_context("forkserver")
@@ -48,6 +49,7 @@ def _serve(pipe, environment):
     os.environ.update(environment)
     faulthandler.register(signal.SIGURG)  # `make test-gpu` asks a check that hangs where it is.
     torch.set_num_threads(1)
+    slow_disks.never_warn_of_them()
     me = SimpleNamespace()
     while True:
         try:
