@@ -435,3 +435,8 @@ class Checkpointer:
 def world_of(ckpt: Checkpointer) -> World:
     """For replica groups and the adapters. It is a function, so that it is no part of the public class."""
     return ckpt._world
+
+
+def reporter_of(ckpt: Checkpointer) -> EventReporter:
+    """For replica groups."""
+    return ckpt._reporter

@@ -15,6 +15,7 @@ from mithril_ckpt.agent.event_log import EventLog
 from mithril_ckpt.agent.heartbeats import HeartbeatServer
 from mithril_ckpt.agent.lifetime import Lifetime
 from mithril_ckpt.agent.listeners import Listeners, serve_metrics
+from mithril_ckpt.agent.private_keeper import PrivateKeeper
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.system import start_thread
 from mithril_ckpt.agent.trainer_session import TrainerSession
@@ -62,7 +63,7 @@ class Daemon:
         self.agent = agent = Agent(listener.address.root, listener.address.node)
         self.successor_check, self.heartbeats = SuccessorCheck(agent), HeartbeatServer()
         start_thread("successor check", self.successor_check.run)
-        self.events = EventLog(agent)
+        self.events, self.keeper = EventLog(agent), PrivateKeeper()
         if metrics := metrics_address():
             start_thread("metrics", serve_metrics, self.events.sampler, agent.health, metrics)
         self.workers = DurableWorkers(agent, self.successor_check)
@@ -79,6 +80,7 @@ class Daemon:
                         channel.send(m.Failure.of(error))
             finally:
                 self.lifetime.stop_waiting(channel)
+                self.keeper.hung_up(channel)
 
     def _answer(self, channel: Channel, pieces: PieceServer, message: m.Message) -> None:
         agent = self.agent
@@ -104,6 +106,10 @@ class Daemon:
                 self.heartbeats.hold_lifeline(channel, message)
             case m.WatchTrainer():
                 self.heartbeats.report(channel, message)
+            case m.KeepPrivate():
+                self.keeper.keep(channel, message)
+            case m.AskPrivate():
+                channel.send(self.keeper.answer(message))
             case m.Fence():
                 agent.fence(message)
                 channel.send(m.Done())

@@ -53,6 +53,16 @@ class Recovery(Struct, frozen=True, array_like=True):
     share: Annotated[float, Meta(gt=0, le=1)]
 
 
+class Straggler(Struct, frozen=True):
+    """Up to `at_s`, a replica's steps took `factor` times the others', which cost the job `lost_s`."""
+
+    replica: Count
+    node: str
+    at_s: Seconds
+    factor: Annotated[float, Meta(ge=1)]
+    lost_s: Seconds
+
+
 class Saved(Struct, frozen=True):
     snapshot: SnapshotId
     at_s: Seconds | None  # None if it was saved before the agent started.

@@ -8,7 +8,7 @@ import traceback
 from contextlib import suppress
 
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
-from mithril_ckpt.format.events import Cause, Mark, Recovery, ReplicaFault, Start
+from mithril_ckpt.format.events import Cause, Mark, Recovery, ReplicaFault, Start, Straggler
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession
@@ -48,6 +48,11 @@ class EventReporter:
         if isinstance(share, bool) or not isinstance(share, int | float) or not 0 < share <= 1:
             raise InvalidArgument(f"share must be more than 0 and at most 1, not {share!r}")
         self._enter_for_group(LogEntry(recovery=Recovery(time.time(), float(share))))
+
+    def straggled(self, replica: int, node: str, factor: float, lost_s: float) -> None:
+        """`lost_s` is the time lost since the last such call."""
+        straggler = Straggler(replica, _printable(node), time.time(), factor, lost_s)
+        self._enter_for_group(LogEntry(straggler=straggler))
 
     def leaving(self, closing_since_s: float | None = None) -> None:
         """Say why this trainer is about to go. An error's text may hold secrets, so it is left out."""

@@ -15,8 +15,10 @@ TIERS: tuple[TierName, ...] = ("memory", "peer", "local", "remote")
 DURABLE: tuple[TierName, ...] = ("local", "remote")
 Tiers = frozenset[TierName]
 MAX_SLOTS = 64
-# What an agent can do. From 2 on, that is shared parts, parity and a single slot.
-ABILITY = 2
+# What an agent can do. Each level has all of the one before.
+SHARES_PARTS = 2  # And knows parity, and a single slot.
+SCALES = 3  # Keeps other replicas' private state.
+ABILITY = SCALES
 NumaNode = Annotated[int, Meta(ge=-1, le=1 << 20)] | None
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Folder = Annotated[str, Meta(pattern=r"\A/[^\x00]*\Z")]
@@ -486,6 +488,32 @@ class Fence(Message):
     reason: str
 
 
+class KeepPrivate(Message):
+    """A rank's private state, as it differs from the last on this connection. Answered by `Done`."""
+
+    owner: tuple[str, int]
+    generation: int
+    step: int
+    ended: bool  # It is from the step's end, and not from its vote.
+    changed: dict[str, bytes]
+    dropped: list[str]
+
+
+class AskPrivate(Message):
+    """Answered by `KeptPrivate`."""
+
+    owner: tuple[str, int]
+    step: int
+
+
+class KeptPrivate(Message):
+    """The latest that the agent has of that step. `units` is None if it has nothing."""
+
+    units: dict[str, bytes] | None = None
+    ended: bool = False
+    generation: int = -1
+
+
 # The event log. A trainer's three get no reply.
 
 
@@ -502,6 +530,7 @@ class LogEntry(Message, omit_defaults=True):
     mark: events.Mark | None = None
     fault: events.ReplicaFault | None = None
     recovery: events.Recovery | None = None
+    straggler: events.Straggler | None = None
 
 
 class LogExit(Message, tag="Farewell"):

@@ -23,7 +23,7 @@ from mithril_ckpt.options import Options
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import ABILITY, JobSpec, Node, Rebuild, Repair
+from mithril_ckpt.wire.messages import SHARES_PARTS, JobSpec, Node, Rebuild, Repair
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
@@ -65,7 +65,7 @@ class World:
         claim = self.replicas_claim() or self._next_claim or claim_new_run()
         self._next_claim = claim = (replicas and replicas.shared_claim(claim)) or claim
         roster = replicas.roster(self._agent.check_not_abandoned) if replicas else self._roster
-        self.dated = next((node.name for node in roster.nodes if node.ability < ABILITY), None)
+        self.dated = next((node.name for node in roster.nodes if node.ability < SHARES_PARTS), None)
         if self.dated and (settings.parity_group or settings.one_slot):
             raise InvalidArgument(
                 f"{'slots=1' if settings.one_slot else 'parity_group'} {self.needs_upgrade()}"
@@ -122,7 +122,7 @@ class World:
         if not (speaks and settings.peers) or settings.one_slot:  # That has no room, and the step is durable.
             return
         secret, rate = self._roster.secret, settings.peer_bytes_per_s
-        if any(node.ability < ABILITY for node in nodes) and (keepers or any(r.parts for r in receipts)):
+        if any(node.ability < SHARES_PARTS for node in nodes) and (keepers or any(r.parts for r in receipts)):
             return
         if not settings.parity_group:
             orders = [(receipts[r], to) for r, by, to in repairs(nodes, in_ram, settings.peers) if by == own]
