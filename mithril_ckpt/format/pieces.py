@@ -126,6 +126,7 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     # The balances of all ranks sum to zero modulo 2**63 when every shared tensor is fully stored.
     balance: Count
     # In a replica group, the replicas that saved, in rank order; each has world / len(members) ranks.
+    # Only rank 0's are read. Earlier releases repeat them in every receipt.
     members: tuple[Count, ...] = ()
     parts: SharedParts = ()  # They follow the bytes of `geometry`.
 

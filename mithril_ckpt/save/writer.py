@@ -97,7 +97,8 @@ class Writer:
         status = SnapshotStatus(
             snapshot, self._options.bound(step, durable=durable) | in_ram, scheduled=scheduled
         )
-        place, members = world.place, world.replicas.members if world.replicas else ()
+        place = world.place
+        members = world.replicas.members if world.replicas and place.rank == 0 else ()
         sign = partial(Receipt, job.claim.run, snapshot, place.rank, place.world, members=members)
         base = self.bases.keep(capture.declared, step, in_full=durable)
         slot = self._take_slot()
