@@ -5,7 +5,6 @@ import secrets
 import socket
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from typing import Any, cast
 
 import torch
@@ -54,7 +53,10 @@ class Incarnation:
         self.ckpt_store = own.scope("ckpt")
         self.join(None, range(settings.policy.replicas), 0)
         # From the store, not the monitor: a rank that wakes from a freeze may save before that has caught up.
-        world_of(ckpt).obey(partial(own.has_gone_on_without, self.name))
+        world = world_of(ckpt)
+        world.obey(
+            lambda: world.joined("save").has_recorded_fence() or own.has_gone_on_without(self.name), None
+        )
         self.monitor = Monitor(self.me, view, self, settings.stuck_after_s)
         self._watch = ckpt.watch(self._lost, lease=settings.lease_s)
         self.monitor.start(keys, self._connect(self._attempt))

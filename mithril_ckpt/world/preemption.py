@@ -65,7 +65,7 @@ class Preemption:
         _remove_handlers(Preemption._is_closed)
 
     def should_stop(self, step: int, store: BoundedStore | None, key: str) -> bool:
-        self._install()
+        self.install()
         if store is None:
             return self.signals > 0
         stop_key = self._stop_key
@@ -74,6 +74,11 @@ class Preemption:
                 self._inherited |= stop_key.has_stop(look=stop_key.store is store)
             stop_key = self._stop_key = _StopKey(store, key)
         return stop_key.stops_at(step, wanted=self.signals > 0 or self._inherited)
+
+    def install(self) -> None:
+        # Not before the first `should_stop`: a loop that never asks must still die of SIGTERM.
+        if not self._previous and _on_main_thread():
+            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
 
     def release(self) -> None:
         """Give the signals back until the next `should_stop`. Call it on the main thread."""
@@ -87,11 +92,6 @@ class Preemption:
 
     def _is_closed(self) -> bool:
         return self._closed
-
-    def _install(self) -> None:
-        # Not before the first call: a loop that never asks must still die of SIGTERM.
-        if not self._previous and _on_main_thread():
-            self._previous = {number: signal.signal(number, self._handle) for number in _SIGNALS}
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self.signals += 1

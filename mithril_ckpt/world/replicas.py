@@ -33,7 +33,9 @@ class Replicas:
     replica: int | None = None
     members: tuple[int, ...] = ()
     generation: int = -1
-    is_fenced: Callable[[], bool] = lambda: False  # A `ReplicaGroup`'s word on this replica.
+    # A `ReplicaGroup`'s word, in place of a request to the store from every rank at every step.
+    is_fenced: Callable[[], bool] | None = None
+    should_stop: Callable[[], bool] | None = None
 
     @classmethod
     def meet(cls, given_store: Any, agreement: Agreement, session: OwnAgent) -> "Replicas":
@@ -144,9 +146,13 @@ class Replicas:
     def check_may_save(self) -> None:
         if self.replica is None:
             raise InvalidArgument("a spare has nothing to save. Join as a replica first.")
-        # The key is for `Checkpointer.fence`, which a script may call inside a `ReplicaGroup` too.
-        if int(self.store.peek(f"fenced/{self.replica}") or -1) >= self.generation or self.is_fenced():
+        if (self.is_fenced or self.has_recorded_fence)():
             raise Fenced(self._fenced(self.replica))
+
+    def has_recorded_fence(self) -> bool:
+        """Whether `Checkpointer.fence` has named this replica. A script may call it in a group too."""
+        recorded = self.store.peek(f"fenced/{self.replica}")
+        return recorded is not None and int(recorded) >= self.generation
 
     def _fenced(self, replica: int | None) -> str:
         return (

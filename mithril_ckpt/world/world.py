@@ -8,6 +8,8 @@ tells the agent who takes part (a `JobSpec`), until the next restore or the next
     begin    Writes the claim, and sets `job`          The same, with the claim that the replicas share
     resume   Ends `job`; the next one has a new claim  Proposes the shared claim; `job` goes on
     join     Becomes a replica                         Ends `job`; the next one is in the same epoch
+
+A replica remembers the shared claim, and proposes it at any other store that it joins and saves at.
 """
 
 from collections.abc import Callable, Sequence
@@ -105,7 +107,7 @@ class World:
         self._inherited = inherited
         if self.replicas:
             # The group goes on in its epoch, where a step may be saved again only in a new generation.
-            self.replicas.shared_claim(claim)
+            self._next_claim = self.replicas.shared_claim(claim)
         else:
             self._end_job("a restore began a new epoch")
             self._next_claim, self.last_step = claim, step
@@ -139,8 +141,13 @@ class World:
 
     def should_stop(self, step: int) -> bool:
         replicas = self.replicas
-        store, key = (replicas.store, replicas.stop_key) if replicas else (self.agreement.store, "stop")
-        self.preempted = self.ends_early = self.preemption.should_stop(step, store, key)
+        if replicas and replicas.should_stop:
+            self.preemption.install()
+            stops = replicas.should_stop()
+        else:
+            store, key = (replicas.store, replicas.stop_key) if replicas else (self.agreement.store, "stop")
+            stops = self.preemption.should_stop(step, store, key)
+        self.preempted = self.ends_early = stops
         if self._stuck_exit:
             self._stuck_exit.note_call(stops=self.preempted)
         return self.preempted
@@ -183,20 +190,20 @@ class World:
     def replicas_claim(self) -> Claim | None:
         return self.replicas.shared_claim() if self.replicas else None
 
-    def fence(self, replica: int, *, record: bool) -> None:
-        """End the waits for a replica: ours for its pieces, and its own. A `record` stops its next save."""
+    def fence(self, replica: int, *, record: bool, notify: bool = True) -> None:
+        """End our waits for a replica, and with `notify` its own. A `record` stops its next save."""
         replicas = self.joined("fence")
         is_other = replica in replicas.members and replica != replicas.replica
         if is_other:
             self._agent.abandon(f"replica {replica} was fenced")
         if record:
             replicas.record_fence(replica)
-        if is_other:
+        if is_other and notify:
             replicas.notify_fenced(replica)
 
-    def obey(self, is_fenced: Callable[[], bool]) -> None:
-        """For a group that keeps its own record of fences: ask it before each save."""
-        self.replicas = replace(self.joined("obey"), is_fenced=is_fenced)
+    def obey(self, is_fenced: Callable[[], bool], should_stop: Callable[[], bool] | None) -> None:
+        """For a group that knows of fences, and perhaps of signals: ask it, and not the store."""
+        self.replicas = replace(self.joined("obey"), is_fenced=is_fenced, should_stop=should_stop)
 
     def _end_job(self, reason: str) -> None:
         self._agent.end_job(reason)

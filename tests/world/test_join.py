@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 import mithril_ckpt as mc
+from mithril_ckpt.checkpointer import world_of
 from mithril_ckpt.tiers import peer
 from mithril_ckpt.wire.channel import Channel
 from tests.support.runs import NEVER, committed
@@ -63,6 +64,48 @@ def test_a_spare_takes_a_fenced_replicas_place(tmp_path, monkeypatch):
         list(pool.map(mc.Checkpointer.close, (a, spare, c)))
     assert committed(tmp_path)[-1] == 2
     assert torch.equal(mc.load(tmp_path)["model"]["weight"], replica_state(0, 2)["model"].weight)
+
+
+def test_replicas_that_move_to_an_empty_store_keep_their_epoch(tmp_path, monkeypatch):
+    store, other, ckpts = dist.HashStore(), dist.HashStore(), []
+    for name in ("a", "b", "spare"):
+        monkeypatch.setenv("MITHRIL_NODE", name)
+        ckpts.append(mc.Checkpointer(tmp_path, remote_every=NEVER))
+    a, b, spare = ckpts
+    for replica, ckpt in enumerate((a, b)):
+        ckpt.join(store, replica=replica, members=[0, 1], generation=0)
+    for handle in [ckpt.save(1, replica_state(replica, 1)) for replica, ckpt in enumerate((a, b))]:
+        handle.wait("peer")
+    a.fence(1)
+    b.__exit__(KeyError, KeyError(), None)
+    spare.join(store, replica=1, members=[0, 1], generation=1)
+    spare.restore(replica_state(0, 0), step=1)
+
+    # The spare has never saved, and it is the first to propose a claim.
+    for replica, ckpt in enumerate((spare, a)):
+        ckpt.join(other, replica=replica, members=[0, 1], generation=2)
+    for handle in [ckpt.save(2, replica_state(r, 2), durable=True) for r, ckpt in enumerate((spare, a))]:
+        handle.wait()
+    assert [(step.epoch, step.step) for step in a.steps()][-1] == (1, 2)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(mc.Checkpointer.close, (a, spare)))
+
+
+def test_a_group_answers_for_fences_and_signals_in_place_of_the_store(tmp_path):
+    store, said = dist.HashStore(), {"fenced": False, "stop": False}
+    with mc.Checkpointer(tmp_path) as ckpt:
+        ckpt.join(store, replica=0, members=[0], generation=1)
+        world_of(ckpt).obey(lambda: said["fenced"], lambda: said["stop"])
+        ckpt.save(1, {"n": 1})
+        assert not world_of(ckpt).replicas.has_recorded_fence()
+        store.set("mithril/ckpt/fenced/0", "1")
+        keys = store.num_keys()
+        ckpt.save(2, {"n": 2})
+        assert world_of(ckpt).replicas.has_recorded_fence() and not ckpt.should_stop(2)
+        said.update(fenced=True, stop=True)
+        assert ckpt.should_stop(3) and store.num_keys() == keys
+        with pytest.raises(mc.Fenced):
+            ckpt.save(3, {"n": 3})
 
 
 def test_one_reader_of_many_pieces_holds_few_connections(tmp_path, monkeypatch):
