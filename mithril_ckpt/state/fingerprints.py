@@ -51,7 +51,7 @@ def fingerprint(box: torch.Tensor, offset: Shape, whole: Shape) -> Sums:
     steps = [_GAMMA * prod(whole[dim + 1 :]) for dim in range(len(whole))]
     limit = _ELEMENTS_ON_HOST if box.is_cpu else _ELEMENTS_AT_ONCE
     sums = torch.zeros(2, dtype=torch.int64, device=box.device)
-    for slab, at in _slabs(box.view(_INTEGERS[box.element_size()]), offset, limit):
+    for slab, at in slabs(box.view(_INTEGERS[box.element_size()]), offset, limit):
         mixed = slab.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
         mixed += _positions(slab, _GAMMA + sum(a * step for a, step in zip(at, steps, strict=True)), steps)
         spare = torch.empty_like(mixed)
@@ -67,7 +67,7 @@ def fingerprint(box: torch.Tensor, offset: Shape, whole: Shape) -> Sums:
 def checksum(box: torch.Tensor) -> int:
     """The CRC32C of a plain tensor's bytes in C order."""
     crc = 0
-    for slab, _ in _slabs(box.detach(), (0,) * box.ndim, _ELEMENTS_AT_ONCE):
+    for slab, _ in slabs(box.detach(), (0,) * box.ndim, _ELEMENTS_AT_ONCE):
         slab = torch.view_as_real(slab) if slab.element_size() == 16 else slab
         crc = crc32c(
             slab.view(_INTEGERS[slab.element_size()]).contiguous().cpu().numpy().reshape(-1).data, crc
@@ -88,7 +88,7 @@ def _positions(slab: torch.Tensor, first: int, steps: list[int]) -> torch.Tensor
     return positions
 
 
-def _slabs(box: torch.Tensor, offset: Shape, limit: int) -> Iterator[tuple[torch.Tensor, Shape]]:
+def slabs(box: torch.Tensor, offset: Shape, limit: int) -> Iterator[tuple[torch.Tensor, Shape]]:
     """Views of at most `limit` elements, in C order, with their offsets."""
     if box.numel() <= limit:
         yield box, offset
@@ -97,4 +97,4 @@ def _slabs(box: torch.Tensor, offset: Shape, limit: int) -> Iterator[tuple[torch
     rows = max(1, limit * length // box.numel())
     for start in range(0, length, rows):
         moved = (*offset[:dim], offset[dim] + start, *offset[dim + 1 :])
-        yield from _slabs(box.narrow(dim, start, min(rows, length - start)), moved, limit)
+        yield from slabs(box.narrow(dim, start, min(rows, length - start)), moved, limit)

@@ -51,6 +51,12 @@ def local_tensor(tensor: Any, path: Path) -> torch.Tensor:
     )
 
 
+def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A plain tensor's values in C order, as a row of bytes: a view if they lie so, and else a copy."""
+    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # One element may have any stride.
+
+
 def numbers_in(value: Any) -> list[str]:
     """The names of its attributes that look like state."""
     return [name for name, one in vars(value).items() if type(one) in (int, float) or torch.is_tensor(one)]

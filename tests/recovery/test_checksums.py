@@ -1,0 +1,198 @@
+import itertools
+from collections import deque
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributed.tensor import Shard
+
+import mithril_ckpt as mc
+from mithril_ckpt.recovery import checksums, spare_memory
+from mithril_ckpt.recovery.checksums import shared_checksum
+from mithril_ckpt.state.place import Place
+from tests.support.images import awkward_tensors, noise
+from tests.support.meshes import mesh_seen_by, shard_of
+from tests.support.saved_images import Images, piece
+
+JOINED = Place(joined=True)
+
+
+@pytest.fixture(autouse=True, params=["host", "device"])
+def way(request, monkeypatch):
+    """The device's way is plain torch, so it runs on the CPU too. Here its batches are small."""
+    if request.param == "device":
+        monkeypatch.setattr(checksums, "_all_on_host", lambda tensors: False)
+        monkeypatch.setattr(checksums, "_BATCH_BYTES", 4 * checksums._ROW_BYTES)
+    return request.param
+
+
+class Scaled(torch.Tensor):
+    @staticmethod
+    def __new__(cls, codes, scale, stride=None):
+        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, strides=stride)
+
+    def __init__(self, codes, scale, stride=None):
+        self.codes, self.scale = codes, scale
+
+    def __tensor_flatten__(self):
+        return ["codes"], self.scale
+
+    @classmethod
+    def __tensor_unflatten__(cls, tensors, scale, shape, stride):
+        return cls(tensors["codes"], scale, stride)
+
+    @classmethod
+    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
+        raise NotImplementedError(func)
+
+
+class CountingAdam(torch.optim.Adam):
+    """Keeps plain values, and counts its steps in an int, which Adam's load makes a tensor of."""
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            state = self.state[parameter]
+            state["step"] = int(state.get("step", 0)) + 1
+            state["exp_avg_sq"], state["norms"] = parameter.grad.square(), (0.5, float("nan"))
+            parameter -= parameter.grad / 100
+
+
+def build(optimizer=torch.optim.AdamW, steps=0):
+    model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 4))
+    model[2].weight = model[0].weight
+    base, gain = nn.Linear(3, 3).requires_grad_(False), torch.randn(2, requires_grad=True)
+    stepper = optimizer([*model.parameters(), gain])
+    for _ in range(steps):
+        (model(torch.randn(8, 4)).square().sum() + gain.sum()).backward()
+        stepper.step()
+    return {
+        "model": model,
+        "base": mc.FrozenBase(base),
+        "gain": gain,
+        "optim": stepper,
+        "seen": mc.Replicated({"tokens": steps, "names": {"a", "b", "c"}, "ema": torch.randn(3)}),
+        "own": mc.PerRank(nn.Linear(2, 2)),
+        "rng": mc.RNG(),
+        "epoch": steps,
+        "losses": torch.randn(3),
+    }
+
+
+def of(value):
+    return shared_checksum({"value": mc.Replicated(value)})
+
+
+def flip(tensor, bit=0):
+    tensor.detach().view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+
+
+def test_every_shared_value_counts():
+    state = build(CountingAdam, steps=1)
+    moments, seen = state["optim"].state[state["gain"]], state["seen"].value
+    sums = [shared_checksum(state)]
+    tensors = [*state["model"].parameters(), *state["base"].model.parameters(), state["gain"], seen["ema"]]
+    for tensor in [*tensors, *(one["exp_avg_sq"] for one in state["optim"].state.values())]:
+        flip(tensor)
+        sums.append(shared_checksum(state))
+    for holder, key, value in [
+        (moments, "step", 2),
+        (moments, "step", torch.tensor(3.0)),
+        (moments, "step", torch.tensor(3.0 + 2**-50, dtype=torch.float64)),
+        (moments, "norms", (0.25, float("nan"))),
+        (seen, "tokens", 5),
+        (seen, "names", {"a"}),
+        (seen, "names", b"x" * 100_000),
+        (seen, "names", b"x" * 99_999 + b"y"),
+        (seen, "names", np.arange(3)),
+    ]:
+        holder[key] = value
+        sums.append(shared_checksum(state))
+    assert len(set(sums)) == len(sums) and all(0 <= one < 2**64 for one in sums)
+
+
+def test_nothing_private_counts():
+    state = build(steps=1)
+    before = shared_checksum(state)
+    state["model"](torch.randn(8, 4)).sum().backward()
+    state["optim"].param_groups[0]["lr"], state["epoch"] = 7.0, 9
+    flip(state["own"].value.weight)
+    flip(state["losses"])
+    assert shared_checksum(state) == before
+    assert of([mc.PerRank(1)]) == of([mc.PerRank(2)]) and shared_checksum({"epoch": 1}) == 0
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32, torch.complex128])
+def test_every_bit_counts(dtype):
+    tensor = noise(3, dtype=dtype)
+    sums = {of(tensor)}
+    for bit in range(8 * tensor.nbytes):
+        flip(tensor, bit)
+        sums.add(of(tensor))
+        flip(tensor, bit)
+    assert len(sums) == 8 * tensor.nbytes + 1
+
+
+def test_the_place_of_each_value_counts():
+    for dtype in (torch.float32, torch.float64):
+        values = torch.tensor([1.0, -1.0, 2.0, 0.0], dtype=dtype)
+        assert len({of(values[list(order)]) for order in itertools.permutations(range(4))}) == 24
+    rows, other = noise(11, 4096, dtype=torch.float32), noise(11, 4096, dtype=torch.int32).view(torch.float32)
+    others = [rows.roll(1), rows.roll(1, 0), rows.roll(2, 0), -rows, rows.view(-1), rows.view(torch.int32)]
+    assert len({of(one) for one in (rows, *others)}) == 7
+    assert of([rows, other + 1]) != of([other + 1, rows])
+
+
+def test_how_values_lie_in_memory_does_not_count():
+    signs = torch.randn(5, dtype=torch.complex64).conj()
+    tensors = [*awkward_tensors(), signs, signs.imag, torch.zeros(0, 3), torch.randn(3, 5)[:1, 2]]
+    assert of(tensors) == of([torch.empty(one.shape, dtype=one.dtype).copy_(one.detach()) for one in tensors])
+
+
+def test_containers_and_their_order_do_not_count():
+    assert of({"a": [1, 2], "b": [0.5] * 99}) == of({"b": (0.5,) * 99, "c": None, "a": deque([1, 2])})
+    assert of([1, 2]) != of([2, 1])
+
+
+@pytest.mark.filterwarnings("ignore:.*(Sparse|quantize)")
+def test_the_parts_of_sparse_quantized_sharded_and_wrapped_tensors_count():
+    mesh = mesh_seen_by(0, [0, 1])
+    for make in (
+        torch.Tensor.to_sparse,
+        torch.Tensor.to_sparse_csr,
+        lambda values: torch.quantize_per_tensor(values, 0.5, 0, torch.qint8),
+        lambda values: shard_of(values, mesh, [Shard(0)]),
+        lambda values: Scaled(values.char(), 0.5),
+        lambda values: Scaled(torch.ones(2, 2), values.sum().item()),
+    ):
+        assert of(make(torch.eye(2))) == of(make(torch.eye(2))) != of(make(torch.eye(2) * 2))
+    assert of(Scaled(torch.eye(2), 0.5)) == of(Scaled(torch.eye(2), 0.5, stride=(1, 2)))
+
+
+@pytest.mark.parametrize("steps", [0, 2])
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.Adagrad, torch.optim.SGD, CountingAdam])
+def test_a_restored_replica_agrees_with_the_one_that_trained(optimizer, steps):
+    trained, spare, ahead = build(optimizer, steps), build(optimizer), build(optimizer, steps=3)
+    images = Images([piece(trained, JOINED)])
+    spare["model"] = nn.DataParallel(spare["model"])
+    ahead["model"] = torch.compile(ahead["model"], backend="eager")
+    spare_memory.allocate_moments(spare, spare_memory.describe_moments(build(optimizer, steps=1)))
+    trained["optim"].state[trained["gain"]]  # A look leaves an empty dict.
+    for state in (spare, ahead):
+        assert shared_checksum(state) != shared_checksum(trained)
+        images.restore(state, JOINED)
+        assert shared_checksum(state) == shared_checksum(trained)
+
+
+def _seeded_checksum(me, threads, way):
+    torch.manual_seed(0)
+    state = build(steps=0) | {"large": mc.Replicated(noise(700, 450, dtype=torch.float32).t())}
+    torch.set_num_threads(threads)
+    if way == "device":
+        checksums._all_on_host = lambda tensors: False
+    return shared_checksum(state)
+
+
+def test_processes_agree_whatever_their_threads(launch, way):
+    assert len({launch.process().call(_seeded_checksum, threads, way) for threads in (1, 3)}) == 1
