@@ -2,22 +2,34 @@
 
 Gradients are reduced in buffers of our own, and a thread of its own connects the link, waits for it and
 closes it. So the training thread can walk away at any moment and leave all three behind.
+
+Every replica makes the same sums in the same order, whatever its own backward pass did:
+
+    Sums            Which                                              When
+    Early buckets   Those that the last step's flags settled on        In the backward pass, else in `average`
+    Flags           Who has which gradient; which early bucket has     In `average`
+                    changed since; when each bucket was ready
+    Late buckets    The others, then the early ones that changed       In `average`, two at a time
+
+There are early buckets only if some replica overlapped the last step, so a generation's first step has none.
+They are held until the flags are in. If the parameters have changed by then, all buckets are late.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor import DTensor
 
-from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.recovery import libnccl
+from mithril_ckpt.recovery.buckets import Bucket, all_finite, as_real, lay_out, local
 from mithril_ckpt.recovery.gloo_link import GlooLink
 from mithril_ckpt.recovery.nccl_link import NcclLink
+from mithril_ckpt.recovery.overlap import Overlap
 from mithril_ckpt.recovery.worker import Worker
 
 BUCKET_BYTES = 32 << 20
@@ -35,7 +47,7 @@ class LinkFailed(Exception):
 
 
 class Link(Protocol):
-    """The training thread calls `allocate` and `begin_sum`, and the exchange's thread all else."""
+    """The training thread or autograd's calls `allocate` and `begin_sum`, and the exchange's all else."""
 
     close_patience_s: float
 
@@ -50,10 +62,10 @@ class Link(Protocol):
 
 
 @dataclass
-class _Bucket:
-    parameters: list[torch.Tensor]
-    buffer: torch.Tensor
-    reduced: Future[str | None]
+class _Sum:
+    buffer: torch.Tensor  # Of which the first `count` values are summed.
+    count: int
+    done: Future[str | None]
 
 
 class Exchange:
@@ -75,7 +87,15 @@ class Exchange:
         It starts to connect at once, or on a GPU when the `earlier` exchanges have freed their memory.
         There it also warms up for the buckets that `parameters` make.
         """
-        self._size, self._wait = size, wait
+        self._size, self._device, self._wait = size, device, wait
+        self._contributors, self._contributes = size, True
+        self._parameters = list(parameters)
+        self._buckets = lay_out(parameters, BUCKET_BYTES)
+        self._early: list[int] = []  # Indices of buckets, in the order in which they leave.
+        self._sent: list[_Sum] = []  # The first so many of those.
+        self._overlap: Overlap | None = None
+        self._usual_calls: dict[int, int] = {}
+        self._failure: str | None = None
         self._abandoned = self._closing = False
         self._followed: bool = False
         self._free: dict[torch.dtype, list[torch.Tensor]] = {}
@@ -90,7 +110,7 @@ class Exchange:
                 index,
                 size,
                 device,
-                max((sum(_local(p).nbytes for p in bucket) for bucket in _buckets(parameters)), default=0),
+                max((bucket.count * bucket.dtype.itemsize for bucket in self._buckets), default=0),
                 over=lambda: self._abandoned or outdated(),
                 earlier_freed=lambda: all(worker.ended() for worker in workers),
             )
@@ -108,30 +128,57 @@ class Exchange:
         if isinstance(self._link, NcclLink):
             self._await(self._connected)
 
-    def average(self, parameters: Sequence[torch.Tensor]) -> None:
-        """Replace each gradient by its mean. If this raises, the gradients are garbage.
+    def set_contributors(self, count: int, *, contributes: bool) -> None:
+        """From the next step on, the mean is over `count` replicas. The others only receive it."""
+        self._contributors, self._contributes = count, contributes
+
+    @contextmanager
+    def overlapping(self) -> Iterator[None]:
+        """Around a step's last backward pass. It waits for nobody, and leaves any fault to `average`."""
+        if self._size == 1 or self._abandoned or not self._contributes or self._overlap:
+            yield
+            return
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+
+        def send(bucket: Bucket) -> bool:
+            try:
+                # torch keeps memory apart by stream, and the training stream's is what the pass is freeing.
+                with torch.cuda.stream(stream) if stream else nullcontext():
+                    buffer = self._borrow(bucket.dtype, bucket.count)
+                self._sent.append(self._launch(bucket, buffer))
+            except torch.OutOfMemoryError:
+                return False
+            except LinkFailed as error:
+                self._failure = str(error)
+            return self._failure is None
+
+        early = [self._buckets[index] for index in self._early]
+        self._overlap = Overlap(early, self._usual_calls, self._device)
+        with self._overlap.following(self._parameters, send):
+            yield
+
+    def average(self, parameters: Sequence[torch.Tensor]) -> bool:
+        """Replace each gradient by its mean, and say whether this rank's own were all finite.
 
         A gradient that only some replicas have counts as zero on the others; one that none has stays None.
+        If this raises, the gradients are garbage.
         """
         if self._size == 1:
-            return
+            return not self._contributes or bool(all_finite(parameters))
         self._await(self._connected)
-        pending: deque[_Bucket] = deque()
+        if self._failure is not None:
+            raise LinkFailed(self._failure)
         try:
-            with torch.no_grad():
-                for members in _buckets(parameters):
-                    if len(pending) == _IN_FLIGHT:
-                        self._land(pending.popleft())
-                    pending.append(self._launch(members))
-                while pending:
-                    self._land(pending.popleft())
+            return self._average(parameters)
         except torch.OutOfMemoryError as error:  # The replica is sound, and so is the step that it holds.
             raise LinkFailed(str(error).partition("\n")[0]) from None
+        finally:
+            self._sent, self._overlap = [], None
 
     def abandon(self) -> None:
         if not self._abandoned:
             self._abandoned = True
-            self._free.clear()
+            self._free, self._sent, self._overlap = {}, [], None
             self._worker.submit(self._link.close)
             self._worker.end()
 
@@ -145,46 +192,116 @@ class Exchange:
     def ended(self, timeout_s: float = 0.0) -> bool:
         return self._worker.ended(timeout_s)
 
-    def _launch(self, parameters: list[torch.Tensor]) -> _Bucket:
-        sizes = [_local(parameter).numel() for parameter in parameters]
-        count = sum(sizes) + len(parameters)
-        buffer = self._borrow(_local(parameters[0]).dtype, count)
-        *spans, present = buffer[:count].split([*sizes, len(parameters)])
-        for parameter, span in zip(parameters, spans, strict=True):
-            if parameter.grad is None:
-                span.zero_()
-            # Dividing first keeps a sum of half-precision gradients in range.
-            elif (gradient := _gradient(parameter)).device == span.device:
-                torch.div(gradient, self._size, out=span.view(gradient.shape))
-            else:  # On its own device, since a CPU rounds a quotient in another way than a GPU.
-                span.view(gradient.shape).copy_(gradient.div_(self._size))
-        present.copy_(torch.tensor([parameter.grad is not None for parameter in parameters]))
-        used = buffer[:count]
+    def _average(self, parameters: Sequence[torch.Tensor]) -> bool:
+        self._adopt(parameters)
+        buckets, changed = self._buckets, self._changed()
+        early = {index: self._send(index) for index in self._early[len(self._sent) :]}
+        early = dict(zip(self._early, [*self._sent, *early.values()], strict=True))
+        self._sent = []
+        flags = self._send_flags(changed)
+        late = deque(index for index in range(len(buckets)) if index not in early)
+        travelling: deque[tuple[int, _Sum]] = deque()
+
+        def send_late() -> None:
+            while late and len(travelling) < _IN_FLIGHT:
+                travelling.append((late[0], self._send(late.popleft())))
+
+        send_late()
+        finite = all_finite(parameters if self._contributes else ())
+        for each in early.values():  # One by one, since each wait shows that this rank is alive.
+            self._await(each.done)
+        self._await(flags.done)
+        flags.buffer[flags.count].copy_(finite)
+        *totals, was_finite = flags.buffer[: flags.count + 1].tolist()  # The one wait for the device.
+        self._release(flags.buffer)
+        again, ready_at, present = (
+            totals[: len(buckets)],
+            totals[len(buckets) : 2 * len(buckets)],
+            totals[2 * len(buckets) :],
+        )
+        absent = {id(parameter) for parameter, count in zip(parameters, present, strict=True) if not count}
+        for index in self._early:
+            if again[index]:
+                self._release(early.pop(index).buffer)
+                late.append(index)
+            else:
+                self._land(index, early.pop(index), absent)
+        send_late()
+        while travelling:
+            self._land(*travelling.popleft(), absent)
+            send_late()
+        # The last is ready only as the pass ends. It travels while the others are unpacked.
+        self._early = sorted(range(len(buckets)), key=ready_at.__getitem__)[:-1] if any(ready_at) else []
+        return bool(was_finite)
+
+    def _adopt(self, parameters: Sequence[torch.Tensor]) -> None:
+        buckets = lay_out(parameters, BUCKET_BYTES)
+        if [(b.dtype, b.count) for b in buckets] != [(b.dtype, b.count) for b in self._buckets]:
+            # Another replica may have sent any of the early buckets.
+            for index in self._early[len(self._sent) :]:
+                bucket = self._buckets[index]
+                self._sent.append(self._sum(self._borrow(bucket.dtype, bucket.count).zero_(), bucket.count))
+            for each in self._sent:
+                self._await(each.done)
+            self._early, self._sent = [], []
+        if self._sent and list(map(id, parameters)) != list(map(id, self._parameters)):
+            self._overlap = None  # It has followed other parameters.
+        self._parameters, self._buckets = list(parameters), buckets
+
+    def _changed(self) -> set[int]:
+        """The buckets that left in the backward pass, and no longer hold what the gradients do."""
+        sent, overlap = self._early[: len(self._sent)], self._overlap
+        return {index for index in sent if not (overlap and overlap.unchanged(self._buckets[index]))}
+
+    def _send_flags(self, changed: set[int]) -> _Sum:
+        flags = [
+            *(index in changed for index in range(len(self._buckets))),
+            *(self._overlap.ready_at(bucket) if self._overlap else 0 for bucket in self._buckets),
+            *(self._contributes and parameter.grad is not None for parameter in self._parameters),
+        ]
+        buffer = self._borrow(torch.float64, len(flags) + 1)  # With room for one that is not summed.
+        buffer[: len(flags)].copy_(torch.tensor(flags, dtype=torch.float64, device="cpu"), non_blocking=True)
+        return self._sum(buffer, len(flags))
+
+    def _send(self, index: int) -> _Sum:
+        bucket = self._buckets[index]
+        return self._launch(bucket, self._borrow(bucket.dtype, bucket.count))
+
+    def _launch(self, bucket: Bucket, buffer: torch.Tensor) -> _Sum:
+        if self._contributes:
+            bucket.pack(buffer[: bucket.count], self._contributors)
+        else:
+            buffer[: bucket.count].zero_()
+        return self._sum(buffer, bucket.count)
+
+    def _sum(self, buffer: torch.Tensor, count: int) -> _Sum:
         try:
-            finish = self._link.begin_sum(torch.view_as_real(used) if used.is_complex() else used)
+            finish = self._link.begin_sum(as_real(buffer[:count]))
         except RuntimeError as error:
             raise LinkFailed(str(error)) from error
-        return _Bucket(parameters, buffer, self._worker.submit(finish))
+        return _Sum(buffer, count, self._worker.submit(finish))
 
-    def _land(self, bucket: _Bucket) -> None:
-        self._await(bucket.reduced)
-        sizes = [_local(parameter).numel() for parameter in bucket.parameters]
-        *spans, present = bucket.buffer[: sum(sizes) + len(sizes)].split([*sizes, len(sizes)])
-        for index, (parameter, span) in enumerate(zip(bucket.parameters, spans, strict=True)):
-            if parameter.grad is None:
-                if not present[index]:
-                    continue
-                parameter.grad = torch.empty_like(parameter)
-            gradient = _gradient(parameter)
-            gradient.copy_(span.view(gradient.shape))
-        self._free.setdefault(bucket.buffer.dtype, []).append(bucket.buffer)
+    def _land(self, index: int, summed: _Sum, absent: set[int]) -> None:
+        self._await(summed.done)
+        self._buckets[index].unpack(summed.buffer[: summed.count], absent)
+        self._release(summed.buffer)
 
     def _borrow(self, dtype: torch.dtype, count: int) -> torch.Tensor:
-        if free := self._free.get(dtype):
-            if free[-1].numel() >= count:
-                return free.pop()
-            free.pop()  # First, so that its memory can be part of the larger one.
+        free = self._free.get(dtype, [])
+        for position in range(len(free)):
+            if free[position].numel() >= count:
+                return free.pop(position)
+        del free[-1:]  # First, so that its memory can be part of the larger one.
         return self._link.allocate(dtype, count)
+
+    def _release(self, buffer: torch.Tensor) -> None:
+        free = self._free.setdefault(buffer.dtype, [])
+        free.append(buffer)
+        free.sort(key=torch.numel)
+        if isinstance(
+            self._link, NcclLink
+        ):  # The next forward pass can use the rest. A CPU's come back slowly.
+            del free[:-_IN_FLIGHT]
 
     def _await(self, future: Future[str | None]) -> None:
         if not self._wait(future):
@@ -195,32 +312,5 @@ class Exchange:
 
 def device_for(parameters: Sequence[torch.Tensor]) -> torch.device:
     """Where gradients are reduced: NCCL serves a CUDA device, and Gloo all else through host memory."""
-    devices = (_local(parameter).device for parameter in parameters)
+    devices = (local(parameter).device for parameter in parameters)
     return next((device for device in devices if device.type == "cuda"), torch.device("cpu"))
-
-
-def _local(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-
-
-def _gradient(parameter: torch.Tensor) -> torch.Tensor:
-    assert parameter.grad is not None
-    if parameter.grad.layout is not torch.strided:
-        raise UnsupportedState(
-            f"The parameter of shape {tuple(parameter.shape)} has a sparse gradient, which replicas cannot "
-            "average. Build its module with sparse=False."
-        )
-    return _local(parameter.grad)
-
-
-def _buckets(parameters: Sequence[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
-    filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
-    for parameter in parameters:
-        local = _local(parameter)
-        members, nbytes = filling.get(local.dtype, ([], 0))
-        if members and nbytes + local.nbytes > BUCKET_BYTES:
-            yield members
-            members, nbytes = [], 0
-        members.append(parameter)
-        filling[local.dtype] = (members, nbytes + local.nbytes)
-    yield from (members for members, _ in filling.values())

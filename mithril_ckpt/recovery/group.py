@@ -36,7 +36,7 @@ class ReplicaGroup:
     >>> with mc.Checkpointer(root) as ckpt, mc.ReplicaGroup(ckpt, state) as job:
     ...     for step in job.steps(total):
     ...         optimizer.zero_grad()
-    ...         loss_fn(model, batch(step, job.replica)).backward()
+    ...         job.backward(loss_fn(model, batch(step, job.replica)))
     ...         if job.commit(model):
     ...             optimizer.step()
 
@@ -121,6 +121,19 @@ class ReplicaGroup:
             raise InvalidArgument("A group runs one loop over steps(). Work out epochs from the step.")
         self._phase, self._total = "between", total
         return self._loop(total)
+
+    def backward(self, loss: torch.Tensor) -> None:
+        """Run a step's last backward pass, and begin to average each gradient as soon as it is ready.
+
+        Earlier micro-batches use `loss.backward()`. `commit` follows as it does without this, and gives the
+        same bits. A gradient that changes in between is averaged again, which takes time.
+        """
+        if self._phase != "open":
+            raise InvalidArgument("backward() belongs inside the loop over steps(), before commit().")
+        if not isinstance(loss, torch.Tensor):
+            raise InvalidArgument(f"backward() takes the loss as a tensor, not {type(loss).__name__}.")
+        with self._exchanges[-1].overlapping():
+            torch.autograd.backward(loss)
 
     def commit(self, *modules: torch.nn.Module | FrozenBase) -> bool:
         """Average the modules' gradients over the live replicas, and agree whether the step counts.

@@ -19,6 +19,7 @@ import tempfile
 import threading
 import time
 import weakref
+from contextlib import contextmanager
 from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_uint, c_void_p
 from functools import cache
 from pathlib import Path
@@ -91,6 +92,23 @@ class CardDouble:
     def _cache(self, nbytes):
         with self._lock:
             self.cached += nbytes
+
+
+class StreamDouble:
+    def __init__(self, number):
+        self.cuda_stream, self.kernels, self.waited_for = number, [], set()
+
+    def record_event(self):
+        return self
+
+    def wait_stream(self, other):
+        self.waited_for |= {other, *other.waited_for}
+
+    wait_event = wait_stream
+
+    def synchronize(self):
+        for kernel in list(self.kernels):
+            kernel.join()
 
 
 class CommunicatorDouble:
@@ -242,7 +260,7 @@ class NcclDouble:
             if source != target or operation:
                 return _INVALID_ARGUMENT
             communicator = self.communicators[handle - 1]
-            result = communicator.all_reduce(target, count, _DTYPES[kind], self._streams[stream])
+            result = communicator.all_reduce(target, count, _DTYPES[kind], self._streams[stream].kernels)
             return noted(communicator, result)
 
         def abort(handle):
@@ -268,13 +286,19 @@ class NcclDouble:
     def _stand_in_for_cuda(self, patch):
         def stream(device=None):
             number = next(self._numbers)
-            kernels = self._streams[number] = []
-            return SimpleNamespace(
-                cuda_stream=number,
-                record_event=object,
-                wait_event=lambda event: None,
-                synchronize=lambda: [kernel.join() for kernel in list(kernels)],
-            )
+            self._streams[number] = StreamDouble(number)
+            return self._streams[number]
+
+        def current_stream(device=None):
+            return getattr(chosen, "stream", default)
+
+        @contextmanager
+        def use_stream(stream):
+            before, chosen.stream = current_stream(), stream
+            try:
+                yield
+            finally:
+                chosen.stream = before
 
         def on_card(device):
             return isinstance(device, torch.device) and device.type == "cuda"
@@ -287,12 +311,13 @@ class NcclDouble:
         def to(tensor, *args, **options):
             return tensor if args and on_card(args[0]) else real_to(tensor, *args, **options)
 
-        real_empty, real_to, default = torch.empty, torch.Tensor.to, stream()
+        real_empty, real_to, default, chosen = torch.empty, torch.Tensor.to, stream(), threading.local()
         patch.setattr(torch, "empty", empty)
         patch.setattr(torch.Tensor, "to", to)
         patch.setattr(torch.cuda, "Stream", stream)
         patch.setattr(nccl_link, "_stream_of", cache(nccl_link._stream_of.__wrapped__))
-        patch.setattr(torch.cuda, "current_stream", lambda device=None: default)
+        patch.setattr(torch.cuda, "current_stream", current_stream)
+        patch.setattr(torch.cuda, "stream", use_stream)
         patch.setattr(torch.cuda, "set_device", lambda device: None)
         patch.setattr(torch.cuda, "empty_cache", self.card.empty_cache)
 

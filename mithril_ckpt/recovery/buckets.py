@@ -1,0 +1,105 @@
+"""Gradients on their way into and out of the flat buffers that the replicas sum."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from mithril_ckpt.errors import UnsupportedState
+
+_SMALLEST_BYTES = 1 << 20
+
+
+class Bucket:
+    """Parameters of one dtype whose gradients are summed together."""
+
+    def __init__(self, parameters: list[torch.Tensor]) -> None:
+        self.parameters = parameters
+        self._sizes = [local(parameter).numel() for parameter in parameters]
+        self.dtype, self.count = parameters[0].dtype, sum(self._sizes)
+
+    @torch.no_grad()
+    def pack(self, buffer: torch.Tensor, divisor: int) -> None:
+        """Dividing first keeps a sum of half-precision gradients in range."""
+        for parameter, span in zip(self.parameters, buffer.split(self._sizes), strict=True):
+            if (gradient := gradient_of(parameter)) is None:
+                span.zero_()
+            elif gradient.layout is not torch.strided:
+                raise UnsupportedState(
+                    f"The parameter of shape {tuple(parameter.shape)} has a sparse gradient, which replicas "
+                    "cannot average. Build its module with sparse=False."
+                )
+            elif gradient.device == span.device:
+                torch.div(gradient, divisor, out=span.view(gradient.shape))
+            else:  # On its own device, since a CPU rounds a quotient in another way than a GPU.
+                step = _SMALLEST_BYTES // gradient.itemsize  # That device may be all but full.
+                for part, into in zip(gradient.reshape(-1).split(step), span.split(step), strict=True):
+                    into.copy_(part / divisor)
+
+    @torch.no_grad()
+    def unpack(self, buffer: torch.Tensor, absent: set[int]) -> None:
+        """`absent` has the ids of the parameters for which no replica had a gradient."""
+        for parameter, span in zip(self.parameters, buffer.split(self._sizes), strict=True):
+            if id(parameter) in absent:
+                parameter.grad = None
+                continue
+            if parameter.grad is None:
+                parameter.grad = torch.empty_like(parameter)
+            gradient = local(parameter.grad)
+            gradient.copy_(span.view(gradient.shape))
+
+
+def lay_out(parameters: Sequence[torch.Tensor], most_bytes: int) -> list[Bucket]:
+    """From the last parameter to the first, as a backward pass tends to go.
+
+    The order of a sum depends on where a value lies in its bucket, so nothing but the parameters' dtypes and
+    sizes may decide this. Buckets are small at both ends: the first leaves early, and the last is soon back.
+    """
+    full: list[list[torch.Tensor]] = []
+    filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
+    done, left = 0, sum(local(parameter).nbytes for parameter in parameters)
+    for parameter in reversed(parameters):
+        nbytes = local(parameter).nbytes
+        members, room = filling.get(parameter.dtype, ([], -1))
+        if nbytes > room:
+            members, room = [], min(most_bytes, max(_SMALLEST_BYTES, min(done, left // 2)))
+            full.append(members)
+        members.append(parameter)
+        filling[parameter.dtype] = (members, room - nbytes)
+        done, left = done + nbytes, left - nbytes
+    return [Bucket(members) for members in full]
+
+
+@torch.no_grad()
+def all_finite(parameters: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Whether their gradients are, without waiting for the device. Extremes cannot overflow as a sum can."""
+    by_kind: dict[tuple[torch.device, torch.dtype], list[torch.Tensor]] = {}
+    for parameter in parameters:
+        if (gradient := gradient_of(parameter)) is not None:
+            values = as_real(gradient._values() if gradient.is_sparse else gradient)
+            if values.numel():
+                by_kind.setdefault((values.device, values.dtype), []).append(values)
+    finite = torch.tensor(True, device="cpu")
+    for tensors in by_kind.values():  # A scalar on the CPU goes with a tensor on any device.
+        verdict = torch.stack(_extremes(tensors)).isfinite().all()
+        finite = verdict & (finite.to(verdict.device) if finite.is_cuda and verdict.is_cuda else finite)
+    return finite
+
+
+def _extremes(tensors: list[torch.Tensor]) -> list[torch.Tensor]:
+    if tensors[0].is_cuda:
+        return list(torch._foreach_norm(tensors, math.inf))  # Few kernels. On a CPU it is slow.
+    return [extreme for tensor in tensors for extreme in tensor.aminmax()]
+
+
+def gradient_of(parameter: torch.Tensor) -> torch.Tensor | None:
+    return None if (gradient := parameter.grad) is None else local(gradient)
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
