@@ -1,20 +1,21 @@
 """The link between each agent and the coordinator: receipts go up, and statuses go both ways."""
 
-from collections.abc import Callable
+from collections import Counter
 from contextlib import closing, suppress
-from threading import Condition
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
+from mithril_ckpt.agent.link_server import LinkServer
 from mithril_ckpt.agent.rules.ledger import Arrival
 from mithril_ckpt.agent.system import back_off, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout, name_ranks
-from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
+from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel, on_failure
 from mithril_ckpt.wire.messages import Announce, Done, Follow, JobHealth, JobSpec, Message, Report
 
 if TYPE_CHECKING:
     from mithril_ckpt.agent.agent import Agent
 
 _BACKOFF_STEPS = 5  # The coordinator's agent comes back within moments, or the job ends.
+_EARLY_LINKS = 32  # Each holds a thread while it waits for its job to begin here.
 
 
 def keep_linked(agent: "Agent", job: JobSpec) -> None:
@@ -27,20 +28,23 @@ def keep_linked(agent: "Agent", job: JobSpec) -> None:
                 channel.socket.settimeout(None)
                 agent.health.report("memory", "link", None)
                 with closing(Uplink(agent, job)) as link:
-                    _duplex(channel, link, lambda: link.hear(channel.expect(Announce)))
+                    _duplex(channel, link)
         except (OSError, CheckpointError) as error:
             where = f"node {first.name} ({name_ranks(first.ranks)})"
             failure = CheckpointError(f"no link to the coordinator on {where}: {error}")
             back_off(min(max(agent.health.report("memory", "link", failure, job), 1), _BACKOFF_STEPS))
 
 
-def serve_link(agent: "Agent", channel: Channel, request: Follow) -> None:
-    with closing(Downlink(agent, request)) as link:
-        channel.send(Done())
-        _duplex(channel, link, lambda: link.hear(channel.expect(Report)))
+def serve_link(agent: "Agent", channel: Channel, request: Follow) -> NoReturn:
+    """Hand the connection to the thread that serves every link, and end the caller's."""
+    with agent.lock:
+        server, link = agent.downlinks.server(), Downlink(agent, request)
+    with on_failure(link.close):
+        server.adopt(channel, link)
+    raise ConnectionAbortedError
 
 
-def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None]) -> None:
+def _duplex(channel: Channel, link: "Uplink") -> None:
     """Receive on this thread and send on another. `news` gives a message, False for none, True to end."""
     ended = False
 
@@ -57,7 +61,7 @@ def _duplex(channel: Channel, link: "Uplink | Downlink", hear: Callable[[], None
     sender = start_thread("link", send_news)
     try:
         while True:
-            hear()
+            link.hear(channel.expect(Announce))
     finally:
         channel.interrupt()
         with link.woken:
@@ -108,18 +112,19 @@ class Downlink:
 
     def __init__(self, agent: "Agent", request: Follow) -> None:
         with agent.lock:
-            if not (job := agent.await_job(request.run, request.term)):
+            if not (job := agent.downlinks.await_job(request)):
                 raise Timeout("its ranks have not saved a step")
             if job.term > request.term or not agent.coordinator:
                 raise Fenced("it serves a newer epoch or generation")
             self._agent, self._job, self._table = agent, job, agent.ledger.statuses
-            self._version, self.woken = 0, agent.downlinks.add()
+            self._version, self.woken = 0, agent.downlinks.woken
+            agent.downlinks.confirm(self, 0)
             self._health: JobHealth | None = None
 
     def hear(self, report: Report) -> None:
         agent, table, successor = self._agent, self._table, report.health.successor
         with agent.lock:
-            agent.downlinks.confirm(self.woken, report.seen)
+            agent.downlinks.confirm(self, report.seen)
             if agent.job is not self._job or not (coordinator := agent.coordinator):
                 return
             before = table.version, len(coordinator.ready)
@@ -134,58 +139,76 @@ class Downlink:
                         agent.displace(successor)
 
     def news(self) -> Announce | bool:
-        agent, table, job = self._agent, self._table, self._agent.job
-        if agent.ledger.statuses is not table:
-            return True
-        health = agent.health.of_job
-        if job is not self._job:
-            health = JobHealth(successor=job.claim if job and job.claim != self._job.claim else None)
-        if table.version == self._version and health == self._health:
-            return False
-        statuses, self._version, self._health = table.since(self._version), table.version, health
-        return Announce(statuses, health, table.version)
+        agent, table = self._agent, self._table
+        with agent.lock:
+            if agent.ledger.statuses is not table:
+                return True
+            job, health = agent.job, agent.health.of_job
+            if job is not self._job:
+                health = JobHealth(successor=job.claim if job and job.claim != self._job.claim else None)
+            if table.version == self._version and health == self._health:
+                return False
+            statuses, self._version, self._health = table.since(self._version), table.version, health
+            return Announce(statuses, health, table.version)
 
     def close(self) -> None:
         with self._agent.lock:
             self._agent.health.forget_link(self)
-            self._agent.downlinks.remove(self.woken)
+            self._agent.downlinks.remove(self)
 
 
 class Downlinks:
     """Owns when the coordinator's links wake, and what each has confirmed. Call with the agent's lock.
 
-    There is a link per node. Woken at every change, they would cost nodes squared, so each has a condition.
+    There is a link per node. Woken at every change, they would cost nodes squared, so only news wakes them.
     """
 
     def __init__(self, agent: "Agent") -> None:
         self._agent = agent
-        self._links: set[Condition] = set()
-        self._seen: dict[Condition, int] = {}  # A version of the status table.
+        self.woken = agent.system.condition(agent.lock)  # For links that have no socket.
+        self._server: LinkServer | None = None
+        self._seen: dict[Downlink, int] = {}  # A version of the status table.
+        self._links_at: Counter[int] = Counter()  # By that version.
         self._confirmed = agent.system.condition(agent.lock)
         self._announced: tuple[object, ...] = ()
+        self._early = 0
 
-    def add(self) -> Condition:
-        self._links.add(link := self._agent.system.condition(self._agent.lock))
-        self._seen[link] = 0
-        return link
+    def server(self) -> LinkServer:
+        self._server = self._server or LinkServer()
+        return self._server
 
-    def remove(self, link: Condition) -> None:
-        self._links.remove(link)
-        del self._seen[link]
-        self._confirmed.notify_all()
+    def await_job(self, request: Follow) -> JobSpec | None:
+        """Its job, or a newer one. Only a few nodes may wait for that; the others dial again."""
+        job = self._agent.job
+        if job and job.claim.run == request.run and job.term >= request.term:
+            return job
+        self._early += 1
+        try:
+            return self._agent.await_job(request.run, request.term) if self._early <= _EARLY_LINKS else None
+        finally:
+            self._early -= 1
 
     def wake_for_news(self) -> None:
         ledger, health = self._agent.ledger, self._agent.health.of_job
         if (news := (ledger.job, ledger.statuses, ledger.statuses.version, health)) != self._announced:
             self._announced = news
-            for link in self._links:
-                link.notify()
+            self.woken.notify_all()
+            if self._server:
+                self._server.wake()
 
-    def confirm(self, link: Condition, version: int) -> None:
-        if self._seen[link] != version:
+    def confirm(self, link: Downlink, version: int) -> None:
+        if self._seen.get(link) != version:
+            self.remove(link)
             self._seen[link] = version
-            self._confirmed.notify_all()
+            self._links_at[version] += 1
+
+    def remove(self, link: Downlink) -> None:
+        if (version := self._seen.pop(link, None)) is not None:
+            self._links_at[version] -= 1
+            if not self._links_at[version]:
+                del self._links_at[version]
+                self._confirmed.notify_all()
 
     def await_confirmed(self, timeout_s: float) -> None:
-        ledger, seen = self._agent.ledger, self._seen.values()
+        ledger, seen = self._agent.ledger, self._links_at
         self._confirmed.wait_for(lambda: all(one >= ledger.statuses.version for one in seen), timeout_s)

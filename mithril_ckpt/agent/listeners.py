@@ -31,7 +31,8 @@ _HANDSHAKES_AT_ONCE = 64
 class Listeners:
     """Owns the sockets and the jobs' secrets, under a lock of its own. Any thread may call it.
 
-    Each connection gets a thread, which calls `serve` once the other end has shown who it is.
+    Each connection gets a thread, which calls `serve` once the other end has shown who it is. A link to the
+    coordinator gives its thread up once it is open: see `link_server.py`.
     """
 
     def __init__(self, unix: Listener, serve: Callable[[Channel], None]) -> None:

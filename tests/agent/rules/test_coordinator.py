@@ -101,7 +101,7 @@ def test_the_links_of_16384_ranks_are_woken_once_for_each_tier(tmp_path):
     with agent.change():
         agent.begin(big := job(2048, 8, peers=1, local_dir=str(tmp_path)))
     links = [Downlink(agent, Follow(RUN, big.term, node.name)) for node in big.nodes]
-    links[0].woken.notify = lambda: wakes.append(1)
+    links[0].woken.notify_all = lambda: wakes.append(1)
     for tier in TIERS:
         for link, node in zip(links, big.nodes, strict=True):
             arrivals = [(receipt(1, rank, 16384), tier) for rank in node.ranks]
