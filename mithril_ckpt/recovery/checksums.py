@@ -5,44 +5,43 @@ decides. The products are added up, so the order of the state plays no part, and
 shows. Strides, devices, kinds of container and empty members play none either: a restore may change them.
 """
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from mithril_ckpt.format.tree import Node, Path, digest, to_agree_on
-from mithril_ckpt.state.fingerprints import checksum, slabs
-from mithril_ckpt.state.tensors import DTYPE_NAMES, bytes_of, check_storable, local_tensor
+from mithril_ckpt.state import host_bytes
+from mithril_ckpt.state.fingerprints import checksum
+from mithril_ckpt.state.row_sums import odd_numbers, row_sums
+from mithril_ckpt.state.tensors import DTYPE_NAMES, check_storable, local_tensor
 from mithril_ckpt.state.tree import Scope
 from mithril_ckpt.state.walk import Walk
-
-_ROW_BYTES = 16 << 10  # A device sends the host eight bytes for each row.
-_BATCH_BYTES = 32 << 20  # It needs three times as much for a moment, and four times for strided tensors.
 
 
 def shared_checksum(state: Mapping[Any, Any]) -> int:
     """From 0 to 2**64 - 1. It waits once for each device that holds any of the state."""
     walk = _SharedWalk(state)
     tensors, counts = walk.shared_tensors()
-    if _all_on_host(tensors.values()):
-        sums = [checksum(tensor.resolve_conj().resolve_neg()) for tensor in tensors.values()]
-        numbers = [float(count) for count in counts.values()]
-    else:
-        sums, numbers = _on_devices(list(tensors.values()), list(counts.values()))
-    total = sum(map(_digest, (*walk.plain, *zip(counts, map(float.hex, numbers), strict=True))))
+    # All are summed in one way, since a restore may put on the device what an optimizer had on the host.
+    on_host = all(map(host_bytes.is_on_host, tensors.values()))
+    fetched = host_bytes.fetch([*counts.values(), *([] if on_host else row_sums(list(tensors.values())))])
+    sums = map(checksum, tensors.values()) if on_host else _fold(fetched[len(counts) :])
+    total = sum(map(_digest, walk.plain))
+    for (path, count), memory in zip(counts.items(), fetched, strict=False):
+        total += _digest((path, float(torch.frombuffer(memory, dtype=count.dtype)).hex()))
     for (path, tensor), one in zip(tensors.items(), sums, strict=True):
         total += (_digest((path, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))) | 1) * (one + 1)
     return total % (1 << 64)
 
 
-def _all_on_host(tensors: Iterable[torch.Tensor]) -> bool:
-    """All are summed in one way, since a restore may put on the device what an optimizer had on the host."""
-    return all(tensor.is_cpu for tensor in tensors)
+def _fold(sums_of_rows: list[memoryview]) -> list[int]:
+    """One sum for each tensor, in which the place of each row counts."""
+    tensors = [np.frombuffer(memory, np.int64) for memory in sums_of_rows]
+    factors = odd_numbers(max(map(len, tensors)), seed=1)
+    return [int(rows @ factors[: len(rows)]) for rows in tensors]
 
 
 def _digest(value: Any) -> int:
@@ -63,15 +62,13 @@ class _SharedWalk(Walk):
 
     def shared_tensors(self) -> tuple[dict[Path, torch.Tensor], dict[Path, torch.Tensor]]:
         """This rank's part of each, with the step counts apart."""
-        tensors, counts = {}, {}
+        tensors: dict[Path, torch.Tensor] = {}
+        counts: dict[Path, torch.Tensor] = {}
         for tensor, (path, scope) in zip(self.tensors, self.origins, strict=True):
             is_parameter = isinstance(tensor, torch.nn.Parameter) or id(tensor) in self.owned
             if scope.holders.replicas or (scope.role == "plain" and is_parameter):
                 check_storable(local := local_tensor(tensor, path), path)
-                if _is_step_count(path, scope) and not local.ndim:
-                    counts[path] = local.detach()
-                else:
-                    tensors[path] = local.detach()
+                (counts if _is_step_count(path, scope) and not local.ndim else tensors)[path] = local.detach()
         return tensors, counts
 
     def _visit(self, value: Any, path: Path, scope: Scope) -> Node:
@@ -97,83 +94,3 @@ class _SharedWalk(Walk):
     def _note(self, node: Node, path: Path, scope: Scope) -> None:
         if scope.holders.replicas:
             self.plain.append((path, node))
-
-
-def _on_devices(
-    tensors: Sequence[torch.Tensor], counts: Sequence[torch.Tensor]
-) -> tuple[list[int], list[float]]:
-    """The sum of each tensor, and the value of each count.
-
-    A tensor is cut into rows of 32-bit words. Each word is multiplied by odd 64-bit numbers for its column
-    and its row, so no flipped bit is lost. Integer sums are exact in whatever order a device takes them.
-    """
-    by_device: dict[torch.device, list[int]] = defaultdict(list)
-    for index, tensor in enumerate(tensors):
-        by_device[tensor.device].append(index)
-    by_kind: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
-    for index, count in enumerate(counts):
-        by_kind[count.device, count.dtype].append(index)
-    rows = {device: _row_sums([tensors[at] for at in own], device) for device, own in by_device.items()}
-    stacks = [torch.stack([counts[at] for at in own]).double().view(torch.int64) for own in by_kind.values()]
-    fetched = _fetch([*(sums for sums, _ in rows.values()), *stacks])
-    sums, numbers = [0] * len(tensors), [0.0] * len(counts)
-    for own, (_, lengths), words in zip(by_device.values(), rows.values(), fetched, strict=False):
-        factors = _odd_numbers(max(lengths), seed=1)
-        for at, part in zip(own, np.split(words, np.cumsum(lengths[:-1], dtype=int)), strict=True):
-            sums[at] = int(part @ factors[: len(part)])
-    for own, words in zip(by_kind.values(), fetched[len(rows) :], strict=True):
-        for at, number in zip(own, words.view(np.float64).tolist(), strict=True):
-            numbers[at] = number
-    return sums, numbers
-
-
-def _row_sums(tensors: list[torch.Tensor], device: torch.device) -> tuple[torch.Tensor, list[int]]:
-    """Of all their rows, and how many rows each has. A batch takes three kernels."""
-    factors, zeros = _constants(device)
-    sums, lengths = [factors[:0]], [0] * len(tensors)
-    batch: list[torch.Tensor] = []
-    filled = 0
-
-    def flush() -> None:
-        words = torch.cat(batch).view(torch.int32).view(-1, len(factors))
-        batch.clear()
-        sums.append((words * factors).sum(dim=1))
-
-    for index, tensor in enumerate(tensors):
-        for piece in _pieces(tensor):
-            rows, padding = -(-len(piece) // _ROW_BYTES), -len(piece) % _ROW_BYTES
-            if (filled := filled + rows) * _ROW_BYTES > _BATCH_BYTES:
-                flush()
-                filled = rows
-            batch += (piece, zeros[:padding]) if padding else (piece,)
-            lengths[index] += rows
-    if batch:
-        flush()
-    return torch.cat(sums), lengths
-
-
-def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
-    """Where it is cut depends on its shape alone."""
-    if tensor.numel():
-        for slab, _ in slabs(tensor, (0,) * tensor.ndim, _BATCH_BYTES // 2 // tensor.element_size()):
-            yield bytes_of(slab)
-
-
-def _odd_numbers(count: int, seed: int) -> NDArray[np.int64]:
-    return (np.random.PCG64(seed).random_raw(count) | np.uint64(1)).view(np.int64)
-
-
-@cache
-def _constants(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
-    """The factors of the columns, and a row of zeros to pad with."""
-    factors = torch.from_numpy(_odd_numbers(_ROW_BYTES // 4, seed=0)).to(device)
-    return factors, torch.zeros(_ROW_BYTES, dtype=torch.uint8, device=device)
-
-
-def _fetch(parts: list[torch.Tensor]) -> list[NDArray[np.int64]]:
-    """In one transfer from each device."""
-    fetched = {}
-    for device in {part.device for part in parts}:
-        own = [part for part in parts if part.device == device]
-        fetched[device] = iter(torch.cat(own).cpu().split(list(map(len, own))))
-    return [next(fetched[part.device]).numpy() for part in parts]

@@ -2,10 +2,15 @@
 
 It is cut into units: each buffer of a module, each optimizer's settings, and each other value as a whole.
 A unit holds the state layer's own tree and tensors, and goes back through the ordinary restore planner.
+
+Nothing that torch keeps can prove a tensor unchanged, so every capture reads them all, but it copies only
+what changed. Host memory is compared with the last unit. A device sends its small tensors and the checksums
+of its large ones together, and then those large ones whose checksums are new.
 """
 
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import suppress
 from functools import partial
 from operator import setitem
 from typing import Any, NamedTuple
@@ -13,20 +18,33 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 from msgspec import Raw, Struct, msgpack
+from msgspec.structs import replace
 from torch.nn import Module, Parameter
 
+from mithril_ckpt._native import are_equal
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.manifest import VERSION, Box, Entry, Manifest
 from mithril_ckpt.format.pieces import PAGE_BYTES, Receipt, SnapshotId, geometry_for
 from mithril_ckpt.format.tree import Path, show
 from mithril_ckpt.restore.planning.plan import plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
-from mithril_ckpt.state import optimizers
+from mithril_ckpt.state import host_bytes, optimizers
 from mithril_ckpt.state.classes import fields_of
 from mithril_ckpt.state.markers import Gradients, Merged, Replicated, undeclared
 from mithril_ckpt.state.modules import named_modules
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import DTYPE_NAMES, check_storable, is_dtensor, local_tensor, order_of
+from mithril_ckpt.state.row_sums import row_sums
+from mithril_ckpt.state.tensors import (
+    DTYPE_NAMES,
+    PLAIN,
+    bytes_of,
+    check_storable,
+    is_dense,
+    is_dtensor,
+    local_tensor,
+    order_of,
+)
+from mithril_ckpt.state.tree import Memo
 from mithril_ckpt.state.walk import Hidden, Walk, is_instance
 
 Units = dict[str, bytes]
@@ -34,6 +52,7 @@ State = MutableMapping[Any, Any]
 
 # A `Replicated` counter is rewound like a private value. A larger one is not worth copying every step.
 _SMALL_BYTES = 64 << 10
+_NO_DATA = memoryview(b"")
 
 
 # `_Tensor`, `_Unit` and the names that `_units` gives are stored in checkpoints, for absent replicas. Every
@@ -43,7 +62,7 @@ class _Tensor(Struct, array_like=True):
     dtype: str
     shape: tuple[int, ...]
     device: str
-    data: bytes
+    data: memoryview
     order: tuple[int, ...] | None = None
 
 
@@ -55,6 +74,18 @@ class _Unit(Struct, array_like=True):
 
 class _Marking(Struct, array_like=True):
     marked: bool
+
+
+_decode = msgpack.Decoder(_Unit).decode  # Its `data` are views, not copies.
+
+
+class _Outline(NamedTuple):
+    """A unit without its data, and what lets the next capture skip all or some of the walk that made it."""
+
+    unit: _Unit | None  # None for a value that is not private.
+    memos: dict[Path, Memo]
+    form: object = None  # If the value is one plain tensor.
+    is_view: bool = False  # That tensor is small, and `unit` has its live memory for data.
 
 
 class _Live(NamedTuple):
@@ -83,28 +114,92 @@ class _Settings:
             group.update(settings)
 
 
+class Capturer:
+    """Captures one state again and again, on the training thread. It keeps the last units."""
+
+    def __init__(self, state: State, last: Units | None = None) -> None:
+        """`last` are units that the state is likely to hold."""
+        self._state, self._last = state, last or {}
+        self._outlines: dict[str, _Outline] = {}
+        self._sums: dict[Path, object] = {}  # Of the large tensors in `_last` that were on a device.
+
+    def capture(self) -> Units:
+        """A unit that has not changed is the same object as last time."""
+        outlines, tensors = {}, {}
+        for name, live in _units(self._state).items():
+            outline, held = self._outline(name, live.value)
+            outlines[name] = outline
+            if outline.unit and not outline.is_view:
+                for one, tensor in zip(outline.unit.tensors, held, strict=True):
+                    tensors[one.path] = tensor
+        data, sums = self._read(tensors)
+        units = {
+            name: self._encode(name, one.unit, None if one.is_view else data)
+            for name, one in outlines.items()
+            if one.unit
+        }
+        self._outlines, self._last, self._sums = outlines, units, sums
+        return dict(units)
+
+    def apply(self, units: Units) -> None:
+        """Put back only the units that differ from the state, so that a loader at rest is left alone."""
+        now = self.capture()
+        saved = {name: _decode(unit) for name, unit in units.items() if now.get(name, unit) != unit}
+        if not saved:
+            return
+        lives = _units(self._state)
+        values = {name: _fitting(lives[name].value, unit) for name, unit in saved.items()}
+        described, image = _describe(saved)
+        plan = plan_restore(values, described, Place(), source_rank=0)
+        for target, offset, position, nbytes in plan.reads[0].tolist() if plan.reads else ():
+            bytes_of(plan.targets[target])[offset : offset + nbytes] = image[position : position + nbytes]
+        plan.finish()
+        for name, value in values.items():
+            if value is not lives[name].value:
+                lives[name].put(value)
+
+    def _outline(self, name: str, value: Any) -> tuple[_Outline, list[torch.Tensor]]:
+        last, form = self._outlines.get(name), _form_of(value)
+        if last and form and last.form == form:
+            return last, [value]
+        if last and last.memos:
+            with suppress(UnsupportedState):  # A memo hides that one of its tensors has become sparse.
+                return _walk(name, value, last.memos)
+        outline, tensors = _walk(name, value, {})
+        if outline.unit and form and tensors[0] is value:
+            is_view = host_bytes.is_on_host(value) and value.nbytes <= _SMALL_BYTES and is_dense(value)
+            if is_view:  # Most buffers. While the form stays, so does the memory.
+                outline.unit.tensors[0].data = host_bytes.memory_of(value)
+            outline = outline._replace(form=form, is_view=is_view)
+        return outline, tensors
+
+    def _read(self, tensors: dict[Path, torch.Tensor]) -> tuple[dict[Path, memoryview], dict[Path, object]]:
+        """The bytes of each, and the next `_sums`."""
+        large = {p: t for p, t in tensors.items() if not host_bytes.is_on_host(t) and t.nbytes > _SMALL_BYTES}
+        data = _fetch(tensors | dict(zip(large, row_sums(list(large.values())), strict=True)))
+        sums: dict[Path, object] = {p: (t.dtype, t.shape, bytes(data[p])) for p, t in large.items()}
+        same = {path for path in large if sums[path] == self._sums.get(path)}
+        for name in {str(path[0]) for path in same}:
+            data.update((one.path, one.data) for one in _decode(self._last[name]).tensors if one.path in same)
+        return data | _fetch({path: large[path] for path in large if path not in same}), sums
+
+    def _encode(self, name: str, unit: _Unit, data: dict[Path, memoryview] | None) -> bytes:
+        last = self._last.get(name, b"")
+        if data is not None:
+            if len(last) > _SMALL_BYTES and _is_filled_with(_decode(last), unit, data):
+                return last
+            unit = replace(unit, tensors=[replace(one, data=data[one.path]) for one in unit.tensors])
+        encoded = msgpack.encode(unit)
+        return last if encoded == last else encoded
+
+
 def capture(state: State) -> Units:
-    units = {name: _encode(name, live.value) for name, live in _units(state).items()}
-    return {name: unit for name, unit in units.items() if unit is not None}
+    return Capturer(state).capture()
 
 
 def apply(state: State, units: Units) -> None:
-    """Put back only those of `units` that differ from the state, so that a loader at rest is left alone."""
-    lives, now = _units(state), capture(state)
-    saved = {
-        name: msgpack.decode(unit, type=_Unit) for name, unit in units.items() if now.get(name, unit) != unit
-    }
-    if not saved:
-        return
-    values = {name: _fitting(lives[name].value, unit) for name, unit in saved.items()}
-    described, image = _describe(saved)
-    plan = plan_restore(values, described, Place(), source_rank=0)
-    for target, offset, position, nbytes in plan.reads[0].tolist() if plan.reads else ():
-        _bytes_of(plan.targets[target])[offset : offset + nbytes] = image[position : position + nbytes]
-    plan.finish()
-    for name, value in values.items():
-        if value is not lives[name].value:
-            lives[name].put(value)
+    """For one use. A `Capturer` that is kept knows more, so its `apply` costs less."""
+    Capturer(state, units).apply(units)
 
 
 def changes(new: Units, old: Units) -> Units:
@@ -182,28 +277,35 @@ def _local(value: Any) -> Any:
     return value._local_tensor if is_dtensor(value) else value
 
 
-def _bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1).view(torch.uint8)
+def _form_of(value: Any) -> object:
+    """All that a plain tensor's outline depends on. A freed storage shows in its address."""
+    if type(value) not in PLAIN:
+        return None
+    try:
+        return value.data_ptr(), value.device, value.dtype, value.shape, value.stride(), is_dense(value)
+    except RuntimeError:  # Sparse or nested.
+        return None
 
 
-def _encode(name: str, value: Any) -> bytes | None:
-    walk = Walk({name: value}, False, {})
+def _walk(name: str, value: Any, memos: dict[Path, Memo]) -> tuple[_Outline, list[torch.Tensor]]:
+    walk = Walk({name: value}, False, memos)
     sharded = next(
         (path for (path, _), one in zip(walk.origins, walk.tensors, strict=True) if is_dtensor(one)), None
     )
     if isinstance(value, Replicated) and (sharded or sum(one.nbytes for one in walk.tensors) > _SMALL_BYTES):
-        return None
+        return _Outline(None, walk.memos), []
     if sharded:
         raise UnsupportedState(
             f"{show(sharded)} is a DTensor inside a private value, which cannot travel with a vote. Put it "
             "under a key of its own, or wrap the value in mc.Replicated if it is equal on all replicas."
         )
-    tensors = []
+    tensors, described = [], []
     for tensor, (path, scope) in zip(walk.tensors, walk.origins, strict=True):
         check_storable(tensor := local_tensor(tensor, path), path)
         dtype = "bytes" if scope.payload else DTYPE_NAMES[tensor.dtype]
-        data = _bytes_of(tensor).cpu().numpy().tobytes() if tensor.numel() else b""
-        tensors.append(_Tensor(path, dtype, tuple(tensor.shape), tensor.device.type, data, order_of(tensor)))
+        shape, device = tuple(tensor.shape), tensor.device.type
+        tensors.append(tensor)
+        described.append(_Tensor(path, dtype, shape, device, _NO_DATA, order_of(tensor)))
     marks: list[Hidden] = []
 
     def reveal(hidden: Hidden) -> Any:
@@ -211,7 +313,18 @@ def _encode(name: str, value: Any) -> bytes | None:
         return hidden.node
 
     node = msgspec.json.encode(walk.tree[2][0], enc_hook=reveal)
-    return msgpack.encode(_Unit(bool(marks), node, tensors))
+    return _Outline(_Unit(bool(marks), node, described), walk.memos), tensors
+
+
+def _fetch(tensors: dict[Path, torch.Tensor]) -> dict[Path, memoryview]:
+    return dict(zip(tensors, host_bytes.fetch(list(tensors.values())), strict=True))
+
+
+def _is_filled_with(unit: _Unit, outline: _Unit, data: dict[Path, memoryview]) -> bool:
+    if replace(unit, tensors=[replace(one, data=_NO_DATA) for one in unit.tensors]) != outline:
+        return False
+    pairs = ((one.data, data[one.path]) for one in unit.tensors)
+    return all(old.obj is new.obj or are_equal(old, new) for old, new in pairs)
 
 
 def _fitting(value: Any, unit: _Unit) -> Any:

@@ -12,6 +12,8 @@ import torch
 
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.format.boxes import Shape
+from mithril_ckpt.state.host_bytes import memory_of
+from mithril_ckpt.state.tensors import bytes_of
 
 _MASK = (1 << 64) - 1
 # SplitMix64's increment, and the shift and multiplier of each of its rounds.
@@ -68,10 +70,7 @@ def checksum(box: torch.Tensor) -> int:
     """The CRC32C of a plain tensor's bytes in C order."""
     crc = 0
     for slab, _ in slabs(box.detach(), (0,) * box.ndim, _ELEMENTS_AT_ONCE):
-        slab = torch.view_as_real(slab) if slab.element_size() == 16 else slab
-        crc = crc32c(
-            slab.view(_INTEGERS[slab.element_size()]).contiguous().cpu().numpy().reshape(-1).data, crc
-        )
+        crc = crc32c(memory_of(slab if slab.is_cpu else bytes_of(slab).cpu()), crc)
     return crc
 
 

@@ -51,9 +51,16 @@ def local_tensor(tensor: Any, path: Path) -> torch.Tensor:
     )
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its memory holds its values in C order."""
+    return tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
+
+
 def bytes_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A plain tensor's values in C order, as a row of bytes: a view if they lie so, and else a copy."""
-    dense = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    """A plain tensor's values in C order, as a row of bytes: a view if it is dense, and else a copy."""
+    values = tensor.detach().resolve_conj().resolve_neg()
+    # torch cannot copy the dtypes of less than a byte.
+    dense = (values.view(torch.uint8) if values.element_size() == 1 else values).contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)  # One element may have any stride.
 
 

@@ -1,5 +1,7 @@
 import itertools
+import sys
 from collections import deque
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -8,23 +10,24 @@ from torch import nn
 from torch.distributed.tensor import Shard
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import checksums, spare_memory
+from mithril_ckpt.recovery import spare_memory
 from mithril_ckpt.recovery.checksums import shared_checksum
+from mithril_ckpt.state import row_sums
 from mithril_ckpt.state.place import Place
+from tests.support.host_as_device import host_as_device
 from tests.support.images import awkward_tensors, noise
 from tests.support.meshes import mesh_seen_by, shard_of
+from tests.support.processes import started
 from tests.support.saved_images import Images, piece
 
 JOINED = Place(joined=True)
 
 
 @pytest.fixture(autouse=True, params=["host", "device"])
-def way(request, monkeypatch):
-    """The device's way is plain torch, so it runs on the CPU too. Here its batches are small."""
-    if request.param == "device":
-        monkeypatch.setattr(checksums, "_all_on_host", lambda tensors: False)
-        monkeypatch.setattr(checksums, "_BATCH_BYTES", 4 * checksums._ROW_BYTES)
-    return request.param
+def transfers(request, monkeypatch):
+    monkeypatch.setattr(row_sums, "_SLAB_BYTES", 300_000)
+    with host_as_device() if request.param == "device" else nullcontext() as sizes:
+        yield sizes
 
 
 class Scaled(torch.Tensor):
@@ -185,14 +188,27 @@ def test_a_restored_replica_agrees_with_the_one_that_trained(optimizer, steps):
         assert shared_checksum(state) == shared_checksum(trained)
 
 
-def _seeded_checksum(me, threads, way):
-    torch.manual_seed(0)
-    state = build(steps=0) | {"large": mc.Replicated(noise(700, 450, dtype=torch.float32).t())}
-    torch.set_num_threads(threads)
-    if way == "device":
-        checksums._all_on_host = lambda tensors: False
-    return shared_checksum(state)
+@pytest.mark.parametrize("transfers", ["device"], indirect=True)
+def test_a_device_is_waited_for_once(transfers):
+    state = build(steps=1) | {"large": mc.Replicated(torch.ones(1 << 20))}
+    shared_checksum(state)
+    assert len(transfers) == 1 and transfers[0] < 4096
 
 
-def test_processes_agree_whatever_their_threads(launch, way):
-    assert len({launch.process().call(_seeded_checksum, threads, way) for threads in (1, 3)}) == 1
+@pytest.mark.parametrize("transfers", ["host"], indirect=True)
+def test_processes_agree_whatever_their_hash_seeds_and_threads(transfers):
+    script = (
+        "import sys, torch, mithril_ckpt as mc\n"
+        "from mithril_ckpt.recovery.checksums import host_bytes, shared_checksum\n"
+        "torch.set_num_threads(int(sys.argv[1]))\n"
+        "tensor = torch.arange(90_000).view(300, 300).t()\n"
+        "state = {key: mc.Replicated([tensor, set('abcdef'), key]) for key in set('uvwxyz')}\n"
+        "print(shared_checksum(state))\n"
+        "host_bytes.is_on_host = lambda tensor: False\n"
+        "print(shared_checksum(state))\n"
+    )
+    with (
+        started([sys.executable, "-c", script, "1"], PYTHONHASHSEED="1") as one,
+        started([sys.executable, "-c", script, "3"], PYTHONHASHSEED="2") as other,
+    ):
+        assert one.stdout.read() == other.stdout.read() and one.wait() == other.wait() == 0

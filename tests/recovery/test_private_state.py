@@ -1,12 +1,17 @@
 import random
+import tracemalloc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
+from msgspec import msgpack
 from torch import nn
 
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import private_state, spare_memory
+from tests.support.host_as_device import host_as_device
+from tests.support.images import awkward_tensors, noise
 
 
 class Counting(nn.Linear):
@@ -126,3 +131,113 @@ def test_private_state_goes_back_whatever_wraps_the_model():
     private_state.apply({"model": torch.compile(model, backend="eager")}, units)
     assert model[0].calls == 7 and model[1].num_batches_tracked == 1
     assert units.keys() == private_state.capture({"model": model}).keys()
+
+
+@pytest.fixture(params=["host", "device"])
+def transfers(request):
+    with host_as_device() if request.param == "device" else nullcontext() as sizes:
+        yield sizes
+
+
+def with_buffers(*buffers):
+    model = nn.Module()
+    for index, buffer in enumerate(buffers):
+        model.register_buffer(f"b{index}", buffer)
+    return model
+
+
+def test_units_keep_their_stored_form(transfers):
+    buffers = [*awkward_tensors(), torch.zeros(0, 2), torch.randn(3, dtype=torch.complex64).conj()]
+    buffers += [noise(4).view(dtype) for dtype in (torch.uint4, torch.uint16, torch.bits16, torch.float16)]
+    units = private_state.capture({"m": with_buffers(*buffers)})
+    for (name, unit), buffer in zip(units.items(), buffers, strict=True):
+        marked, node, [tensor] = msgpack.decode(unit)
+        dtype = str(buffer.dtype).removeprefix("torch.")
+        assert (marked, node, tensor[:4]) == (
+            False,
+            b'["tensor"]',
+            [[name], dtype, list(buffer.shape), "cpu"],
+        )
+        assert (
+            tensor[4]
+            == buffer.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+        )
+
+
+def test_a_unit_is_the_same_object_until_it_changes_in_any_way(transfers):
+    model = with_buffers(torch.ones(2, 3), torch.ones(100, 200))
+    state = {
+        "rng": mc.RNG(),
+        "blob": b"x" * 100_000,
+        "m": model,
+        "many": mc.PerRank([torch.ones(length) for length in (1, 2, 3, 20_000) * 2]),
+    }
+    capturer = private_state.Capturer(state)
+    last = capturer.capture()
+
+    def renewed():
+        nonlocal last
+        before, last = last, capturer.capture()
+        assert last == private_state.capture(state)
+        return [name for name, unit in last.items() if unit is not before.get(name)]
+
+    assert renewed() == []
+    for key in ("b0", "b1"):
+        for write in (
+            lambda buffer: buffer.data[-1, -1].mul_(-1),
+            lambda buffer: setattr(buffer, "data", buffer + 1),
+            lambda buffer: buffer.numpy().fill(0.0),
+            lambda buffer: buffer.numpy().fill(-0.0),
+            lambda buffer: buffer.data.fill_(float("nan")),
+            lambda buffer: buffer.t_(),
+            lambda buffer: setattr(buffer, "data", buffer.contiguous()),
+            lambda buffer: setattr(buffer, "data", buffer.view(torch.int32)),
+            lambda buffer: setattr(buffer, "data", buffer.view(-1)),
+        ):
+            write(getattr(model, key))
+            assert renewed() == [f"m.{key}"] and renewed() == []
+        setattr(model, key, getattr(model, key).clone())
+        assert renewed() == []
+    state["many"].value[3].data[7] = 2
+    assert renewed() == ["many"]
+    state["many"].value[4] = state["many"].value[4].to_sparse()
+    assert renewed() == ["many"]
+    del state["many"]
+    assert renewed() == [] and "many" not in last
+
+
+@pytest.mark.parametrize("transfers", ["device"], indirect=True)
+def test_a_device_sends_all_in_one_transfer_and_a_large_tensor_only_once_it_has_changed(transfers):
+    table = with_buffers(torch.randn(1 << 18), torch.randn(1 << 18))
+    capturer = private_state.Capturer({"m": nn.Sequential(table, *(nn.BatchNorm1d(4) for _ in range(50)))})
+    before, small = capturer.capture(), 50 * 40 + 2 * 64 * 8
+    capturer.apply(before)
+    table.b1.data[5] += 1
+    capturer.capture()
+    assert transfers == [small, 2 << 20, small, small, 1 << 20]
+    capturer.apply(before)
+    assert capturer.capture() == before
+
+
+def test_a_large_constant_buffer_is_not_copied():
+    state = {"m": with_buffers(torch.randn(1 << 20))}
+    capturer = private_state.Capturer(state)
+    units = capturer.capture()
+    tracemalloc.start()
+    try:
+        capturer.capture()
+        private_state.apply(state, units)
+        assert tracemalloc.get_traced_memory()[1] < 1 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_captured_buffer_can_be_resized_and_is_refused_once_freed(transfers):
+    model = with_buffers(torch.zeros(2))
+    capturer = private_state.Capturer({"m": model})
+    before = capturer.capture()
+    model.b0.resize_(1000).zero_()
+    assert capturer.capture() != before
+    model.b0.untyped_storage().resize_(0)
+    with pytest.raises(mc.UnsupportedState, match=r"m\.b0.*freed"):
+        capturer.capture()
