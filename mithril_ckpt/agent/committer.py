@@ -11,6 +11,7 @@ from mithril_ckpt.agent.system import Task
 from mithril_ckpt.errors import StorageError, name_ranks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.tiers.durable import DurableTier
+from mithril_ckpt.tiers.rescue import is_to_commit
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.messages import JobSpec, TierName
 
@@ -35,7 +36,7 @@ class Committer:
                 return partial(self._acknowledge_local, coordinator, sorted(ready))
             return partial(self._commit_remote, coordinator, agent.root, coordinator.ready[min(ready), tier])
         if snapshot := ledger.next_rescue_commit(tier):
-            return partial(self._commit_rescued, target, ledger.run or "", snapshot)
+            return partial(self._commit_rescued, target, snapshot)
         return None
 
     def _acknowledge_local(self, coordinator: Coordinator, snapshots: list[SnapshotId]) -> None:
@@ -82,24 +83,25 @@ class Committer:
                 transient=True,
             )
 
-    def _commit_rescued(self, target: DurableTier | None, run: str, snapshot: SnapshotId) -> None:
+    def _commit_rescued(self, target: DurableTier | None, snapshot: SnapshotId) -> None:
         """Nobody is told: the record only helps the next restore, which can also do without it."""
         ledger, tier = self._agent.ledger, self._tier
-        if not (world := ledger.take_uncommitted(snapshot, tier)) or not target:
+        if not (receipt := ledger.take_uncommitted(snapshot, tier)) or not target:
             return
 
         def commit() -> None:
             # Retention follows, or a job that crashes again and again would pile its steps up.
             self.commits += target.commit_if_whole(
-                run, snapshot, world, extra=ledger.is_extra(snapshot, tier)
+                receipt.run, snapshot, receipt.world, extra=ledger.is_extra(snapshot, tier)
             )
 
         try:
             if isinstance(target, Root):
-                target.check_run(run, snapshot.epoch)
-                commit()
+                target.check_run(receipt.run, snapshot.epoch)
+                if is_to_commit(target, receipt, self._agent.node, extra=ledger.is_extra(snapshot, tier)):
+                    commit()
             else:
                 with_room(self._agent, target, commit)
         except BaseException:
-            ledger.commit_failed(run, snapshot, tier, world)
+            ledger.commit_failed(receipt, tier)
             raise

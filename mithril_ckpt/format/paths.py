@@ -22,9 +22,8 @@ _POSTER = re.compile(r"by-([0-9a-f]{16})-([1-9][0-9]{0,8})")
 _NOTICE_KEY = re.compile(rf"{_NOTICE.pattern}/(zarr\.json|{_POSTER.pattern})")
 _PART = re.compile(r"[0-9a-f]{64}(?:-[1-9][0-9]?)?")
 _USE = re.compile(rf"rank-{_NUMBER}/uses-({_PART.pattern})")
-_WRITTEN = re.compile(
-    rf"{_NOTICE_KEY.pattern}|{_USE.pattern}|zarr\.json|rank-{_NUMBER}/(zarr\.json|manifest\.json|c/{_NUMBER})"
-)
+_IN_PIECE = rf"zarr\.json|manifest\.json|(c/|stored-|seat-){_NUMBER}"
+_WRITTEN = re.compile(rf"{_NOTICE_KEY.pattern}|{_USE.pattern}|zarr\.json|rank-{_NUMBER}/({_IN_PIECE})")
 _WRITTEN_IN_PART = re.compile(rf"{_NOTICE_KEY.pattern}|zarr\.json|{DAMAGE_MARK}|c/{_NUMBER}")
 _PAGE = re.compile(rf"e{_NUMBER}-([0-9a-f]{{16}})")
 _MAX_PIN_BYTES = 200
@@ -62,6 +61,16 @@ def snapshot_folder(snapshot: SnapshotId) -> str:
 
 def piece_folder(snapshot: SnapshotId, rank: int) -> str:
     return f"{snapshot_folder(snapshot)}/rank-{rank}"
+
+
+def stored_mark(snapshot: SnapshotId, first_rank: int, ranks: int) -> str:
+    """A rescue has seen the receipts of this many ranks, or of as many as there are."""
+    return f"{piece_folder(snapshot, first_rank)}/stored-{ranks}"
+
+
+def seat(snapshot: SnapshotId, number: int) -> str:
+    """Names a node that is to commit a rescued step."""
+    return f"{piece_folder(snapshot, 0)}/seat-{number}"
 
 
 def part_folder(part: str) -> str:

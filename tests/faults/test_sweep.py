@@ -42,6 +42,12 @@ def rescue(job):
     job.save(3, [], crash=True)
 
 
+def rescue_of_many(job):
+    """As among more ranks than an agent may read the receipts of."""
+    with mock.patch("mithril_ckpt.tiers.rescue._FEW_RANKS", 1):
+        rescue(job)
+
+
 def rollback(job):
     """From step 4 in the root to step 3, which only the local tier has."""
     job.roll_back(3)
@@ -76,7 +82,7 @@ STORIES = [
     resumed_run,
     rescue,
     resumed_run_with_parts,
-    *[new_run_with_parts, rescue_with_parts] * LONG,
+    *[rescue_of_many, new_run_with_parts, rescue_with_parts] * LONG,
 ]
 WITH_PARTS = [resumed_run_with_parts, new_run_with_parts, rescue_with_parts, mending, thinning]
 
@@ -274,6 +280,17 @@ def test_an_agent_that_takes_over_syncs_what_the_dead_one_had_only_written(bench
         bench.job.save(3, replayed=True)
         assert bench.leftovers() == []
         assert bench.disk.after_power_cut(lambda: False) == bench.disk.after_power_cut(lambda: True)
+
+
+@pytest.mark.parametrize("story", [rescue_of_many])
+def test_a_rescue_commits_though_any_call_on_its_mark_or_its_seat_fails(bench):
+    calls = [(at, name) for at, (name, path) in enumerate(bench.calls()) if re.search("stored-|seat-", path)]
+    assert {"open", "rename", "link"} <= {name for _, name in calls}
+    for index, _ in calls:
+        bench.reset()
+        bench.disk.error_for = {index: errno.ENOSPC}.get
+        bench.run()
+        assert bench.disk.fired and Root.at(bench.top / "run").committed()[-1].step == 3
 
 
 @pytest.mark.parametrize("story", [new_run])

@@ -32,8 +32,8 @@ For each durable tier, a piece is:
     waived  It will never be written there
 
 A *rescue* stores pieces without the coordinator, after a crash or when another job begins. The agent then
-commits a snapshot by itself if it finds every rank's piece. `settle` forgets a piece that has no slot, is
-owed nowhere, and about which the job expects no more news.
+looks whether the snapshot is whole, and may commit it (`tiers/rescue.py`). `settle` forgets a piece that has
+no slot, is owed nowhere, and about which the job expects no more news.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -76,8 +76,8 @@ class Ledger:
         self.pieces: dict[tuple[SnapshotId, int], Piece] = {}
         self.floor: SnapshotId | None = None
         self.backlog_limit = self._min_backlog_steps = min_backlog_steps
-        # Rescued snapshots to commit if they turn out whole, with their world size.
-        self.uncommitted: dict[TierName, dict[SnapshotId, int]] = {tier: {} for tier in DURABLE}
+        # Rescued snapshots to commit if they turn out whole, with the receipt of a piece that is stored.
+        self.uncommitted: dict[TierName, dict[SnapshotId, Receipt]] = {tier: {} for tier in DURABLE}
         # Snapshots that were on the local tier only to be uploaded from there, or that it has given up on.
         self.staged: set[SnapshotId] = set()
         self.kept: set[SnapshotId] = set()
@@ -208,7 +208,7 @@ class Ledger:
     def stored(self, piece: Piece, tier: TierName) -> None:
         piece.done.add(tier)
         if tier in piece.rescue and piece.receipt.run == self.run:
-            self.uncommitted[tier][piece.snapshot] = piece.receipt.world
+            self.uncommitted[tier][piece.snapshot] = piece.receipt
 
     def sealed(self, pieces: list[Piece]) -> None:
         for piece in pieces:
@@ -494,15 +494,15 @@ class Ledger:
         with self._lock:
             self.staged -= snapshots
 
-    def take_uncommitted(self, snapshot: SnapshotId, tier: TierName) -> int | None:
-        """Its world size. A piece that is stored during the commit puts it back for another look."""
+    def take_uncommitted(self, snapshot: SnapshotId, tier: TierName) -> Receipt | None:
+        """A piece that is stored during the commit puts it back for another look."""
         with self._lock:
             return self.uncommitted[tier].pop(snapshot, None)
 
-    def commit_failed(self, run: str, snapshot: SnapshotId, tier: TierName, world: int) -> None:
+    def commit_failed(self, receipt: Receipt, tier: TierName) -> None:
         with self._lock:
-            if run == self.run:
-                self.uncommitted[tier][snapshot] = world
+            if receipt.run == self.run:
+                self.uncommitted[tier][receipt.snapshot] = receipt
 
     # Rules.
 
