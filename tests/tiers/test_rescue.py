@@ -81,7 +81,7 @@ def test_a_whole_step_is_committed_whichever_nodes_are_gone_and_no_other_is():
     seen = Counter()
 
     def fault(node, kind, key):
-        if rng.random() < 0.03:
+        if rng.random() < 0.03 or kind not in seen:
             seen[kind] += 1
             raise StorageError("injected", transient=True)
 
