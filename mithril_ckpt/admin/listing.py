@@ -11,11 +11,14 @@ from mithril_ckpt.convert.open_step import OpenStep, nbytes_of, path_name
 from mithril_ckpt.errors import Damaged, warn
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.boxes import Patch
-from mithril_ckpt.format.pieces import Receipt, SnapshotId
+from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.tree import SEQUENCES, Node, tag_of
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
+from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.root import Root
+
+_READS_AT_ONCE = 32  # Of records, which are mostly small.
 
 
 def identity(snapshot: SnapshotId) -> dict[str, int]:
@@ -28,20 +31,31 @@ def shared_bytes(receipts: Iterable[Receipt]) -> int:
 
 
 def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
-    pins, restorable = _pins(catalog.root), set(catalog.restorable())
+    root = catalog.root
+    started = set(root.started() if catalog.run else ())
+    # The catalog remembers these, and would otherwise read them one by one.
+    first = min((snapshot.epoch for snapshot in started | catalog.committed), default=catalog.highest_epoch)
+    in_parallel(catalog.claim_of, [epoch for epoch in catalog.epochs if epoch > first], _READS_AT_ONCE)
+    root.at_once(catalog.tiers, sorted(started - catalog.committed))
+    pins, restorable = _pins(root), set(catalog.restorable())
     snapshots = {*catalog.snapshots(), *pins}
     if show_all and catalog.run:
-        snapshots.update(catalog.root.started())
+        snapshots.update(started)
         for _, tier in node_tiers(catalog.sources, catalog.run):
             snapshots.update(receipt.snapshot for receipt in tier.holdings(catalog.run).receipts)
 
+    def receipts_of(snapshot: SnapshotId) -> list[Receipt]:
+        """Past the catalog where that will do, or it would hold every receipt of every step."""
+        stored = root.receipts(catalog.run or "", snapshot) if snapshot in catalog.committed else []
+        return stored if whole(stored) else catalog.choose(snapshot).receipts
+
     def describe(snapshot: SnapshotId) -> dict[str, Any]:
         try:
-            receipts = catalog.choose(snapshot).receipts
+            receipts = receipts_of(snapshot)
             status = "ok" if snapshot in restorable else "superseded"
         except Damaged:
             # Retention may have deleted it since the survey.
-            lost = snapshot in catalog.committed and snapshot in catalog.root.committed()
+            lost = snapshot in catalog.committed and root.is_committed(snapshot)
             receipts, status = [], "damaged" if lost else "partial"
         return {
             **identity(snapshot),
@@ -53,19 +67,25 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
             "pins": pins.get(snapshot, []),
         }
 
-    described = catalog.root.at_once(describe, sorted(snapshots))
+    described = in_parallel(describe, sorted(snapshots), _READS_AT_ONCE)
     return [step for step in described if show_all or step["status"] != "partial" or step["pins"]]
 
 
 def _pins(root: Root) -> dict[SnapshotId, list[str]]:
     """A damaged pin must not hide the steps."""
-    pins = defaultdict(list)
-    for name in sorted(root.names(paths.PINS, paths.parse_pin)):
+
+    def read(name: str) -> SnapshotId | Damaged | None:
         try:
-            if snapshot := root.pinned(name):
-                pins[snapshot].append(name)
+            return root.pinned(name)
         except Damaged as error:
-            warn(str(error))
+            return error
+
+    pins, names = defaultdict(list), sorted(root.names(paths.PINS, paths.parse_pin))
+    for name, found in zip(names, in_parallel(read, names, _READS_AT_ONCE), strict=True):
+        if isinstance(found, Damaged):
+            warn(str(found))
+        elif found:
+            pins[found].append(name)
     return pins
 
 
@@ -84,9 +104,9 @@ def describe_step(opened: OpenStep, key: str | None) -> dict[str, Any]:
     shared = {
         t.alias_of or t.path: one["bytes"] for t, one in zip(chosen, tensors, strict=True) if one["shared"]
     }
-    whole = {"tiers": opened.tiers, "ranks": opened.saved.world, "elements": elements, "bytes": nbytes}
-    whole["shared_bytes"] = sum(shared.values())
-    return {**identity(opened.snapshot), **whole, "tensors": tensors, "values": values, "objects": objects}
+    totals = {"tiers": opened.tiers, "ranks": opened.saved.world, "elements": elements, "bytes": nbytes}
+    totals["shared_bytes"] = sum(shared.values())
+    return {**identity(opened.snapshot), **totals, "tensors": tensors, "values": values, "objects": objects}
 
 
 def _describe_tensor(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> dict[str, Any]:

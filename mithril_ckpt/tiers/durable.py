@@ -69,6 +69,9 @@ class DurableTier(Tier):
     def committed(self) -> list[SnapshotId]:
         return sorted(self.names(paths.COMMITS, paths.parse_snapshot))
 
+    def is_committed(self, snapshot: SnapshotId) -> bool:
+        return paths.NODE in self.store.children(paths.commit(snapshot).rpartition("/")[0])
+
     def started(self) -> list[SnapshotId]:
         """Snapshots with a folder, committed or not."""
         return sorted(filter(None, map(paths.parse_snapshot, self.store.children(paths.SNAPSHOTS))))
@@ -104,6 +107,8 @@ class DurableTier(Tier):
     ) -> None:
         """Writes the receipt last. After a failure, the next call goes on from the chunks staged so far."""
         copy = ChunkCopy(self.store, receipt, source, where, progress)
+        if receipt.parts:
+            self.sweeper.note_parts()
         with reading():
             names = source.part_names() if receipt.parts else []
         try:
@@ -165,12 +170,14 @@ class DurableTier(Tier):
 
     def sweep_parts(self) -> list[str]:
         """Delete the shared parts that no step needs, and return them. Safe beside any writer."""
-        return self.sweeper.sweep()
+        return self.sweeper.sweep() if self.sweeper.may_have_work else []
 
     def commit(self, receipts: Iterable[Receipt], *, extra: bool = False) -> None:
         """An `extra` record replaces no other: its writer may just not know the step's schedule."""
         ordered = sorted(receipts, key=lambda receipt: receipt.rank)
         snapshot = ordered[0].snapshot
+        if any(receipt.parts for receipt in ordered):
+            self.sweeper.note_parts()
         self.make_groups(ordered[0].run)
         self.store.put(f"{paths.snapshot_folder(snapshot)}/{paths.NODE}", records.EMPTY_GROUP)
         write = self.store.create if extra else self.store.put
@@ -240,6 +247,8 @@ class DurableTier(Tier):
         ]
         pieces = [key for key in keys if paths.parse_rank(key.split("/")[2]) is not None]
         notices = list(filter(paths.is_notice_key, keys))
+        if any(map(paths.parse_use, pieces)):
+            self.sweeper.note_parts()
         self.store.delete(key for key in pieces if key.endswith(paths.NODE))
         self.store.delete(key for key in pieces if not key.endswith(paths.NODE))
         self.sweeper.forget(snapshot)

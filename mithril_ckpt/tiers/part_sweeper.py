@@ -26,7 +26,15 @@ class PartSweeper:
         self._store, self._notices = store, notices
         # Without it, a part that only an old step needs would cost a listing of every newer one at each pass.
         self._seen_in: dict[str, SnapshotId] = {}
-        self._has_seen_parts = False
+        self._has_listed = self._has_seen_parts = False
+
+    @property
+    def may_have_work(self) -> bool:
+        """False once a listing has shown no part, until this process meets one."""
+        return self._has_seen_parts or not self._has_listed
+
+    def note_parts(self) -> None:
+        self._has_seen_parts = True
 
     def forget(self, snapshot: SnapshotId) -> None:
         """Some of its uses may be gone, even if its folder is not."""
@@ -50,7 +58,9 @@ class PartSweeper:
     def sweep(self, only: Collection[str] | None = None) -> list[str]:
         """Returns the parts whose files it deleted. Where there is no part, this is one listing."""
         stored = set(filter(paths.is_part, self._store.children(paths.SHARED)))
-        self._has_seen_parts |= bool(stored)
+        if stored:
+            self.note_parts()
+        self._has_listed = True
         self._seen_in = {part: seen for part, seen in self._seen_in.copy().items() if part in stored}
         if not (unused := sorted(self.unused(stored if only is None else stored.intersection(only)))):
             return []

@@ -102,6 +102,17 @@ def test_a_part_is_written_once_and_read_through_once_in_each_epoch(store):
     assert tier.sweep_parts() == [part] and store.walk("") == ["shared/zarr.json"]
 
 
+@pytest.mark.parametrize("passes", [1, 20])
+def test_a_tier_that_has_seen_no_part_looks_for_them_once_and_again_when_it_meets_one(store, passes):
+    deleter, writer = watched(store), watched(store)
+    for _ in range(passes):
+        assert deleter.sweep_parts() == []
+    assert deleter.store.calls == [("children", "shared")]
+    part = part_of(store, receipt := put(writer, 1))
+    deleter.delete(receipt.snapshot)
+    assert deleter.sweep_parts() == [part]
+
+
 DAMAGES = {
     "flipped": lambda store, key, data: store.put(key, data[:-1] + bytes([data[-1] ^ 1])),
     "truncated": lambda store, key, data: store.put(key, data[:-1]),
