@@ -12,9 +12,9 @@ the last attempt to learn which steps were kept, and then cuts the run's time in
     paused            the same, if it ended with `close`     the next restore
     restore           the call of `restore`                  its return
 
-Stalls for saving and the share of absent replicas are spread thinly over those spans, so they have none of
-their own: they are deducted from the totals. An attempt whose pages record no ending is still running if it
-is the last and a page is fresh. Otherwise its node was lost.
+Stalls for saving, waits for stragglers and the share of absent replicas are spread thinly over those spans,
+so they have none of their own: they are deducted from the totals. An attempt whose pages record no ending is
+still running if it is the last and a page is fresh. Otherwise its node was lost.
 """
 
 import math
@@ -26,11 +26,11 @@ from itertools import pairwise, zip_longest
 from operator import attrgetter
 from typing import Literal, get_args
 
-from mithril_ckpt.format.events import Ending, Mark, Page, Recovery, ReplicaFault, Start
+from mithril_ckpt.format.events import Ending, Mark, Page, Recovery, ReplicaFault, Start, StragglerTotal
 
 Kind = Literal["training", "replay", "restore", "restart", "replica_recovery", "paused"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
-DEDUCTIONS = ("stalls", "absent_replicas")
+DEDUCTIONS = ("stalls", "absent_replicas", "stragglers")
 _PLANNED = ("closed", "rollback")
 _MISSED_WRITES = 3
 _CLOCK_SLACK_S = 5.0
@@ -59,6 +59,17 @@ class Interruption:
 
 
 @dataclass(frozen=True)
+class SlowReplica:
+    replica: int
+    node: str
+    since_s: float
+    last_s: float  # When it was last found slow.
+    factor: float  # Its time for a step then, over the others'.
+    lost_s: float  # Also in steps that were replayed.
+    still_slow: bool
+
+
+@dataclass(frozen=True)
 class GoodputAccount:
     start_s: float
     end_s: float
@@ -69,6 +80,7 @@ class GoodputAccount:
     interruptions: list[Interruption]
     spans: list[Span]
     curves: list[list[tuple[float, int]]]  # For each epoch, (time, step) in order.
+    stragglers: list[SlowReplica]  # The costliest first.
 
     @property
     def wall_s(self) -> float:
@@ -137,8 +149,10 @@ def account(pages: Iterable[Page], now_s: float) -> GoodputAccount | None:
             spent[kind] -= stalled_s
             seconds[kind] += spent[kind]
             seconds["stalls"] += stalled_s
-        absent_s = spent["training"] * _absent_share(attempt, own)
-        seconds["training"] -= absent_s
+        straggled_s = min(spent["training"], _straggled_s(attempt, own))
+        absent_s = (spent["training"] - straggled_s) * _absent_share(attempt, own)
+        seconds["training"] = max(0.0, seconds["training"] - straggled_s - absent_s)
+        seconds["stragglers"] += straggled_s
         seconds["absent_replicas"] += absent_s
         spans += own
         lost_s = spent["replay"] + spent["restart"] + spent["restore"]
@@ -148,7 +162,10 @@ def account(pages: Iterable[Page], now_s: float) -> GoodputAccount | None:
     running, interrupted = attempts[-1].cause is None, attempts[-1].cause not in (None, *_PLANNED)
     spans = [span for span in spans if span.end_s > span.start_s]
     curves = [[(a.start_s, a.base_step), *((mark.at_s, mark.step) for mark in a.marks)] for a in attempts]
-    return GoodputAccount(start_s, clock_s, running, interrupted, seconds, replayed, found, spans, curves)
+    slow = _slow_replicas(attempts)
+    return GoodputAccount(
+        start_s, clock_s, running, interrupted, seconds, replayed, found, spans, curves, slow
+    )
 
 
 def _attempts(pages: Iterable[Page]) -> list[_Attempt]:
@@ -288,6 +305,34 @@ def _absent_share(attempt: _Attempt, spans: Sequence[Span]) -> float:
             absent_s += (1 - before.share) * (after.at_s - before.at_s)
         training_s += span.end_s - span.start_s
     return absent_s / training_s if training_s else 0.0
+
+
+def _straggled_s(attempt: _Attempt, spans: Sequence[Span]) -> float:
+    """What stragglers took from an epoch's useful training. Each is taken to have been evenly slow."""
+
+    def within_s(kind: Kind, total: StragglerTotal) -> float:
+        own = (span for span in spans if span.kind == kind)
+        return sum(max(0.0, min(s.end_s, total.last_s) - max(s.start_s, total.since_s)) for s in own)
+
+    lost_s = 0.0
+    for total in (total for page in attempt.pages for total in page.stragglers):
+        if kept_s := within_s("training", total):
+            lost_s += total.lost_s * kept_s / (kept_s + within_s("replay", total))
+    return lost_s
+
+
+def _slow_replicas(attempts: Sequence[_Attempt]) -> list[SlowReplica]:
+    totals = defaultdict(list)
+    for total in (total for attempt in attempts for page in attempt.pages for total in page.stragglers):
+        totals[total.replica, total.node].append(total)
+    now, found = attempts[-1], []
+    present = {total for page in now.pages for total in page.stragglers} if now.cause is None else set()
+    for (replica, node), own in totals.items():
+        last = max(own, key=lambda total: total.last_s)
+        since_s, lost_s = min(total.since_s for total in own), sum(total.lost_s for total in own)
+        still_slow = last in present and last.slow_until_s > now.end_s
+        found.append(SlowReplica(replica, node, since_s, last.last_s, last.factor, lost_s, still_slow))
+    return sorted(found, key=lambda slow: (-slow.lost_s, slow.replica, slow.node))
 
 
 def _merge_overlapping(intervals: Iterable[tuple[float, float]]) -> list[tuple[float, float]]:

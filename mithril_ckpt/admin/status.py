@@ -13,7 +13,7 @@ from itertools import pairwise
 from typing import Literal
 
 from mithril_ckpt.admin.evidence import Evidence, ask_agents, gather
-from mithril_ckpt.admin.goodput import account
+from mithril_ckpt.admin.goodput import GoodputAccount, SlowReplica, account
 from mithril_ckpt.admin.sources import require_run
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import history
@@ -56,6 +56,7 @@ class RunStatus:
     at_risk: dict[str, Risk]
     last_error: Trouble | None
     unseen: list[str]
+    stragglers: list[SlowReplica]  # Of the last epoch.
 
 
 def survey(root: Root, local_dirs: Sequence[str] = ()) -> RunStatus:
@@ -94,7 +95,8 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
     """Pure. `stored` is the newest commit record of each durable tier that could be listed."""
     now_s, pages, unseen = evidence.now_s, evidence.pages, list(evidence.gaps)
     vitals, live = _freshest(evidence)
-    state, detail = _state(evidence, live)
+    last = account((page for page in pages if page.epoch == evidence.epoch), now_s)
+    state, detail = _state(evidence, live, last)
     running = state == "running"
     is_current = live or running
 
@@ -150,7 +152,8 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
         error = Trouble(error.at_s, error.node, error.tier, error.message)
     step = latest.snapshot.step if latest else None
     at_risk = {loss: risk(survivors) for loss, survivors in _SURVIVORS.items()}
-    return RunStatus(where, state, detail, step, sorted(evidence.agents), tiers, at_risk, error, unseen)
+    agents, slow = sorted(evidence.agents), last.stragglers if last else []
+    return RunStatus(where, state, detail, step, agents, tiers, at_risk, error, unseen, slow)
 
 
 def _freshest(evidence: Evidence) -> tuple[Vitals | None, bool]:
@@ -167,10 +170,9 @@ def _reach(vitals: Vitals) -> SnapshotId:
     return vitals.latest.snapshot if vitals.latest else SnapshotId(0, 0, 0)
 
 
-def _state(evidence: Evidence, live: bool) -> tuple[str, str]:
+def _state(evidence: Evidence, live: bool, last: GoodputAccount | None) -> tuple[str, str]:
     if live and any(found.vitals.writers for found in evidence.agents.values()):
         return "running", ""
-    last = account((page for page in evidence.pages if page.epoch == evidence.epoch), evidence.now_s)
     if last is None:
         return "unknown", ""
     if last.interrupted:

@@ -10,6 +10,7 @@ LABELS = {
     "restore": "Restores",
     "replica_recovery": "Replica recovery",
     "absent_replicas": "Absent replicas",
+    "stragglers": "Stragglers",
     "paused": "Closed",
 }
 

@@ -17,11 +17,12 @@ from msgspec.structs import replace
 
 from mithril_ckpt.agent import log
 from mithril_ckpt.agent.agent import Agent
+from mithril_ckpt.agent.rules import stragglers
 from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.vitals import VitalsSampler
 from mithril_ckpt.errors import CheckpointError
-from mithril_ckpt.format.events import Ending, Page, Trail
+from mithril_ckpt.format.events import Ending, Page, Straggler, Trail
 from mithril_ckpt.storage.credentials import redact
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import messages as m
@@ -141,14 +142,34 @@ class EventLog:
         if fault := entry.fault:
             detail = redact(fault.detail, draft.opening.storage_options)[:_DETAIL_CHARS]
             draft.page = replace(draft.page, faults=[*draft.page.faults, replace(fault, detail=detail)])
+            self._end_slowness(draft, fault.replica)
         if entry.recovery:
             draft.page = replace(draft.page, recoveries=[*draft.page.recoveries, entry.recovery])
-        self._hurry(draft)
-        if len(draft.page.faults) + len(draft.page.recoveries) >= _NOTES_PER_PAGE:
+        if entry.straggler:
+            self._note_straggler(draft, replace(entry.straggler, node=entry.straggler.node[:_DETAIL_CHARS]))
+        else:
+            self._hurry(draft)
+        if (
+            len(draft.page.faults) + len(draft.page.recoveries) + len(draft.page.stragglers)
+            >= _NOTES_PER_PAGE
+        ):
             self._close(draft, None)
             self._begin(trainer, draft.opening)
 
+    def _note_straggler(self, draft: _Draft, report: Straggler) -> None:
+        known = stragglers.total_for(draft.page.stragglers, report)
+        draft.page = replace(draft.page, stragglers=stragglers.added(draft.page.stragglers, report))
+        self.sampler.count_straggler(report)
+        if not known or known.slow_until_s < report.at_s:  # The reports that follow may be many a second.
+            self._hurry(draft)
+
+    def _end_slowness(self, draft: _Draft, replica: int | None = None) -> None:
+        draft.page = replace(draft.page, stragglers=stragglers.ended(draft.page.stragglers, replica))
+        self.sampler.end_slowness(replica)
+
     def _close(self, draft: _Draft, ending: Ending | None) -> None:
+        if ending:
+            self._end_slowness(draft)
         draft.page = replace(draft.page, ending=ending)
         draft.closed_s = ending.at_s if ending else time.time()
         self._hurry(draft)

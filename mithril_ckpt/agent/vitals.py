@@ -2,11 +2,12 @@
 
 import os
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.format.events import Saved, Trouble, Vitals
+from mithril_ckpt.agent.rules import stragglers
+from mithril_ckpt.format.events import Saved, Straggler, StragglerTotal, Trouble, Vitals
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.credentials import redact
 from mithril_ckpt.wire.messages import DURABLE, AgentEvents, SnapshotStatus, TierName
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from prometheus_client import Metric
 
 _TIMES_KEPT = 1024
+_STRAGGLERS_KEPT = 256
 _MESSAGE_CHARS = 600
 
 
@@ -24,6 +26,7 @@ class VitalsSampler:
 
     def __init__(self, agent: Agent) -> None:
         self._agent, self._stalled_s = agent, 0.0
+        self._stragglers: list[StragglerTotal] = []
         self._forget(agent.ledger.statuses)
         self.vitals = Vitals(time.time())  # The last sample. Needs no lock.
 
@@ -36,6 +39,14 @@ class VitalsSampler:
     def count_stall(self, stalled_s: float) -> None:
         """Under the event log's lock instead."""
         self._stalled_s += stalled_s
+
+    def count_straggler(self, report: Straggler) -> None:
+        """Under the event log's lock instead."""
+        self._stragglers = stragglers.added(self._stragglers, report)[-_STRAGGLERS_KEPT:]
+
+    def end_slowness(self, replica: int | None) -> None:
+        """Under the event log's lock instead."""
+        self._stragglers = stragglers.ended(self._stragglers, replica)
 
     def sample(self) -> Vitals:
         agent, job = self._agent, self._agent.job
@@ -121,13 +132,15 @@ class VitalsSampler:
         # A path may hold bytes that are not UTF-8, and the format may not.
         names = [os.fsencode(name).decode(errors="replace") for name in (agent.url, agent.node)]
 
-        def family(name: str, text: str, values: float | Mapping[str, float] | None) -> "Metric":
+        def family(
+            name: str, text: str, values: float | Mapping[Any, float] | None, by: Sequence[str] = ("tier",)
+        ) -> "Metric":
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
-            labels = ["root", "node", "tier"] if isinstance(values, Mapping) else ["root", "node"]
+            labels = ["root", "node", *by] if isinstance(values, Mapping) else ["root", "node"]
             metric = kind(f"mithril_{name}", text, labels=labels)
             if isinstance(values, Mapping):
-                for tier, value in values.items():
-                    metric.add_metric([*names, tier], value)
+                for key, value in values.items():
+                    metric.add_metric([*names, *(key if isinstance(key, tuple) else [key])], value)
             elif values is not None:
                 metric.add_metric(names, values)
             return metric
@@ -146,3 +159,13 @@ class VitalsSampler:
         yield family("outage_seconds", "How long the tier has been failing, on any node of the job.", outages)
         yield family("failures_total", "Failed attempts of this agent in the tier.", failures)
         yield family("stall_seconds_total", "Time that the job's first rank stood still to save.", stalled_s)
+        by, slow = (
+            ("replica", "replica_node"),
+            {(str(one.replica), one.node): one for one in self._stragglers},
+        )
+        factors = {key: one.factor for key, one in slow.items() if one.slow_until_s > vitals.at_s}
+        lost = {key: one.lost_s for key, one in slow.items()}
+        yield family("straggler_factor", "A slow replica's time for a step over the others'.", factors, by)
+        yield family(
+            "straggler_lost_seconds_total", "Time that the job has waited for the replica.", lost, by
+        )

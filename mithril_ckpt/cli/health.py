@@ -11,7 +11,7 @@ import typer
 
 from mithril_ckpt.admin.doctor import check_machine, check_storage
 from mithril_ckpt.admin.evidence import gather
-from mithril_ckpt.admin.goodput import GoodputAccount, account
+from mithril_ckpt.admin.goodput import GoodputAccount, SlowReplica, account
 from mithril_ckpt.admin.sources import machine_sources
 from mithril_ckpt.admin.status import RunStatus, survey
 from mithril_ckpt.admin.timeline import draw, headline
@@ -23,6 +23,7 @@ from mithril_ckpt.storage.locations import canonical
 
 _LOSSES = {"process": "a process", "node": "a node", "cluster": "the cluster"}
 _INTERRUPTIONS_SHOWN = 20
+_STRAGGLERS_SHOWN = 10
 
 
 def doctor(
@@ -81,6 +82,7 @@ def _show_status(found: RunStatus) -> None:
     print()
     print_table(("losing", "goes back to", "work at risk"), risks)
     print()
+    _show_stragglers(found.stragglers)
     if error := found.last_error:
         ago = duration(max(0.0, time.time() - error.at_s))
         when = f"failing for {ago}" if error.ongoing else f"{ago} ago"
@@ -89,6 +91,21 @@ def _show_status(found: RunStatus) -> None:
         say("Last error: none")
     for line in found.unseen:
         say(f"Not seen: {line}")
+
+
+def _show_stragglers(stragglers: list[SlowReplica]) -> None:
+    if not stragglers:
+        return
+    rows = []
+    for each in sorted(stragglers, key=lambda each: not each.still_slow)[:_STRAGGLERS_SHOWN]:
+        when = moment(each.since_s), "still slow" if each.still_slow else moment(each.last_s)
+        rows.append(
+            (f"replica {each.replica}", each.node, f"{each.factor:.1f}x", duration(each.lost_s), *when)
+        )
+    print_table(("straggler", "node", "step time", "lost", "from (UTC)", "until"), rows)
+    if len(stragglers) > len(rows):
+        say(f"Those are {len(rows)} of {len(stragglers):,} stragglers; --json has all.")
+    print()
 
 
 def report(
@@ -114,7 +131,8 @@ def report(
     if as_json:
         names = ("running", "start_s", "end_s", "wall_s", "goodput", "mtbi_s", "seconds", "replayed_steps")
         fields = {"root": store.where, **{name: getattr(found, name) for name in names}}
-        lists = {name: [asdict(each) for each in getattr(found, name)] for name in ("interruptions", "spans")}
+        listed = ("interruptions", "stragglers", "spans")
+        lists = {name: [asdict(each) for each in getattr(found, name)] for name in listed}
         print_json(fields | lists | {"unseen": evidence.gaps})
     else:
         _show_goodput(found, store.where, evidence.gaps, svg)
@@ -126,7 +144,7 @@ def _show_goodput(found: GoodputAccount, where: str, gaps: list[str], svg: Path 
     times = [
         (label, duration(found.seconds[name]), "-" if (part := found.share(name)) is None else f"{part:.1%}")
         for name, label in LABELS.items()
-        if found.seconds[name] or name not in ("paused", "replica_recovery", "absent_replicas")
+        if found.seconds[name] or name not in ("paused", "replica_recovery", "absent_replicas", "stragglers")
     ]
     print()
     print_table(("spent on", "time", "share"), times)
@@ -142,6 +160,7 @@ def _show_goodput(found: GoodputAccount, where: str, gaps: list[str], svg: Path 
         causes = Counter(each.cause for each in found.interruptions).most_common()
         counts = ", ".join(f"{cause} {count:,}" for cause, count in causes)
         say(f"Those are the last {_INTERRUPTIONS_SHOWN}; --json has all. By cause: {counts}.")
+    _show_stragglers(found.stragglers)
     for gap in gaps:
         say(f"Not seen: {gap}")
     say(f"The timeline is in {svg}." if svg else "Add --svg FILE for a timeline.")

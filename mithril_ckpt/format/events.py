@@ -9,7 +9,8 @@ from msgspec import Meta, Struct
 
 from mithril_ckpt.format.pieces import Count, RunId, SnapshotId
 
-Seconds = Annotated[float, Meta(ge=0, le=1e11)]
+MAX_SECONDS = 1e11
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 # A page with no ending belongs to a job that still runs, or to a node that was lost.
 Cause = Literal["closed", "rollback", "exception", "kill", "preemption", "node loss"]
 
@@ -63,6 +64,18 @@ class Straggler(Struct, frozen=True):
     lost_s: Seconds
 
 
+class StragglerTotal(Struct, frozen=True):
+    """All of a page's `Straggler` reports on one replica on one node. `factor` is the last one's."""
+
+    replica: Count
+    node: str
+    since_s: Seconds
+    last_s: Seconds
+    slow_until_s: Seconds  # Unless another report comes. 0 if the replica or its job has gone.
+    factor: Annotated[float, Meta(ge=1)]
+    lost_s: Seconds
+
+
 class Saved(Struct, frozen=True):
     snapshot: SnapshotId
     at_s: Seconds | None  # None if it was saved before the agent started.
@@ -102,6 +115,7 @@ class Page(Struct, frozen=True):
     ending: Ending | None = None
     terminated_s: Seconds | None = None  # When the agent got SIGTERM.
     vitals: Vitals | None = None
+    stragglers: list[StragglerTotal] = []
 
 
 class Trail:

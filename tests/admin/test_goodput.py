@@ -1,16 +1,19 @@
 """The arithmetic, on logs whose right answers can be worked out by hand."""
 
 import random
+from dataclasses import astuple
 from itertools import pairwise
 from xml.etree import ElementTree
 
+import msgspec
 import pytest
 
 from mithril_ckpt.admin.goodput import account
 from mithril_ckpt.admin.timeline import draw
+from mithril_ckpt.agent.rules import stragglers
 from mithril_ckpt.fleet.simulation import Fault, Policy, Tier, simulate
 from mithril_ckpt.format import records
-from mithril_ckpt.format.events import Mark, Recovery, ReplicaFault, Trail
+from mithril_ckpt.format.events import Mark, Page, Recovery, ReplicaFault, Straggler, Trail
 from tests.admin.pages import ZERO_S, page
 
 LATER_S = ZERO_S + 1e8
@@ -116,6 +119,54 @@ def test_a_shrunken_group_loses_the_absent_replicas_share_until_they_return():
     found = account([page(1, 0, [100], CLOSED, faults=faults, recoveries=recoveries)], LATER_S)
     assert spent(found) == {"training": 88, "replica_recovery": 2, "absent_replicas": 10}
     assert found.goodput == pytest.approx(0.88) and "Absent replicas" in draw(found, "run")
+
+
+def slow(replica, node, times_s, factor=5.0, lost_s=8.0, totals=()):
+    """By default each report is of 10 s."""
+    for at_s in times_s:
+        totals = stragglers.added(totals, Straggler(replica, node, ZERO_S + at_s, factor, lost_s))
+    return totals
+
+
+def test_a_stragglers_time_is_taken_from_the_steps_that_were_kept():
+    first = page(1, 0, [50, 100], ("kill", 0), stragglers=slow(2, "c", range(40, 71, 10)))
+    totals = slow(2, "c", [150], factor=2.0, totals=slow(2, "d", [130]))
+    found = account([first, page(2, 110, [100], CLOSED, resumed=(1, 50), stragglers=totals)], LATER_S)
+    assert spent(found) == {"training": 68, "stragglers": 32, "replay": 50, "restart": 10}
+    assert [astuple(each) for each in found.stragglers] == [
+        (2, "c", ZERO_S + 30, ZERO_S + 150, 2.0, 40, False),
+        (2, "d", ZERO_S + 120, ZERO_S + 130, 5.0, 8, False),
+    ]
+    assert "Stragglers" in draw(found, "run")
+
+
+def test_stragglers_and_absent_replicas_take_no_more_than_there_is():
+    for lost_s, expected in (
+        (20.0, {"training": 40, "stragglers": 20, "absent_replicas": 40}),
+        (1e11, {"stragglers": 100}),
+    ):
+        totals = slow(0, "a", [50, 100], float("inf"), lost_s / 2)
+        only = page(1, 0, [100], CLOSED, recoveries=[Recovery(ZERO_S, 0.5)], stragglers=totals)
+        assert spent(account([records.decode(records.encode_group(only), Page, "page")], LATER_S)) == expected
+
+
+def test_a_straggler_is_still_slow_until_its_reports_are_overdue():
+    def still_slow(totals, seen_s, ending=None):
+        found = account([page(1, 0, [seen_s], ending, stragglers=totals)], ZERO_S + seen_s + 20)
+        return [each.replica for each in found.stragglers if each.still_slow]
+
+    totals = slow(1, "b", [100], lost_s=80.0, totals=slow(0, "a", [90], lost_s=0.1))
+    totals = slow(2, "c", [100], lost_s=0.0, totals=totals)  # As slow as replica 1, which bears the cost.
+    assert [still_slow(totals, seen_s) for seen_s in (119, 121, 399, 401)] == [[1, 0, 2], [1, 2], [1, 2], []]
+    assert still_slow(stragglers.ended(totals, 1), 101) == [0, 2] and still_slow(totals, 101, CLOSED) == []
+    pages = [page(1, 0, [101], stragglers=totals), page(2, 102, [102], resumed=(1, 101))]
+    assert [each.still_slow for each in account(pages, ZERO_S + 104).stragglers] == [False] * 3
+
+
+def test_a_page_of_an_earlier_release_has_no_stragglers():
+    fields = msgspec.to_builtins(page(1, 0, [10], CLOSED))
+    del fields["stragglers"]
+    assert account([msgspec.convert(fields, Page)], LATER_S).stragglers == []
 
 
 def test_a_group_that_stops_for_want_of_a_spare_is_one_interruption():
