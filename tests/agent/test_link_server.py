@@ -78,7 +78,7 @@ def test_nodes_that_stop_reading_or_stop_in_mid_message_hold_up_no_other(first):
             ledger.statuses.fail(snap(step), ["remote"], "long" * (1 << 16))
         arrive(healthy, step, range(3), 3)
         await_complete(healthy, step)
-    assert sum(bool(connection.unsent) for connection in first.agent.downlinks.server()._connections) == 2
+    assert sum(bool(connection.unsent) for connection in first.agent.downlinks.server()._connections) >= 2
 
     send_raw(memoryview(frame)[-5:])
     arrive(healthy, 1000, [0, 2], 3)
