@@ -32,14 +32,14 @@ class GlooLink:
         self._group: Any = None
 
     def connect(self, store: dist.Store) -> None:
-        if (host := os.environ.get("MITHRIL_HOST")) and "GLOO_SOCKET_IFNAME" not in os.environ:
-            gloo: Any = dist.ProcessGroupGloo
-            settings = gloo._Options()
-            settings._timeout = _CONNECT_TIMEOUT
-            settings._devices = [gloo.create_device(hostname=host)]
-            self._group = gloo(store, self._index, self._size, settings)
-        else:
-            self._group = dist.ProcessGroupGloo(store, self._index, self._size, _CONNECT_TIMEOUT)
+        gloo: Any = dist.ProcessGroupGloo
+        settings = gloo._Options()
+        settings._timeout = _CONNECT_TIMEOUT
+        settings._devices = devices = _lazy_devices()
+        settings._threads = 2 * len(devices)
+        self._group = gloo(store, self._index, self._size, settings)
+        for _ in devices:  # Sums take them in turn, and the first on each connects its ring.
+            self.begin_sum(torch.zeros(1, device="cpu"))()
 
     def allocate(self, dtype: torch.dtype, count: int) -> torch.Tensor:
         return torch.empty(count, dtype=dtype, device="cpu")
@@ -60,3 +60,13 @@ class GlooLink:
             with suppress(RuntimeError):  # A timeout, or a failure, which the last wait raises again.
                 work.wait(_WAIT)
         work.wait()
+
+
+def _lazy_devices() -> list[Any]:
+    """They connect a rank to its two neighbours. Otherwise each would look up and dial every other."""
+    gloo: Any = dist.ProcessGroupGloo
+    if names := os.environ.get("GLOO_SOCKET_IFNAME"):
+        return [gloo.create_device(interface=name, lazy_init=True) for name in names.split(",")]
+    if host := os.environ.get("MITHRIL_HOST"):
+        return [gloo.create_device(hostname=host, lazy_init=True)]
+    return [gloo.create_default_device(lazy_init=True)]

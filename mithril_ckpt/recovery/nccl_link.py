@@ -28,6 +28,7 @@ from mithril_ckpt.recovery.worker import Worker
 
 _ID_KEY, _BUCKET_KEY = "nccl id", "bucket bytes"
 _FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.00002, 0.02
+_FIRST_STORE_PAUSE_S, _LONGEST_STORE_PAUSE_S = 0.01, 1.0
 _MOST_WARM_UP_BYTES = 256 << 20  # Beyond this, bandwidth alone decides NCCL's choice.
 _EARLIER_PATIENCE_S = 10.0
 
@@ -77,10 +78,11 @@ class NcclLink:
                 store.set(_ID_KEY, self._communicator.make_id())  # type: ignore[arg-type]
             self._make_room()
             self._stream = _stream_of(self._device)
-            self._poll(lambda: store.check([_ID_KEY]))  # The store's own wait could not be given up.
-            self._communicator.connect(store.get(_ID_KEY), self._index, self._size)
+            self._await_id(store)
+            unique_id, bucket_bytes = store.multi_get([_ID_KEY, _BUCKET_KEY])
+            self._communicator.connect(unique_id, self._index, self._size)
             self._poll(self._communicator.ready)
-            self._warm_up(int(store.get(_BUCKET_KEY)))
+            self._warm_up(int(bucket_bytes))
         except BaseException:
             self.close()
             raise
@@ -113,6 +115,17 @@ class NcclLink:
         deadline_s = time.monotonic() + _EARLIER_PATIENCE_S
         self._poll(lambda: self._earlier_freed() or time.monotonic() > deadline_s)
         torch.cuda.empty_cache()
+
+    def _await_id(self, store: dist.Store) -> None:
+        """The store's own wait could not be given up. Every rank of the job asks, so ever more rarely."""
+        pause_s = _FIRST_STORE_PAUSE_S
+        while not store.check([_ID_KEY]):
+            self._pause(pause_s)
+            pause_s = min(_LONGEST_STORE_PAUSE_S, pause_s * 2)
+
+    def _pause(self, seconds: float) -> None:
+        deadline_s = time.monotonic() + seconds
+        self._poll(lambda: time.monotonic() > deadline_s)
 
     def _warm_up(self, nbytes: int) -> None:
         """NCCL picks an algorithm by size, and connects each at its first use, so this tries many."""
