@@ -51,6 +51,7 @@ Units = dict[str, bytes]
 State = MutableMapping[Any, Any]
 
 # A `Replicated` counter is rewound like a private value. A larger one is not worth copying every step.
+# Nor is a larger tensor worth fetching or copying only to compare it.
 _SMALL_BYTES = 64 << 10
 _NO_DATA = memoryview(b"")
 
@@ -80,7 +81,7 @@ _decode = msgpack.Decoder(_Unit).decode  # Its `data` are views, not copies.
 
 
 class _Outline(NamedTuple):
-    """A unit without its data, and what lets the next capture skip all or some of the walk that made it."""
+    """A unit that waits for its data, and what lets the next capture skip the walk that made it."""
 
     unit: _Unit | None  # None for a value that is not private.
     memos: dict[Path, Memo]
@@ -163,7 +164,7 @@ class Capturer:
         if last and form and last.form == form:
             return last, [value]
         if last and last.memos:
-            with suppress(UnsupportedState):  # A memo hides that one of its tensors has become sparse.
+            with suppress(UnsupportedState, RuntimeError):  # A memo hides that a tensor has become sparse.
                 return _walk(name, value, last.memos)
         outline, tensors = _walk(name, value, {})
         if outline.unit and form and tensors[0] is value:
@@ -184,6 +185,7 @@ class Capturer:
         return data | _fetch({path: large[path] for path in large if path not in same}), sums
 
     def _encode(self, name: str, unit: _Unit, data: dict[Path, memoryview] | None) -> bytes:
+        """Without `data`, the unit has its own."""
         last = self._last.get(name, b"")
         if data is not None:
             if len(last) > _SMALL_BYTES and _is_filled_with(_decode(last), unit, data):

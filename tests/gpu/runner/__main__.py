@@ -12,6 +12,7 @@ STAGES = (
     Checks("copier", "tests/snapshot/test_gpu.py", limit_s=90, check_limit_s=30),
     Checks("sizes", "tests/gpu/test_sizes.py", limit_s=140, check_limit_s=90),
     Checks("training", "tests/gpu/test_training.py", limit_s=140, check_limit_s=70),
+    Checks("checksums", "tests/gpu/test_checksums.py", limit_s=40, check_limit_s=20),
     Checks("replicas", "tests/gpu/test_replicas.py", limit_s=180, check_limit_s=80),
     Benchmark("benchmark", "benchmarks/gpu.py", limit_s=200),
 )
