@@ -15,7 +15,7 @@ There are early buckets only if some replica overlapped the last step, so a gene
 They are held until the flags are in. If the parameters have changed by then, all buckets are late.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
@@ -35,6 +35,8 @@ from mithril_ckpt.recovery.worker import Worker
 BUCKET_BYTES = 32 << 20
 # One bucket travels while the next is filled.
 _IN_FLIGHT = 2
+# A bucket that has changed after leaving in so many steps in a row no longer leaves early.
+_MOST_REPEATS = 3
 _FINISH_PATIENCE_S = 1.0
 
 
@@ -68,6 +70,14 @@ class _Sum:
     done: Future[str | None]
 
 
+@dataclass
+class _Flags:
+    changed: list[float]  # By bucket: on how many replicas it changed after it had left.
+    ready_at: list[float]  # By bucket: later is larger. All are zero if no replica overlapped.
+    absent: set[int]  # The ids of the parameters for which no replica has a gradient.
+    finite: bool  # This rank's own.
+
+
 class Exchange:
     """Owns one generation's link, which only its thread waits for. The training thread calls it."""
 
@@ -93,6 +103,7 @@ class Exchange:
         self._buckets = lay_out(parameters, BUCKET_BYTES)
         self._early: list[int] = []  # Indices of buckets, in the order in which they leave.
         self._sent: list[_Sum] = []  # The first so many of those.
+        self._repeats: Counter[int] = Counter()
         self._overlap: Overlap | None = None
         self._usual_calls: dict[int, int] = {}
         self._failure: str | None = None
@@ -193,46 +204,37 @@ class Exchange:
         return self._worker.ended(timeout_s)
 
     def _average(self, parameters: Sequence[torch.Tensor]) -> bool:
-        self._adopt(parameters)
-        buckets, changed = self._buckets, self._changed()
-        early = {index: self._send(index) for index in self._early[len(self._sent) :]}
-        early = dict(zip(self._early, [*self._sent, *early.values()], strict=True))
-        self._sent = []
-        flags = self._send_flags(changed)
-        late = deque(index for index in range(len(buckets)) if index not in early)
-        travelling: deque[tuple[int, _Sum]] = deque()
-
         def send_late() -> None:
             while late and len(travelling) < _IN_FLIGHT:
                 travelling.append((late[0], self._send(late.popleft())))
 
+        self._adopt(parameters)
+        changed = self._changed()
+        self._sent += [self._send(index) for index in self._early[len(self._sent) :]]
+        flags = self._send_flags(changed)
+        late = deque(sorted(set(range(len(self._buckets))) - set(self._early)))
+        travelling: deque[tuple[int, _Sum]] = deque()
         send_late()
         finite = all_finite(parameters if self._contributes else ())
-        for each in early.values():  # One by one, since each wait shows that this rank is alive.
+        for each in self._sent:  # One by one, since each wait shows that this rank is at work.
             self._await(each.done)
-        self._await(flags.done)
-        flags.buffer[flags.count].copy_(finite)
-        *totals, was_finite = flags.buffer[: flags.count + 1].tolist()  # The one wait for the device.
-        self._release(flags.buffer)
-        again, ready_at, present = (
-            totals[: len(buckets)],
-            totals[len(buckets) : 2 * len(buckets)],
-            totals[2 * len(buckets) :],
-        )
-        absent = {id(parameter) for parameter, count in zip(parameters, present, strict=True) if not count}
+        agreed = self._read_flags(flags, finite)
         for index in self._early:
-            if again[index]:
-                self._release(early.pop(index).buffer)
+            if agreed.changed[index]:
+                self._release(self._sent.pop(0).buffer)
+                self._repeats[index] += 1
                 late.append(index)
             else:
-                self._land(index, early.pop(index), absent)
+                self._land(index, self._sent.pop(0), agreed.absent)
+                self._repeats[index] = 0
         send_late()
         while travelling:
-            self._land(*travelling.popleft(), absent)
+            self._land(*travelling.popleft(), agreed.absent)
             send_late()
         # The last is ready only as the pass ends. It travels while the others are unpacked.
-        self._early = sorted(range(len(buckets)), key=ready_at.__getitem__)[:-1] if any(ready_at) else []
-        return bool(was_finite)
+        order = sorted(range(len(self._buckets)), key=agreed.ready_at.__getitem__)[:-1]
+        self._early = [i for i in order if self._repeats[i] < _MOST_REPEATS] if any(agreed.ready_at) else []
+        return agreed.finite
 
     def _adopt(self, parameters: Sequence[torch.Tensor]) -> None:
         buckets = lay_out(parameters, BUCKET_BYTES)
@@ -243,7 +245,7 @@ class Exchange:
                 self._sent.append(self._sum(self._borrow(bucket.dtype, bucket.count).zero_(), bucket.count))
             for each in self._sent:
                 self._await(each.done)
-            self._early, self._sent = [], []
+            self._early, self._sent, self._repeats = [], [], Counter()
         if self._sent and list(map(id, parameters)) != list(map(id, self._parameters)):
             self._overlap = None  # It has followed other parameters.
         self._parameters, self._buckets = list(parameters), buckets
@@ -262,6 +264,15 @@ class Exchange:
         buffer = self._borrow(torch.float64, len(flags) + 1)  # With room for one that is not summed.
         buffer[: len(flags)].copy_(torch.tensor(flags, dtype=torch.float64, device="cpu"), non_blocking=True)
         return self._sum(buffer, len(flags))
+
+    def _read_flags(self, flags: _Sum, finite: torch.Tensor) -> _Flags:
+        self._await(flags.done)
+        flags.buffer[flags.count].copy_(finite)
+        *sums, was_finite = flags.buffer[: flags.count + 1].tolist()  # The step's one wait for the device.
+        self._release(flags.buffer)
+        count = len(self._buckets)
+        absent = {id(p) for p, having in zip(self._parameters, sums[2 * count :], strict=True) if not having}
+        return _Flags(sums[:count], sums[count : 2 * count], absent, bool(was_finite))
 
     def _send(self, index: int) -> _Sum:
         bucket = self._buckets[index]

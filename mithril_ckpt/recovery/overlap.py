@@ -4,7 +4,7 @@ Autograd calls a parameter's hook when it has added to the gradient. FSDP2 calls
 the reduce-scatter, on that one's stream. Neither says whether more is to come, so readiness is a guess from
 earlier steps. A wrong guess costs time only: a bucket that has changed is summed again.
 
-Version counters miss writes through `.data` and by fused kernels. So a gradient that has been sent is marked
+Version counters miss writes through `.data` and by fused kernels. So a gradient that is ready is marked
 copy-on-write. With no second owner that copies nothing, and any write to its memory clears the mark.
 """
 
@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from mithril_ckpt.recovery.buckets import Bucket, gradient_of
 
@@ -42,6 +41,7 @@ class Overlap:
 
         def note(parameter: torch.Tensor) -> None:
             with self._lock:
+                _mark(parameter)
                 self._note(id(parameter))
                 while self._next < len(self._buckets) and not self._awaited:
                     self._send_next(send)
@@ -50,13 +50,12 @@ class Overlap:
         self._note_stream()
         with ExitStack() as hooks:
             for parameter in watched:  # Anew in each step, so that the user's hooks run first.
+                _mark(parameter)  # This pass may add nothing to it.
                 hooks.enter_context(parameter.register_post_accumulate_grad_hook(note))
             yield
         for parameter in watched:
             key = id(parameter)
             self._usual_calls[key] = max(self._usual_calls.get(key, 0), self._calls[key])
-            if isinstance(parameter, DTensor):  # Only now: FSDP2 keeps a group's gradients in one storage.
-                _mark(self._sent.get(key))
 
     def ready_at(self, bucket: Bucket) -> int:
         """How many calls of hooks it took to finish its gradients."""
@@ -92,10 +91,7 @@ class Overlap:
         if not send(bucket := self._buckets[self._next]):
             self._next = len(self._buckets)
             return
-        for parameter in bucket.parameters:
-            self._sent[id(parameter)] = gradient = gradient_of(parameter)
-            if not isinstance(parameter, DTensor):
-                _mark(gradient)
+        self._sent |= {id(parameter): gradient_of(parameter) for parameter in bucket.parameters}
         self._next += 1
         self._awaited = self._await_next()
 
@@ -104,8 +100,9 @@ class Overlap:
         return {key for key in keys if self._calls[key] < self._usual_calls.get(key, 1)}
 
 
-def _mark(gradient: torch.Tensor | None) -> None:
-    if gradient is not None and gradient.numel():
+def _mark(parameter: torch.Tensor) -> None:
+    """Not later, when it is sent: a DDP inside the replica may be writing through a pointer by then."""
+    if (gradient := gradient_of(parameter)) is not None and gradient.numel():
         with suppress(RuntimeError):  # Pinned or shared memory cannot be marked, and so counts as changed.
             torch._lazy_clone(gradient)
 

@@ -9,6 +9,7 @@ from torch import nn
 
 import mithril_ckpt as mc
 from tests.gpu.card import ON_GPU
+from tests.recovery import overlap_ranks
 from tests.recovery.jobs import Job, stop_agents
 from tests.recovery.test_replace import check_exact
 from tests.recovery.trainer import Fault, Script
@@ -70,6 +71,19 @@ def test_a_survivor_without_room_for_its_buckets_averages_through_host_memory(tr
     job = train(Fault(0, 3, "optimizer", "no room"), Fault(1, 4, "forward"))
     check_exact(job, reference, [1])
     assert any("no room for a bucket" in note["message"] for note in job.notes("warning", replica=0))
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cuda", id="gpu", marks=ON_GPU), pytest.param("double", id="rehearsal")]
+)
+def test_overlap_gives_the_same_bits_and_never_waits_for_the_device(launch, tmp_path, device):
+    replicas = [
+        launch.job([node], NCCL_HOSTID=node, NCCL_SOCKET_IFNAME="lo", fresh=device == "cuda")
+        for node in "abc"
+    ]
+    for inside in ("nothing", "FSDP2"):
+        for early, again in overlap_ranks.compare(launch, replicas, inside, device, tmp_path):
+            assert early >= overlap_ranks.BLOCKS and not again
 
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", id="gpu", marks=ON_GPU)])

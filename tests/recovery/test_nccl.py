@@ -226,6 +226,51 @@ def test_a_lost_store_ends_the_generation_for_the_thread_that_aborts():
     assert monitor.has_left(4)
 
 
+def backward(generation, parameters, stream=None):
+    """Each gradient is 3. With a `stream`, its hooks are called on that one, as FSDP2 calls them."""
+    with generation.exchange.overlapping(), torch.cuda.stream(stream or torch.cuda.current_stream()):
+        for each in reversed(parameters):
+            each.grad = None
+            (3 * each).sum().backward()
+
+
+def begin_overlapping(begin):
+    parameters = [parameter(None) for _ in range(6)]
+    generation = begin(parameters=parameters)
+    backward(generation, parameters)
+    generation.average(parameters).result(PATIENCE_S)
+    return generation, parameters
+
+
+def test_an_overlapped_step_reads_from_the_device_once_and_keeps_two_buckets(nccl, begin):
+    generation, parameters = begin_overlapping(begin)
+    free, reads = nccl.card.free + nccl.card.cached, nccl.count_reads()
+    backward(generation, parameters)
+    assert len(generation.exchange._sent) == 5 and not reads
+    assert generation.average(parameters).result(PATIENCE_S) is True
+    assert reads == ["tolist"] and all((each.grad == 3).all() for each in parameters)
+    eventually(lambda: nccl.card.free + nccl.card.cached == free, PATIENCE_S)
+
+
+def test_a_bucket_is_filled_on_the_stream_of_its_gradients_in_the_training_stream_s_memory(nccl, begin):
+    generation, parameters = begin_overlapping(begin)
+    ours, training, theirs = nccl_link._stream_of(GPU), torch.cuda.current_stream(), torch.cuda.Stream()
+    nccl.allocated_on.clear()
+    backward(generation, parameters, theirs)
+    generation.average(parameters).result(PATIENCE_S)
+    assert theirs in ours.waited_for and theirs.waited_for == {training} and not training.waited_for
+    assert nccl.allocated_on == {training}
+
+
+def test_a_peer_that_is_lost_in_the_backward_pass_hangs_nobody(nccl, begin):
+    free = nccl.card.free
+    generation, parameters = begin_overlapping(begin)
+    generation.lose_peer()
+    backward(generation, parameters)
+    check_aborts(nccl, generation, generation.average(parameters), free)
+    assert all((each.grad == 3).all() for each in parameters)
+
+
 def test_buckets_that_do_not_fit_on_the_card_go_through_host_memory(nccl, begin):
     nccl.card.free = INIT_BYTES + RING_BYTES + 16
     with pytest.warns(mc.CheckpointWarning, match="no room for a bucket"):

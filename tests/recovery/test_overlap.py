@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mithril_ckpt.recovery import averaging
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed
+from tests.recovery import overlap_ranks
 from tests.recovery.jobs import PATIENCE_S, until
 from tests.recovery.test_averaging import parameter
 
@@ -205,6 +206,13 @@ def test_a_gradient_that_changes_after_it_has_left_is_averaged_again(connect, ch
     assert check_as_without_overlap(connect, Meddling, steps) == [LAYERS - 1, LAYERS - 1, 0]
 
 
+def test_a_bucket_that_changes_in_every_step_stops_leaving_early(connect):
+    class Meddling(Replica):
+        meddle = CHANGES["through data"]
+
+    assert check_as_without_overlap(connect, Meddling, [ALL] * 5) == [LAYERS - 2] * 3
+
+
 def test_a_gradient_that_is_only_read_is_summed_once(connect, monkeypatch):
     replicas, sums = connect(), []
     step(replicas, ALL)
@@ -285,3 +293,12 @@ def test_a_link_that_fails_in_the_backward_pass_is_reported_afterwards(connect):
     first.backward(overlap=True)
     with pytest.raises(LinkFailed):
         first.exchange.average(first.trainable())
+
+
+def test_replicas_of_two_ranks(launch):
+    replicas = [launch.job("aa"), launch.job("bb")]
+    for inside in ("FSDP2", "FSDP2 without sync", "FSDP2 with checkpointing"):
+        for early, again in overlap_ranks.compare(launch, replicas, inside):
+            assert early >= overlap_ranks.BLOCKS and not again
+    for inside in ("DDP", "DDP with bucket views"):  # It averages each gradient after that has left.
+        assert all(again for _, again in overlap_ranks.compare(launch, replicas, inside))

@@ -9,6 +9,7 @@ Tensors stay on the CPU, and ranks meet through files, so they may be threads or
 - A kernel runs until all ranks have come or it is aborted. Whatever waits for the device waits for it.
 - Two ranks on one GPU are refused unless their NCCL_HOSTID differs.
 - NCCL allocates beside torch, so memory in torch's cache is not free, and an abort is slow to free its own.
+- Streams run nothing but those kernels. They note which others they were told to wait for.
 - A process group reads its watchdog's settings from the environment when it is constructed.
 """
 
@@ -209,6 +210,7 @@ class NcclDouble:
         self.folder, self.reach = folder, reach
         self.card = CardDouble(os.environ.get("CUDA_VISIBLE_DEVICES", "0"), os.environ.get("NCCL_HOSTID", ""))
         self.communicators, self.groups, self.pinned = [], [], 0
+        self.allocated_on, self._patch = set(), patch
         self._streams, self._numbers = {}, itertools.count(1)
         self._error = ctypes.create_string_buffer(256)
         self.library = self._library()
@@ -227,6 +229,17 @@ class NcclDouble:
         made = CommunicatorDouble(self.card, folder, rank, size, blocking=blocking, reach=self.reach)
         self.communicators.append(made)
         return made
+
+    def count_reads(self):
+        """Returns a list that gains each call for which the host would wait for the device."""
+
+        def counted(name, real):
+            return lambda tensor: reads.append(name) or real(tensor)
+
+        reads = []
+        for name in ("item", "tolist", "cpu", "__bool__", "__int__", "__float__"):
+            self._patch.setattr(torch.Tensor, name, counted(name, getattr(torch.Tensor, name)))
+        return reads
 
     def _load(self, path):
         return self.library if path == torch._C.__file__ else None
@@ -305,6 +318,8 @@ class NcclDouble:
 
         def empty(*args, device=None, pin_memory=False, **options):
             self.pinned += bool(pin_memory)
+            if on_card(device):
+                self.allocated_on.add(current_stream())
             tensor = real_empty(*args, device="cpu" if on_card(device) else device, **options)
             return self.card.take_for_torch(tensor) if on_card(device) else tensor
 
