@@ -164,7 +164,7 @@ class Agent:
                 room_bytes = spare_bytes() + sum(s.nbytes for s in pool.slots.values() if s.owner is not None)
             if CURE not in str(error) or not share_bytes:
                 raise
-            given = (len(job.nodes), job.settings.peers, job.settings.parity_group) if job else (1, 0, None)
+            given = (job.node_count, job.settings.peers, job.settings.parity_group) if job else (1, 0, None)
             advice = memory_plan.advice(int(share_bytes / (1 + SLOT_SLACK)), room_bytes, *given)
             raise OutOfMemory(f"{error} {advice}") from None
 

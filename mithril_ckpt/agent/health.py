@@ -97,7 +97,7 @@ class Health:
     def tick(self, now_s: float) -> None:
         """Refresh, less often in a larger job."""
         job = self._agent.job
-        if not job or now_s - self._refreshed_at_s >= len(job.nodes) / _REFRESHES_PER_S:
+        if not job or now_s - self._refreshed_at_s >= job.node_count / _REFRESHES_PER_S:
             self._refreshed_at_s = now_s
             self.refresh()
 

@@ -7,7 +7,7 @@ from typing import cast
 
 from mithril_ckpt.agent import log
 from mithril_ckpt.agent.agent import Agent
-from mithril_ckpt.agent.rules.placement import peers_of
+from mithril_ckpt.agent.rules.placement import partners_of
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, CopiesOf, Piece, Slot
 from mithril_ckpt.agent.system import back_off
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
@@ -29,7 +29,7 @@ def start_senders(agent: Agent, job: JobSpec) -> None:
     """One connection for each rank and peer: a single stream cannot fill a fast link."""
     pacer = Pacer(job.settings.peer_bytes_per_s)
     ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
-    for peer in peers_of(job.nodes, agent.node, job.peers):
+    for peer in partners_of(job, agent.node):
         for rank in ranks:
             sender = _PeerSender(agent, job, rank, peer, pacer)
             agent.system.start_when_possible(f"rank {rank} to {peer.name}", sender.run)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent import coordinator_link, parity, replication
 from mithril_ckpt.agent.agent import Agent
+from mithril_ckpt.agent.rules.placement import can_do_without_the_rest
 from mithril_ckpt.agent.rules.slots import Slot, in_turn
 from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, InvalidArgument
@@ -144,6 +145,8 @@ class TrainerSession:
         names = {node.name for node in job.nodes}
         if agent.node not in names or len(names) < len(job.nodes):
             raise InvalidArgument(f"a job must list node {agent.node}, and each of its nodes only once")
+        if job.left_out and not can_do_without_the_rest(job, agent.node):
+            raise InvalidArgument(f"a job must list all the nodes that node {agent.node} works with")
         with agent.change() as ledger:
             present = agent.job if ledger.run == job.claim.run else None
             if present and (present.term > job.term or (present.term == job.term and agent.successor)):

@@ -6,7 +6,7 @@ from mithril_ckpt.restore.sources import Sources
 
 
 def claim_without_restore(sources: Sources, token: str) -> Claim:
-    """For a job that saves first. Its ranks share `token`, so each finds the same claim on its own."""
+    """For a job that saves first. Its ranks share `token`, so any of them finds the same claim."""
     root = sources.root
     committed = root.committed()
     run = root.run_id(root.epochs(), committed)

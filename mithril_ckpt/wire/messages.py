@@ -17,7 +17,7 @@ Tiers = frozenset[TierName]
 MAX_SLOTS = 64
 # What an agent can do. Each level has all of the one before.
 SHARES_PARTS = 2  # And knows parity, and a single slot.
-SCALES = 3  # Keeps other replicas' private state.
+SCALES = 3  # Keeps other replicas' private state, and needs to know only its neighbours.
 ABILITY = SCALES
 NumaNode = Annotated[int, Meta(ge=-1, le=1 << 20)] | None
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -58,7 +58,10 @@ class AgentSettings(Struct, frozen=True):
 
 
 class JobSpec(Struct, frozen=True):
-    """The ranks that write one generation of one epoch. The first node's agent coordinates."""
+    """The ranks that write one generation of one epoch. The first node's agent coordinates.
+
+    That one is told of all `nodes`. Another may be told only of the first, itself and its `partners`.
+    """
 
     claim: Claim
     generation: Count
@@ -67,6 +70,12 @@ class JobSpec(Struct, frozen=True):
     settings: AgentSettings
     # Snapshots of earlier epochs that stay in RAM until this job has a complete one.
     inherited: tuple[SnapshotId, ...] = ()
+    left_out: Count = 0  # How many nodes are not listed.
+    partners: tuple[str, ...] = ()  # If any are left out: its peers, or its parity group in order.
+
+    @property
+    def node_count(self) -> int:
+        return len(self.nodes) + self.left_out
 
     @property
     def term(self) -> tuple[int, int]:
@@ -74,7 +83,7 @@ class JobSpec(Struct, frozen=True):
 
     @property
     def peers(self) -> int:
-        return min(self.settings.peers, len(self.nodes) - 1)
+        return min(self.settings.peers, self.node_count - 1)
 
     @property
     def has_parity(self) -> bool:

@@ -6,7 +6,7 @@ A collective would do the same, but it needs a device, and when it times out it 
 import secrets
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import GenericAlias
 from typing import Any, TypeVar
@@ -17,25 +17,13 @@ import torch.distributed as dist
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, Timeout, name_ranks
 from mithril_ckpt.wire.messages import Failure, Member
 from mithril_ckpt.world.bounded_store import BoundedStore
+from mithril_ckpt.world.waits import once, poll
 
 T = TypeVar("T")
 U = TypeVar("U")
 _PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB.
-_LONGEST_PAUSE_S = 0.01
+_KEYS_AT_ONCE = 4096
 _BEAT_S = 0.2
-
-
-def poll(ready: Callable[[], bool], timeout_s: float, progress: Callable[[], int] = lambda: 0) -> bool:
-    """False after `timeout_s` without progress. The store's own wait would block its other users."""
-    pause_s, seen, deadline_s = 0.0002, None, time.monotonic() + timeout_s
-    while not ready():
-        if (now := progress()) != seen:
-            seen, deadline_s = now, time.monotonic() + timeout_s
-        elif time.monotonic() > deadline_s:
-            return False
-        time.sleep(pause_s)
-        pause_s = min(_LONGEST_PAUSE_S, pause_s * 1.5)
-    return True
 
 
 class Agreement:
@@ -97,38 +85,51 @@ class Agreement:
                 self.store.set(f"hello/{self.rank}", nonce)
             return self.store is not None and bool(self.store.check([f"welcome/{nonce}"]))
 
-        if not poll(welcomed, self.timeout_s):
+        if not poll(welcomed, self.timeout_s, self.size):
             raise self._absent("hello", what)
 
     def agree(self, value: T, decide: Callable[[list[T]], U], kinds: tuple[Any, Any], what: str) -> U:
         """Rank 0 decides from every rank's value. All get its answer, or all raise its error."""
+        return self._ask(value, lambda values: [decide(values)], kinds, what, apart=False)
+
+    def deal(self, value: T, decide: Callable[[list[T]], list[U]], kinds: tuple[Any, Any], what: str) -> U:
+        """Like `agree`, with an answer for each rank."""
+        return self._ask(value, decide, kinds, what, apart=True)
+
+    def _ask(
+        self,
+        value: T,
+        decide: Callable[[list[T]], list[U]],
+        kinds: tuple[Any, Any],
+        what: str,
+        *,
+        apart: bool,
+    ) -> U:
         if self.size == 1:
-            return decide([value])
+            return decide([value])[0]
         self._round += 1
         name, (value_kind, answer_kind) = str(self._round), kinds
         if self.rank:
-            self.put(f"{name}/{self.rank}", msgspec.msgpack.encode(value))
-            if not poll(lambda: self.has(name), self.timeout_s, self._beats):
-                raise self._absent(name, what)
             reply_kind: Any = GenericAlias(tuple, (Failure | None, answer_kind | None))
-            reply = msgspec.msgpack.decode(self.get(name), type=reply_kind)
-            with suppress(CheckpointError):  # Rank 0 may leave, with the store, before it answers this.
-                self.store.add(f"{name}/read", 1)
-            if reply[0]:
-                raise reply[0].error()
-            return reply[1]  # type: ignore[no-any-return]
+            data = self._await_answer(name, msgspec.msgpack.encode(value), what, apart=apart)
+            failure, answer = msgspec.msgpack.decode(data, type=reply_kind)
+            if failure:
+                raise failure.error()
+            return answer  # type: ignore[no-any-return]
+        ranks = range(1, self.size)
+        to = {f"{name}/to/{rank}": rank for rank in ranks} if apart else {name: 0}
         keys: list[str] = []
         try:
             keys = self._await_ranks(name, what)
             others = [
                 self._whole(key, head) for key, head in zip(keys, self.store.multi_get(keys), strict=True)
             ]
-            answer = decide([value, *(msgspec.msgpack.decode(data, type=value_kind) for data in others)])
+            answers = decide([value, *(msgspec.msgpack.decode(data, type=value_kind) for data in others)])
         except Exception as error:
-            self._answer(name, (Failure.of(error), None), keys)
+            self._answer(name, dict.fromkeys(to, (Failure.of(error), None)), wait=bool(keys))
             raise
-        self._answer(name, (None, answer), keys)
-        return answer
+        self._answer(name, {key: (None, answers[rank]) for key, rank in to.items()}, wait=True)
+        return answers[0]
 
     def all_or_none(self, work: Callable[[], T], what: str, last: type[CheckpointError]) -> T:
         """Run `work` on every rank; if it fails on one, all raise. Errors of kind `last` yield to others."""
@@ -155,16 +156,28 @@ class Agreement:
 
     def beat(self) -> None:
         """Tell ranks that wait for this one that it is getting somewhere."""
-        if self.size > 1 and time.monotonic() - self._beat_at_s > _BEAT_S:
+        interval_s = max(_BEAT_S, min(self.size * _BEAT_S / 32, self.timeout_s / 10))
+        if self.size > 1 and time.monotonic() - self._beat_at_s > interval_s:
             self._beat_at_s = time.monotonic()
             self.store.add("beats", 1)
 
     def put(self, key: str, data: bytes) -> None:
-        packed = zlib.compress(data, 1)
-        parts = [packed[start : start + _PART_BYTES] for start in range(0, len(packed), _PART_BYTES)]
-        for index, part in enumerate(parts[1:], 1):
-            self.store.set(f"{key}+{index}", part)
-        self.store.set(key, len(parts).to_bytes(2, "little") + parts[0])
+        self.put_all({key: data})
+
+    def put_all(self, values: Mapping[str, bytes]) -> None:
+        heads = []
+        for key, data in values.items():
+            packed = zlib.compress(data, 1)
+            parts = [packed[start : start + _PART_BYTES] for start in range(0, len(packed), _PART_BYTES)]
+            for index, part in enumerate(parts[1:], 1):
+                self.store.set(f"{key}+{index}", part)
+            heads.append((key, len(parts).to_bytes(2, "little") + parts[0]))
+        for first in range(0, len(heads), _KEYS_AT_ONCE):
+            self.store.multi_set(*map(list, zip(*heads[first : first + _KEYS_AT_ONCE], strict=True)))
+
+    def peek(self, key: str) -> bytes | None:
+        head = self.store.peek(key)
+        return None if head is None else self._whole(key, head)
 
     def has(self, key: str) -> bool:
         return bool(self.store.check([key]))
@@ -183,27 +196,51 @@ class Agreement:
         rest = (self.store.get(f"{key}+{index}") for index in range(1, int.from_bytes(head[:2], "little")))
         return zlib.decompress(b"".join([head[2:], *rest]))
 
-    def _answer(self, name: str, reply: object, keys: Sequence[str]) -> None:
-        self.put(name, msgspec.msgpack.encode(reply))
+    def _await_answer(self, name: str, question: bytes, what: str, *, apart: bool) -> bytes:
+        asked, key = f"{name}/{self.rank}", f"{name}/to/{self.rank}" if apart else name
+        answer: bytes | None = None
+
+        def answered() -> bool:
+            nonlocal answer
+            return (answer := self.peek(key)) is not None
+
+        self.put(asked, question)
+        if not poll(answered, self.timeout_s, self.size, progress=self._beats):
+            raise self._absent(name, what)
+        assert answer is not None
+        with suppress(CheckpointError):  # Rank 0 may leave, with the store, before it answers these.
+            self.store.delete_key(asked)
+            if apart:
+                self.delete(key)
+            self.store.add(f"{name}/read", 1)
+        return answer
+
+    def _answer(self, name: str, replies: Mapping[str, object], *, wait: bool) -> None:
+        def all_have_read() -> bool:
+            return bool(self.store.add(f"{name}/read", 0) >= self.size - 1)
+
+        self.put_all({key: msgspec.msgpack.encode(reply) for key, reply in replies.items()})
         # This process may host the store, so it must not run on and exit before the others have read.
-        if keys and poll(lambda: self.store.add(f"{name}/read", 0) >= len(keys), self.timeout_s):
+        if wait and poll(all_have_read, self.timeout_s, self.size):
             self.delete(name)
-            for key in (*keys, f"{name}/read"):
-                self.store.delete_key(key)
+            self.store.delete_key(f"{name}/read")
 
     def _beats(self) -> int:
         return int(self.store.add("beats", 0))
 
     def _await_ranks(self, name: str, what: str) -> list[str]:
         keys = [f"{name}/{rank}" for rank in range(1, self.size)]
-        if not poll(lambda: bool(self.store.check(keys)), self.timeout_s, self._beats):
+        if not poll(lambda: bool(self.store.check(keys)), self.timeout_s, self.size, progress=self._beats):
             raise self._absent(name, what)
         return keys
 
     def _absent(self, name: str, what: str) -> Timeout:
-        others = range(1, self.size) if self.store else ()
-        missing = [rank for rank in others if not self.has(f"{name}/{rank}")] or [0]
+        def look() -> bytes:
+            others = range(1, self.size) if self.store else ()
+            missing = [rank for rank in others if not self.has(f"{name}/{rank}")] or [0]
+            return name_ranks([self.ranks[rank] for rank in missing]).encode()
+
         return Timeout(
-            f"{name_ranks([self.ranks[rank] for rank in missing])} did not {what} within "
+            f"{once(self.store, f'{name}/absent', look, self.size).decode()} did not {what} within "
             f"{self.timeout_s:g} s. Every rank must make this call; if they all do, one is dead or stuck."
         )

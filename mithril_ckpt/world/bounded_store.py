@@ -21,6 +21,7 @@ from mithril_ckpt.world import sigterm
 
 T = TypeVar("T")
 Value = str | bytes
+_ABSENT = b"\0absent"
 _NAP_S = 0.1
 _LEAST_PATIENCE_S = 2.0  # A busy machine is no lost store, however short the timeout.
 _AFTER_SIGTERM_S = 5.0  # The rest of the grace period is for the agent, which pushes once we have left.
@@ -148,7 +149,8 @@ class BoundedStore:
 
     def peek(self, key: str) -> bytes | None:
         """Unlike `get`, this does not wait for a key that is missing."""
-        return self.get(key) if self.check([key]) else None
+        found = self.compare_set(key, _ABSENT, _ABSENT)  # For a missing key, it gives what was expected.
+        return None if found == _ABSENT else found
 
     def multi_get(self, keys: Sequence[str]) -> list[bytes]:
         return list(self._call(self.raw.multi_get, keys))

@@ -1,10 +1,24 @@
-"""A world of replicas that meet at one c10d store. Nothing here waits for a replica except `roster`."""
+"""A world of replicas that meet at one c10d store. Nothing here waits for a replica except `roster`.
 
+A node speaks for its ranks, and a replica for its nodes:
+
+    Key              Written by                         Holds
+    agents           Each node's first rank, once       Every agent that has met here
+    nodes/T          The same                           The nodes of the ranks whose `Agreement` has token T
+    member/G/R       Rank 0 of replica R, as it joins   Its token, and what it takes generation G to be
+    roster/G/.../R   The first rank to save in G        What the nodes of replica R need to know of the others
+
+One rank of each replica fetches the last, and passes it on through the replica's own store.
+"""
+
+import hashlib
 import secrets
+import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import groupby
+from typing import Any, NamedTuple
 
 import msgspec
 import torch.distributed as dist
@@ -15,10 +29,36 @@ from mithril_ckpt.options import count
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.threads import background
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
-from mithril_ckpt.wire.messages import Done, Fence, Node
-from mithril_ckpt.world.agreement import Agreement, poll
+from mithril_ckpt.wire.messages import AgentSettings, Done, Fence, Node
+from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.bounded_store import BoundedStore
 from mithril_ckpt.world.roster import OwnAgent, Roster, group_by_node, listen_host, own_node
+from mithril_ckpt.world.waits import once, poll
+
+_WHOLE = ""  # In place of a node's name, for all that have no roster of their own.
+
+
+class _Shape(NamedTuple):
+    """What all members of a generation must agree on."""
+
+    spans: tuple[tuple[int, int], ...]  # Of consecutive members, since a list from each would be quadratic.
+    size: int
+
+    @classmethod
+    def of(cls, members: Sequence[int], size: int) -> "_Shape":
+        runs = (
+            [member for _, member in run] for _, run in groupby(enumerate(members), lambda p: p[1] - p[0])
+        )
+        return cls(tuple((run[0], run[-1] + 1) for run in runs), size)
+
+    @property
+    def members(self) -> list[int]:
+        return [member for span in self.spans for member in range(*span)]
+
+
+class _Member(NamedTuple):
+    token: str
+    shape: _Shape
 
 
 @dataclass(frozen=True)
@@ -38,7 +78,10 @@ class Replicas:
     should_stop: Callable[[], bool] | None = None
 
     @classmethod
-    def meet(cls, given_store: Any, agreement: Agreement, session: OwnAgent) -> "Replicas":
+    def meet(
+        cls, given_store: Any, agreement: Agreement, session: OwnAgent, ranks: Sequence[int]
+    ) -> "Replicas":
+        """`ranks` are those of the replica on this node."""
         if not isinstance(given_store, dist.Store | BoundedStore):
             raise InvalidArgument(
                 f"store must be a torch.distributed Store, not {type(given_store).__name__}"
@@ -58,7 +101,11 @@ class Replicas:
         secret = store.compare_set("secret", "", secrets.token_hex(32)).decode()
         host = listen_host(store.raw, one_machine=not isinstance(inner, dist.TCPStore))
         node = own_node(session, host, session.listen(host, secret))
-        store.append("agents", msgspec.json.encode(node) + b"\n")
+        if agreement.rank == ranks[0]:
+            line = msgspec.json.encode(msgspec.structs.replace(node, ranks=tuple(ranks))) + b"\n"
+            store.append(f"nodes/{agreement.token}", line)
+            store.append("agents", line)
+            store.add("met", 1)  # Its answer shows that the lines have landed.
         return cls(given_store, store, agreement, node, secret)
 
     def join(self, replica: int | None, members: Sequence[int], generation: int) -> "Replicas":
@@ -72,12 +119,14 @@ class Replicas:
         joined = replace(self, replica=replica, members=listed, generation=count(generation, "generation", 0))
         if joined != self and self.replica is not None and generation <= self.generation:
             raise InvalidArgument(f"generation {generation} does not come after {self.generation}")
-        if replica is not None:
-            key = joined._key(replica, self.agreement.rank)
-            if joined != self and self.store.check([key]):
-                self.store.set(joined.stop_key, "")  # What it holds is an earlier job's.
-            self.store.set(key, msgspec.json.encode((self.node, listed, self.agreement.size)))
+        if replica is not None and joined != self:
+            joined._enter(replica)
         return joined
+
+    @property
+    def meeting(self) -> str:
+        """Tells this store from any other that a replica has joined."""
+        return _digest(self.secret.encode())
 
     @property
     def stop_key(self) -> str:
@@ -88,32 +137,38 @@ class Replicas:
         index = 0 if self.replica is None else self.members.index(self.replica)
         return Place(self.agreement.ranks, self.agreement.rank, index, len(self.members), joined=True)
 
-    def roster(self, interrupted: Callable[[], bool]) -> Roster:
-        """Waits until every member has joined this generation."""
-        keys = {
-            member: [self._key(member, rank) for rank in range(self.agreement.size)]
-            for member in self.members
-        }
-        every = [key for own in keys.values() for key in own]
-        if not poll(lambda: interrupted() or self.store.check(every), self.agreement.timeout_s):
-            absent = [member for member, own in keys.items() if not self.store.check(own)]
-            raise Timeout(
-                f"replicas {absent} did not join generation {self.generation} within "
-                f"{self.agreement.timeout_s:g} s. Fence them, and join a new generation without them."
+    def roster(self, settings: AgentSettings, check: Callable[[], object]) -> Roster:
+        """This node's. Waits until every member has joined this generation, or `check` raises."""
+        agreement, name, key = self.agreement, self.node.name, self._roster_key()
+        deadline_s = time.monotonic() + agreement.timeout_s
+
+        def build() -> bytes:
+            self._publish(key, self._await_members(deadline_s, check), settings)
+            return b""
+
+        def fetch() -> dict[str, bytes]:
+            once(self.store, key, build, len(self.members), check)
+            return msgspec.msgpack.decode(self.store.get(f"{key}/{self.replica}"), type=dict[str, bytes])
+
+        def pass_on() -> bytes:
+            agreement.put_all({f"{key}/{node}": data for node, data in fetch().items()})
+            return b""
+
+        if agreement.size == 1:
+            found = (rosters := fetch()).get(name) or rosters.get(_WHOLE)
+        else:
+            once(agreement.store, key, pass_on, agreement.size, check)
+            found = agreement.peek(f"{key}/{name}") or agreement.peek(f"{key}/{_WHOLE}")
+        if not found:
+            raise InvalidArgument(
+                f"other processes joined generation {self.generation} as replica {self.replica}. Join a "
+                "higher generation."
             )
-        entries = [self._entry(data) for data in self.store.multi_get(every)]
-        for _, members, size in entries:
-            if (members, size) != (self.members, self.agreement.size):
-                raise InvalidArgument(
-                    f"generation {self.generation} has members {list(self.members)} of {self.agreement.size} "
-                    f"ranks here, but {list(members)} of {size} elsewhere"
-                )
-        return Roster(group_by_node(node for node, _, _ in entries), self.secret)
+        return msgspec.msgpack.decode(found, type=Roster)
 
     def agents(self) -> Roster:
         """Every agent that has met here, dead or alive: a fenced replica's still serves reads."""
-        nodes = msgspec.json.Decoder(Node).decode_lines(self.store.get("agents"))
-        return Roster(tuple({node.name: node for node in nodes}.values()), self.secret)
+        return Roster(_nodes_in(self.store.peek("agents")), self.secret)
 
     def shared_claim(self, proposal: Claim | None = None) -> Claim | None:
         """The one epoch that all who meet at this store write under. The first proposal wins."""
@@ -132,10 +187,9 @@ class Replicas:
 
     def notify_fenced(self, replica: int) -> None:
         """Have the replica's agents end any wait that it is in. This does not wait for them."""
-        keys = [self._key(replica, rank) for rank in range(self.agreement.size)]
-        if not self.store.check(keys):
+        if not (entry := self.store.peek(self._key(replica))):
             return
-        nodes = {self._entry(data)[0] for data in self.store.multi_get(keys)}
+        nodes = _nodes_in(self.store.peek(f"nodes/{_member(entry).token}"))
         first = self.members.index(replica) * self.agreement.size
         notice = Fence(
             self.generation, tuple(range(first, first + self.agreement.size)), self._fenced(replica)
@@ -166,9 +220,84 @@ class Replicas:
         ):
             channel.call(notice, Done)
 
-    def _key(self, replica: int, rank: int) -> str:
-        return f"member/{self.generation}/{replica}/{rank}"
+    def _key(self, replica: int) -> str:
+        return f"member/{self.generation}/{replica}"
 
-    @staticmethod
-    def _entry(data: bytes) -> tuple[Node, tuple[int, ...], int]:
-        return msgspec.json.decode(data, type=tuple[Node, tuple[int, ...], int])
+    def _shape(self) -> _Shape:
+        return _Shape.of(self.members, self.agreement.size)
+
+    def _roster_key(self) -> str:
+        """Apart for those who disagree, so that each finds that out."""
+        return f"roster/{self.generation}/{self.meeting}/{_digest(msgspec.json.encode(self._shape()))}"
+
+    def _enter(self, replica: int) -> None:
+        agreement, key = self.agreement, self._key(replica)
+        if agreement.rank and self.should_stop:
+            return
+        entry = self.store.peek(key)
+        if entry and _member(entry).token != agreement.token:  # What these hold is an earlier job's.
+            self.store.set(self.stop_key, "")
+            if agreement.rank == 0:
+                self.store.set(self._roster_key(), "")
+        if agreement.rank == 0:
+            self.store.set(key, msgspec.json.encode(_Member(agreement.token, self._shape())))
+
+    def _await_members(self, deadline_s: float, check: Callable[[], object]) -> list[tuple[Node, ...]]:
+        """The nodes of each member, with the ranks that they have in it."""
+        keys, shape = [self._key(member) for member in self.members], self._shape()
+        found: dict[int, tuple[Node, ...]] = {}
+
+        def absent(members: list[int]) -> Timeout:
+            return Timeout(
+                f"replicas {members} did not join generation {self.generation} within "
+                f"{self.agreement.timeout_s:g} s. Fence them, and join a new generation without them."
+            )
+
+        def all_nodes_have_met() -> bool:
+            asked = [member for member in self.members if member not in found]
+            lists = self.store.multi_get([f"nodes/{entries[member].token}" for member in asked])
+            for member, nodes in zip(asked, map(_nodes_in, lists), strict=True):
+                if sum(len(node.ranks) for node in nodes) == shape.size:
+                    found[member] = tuple(sorted(nodes, key=lambda node: node.ranks))
+            return len(found) == len(self.members)
+
+        if not poll(lambda: self.store.check(keys), deadline_s - time.monotonic(), len(keys), check=check):
+            raise absent([member for member in self.members if not self.store.check([self._key(member)])])
+        entries = dict(zip(self.members, map(_member, self.store.multi_get(keys)), strict=True))
+        if other := next((entry.shape for entry in entries.values() if entry.shape != shape), None):
+            raise InvalidArgument(
+                f"generation {self.generation} has members {shape.members} of {shape.size} ranks here, but "
+                f"{other.members} of {other.size} elsewhere"
+            )
+        if not poll(all_nodes_have_met, deadline_s - time.monotonic(), len(keys), check=check):
+            raise absent([member for member in self.members if member not in found])
+        return [found[member] for member in self.members]
+
+    def _publish(self, key: str, by_member: list[tuple[Node, ...]], settings: AgentSettings) -> None:
+        size = self.agreement.size
+        placed = (
+            (node, [index * size + rank for rank in node.ranks])
+            for index, nodes in enumerate(by_member)
+            for node in nodes
+        )
+        whole = Roster.of(group_by_node(placed), self.secret)
+        encoded = {name: msgspec.msgpack.encode(one) for name, one in whole.abridged(settings).items()}
+        encoded[_WHOLE] = msgspec.msgpack.encode(whole)
+        names = ({node.name if node.name in encoded else _WHOLE for node in nodes} for nodes in by_member)
+        self.store.multi_set(
+            [f"{key}/{member}" for member in self.members],
+            [msgspec.msgpack.encode({name: encoded[name] for name in own}) for own in names],
+        )
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:16]
+
+
+def _member(entry: bytes) -> _Member:
+    return msgspec.json.decode(entry, type=_Member)
+
+
+def _nodes_in(lines: bytes | None) -> tuple[Node, ...]:
+    """Of two with one name, the later."""
+    return tuple({node.name: node for node in msgspec.json.Decoder(Node).decode_lines(lines or b"")}.values())

@@ -5,24 +5,57 @@ import secrets
 import socket
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import msgspec
 import torch.distributed as dist
 
+from mithril_ckpt.agent.rules.placement import neighbours, partners
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.format.records import Claim
+from mithril_ckpt.options import Options
 from mithril_ckpt.wire.local_agents import Address, namespace_id
-from mithril_ckpt.wire.messages import JobHealth, JobSpec, Message, Node
+from mithril_ckpt.wire.messages import SCALES, SHARES_PARTS, AgentSettings, JobHealth, JobSpec, Message, Node
 from mithril_ckpt.world.agreement import Agreement
 
 _LOOPBACK = "127.0.0.1"
+_EVERYONE = "roster"  # A key in the store.
 
 
-@dataclass(frozen=True)
-class Roster:
+class Roster(msgspec.Struct, frozen=True):
+    """A job's nodes as one of them needs to know them: all, or only its neighbours. See `JobSpec`."""
+
     nodes: tuple[Node, ...]
     secret: str
+    dated: str | None = None  # A node of the job whose agent an earlier release left running.
+    left_out: int = 0
+    partners: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, nodes: tuple[Node, ...], secret: str) -> "Roster":
+        return cls(nodes, secret, next((node.name for node in nodes if node.ability < SHARES_PARTS), None))
+
+    def abridged(self, settings: AgentSettings) -> dict[str, "Roster"]:
+        """By node, for all but the coordinator and agents of earlier releases. Those need it whole."""
+        first, found = self.nodes[0], partners(self.nodes, settings)
+
+        def for_node(node: Node) -> Roster:
+            nodes, names = neighbours(first, node, found[node.name]), [one.name for one in found[node.name]]
+            if left_out := len(self.nodes) - len(nodes):
+                return Roster(nodes, self.secret, self.dated, left_out, tuple(names))
+            return self
+
+        return {node.name: for_node(node) for node in self.nodes[1:] if node.ability >= SCALES}
+
+    def job(
+        self, claim: Claim, generation: int, settings: AgentSettings, inherited: tuple[SnapshotId, ...]
+    ) -> JobSpec:
+        nodes, secret = self.nodes, self.secret
+        return JobSpec(claim, generation, nodes, secret, settings, inherited, self.left_out, self.partners)
+
+    def node(self, name: str) -> Node:
+        return next(node for node in self.nodes if node.name == name)
 
 
 class _Answer(NamedTuple):
@@ -52,13 +85,13 @@ def own_node(agent: OwnAgent, host: str = "", port: int = 0) -> Node:
     return Node(agent.address.node, os.environ.get("MITHRIL_RACK", ""), host, port, ability=agent.ability)
 
 
-def group_by_node(by_rank: Iterable[Node]) -> tuple[Node, ...]:
-    """One entry per node, in the order of their lowest ranks."""
+def group_by_node(placed: Iterable[tuple[Node, Iterable[int]]]) -> tuple[Node, ...]:
+    """One entry per node with all of its ranks, in the order in which they first come."""
     first: dict[str, Node] = {}
     ranks: dict[str, list[int]] = {}
-    for rank, node in enumerate(by_rank):
+    for node, some in placed:
         first.setdefault(node.name, node)
-        ranks.setdefault(node.name, []).append(rank)
+        ranks.setdefault(node.name, []).extend(some)
     return tuple(msgspec.structs.replace(node, ranks=tuple(ranks[name])) for name, node in first.items())
 
 
@@ -93,16 +126,16 @@ def _machine() -> str:
     return socket.gethostname()
 
 
-def call_roll(agreement: Agreement, session: OwnAgent, shared_options: dict[str, str]) -> Roster:
+def call_roll(agreement: Agreement, session: OwnAgent, options: Options) -> Roster:
     """Check that the ranks were given the same options, and open a port if they span nodes."""
-    name = session.address.node
+    name, shared_options = session.address.node, options.shared()
 
     def count(answers: list[_Answer]) -> tuple[str, int, int]:
-        for rank, (*_, options) in enumerate(answers):
+        for rank, (*_, theirs) in enumerate(answers):
             for option, value in shared_options.items():
-                if options.get(option) != value:
+                if theirs.get(option) != value:
                     raise InvalidArgument(
-                        f"{option} is {value} on rank {agreement.ranks[0]} but {options.get(option)} on rank "
+                        f"{option} is {value} on rank {agreement.ranks[0]} but {theirs.get(option)} on rank "
                         f"{agreement.ranks[rank]}. Give every rank the same."
                     )
         firsts: dict[str, _Answer] = {}
@@ -124,7 +157,7 @@ def call_roll(agreement: Agreement, session: OwnAgent, shared_options: dict[str,
     own = _Answer(name, _machine(), f"{folder.st_dev}:{folder.st_ino}", shared_options)
     secret, nodes, machines = agreement.agree(own, count, (_Answer, tuple[str, int, int]), what)
     if nodes == 1:
-        return Roster(group_by_node([own_node(session)] * agreement.size), secret)
+        return Roster.of(group_by_node([(own_node(session), range(agreement.size))]), secret)
 
     def listen() -> Node:
         host = listen_host(agreement.store.raw, one_machine=machines == 1)
@@ -135,5 +168,16 @@ def call_roll(agreement: Agreement, session: OwnAgent, shared_options: dict[str,
             )
         return own_node(session, host, session.listen(host, secret))
 
+    def hand_out(by_rank: list[Node]) -> list[Roster]:
+        whole = Roster.of(group_by_node((node, [rank]) for rank, node in enumerate(by_rank)), secret)
+        agreement.put(_EVERYONE, msgspec.msgpack.encode(whole))
+        abridged = whole.abridged(options.settings)
+        return [abridged.get(node.name, whole) for node in by_rank]
+
     node = agreement.all_or_none(listen, what, CheckpointError)
-    return Roster(agreement.agree(node, group_by_node, (Node, tuple[Node, ...]), what), secret)
+    return agreement.deal(node, hand_out, (Node, Roster), what)
+
+
+def whole_roll(agreement: Agreement) -> Roster:
+    """With the nodes that `call_roll` left out."""
+    return msgspec.msgpack.decode(agreement.get(_EVERYONE), type=Roster)

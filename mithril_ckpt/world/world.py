@@ -16,6 +16,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
+import msgspec
+
 from mithril_ckpt.agent.rules.placement import parity_groups, racks_of, rebuilds, repairs
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.format.parity import ParityGroup
@@ -29,8 +31,9 @@ from mithril_ckpt.wire.messages import SHARES_PARTS, JobSpec, Node, Rebuild, Rep
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
-from mithril_ckpt.world.roster import OwnAgent, Roster, call_roll
+from mithril_ckpt.world.roster import OwnAgent, Roster, call_roll, whole_roll
 from mithril_ckpt.world.stuck_exit import StuckExit
+from mithril_ckpt.world.waits import once
 
 
 class World:
@@ -38,7 +41,8 @@ class World:
 
     def __init__(self, agreement: Agreement, agent: OwnAgent, root: Root, options: Options) -> None:
         self.agreement, self._agent, self._root, self._settings = agreement, agent, root, options.settings
-        self._roster = call_roll(agreement, agent, options.shared())
+        self._roster = call_roll(agreement, agent, options)
+        self._ranks_here = self._roster.node(agent.address.node).ranks
         self.place = Place(agreement.ranks, agreement.rank)
         self.replicas: Replicas | None = None
         self.job: JobSpec | None = None
@@ -50,6 +54,7 @@ class World:
         self.ends_early = False  # So what the job stores off schedule is extra, and its last step not final.
         self.written_claim: Claim | None = None
         self._next_claim: Claim | None = None
+        self._shared_claim: Claim | None = None  # At the replicas' store, where it never changes.
         self._inherited: tuple[SnapshotId, ...] = ()
 
     def check_may_save(self, step: int) -> None:
@@ -64,20 +69,22 @@ class World:
     def begin(self, claim_new_run: Callable[[], Claim]) -> None:
         """At an epoch's or generation's first save: write the claim, and tell the agent who takes part."""
         replicas, settings = self.replicas, self._settings
-        claim = self.replicas_claim() or self._next_claim or claim_new_run()
-        self._next_claim = claim = (replicas and replicas.shared_claim(claim)) or claim
-        roster = replicas.roster(self._agent.check_not_abandoned) if replicas else self._roster
-        self.dated = next((node.name for node in roster.nodes if node.ability < SHARES_PARTS), None)
+        check = self._agent.check_not_abandoned
+        roster = replicas.roster(settings, check) if replicas else self._roster
+        self.dated = roster.dated
         if self.dated and (settings.parity_group or settings.one_slot):
             raise InvalidArgument(
                 f"{'slots=1' if settings.one_slot else 'parity_group'} {self.needs_upgrade()}"
             )
-        if claim != self.written_claim:
-            self._write(claim)
+        known = self.replicas_claim() or self._next_claim
+        claim = known and self._share(known)
+        if not claim or claim != self.written_claim:
+            claim = self._write(claim, claim_new_run)
             if self.place.rank == 0:
+                self._set_up_root(claim)
                 self._warn_of_weak_placement(roster.nodes)
-        generation = replicas.generation if replicas else 0
-        job = JobSpec(claim, generation, roster.nodes, roster.secret, settings, self._inherited)
+        self._next_claim = self.written_claim = claim
+        job = roster.job(claim, replicas.generation if replicas else 0, settings, self._inherited)
         self._agent.begin(job, self.place.rank)
         self.job = job
 
@@ -107,7 +114,7 @@ class World:
         self._inherited = inherited
         if self.replicas:
             # The group goes on in its epoch, where a step may be saved again only in a new generation.
-            self._next_claim = self.replicas.shared_claim(claim)
+            self._next_claim = self._share(claim)
         else:
             self._end_job("a restore began a new epoch")
             self._next_claim, self.last_step = claim, step
@@ -119,7 +126,7 @@ class World:
         keepers: Sequence[tuple[ParityGroup, Sequence[str | None]]],
     ) -> None:
         """Have this node's agent do its share to put a restored step on the nodes that came back empty."""
-        nodes, settings, own = self._roster.nodes, self._settings, self._agent.address.node
+        nodes, settings, own = self.readable().nodes, self._settings, self._agent.address.node
         speaks = len(nodes) > 1 and any(node.ranks[0] == self.agreement.rank for node in nodes)
         if not (speaks and settings.peers) or settings.one_slot:  # That has no room, and the step is durable.
             return
@@ -137,7 +144,9 @@ class World:
 
     def readable(self) -> Roster:
         """The agents that may hold pieces of this run."""
-        return self.replicas.agents() if self.replicas else self._roster
+        if self.replicas:
+            return self.replicas.agents()
+        return whole_roll(self.agreement) if self._roster.left_out else self._roster
 
     def should_stop(self, step: int) -> bool:
         replicas = self.replicas
@@ -174,13 +183,15 @@ class World:
         before_change: Callable[[], None],
     ) -> None:
         known = self.replicas if self.replicas and self.replicas.given_store is store else None
-        joined = (known or Replicas.meet(store, self.agreement, self._agent)).join(
+        joined = (known or Replicas.meet(store, self.agreement, self._agent, self._ranks_here)).join(
             replica, members, generation
         )
         if joined != self.replicas:
             before_change()
             self._end_job(f"generation {generation} began first")
             self.replicas, self.place, self.last_step = joined, joined.place, -1
+            if not known:
+                self._shared_claim = None
 
     def joined(self, call: str) -> Replicas:
         if (replicas := self.replicas) is None:
@@ -188,7 +199,9 @@ class World:
         return replicas
 
     def replicas_claim(self) -> Claim | None:
-        return self.replicas.shared_claim() if self.replicas else None
+        if self.replicas and not self._shared_claim:
+            self._shared_claim = self.replicas.shared_claim()
+        return self._shared_claim
 
     def fence(self, replica: int, *, record: bool, notify: bool = True) -> None:
         """End our waits for a replica, and with `notify` its own. A `record` stops its next save."""
@@ -209,14 +222,39 @@ class World:
         self._agent.end_job(reason)
         self.job = None
 
-    def _write(self, claim: Claim) -> None:
-        self._root.claim(claim)
-        if self.place.rank == 0:
-            self._root.make_groups(claim.run)
-            if (
-                claim.epoch == 1
-                and (found := probe(self._root.store)).writable
-                and not found.exclusive_create
-            ):
-                warn(str(found.error))
-        self.written_claim = claim
+    def _share(self, proposal: Claim) -> Claim:
+        """The claim to write under: among replicas, the first that any has proposed."""
+        if self.replicas and not self._shared_claim:
+            self._shared_claim = self.replicas.shared_claim(proposal)
+        return self._shared_claim or proposal
+
+    def _write(self, known: Claim | None, claim_new_run: Callable[[], Claim]) -> Claim:
+        """Returns once the claim is in the root. The job's first rank to come writes it.
+
+        Each other node's first then looks for it, since a network file system may have to be made to show it.
+        """
+        agreement, replicas, check = self.agreement, self.replicas, self._agent.check_not_abandoned
+        wrote = False
+
+        def for_the_job() -> bytes:
+            nonlocal wrote
+            self._root.claim(claim := known or self._share(claim_new_run()))
+            wrote = True
+            return msgspec.json.encode(claim)
+
+        def for_the_node() -> bytes:
+            data = once(store, key, for_the_job, self.place.world // len(self._ranks_here), check)
+            if not wrote:
+                self._root.claim(msgspec.json.decode(data, type=Claim))
+            return data
+
+        # The replicas at a store have one claim for good. A job alone has another after each restore.
+        turn = replicas.meeting if replicas else known.token if known else "first"
+        store, key = replicas.store if replicas else agreement.store, f"claimed/{turn}"
+        data = once(agreement.store, f"{key}/{self._ranks_here[0]}", for_the_node, agreement.size, check)
+        return self._share(msgspec.json.decode(data, type=Claim))
+
+    def _set_up_root(self, claim: Claim) -> None:
+        self._root.make_groups(claim.run)
+        if claim.epoch == 1 and (found := probe(self._root.store)).writable and not found.exclusive_create:
+            warn(str(found.error))

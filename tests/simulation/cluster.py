@@ -13,7 +13,7 @@ from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageE
 from mithril_ckpt.options import Options
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.pieces import Pieces
-from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node, Rebuild
+from mithril_ckpt.wire.messages import ABILITY, AgentSettings, JobSpec, Node, Rebuild
 from tests.simulation.clock import Clock, ConditionDouble, Violation
 from tests.simulation.doubles import (
     RootDouble,
@@ -172,7 +172,7 @@ class Cluster:
                 raise Violation(f"{machine.name} never wrote {owing[0]}")
             gone = [p.receipt for p in ledger.pieces.values() if not p.slot and p.snapshot != newest]
             replaced = self.slots > 1 or (newest and self.launch.job.wrote(newest))
-            if gone and replaced and ledger.job == self.launch.job:
+            if gone and replaced and ledger.job and ledger.job.secret == self.launch.job.secret:
                 raise Violation(f"{machine.name} never forgets {gone[0]}")
             if any(slot.leases for slot in ledger.pool.slots.values()):
                 raise Violation(f"{machine.name} has a lease that nobody holds")
@@ -212,7 +212,10 @@ class Cluster:
         ranks = {machine.name: [] for machine in machines}
         for rank, machine in enumerate(machines):
             ranks[machine.name].append(rank)
-        nodes = tuple(Node(name, self._racks.get(name, ""), ranks=tuple(own)) for name, own in ranks.items())
+        nodes = tuple(
+            Node(name, self._racks.get(name, ""), ranks=tuple(own), ability=ABILITY)
+            for name, own in ranks.items()
+        )
         job = replace(job, nodes=nodes, secret=str(self.launches))
         self.machines_of[job.secret] = {machine.name: machine for machine in machines}
         old, self.launch = self.launch, Launch(job, first_step, list(trainers))

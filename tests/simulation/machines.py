@@ -9,7 +9,7 @@ from weakref import WeakSet
 from mithril_ckpt.agent import parity, replication
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.coordinator_link import Downlink, Uplink
-from mithril_ckpt.agent.rules.placement import parity_group_of, peers_of
+from mithril_ckpt.agent.rules.placement import parity_group_of, partners_of
 from mithril_ckpt.agent.rules.slots import Guard, SlotPool
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.workers import activities
@@ -120,7 +120,7 @@ class AgentProcess:
             self._clock.start("link", self, self._keep_linked(job, machines[job.nodes[0].name]))
         if job.has_parity:
             return self._clock.start("parity", self.cluster, self._keep_encoding(job))
-        for peer in peers_of(job.nodes, name, job.peers) if job.peers else ():
+        for peer in partners_of(job, name):
             for rank in next(node.ranks for node in job.nodes if node.name == name):
                 self._clock.start("copies", self.cluster, self._send_copies(job, rank, machines[peer.name]))
 

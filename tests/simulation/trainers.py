@@ -10,6 +10,7 @@ from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import ProtocolError
+from mithril_ckpt.world.roster import Roster
 from tests.simulation.clock import ConditionDouble, Violation
 from tests.simulation.doubles import Sink, base_of
 from tests.simulation.machines import BACK_OFF_TICKS, Wire
@@ -213,7 +214,10 @@ class Trainer:
                 break
             except StorageError:
                 yield BACK_OFF_TICKS
-        session.begin(job, self.rank)
+        whole = Roster(job.nodes, job.secret)
+        roster = whole.abridged(job.settings).get(self.machine.name, whole)
+        cluster.seen["told only of its neighbours"] += bool(roster.left_out)
+        session.begin(roster.job(job.claim, job.generation, job.settings, job.inherited), self.rank)
         yield from session.answer()
         session.error = None
         step, reserved = launch.first_step, None

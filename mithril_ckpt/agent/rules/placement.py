@@ -1,4 +1,4 @@
-"""Which nodes hold whose peer copies. Pure and without state, so every node works out the same answer.
+"""Which nodes hold whose peer copies. Pure and without state, so whoever works it out gets the same answer.
 
 Nodes stand in a ring, rack by rack, and copies go the largest rack's length further on, but at most half
 way round. So the first copy leaves its rack whenever no rack has more than half of the nodes.
@@ -14,18 +14,41 @@ sends it to its rank's node first, and then to that node's peers.
 With parity, the nodes are dealt from the same ring into groups, like cards, so those of one rack go to
 different groups while there are enough. Nodes that are left over make some groups larger, which takes less
 memory.
+
+A node's *partners* are its peers, or its parity group. Most agents are told only of those, by `partners`.
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from mithril_ckpt.format.parity import ParityGroup
-from mithril_ckpt.wire.messages import JobSpec, Node
+from mithril_ckpt.wire.messages import AgentSettings, JobSpec, Node
 
 
-def peers_of(nodes: Sequence[Node], name: str, peers: int) -> list[Node]:
-    """The nodes that hold copies of `name`'s pieces; every node holds copies for as many others."""
-    return _placement(nodes, peers)[name]
+def partners(nodes: Sequence[Node], settings: AgentSettings) -> Mapping[str, Sequence[Node]]:
+    """By node. Without parity, every node holds copies for as many others as hold its own."""
+    if settings.parity_group and settings.peers:
+        return {node.name: group for group in parity_groups(nodes, settings.parity_group) for node in group}
+    return _placement(nodes, settings.peers)
+
+
+def partners_of(job: JobSpec, name: str) -> Sequence[Node]:
+    if not job.left_out:
+        return partners(job.nodes, job.settings)[name]
+    listed = {node.name: node for node in job.nodes}
+    return [listed[partner] for partner in job.partners]
+
+
+def neighbours(first: Node, node: Node, its_partners: Sequence[Node]) -> tuple[Node, ...]:
+    """All that a node which does not coordinate needs to know of."""
+    return tuple({one.name: one for one in (first, node, *its_partners)}.values())
+
+
+def can_do_without_the_rest(job: JobSpec, name: str) -> bool:
+    """Whether a job that leaves some nodes out has told this one enough."""
+    named = set(job.partners)
+    enough = name in named and len(named) > job.peers if job.has_parity else len(named - {name}) == job.peers
+    return enough and job.nodes[0].name != name and named <= {node.name for node in job.nodes}
 
 
 def racks_of(nodes: Sequence[Node]) -> list[list[Node]]:
@@ -71,9 +94,8 @@ def parity_groups(nodes: Sequence[Node], size: int) -> list[tuple[Node, ...]]:
 
 def parity_group_of(job: JobSpec, name: str) -> tuple[tuple[Node, ...], ParityGroup, int]:
     """The nodes of `name`'s group, their layout, and its position among them."""
-    assert job.settings.parity_group
-    groups = parity_groups(job.nodes, job.settings.parity_group)
-    nodes, position = next((nodes, at) for nodes in groups for at, n in enumerate(nodes) if n.name == name)
+    nodes = tuple(partners_of(job, name))
+    position = [node.name for node in nodes].index(name)
     return nodes, ParityGroup(tuple(node.ranks for node in nodes), job.peers), position
 
 

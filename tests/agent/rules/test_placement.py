@@ -4,9 +4,9 @@ from itertools import product
 import pytest
 
 from mithril_ckpt.agent.rules import placement
-from mithril_ckpt.agent.rules.placement import parity_group_of, parity_groups, peers_of, rebuilds, repairs
+from mithril_ckpt.agent.rules.placement import parity_group_of, parity_groups, partners, rebuilds, repairs
 from mithril_ckpt.format.parity import ParityGroup
-from mithril_ckpt.wire.messages import Node
+from mithril_ckpt.wire.messages import AgentSettings, Node
 from tests.support.rules import job
 
 
@@ -22,7 +22,9 @@ def test_every_node_has_distinct_peers_and_an_equal_load(peers):
         nodes = in_racks(sizes)
         wanted, load = min(peers, len(nodes) - 1), Counter()
         for node in nodes:
-            names = {peer.name for peer in peers_of(nodes, node.name, peers)} - {node.name}
+            names = {peer.name for peer in partners(nodes, AgentSettings(peers=peers))[node.name]} - {
+                node.name
+            }
             assert len(names) == wanted
             load.update(names)
         assert all(load[node.name] == wanted for node in nodes)
@@ -32,7 +34,8 @@ def test_the_first_copy_leaves_the_rack_unless_one_rack_has_most_nodes():
     for sizes in product(range(1, 6), repeat=3):
         if 2 * max(sizes) <= sum(sizes):
             nodes = in_racks(sizes)
-            assert all(peers_of(nodes, node.name, 1)[0].rack != node.rack for node in nodes)
+            peers = partners(nodes, AgentSettings(peers=1))
+            assert all(peers[node.name][0].rack != node.rack for node in nodes)
 
 
 def test_repairs_send_only_the_missing_copies():
