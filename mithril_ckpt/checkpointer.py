@@ -20,8 +20,8 @@ from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Step
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.restored_keys import RestoredKeys
-from mithril_ckpt.restore.restorer import Restored, Restorer, in_place
-from mithril_ckpt.restore.sources import Sources
+from mithril_ckpt.restore.restorer import Among, Restored, Restorer, in_place
+from mithril_ckpt.restore.sources import NodesOnDemand, Sources
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.save.epochs import claim_without_restore
 from mithril_ckpt.save.event_reporter import EventReporter
@@ -201,8 +201,9 @@ class Checkpointer:
         restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch)
         newest = step is None and epoch is None
         begun = self._restored_keys.begun(state) if newest else None
+        among = Among(replicas, replica, world.replicas_claim(), not world.has_begun) if replicas else None
         try:
-            offer, restored = restorer.run(planner, world.replicas_claim(), begun)
+            offer, restored = restorer.run(planner, among, begun)
         except BaseException:
             if restorer.wrote:
                 self._restored_keys.failed_midway(state)
@@ -221,8 +222,7 @@ class Checkpointer:
             warn(offer.repeated)
         world.resume(offer.claim, restored.step if restored else -1, offer.inherited)
         if offer.choice and not replicas:
-            in_ram = [[node for tier, node in held if tier == "memory"] for held in offer.choice.holders]
-            world.repair(offer.choice.receipts, dict(enumerate(in_ram)), offer.choice.keepers)
+            world.repair(offer.choice.receipts, offer.choice.holders, offer.choice.keepers)
             if len(offer.choice.receipts) == world.place.world:
                 self._writer.adopt_slots(offer.choice.receipts[world.place.rank].slot_bytes)
         if restored:
@@ -405,15 +405,14 @@ class Checkpointer:
         session, local_dir = self._session, self._options.settings.local_dir
         await_releases(self._options.timeout_s)
         session.ping()
-        roster = self._world.readable()
         return Sources(
             self._root,
             session.address.node,
             session.address,
             [local_dir] if local_dir else [],
             session.regions,
-            {node.name: node for node in roster.nodes if node.name != session.address.node},
-            roster.secret,
+            NodesOnDemand(self._world.readable),
+            self._world.secret,
             others_may_be_dead=self._world.replicas is not None,
             timeout_s=min(self._options.timeout_s, _PEER_SILENCE_S),
         )
@@ -427,7 +426,7 @@ class Checkpointer:
         self._writer.hand_over_everywhere()
         sources = self._sources()
         # One rank may ask after the others have closed, which leaves the newest step in the root.
-        if sources.others and self._root.committed():
+        if len(sources.others) > 1 and self._root.committed():
             sources = replace(sources, others_may_be_dead=True)
         return Catalog.survey(sources)
 

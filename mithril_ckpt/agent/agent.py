@@ -190,6 +190,13 @@ class Agent:
             receipts = [receipt for one in found for receipt in one.receipts]
             return Holdings(receipts, [snapshot for one in found for snapshot in one.committed])
         with self.lock:
+            if request.of_job:
+                coordinator = self.coordinator if self.ledger.run == request.run else None
+                return (
+                    Holdings(coordinator.in_memory, nodes=coordinator.job.nodes)
+                    if coordinator
+                    else Holdings()
+                )
             # A dead trainer's last step would otherwise displace the one that a restore chooses from this.
             self.changed.wait_for(lambda: not self.departing(), _DEPARTURE_WAIT_S)
             if self.orphaned and not request.by_agent:

@@ -2,24 +2,27 @@
 
 import shlex
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
 
 from msgspec import Struct
 
-from mithril_ckpt.errors import Damaged, StepNotFound, StorageError, name_ranks, warn
+from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageError, name_ranks, warn
 from mithril_ckpt.format import history
 from mithril_ckpt.format.parity import MAX_NODES, Parity, ParityGroup
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.restore.sources import Holder, Sources
-from mithril_ckpt.wire.messages import TIERS, Holdings, TierName
+from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.messages import TIERS, Holdings, Node, Survey, Surveyed, TierName
 
 _SURVEY_THREADS = 32
 _STRAGGLERS_S = 0.02
+_COORDINATOR_PATIENCE_S = 2.0
 
 
 @dataclass(frozen=True)
@@ -34,13 +37,31 @@ class Step:
 class Choice(Struct, frozen=True):
     """A whole snapshot: each rank's receipt, and the nodes that hold its piece."""
 
-    receipts: list[Receipt]
-    holders: list[list[Holder]]
+    receipts: Sequence[Receipt]
+    holders: Sequence[list[Holder]]
     keepers: list[tuple[ParityGroup, list[str | None]]] = []  # The node with each position's parity.
 
     @property
     def snapshot(self) -> SnapshotId:
         return self.receipts[0].snapshot
+
+
+def ask_coordinator(
+    node: Node, secret: str, claim: Claim, step: int
+) -> tuple[Choice, tuple[Node, ...]] | None:
+    """A running job's newest step, on the nodes that saved it, if it is that one. This takes one request."""
+    with (
+        suppress(OSError, CheckpointError),
+        closing(Channel.dial(node, secret, _COORDINATOR_PATIENCE_S)) as channel,
+    ):
+        held = channel.call(Survey(claim.run, "memory", of_job=True), Surveyed).holdings
+        homes = {rank: home.name for home in held.nodes for rank in home.ranks}
+        receipts = sorted(held.receipts, key=lambda receipt: receipt.rank)
+        if whole(receipts) and homes.keys() == set(range(len(receipts))):
+            choice = Choice(receipts, [[("memory", homes[receipt.rank])] for receipt in receipts])
+            if (choice.snapshot.epoch, choice.snapshot.step) == (claim.epoch, step):
+                return choice, held.nodes
+    return None
 
 
 def _copies_in_ram(holders: Iterable[Holder]) -> int:
@@ -61,6 +82,7 @@ class Catalog:
         self.run: str | None = None
         self.epochs: set[int] = set()
         self.committed: set[SnapshotId] = set()  # In the root.
+        self.heard_all = True  # No tier of any node was left out.
         self._started: set[SnapshotId] = set()  # In the root.
         self._vouched: set[SnapshotId] = set()  # Committed in some tier.
         self._receipts: dict[SnapshotId, dict[int, Receipt]] = defaultdict(dict)
@@ -261,6 +283,7 @@ class Catalog:
 
     def _passed_over(self, holder: Holder, error: StorageError) -> None:
         """A broken disk does not stop a restore that the root can serve; a silent agent of this job does."""
+        self.heard_all = False
         if self.sources.others_may_be_dead and holder[1] != self.sources.node:
             return
         if holder[0] == "memory" or not self.committed:

@@ -36,11 +36,11 @@ def flush(
     choice = catalog.choose(snapshot)
     start = first_rank % len(choice.receipts)
     with closing(Pieces(catalog.sources, choice)) as pieces:
-        for receipt in choice.receipts[start:] + choice.receipts[:start]:
+        for receipt in (*choice.receipts[start:], *choice.receipts[:start]):
             if not root.has(receipt):
                 _copy_piece(catalog, pieces, receipt, progress)
             root.finish(receipt)
-    root.commit(choice.receipts, extra=True)
+    root.commit(list(choice.receipts), extra=True)
     return True
 
 

@@ -2,24 +2,30 @@
 
 Rank 0 surveys the tiers and gives all ranks a `Decision`. Each rank then plans, reads and loads, and waits
 for the others after each phase. If any rank finds damage, all go back for rank 0's next decision.
+
+Among replicas, rank 0 first tries to do without a survey of its own. A newcomer asks the running job's
+coordinator, and at a start one replica surveys for all.
 """
 
 import secrets
 import time
+import zlib
+from collections import ChainMap
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, msgpack, structs
 
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StateMismatch, warn
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.format.tree import Path
 from mithril_ckpt.options import count
-from mithril_ckpt.restore.catalog import Catalog, Choice
+from mithril_ckpt.restore.catalog import Catalog, Choice, ask_coordinator
+from mithril_ckpt.restore.handout import Handout, addresses_of
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.planning.live_base import Residue, settle
 from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
@@ -30,11 +36,14 @@ from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.layout import BoxKey
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.storage.retry import while_backing_off
+from mithril_ckpt.wire.messages import Node
 from mithril_ckpt.world.agreement import Agreement
+from mithril_ckpt.world.replicas import Replicas
 
 Planner = Callable[[SavedState, Choice], RestorePlan]
 _Request = tuple[int | str | None, int | None]  # A step or the name of a pin, and an epoch.
 _UNSETTLED = "residues"  # A key in the store, while some rank has any.
+_MOST_SHARED_BYTES = 4 << 20  # The store refuses much larger values.
 
 
 @dataclass(frozen=True)
@@ -89,13 +98,26 @@ class Decision(Struct, frozen=True):
     repeated: str = ""  # The warning for a job that would make the same rollback as an earlier one.
 
 
+@dataclass(frozen=True)
+class Among:
+    """The other replicas, for a restore of `replica`'s state."""
+
+    replicas: Replicas
+    replica: int | None
+    running: Claim | None  # Theirs, once one has restored or saved.
+    is_first: bool  # This replica has not restored before, so it has not seen anything newer than a survey.
+
+
 class Restorer:
     """One call's restore, on the calling thread of each rank. It owns the faults met so far."""
 
     def __init__(
         self, sources: Sources, agreement: Agreement, copier: Copier, step: object, epoch: object
     ) -> None:
-        self._sources, self._agreement, self._copier = sources, agreement, copier
+        self._addresses: dict[str, Node] = {}  # Those that came with a choice.
+        self._sources = replace(sources, others=ChainMap(self._addresses, sources.others))  # type: ignore[arg-type]
+        self._everywhere, self._agreement, self._copier = sources, agreement, copier
+        self._heard_all = False  # In the last survey.
         self._step = step if step is None or isinstance(step, str) else count(step, "step", 0)
         self._epoch = None if epoch is None else count(epoch, "epoch", 1)
         self._faults: list[str] = []
@@ -107,29 +129,20 @@ class Restorer:
         self.unstored_paths: set[Path] = set()  # Those of which the step has only fingerprints.
 
     def run(
-        self, planner: Planner, running: Claim | None = None, begun: SnapshotId | None = None
+        self, planner: Planner, among: Among | None = None, begun: SnapshotId | None = None
     ) -> tuple[Decision, Restored | None]:
-        """`running` is the claim of a replica group that is training already.
-
-        `begun` is the snapshot that other keys of the state came from, so that no other will do.
-        """
+        """`begun` is the snapshot that other keys of the state came from, so that no other will do."""
         started_s, agreement = time.perf_counter(), self._agreement
-        request, decisions = (self._step, self._epoch), self._decisions(running, begun)
-
-        def decide(requests: list[_Request]) -> Decision:
-            if len(asked := sorted(set(requests), key=str)) > 1:
-                raise InvalidArgument(f"the ranks asked for different (step, epoch): {asked}")
-            return next(decisions)
-
+        decisions = self._decisions_among(among, begun) if among else self._decisions(None, begun)
         while True:
             # A rank that waits for a throttling root is not stuck, and will say why if it gives up.
             with while_backing_off(agreement.beat):
-                decision = agreement.agree(request, decide, (_Request, Decision), "call restore")
+                decision, representatives = self._agree_on_next(decisions)
             if decision.choice is None:
                 return decision, None
             try:
                 with while_backing_off(agreement.beat):
-                    bytes_by_tier, skipped = self._attempt(decision.choice, planner)
+                    bytes_by_tier, skipped = self._attempt(decision.choice, representatives, planner)
             except Damaged as error:
                 self._faults.append(str(error))
                 continue
@@ -139,17 +152,87 @@ class Restorer:
             seconds = time.perf_counter() - started_s
             return decision, Restored(snapshot.step, snapshot.epoch, bytes_by_tier, seconds, skipped)
 
+    def _agree_on_next(
+        self, decisions: Iterator[Decision]
+    ) -> tuple[Decision, Callable[[], list[int]] | None]:
+        """With a way to the choice's representatives, on a rank that does not have all of it."""
+        agreement, choice = self._agreement, None
+
+        def decide(requests: list[_Request]) -> tuple[Decision, Handout | None]:
+            nonlocal choice
+            if len(asked := sorted(set(requests), key=str)) > 1:
+                raise InvalidArgument(f"the ranks asked for different (step, epoch): {asked}")
+            choice = (decision := next(decisions)).choice
+            handout = (
+                Handout.of(choice, self._sources.others, agreement) if choice and agreement.size > 1 else None
+            )
+            return structs.replace(decision, choice=None), handout
+
+        kinds = _Request, tuple[Decision, Handout | None]
+        decision, handout = agreement.agree((self._step, self._epoch), decide, kinds, "call restore")
+        if choice or not handout:
+            return structs.replace(decision, choice=choice), None
+        choice = handout.choice(self._addresses, agreement)
+        return structs.replace(decision, choice=choice), partial(handout.representatives, agreement)
+
+    # On rank 0. Each is asked for its next decision only after the last one turned out damaged.
+
+    def _decisions_among(self, among: Among, begun: SnapshotId | None) -> Iterator[Decision]:
+        replicas, running, step = among.replicas, among.running, self._step
+        decisions = self._decisions(running, begun)
+        has_saved = replicas.has_saved()
+        if among.is_first and not has_saved:
+            decision, is_own = self._survey_once(replicas, decisions)
+            yield decision
+            if not is_own:
+                self._forget_attempt()
+        elif has_saved and running and isinstance(step, int) and self._epoch in (None, running.epoch):
+            node = None if among.replica is None else replicas.coordinator_for(among.replica)
+            if found := node and ask_coordinator(node, replicas.secret, running, step):
+                self._addresses.update((home.name, home) for home in found[1])
+                yield Decision(found[0], running)
+                self._forget_attempt()
+            if choice := Catalog.of_running_job(self._everywhere, running, step):
+                yield Decision(choice, running)
+                self._forget_attempt()
+        yield from decisions
+
+    def _survey_once(self, replicas: Replicas, decisions: Iterator[Decision]) -> tuple[Decision, bool]:
+        """And whether it came from our own `decisions`. A survey that missed anything is not shared."""
+        own: Decision | CheckpointError | None = None
+
+        def survey() -> bytes:
+            nonlocal own
+            try:
+                own = next(decisions)
+            except CheckpointError as error:
+                own = error
+                return b""
+            nodes = addresses_of(own.choice.holders if own.choice else (), self._everywhere.others)
+            packed = zlib.compress(msgpack.encode((own, nodes)), 1)
+            return packed if self._heard_all and len(packed) < _MOST_SHARED_BYTES else b""
+
+        packed = replicas.survey_once(repr((self._step, self._epoch)), survey, self._agreement.beat)
+        if isinstance(own, CheckpointError):
+            raise own
+        if own or not packed:
+            return own or next(decisions), True
+        decision, nodes = msgpack.decode(zlib.decompress(packed), type=tuple[Decision, list[Node]])
+        self._addresses.update((node.name, node) for node in nodes)
+        return decision, False
+
+    def _forget_attempt(self) -> None:
+        """Of a short cut. The survey that follows will meet its faults again, if they matter."""
+        self._faults.clear()
+        self._addresses.clear()
+
     def _decisions(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Decision]:
-        """Runs on rank 0. Asked for the next one only after the last one turned out damaged."""
-        token, sources, where = secrets.token_hex(16), self._sources, self._sources.root.where
-        step = self._step if running and self._epoch in (None, running.epoch) else None
-        if running and isinstance(step, int) and (choice := Catalog.of_running_job(sources, running, step)):
-            yield Decision(choice, running)
-            self._faults.clear()
+        token, sources, where = secrets.token_hex(16), self._everywhere, self._sources.root.where
         tried: set[SnapshotId] = set()
         while True:
             # Surveyed again after each failed read: a newer step may have taken that one's place.
             catalog = Catalog.survey(sources)
+            self._heard_all = catalog.heard_all
             self._agreement.beat()
             claim = partial(catalog.next_claim, token, asked=(self._step, self._epoch) != (None, None))
             candidates = [s for s in catalog.candidates(self._step, self._epoch) if s not in tried]
@@ -175,9 +258,14 @@ class Restorer:
                 yield Decision(choice, claim(snapshot), catalog.inherited(snapshot), passed_over, repeated)
                 break
 
-    def _attempt(self, choice: Choice, planner: Planner) -> tuple[_BytesByTier, list[str]]:
+    def _attempt(
+        self, choice: Choice, representatives: Callable[[], list[int]] | None, planner: Planner
+    ) -> tuple[_BytesByTier, list[str]]:
         agreement = self._agreement
-        with closing(Pieces(self._sources, choice, self._shared_manifest)) as pieces:
+        shares = len(choice.receipts) == agreement.size > 1
+        with closing(
+            Pieces(self._sources, choice, self._shared_manifest if shares else lambda _: None)
+        ) as pieces:
 
             def manifest(rank: int) -> Any:
                 agreement.beat()
@@ -205,11 +293,10 @@ class Restorer:
                     sink.finish()
 
             with ExitStack() as undo:
-                if agreement.size > 1:
+                if shares:
                     undo.callback(agreement.delete, f"manifest/{agreement.rank}")
-                if len(choice.receipts) == agreement.size > 1:
                     agreement.all_or_none(partial(self._share_manifest, pieces), "read its manifest", Damaged)
-                saved = SavedState(choice.receipts, manifest, read_into, agreement.beat)
+                saved = SavedState(choice.receipts, manifest, read_into, agreement.beat, representatives)
                 plan = agreement.all_or_none(make_plan, "plan its restore", Damaged)
                 residues = plan.base.residues
                 if residues or (agreement.size > 1 and agreement.has(_UNSETTLED)):
@@ -229,9 +316,8 @@ class Restorer:
             agreement.put(f"manifest/{agreement.rank}", pieces.manifest_bytes(agreement.rank))
 
     def _shared_manifest(self, rank: int) -> bytes | None:
-        agreement, key = self._agreement, f"manifest/{rank}"
-        is_shared = agreement.size > 1 and rank != agreement.rank and agreement.has(key)
-        return agreement.get(key) if is_shared else None
+        agreement = self._agreement
+        return agreement.peek(f"manifest/{rank}") if rank != agreement.rank else None
 
 
 def _finish(plan: RestorePlan) -> Any:

@@ -1,7 +1,7 @@
 """A whole snapshot, seen through as few of its manifests as possible. It does not import torch."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -20,11 +20,19 @@ class SavedTensor(NamedTuple):
     alias_of: Path | None
 
 
+def representatives_of(receipts: Sequence[Receipt]) -> list[int]:
+    """The lowest rank of each outline. Between them they have every key."""
+    firsts: dict[int, int] = {}
+    for rank, receipt in enumerate(receipts):
+        firsts.setdefault(receipt.outline, rank)
+    return list(firsts.values())
+
+
 class SavedState:
     """`receipts` are those of all ranks, in order. `manifest(rank)` may do I/O and raise `Damaged`.
 
     So may `read(targets, reads)`, which serves the rare plan that has to see saved values to go on. A plan
-    that takes long calls `progress` now and then.
+    that takes long calls `progress` now and then. `representatives` spares a look at every receipt.
     """
 
     def __init__(
@@ -33,9 +41,11 @@ class SavedState:
         manifest: Callable[[int], Manifest],
         read: Callable[[Sequence[Any], dict[int, Runs]], None] | None = None,
         progress: Callable[[], None] = lambda: None,
+        representatives: Callable[[], list[int]] | None = None,
     ) -> None:
         self.receipts, self.world, self.read = receipts, len(receipts), read
         self._fetch, self.progress = manifest, progress
+        self._representatives = representatives or partial(representatives_of, receipts)
         self._manifests: dict[int, Manifest] = {}
 
     def manifest(self, rank: int) -> Manifest:
@@ -50,11 +60,7 @@ class SavedState:
 
     @cached_property
     def representatives(self) -> list[int]:
-        """The lowest rank of each outline. Between them they have every key."""
-        firsts: dict[int, int] = {}
-        for rank, receipt in enumerate(self.receipts):
-            firsts.setdefault(receipt.outline, rank)
-        return list(firsts.values())
+        return self._representatives()
 
     @cached_property
     def _homes(self) -> dict[Path, int]:

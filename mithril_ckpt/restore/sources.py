@@ -1,8 +1,8 @@
 """The places that a process can read a run from, cheapest first. No torch."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Literal, TypeVar
 
@@ -23,6 +23,26 @@ Holder = tuple[Literal["memory", "parity", "local"], str]
 _DEARER = {"memory": 0, "parity": 1, "local": 2}
 
 
+class NodesOnDemand(Mapping[str, Node]):
+    """By name. They are listed when first needed, which on most ranks is never."""
+
+    def __init__(self, listing: Callable[[], Iterable[Node]]) -> None:
+        self._listing = listing
+
+    @cached_property
+    def _nodes(self) -> dict[str, Node]:
+        return {node.name: node for node in self._listing()}
+
+    def __getitem__(self, name: str) -> Node:
+        return self._nodes[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._nodes)
+
+    def __len__(self) -> int:
+        return len(self._nodes)
+
+
 @dataclass(frozen=True)
 class Sources:
     """With only `root`, no agent is involved."""
@@ -32,7 +52,7 @@ class Sources:
     agent: Address | None = None
     local_dirs: Sequence[str] = ()
     mapped: Mapping[int, Region] = field(default_factory=dict)
-    others: Mapping[str, Node] = field(default_factory=dict)
+    others: Mapping[str, Node] = field(default_factory=dict)  # It may have this node too.
     secret: str = ""
     others_may_be_dead: bool = False
     timeout_s: float = 30.0
@@ -43,7 +63,8 @@ class Sources:
         return retrying(attempt, Unreachable, 1 if self.others_may_be_dead else None)
 
     def holders(self) -> list[Holder]:
-        return [(tier, node) for tier in ("memory", "local") for node in (self.node, *self.others)]
+        nodes = dict.fromkeys((self.node, *self.others))
+        return [(tier, node) for tier in ("memory", "local") for node in nodes]
 
     def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, ReadableTier]]:
         tier, name = holder

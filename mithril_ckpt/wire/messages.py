@@ -163,6 +163,7 @@ class Holdings(Struct, frozen=True):
     receipts: list[Receipt] = []
     committed: list[SnapshotId] = []
     parity: list[Parity] = []
+    nodes: tuple[Node, ...] = ()  # For a survey `of_job`: those that hold the pieces.
 
 
 class Message(Struct, tag=True, rename={"status": "fate", "statuses": "fates", "health": "pulse"}):
@@ -347,6 +348,7 @@ class Survey(Message):
     run: RunId
     tier: Literal["memory", "local"]
     by_agent: bool = False  # So no restore will choose from the answer.
+    of_job: bool = False  # Asks a coordinator for all pieces of its job's newest step in memory instead.
 
 
 class Surveyed(Message):

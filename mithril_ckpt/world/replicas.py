@@ -7,8 +7,10 @@ A node speaks for its ranks, and a replica for its nodes:
     nodes/T          The same                           The nodes of the ranks whose `Agreement` has token T
     member/G/R       Rank 0 of replica R, as it joins   Its token, and what it takes generation G to be
     roster/G/.../R   The first rank to save in G        What the nodes of replica R need to know of the others
+    saving           The same                           The newest generation that has a roster
+    coordinator/G    The same, and a fence empties it   For a newcomer, who need then ask no other node
 
-One rank of each replica fetches the last, and passes it on through the replica's own store.
+One rank of each replica fetches its roster, and passes it on through the replica's own store.
 """
 
 import hashlib
@@ -166,9 +168,26 @@ class Replicas:
             )
         return msgspec.msgpack.decode(found, type=Roster)
 
-    def agents(self) -> Roster:
+    def agents(self) -> tuple[Node, ...]:
         """Every agent that has met here, dead or alive: a fenced replica's still serves reads."""
-        return Roster(_nodes_in(self.store.peek("agents")), self.secret)
+        return _nodes_in(self.store.peek("agents"))
+
+    def has_saved(self) -> bool:
+        """Whether any replica that met here has begun to."""
+        return self.store.check(["saving"])
+
+    def coordinator_for(self, newcomer: int) -> Node | None:
+        """That of the newest generation to save, unless it saw a fence or had `newcomer`'s predecessor."""
+        generation = self.store.peek("saving")
+        if not (entry := generation and self.store.peek(f"coordinator/{int(generation)}")):
+            return None
+        node, shape = msgspec.json.decode(entry, type=tuple[Node, _Shape])
+        return None if newcomer in shape.members else node
+
+    def survey_once(self, question: str, survey: Callable[[], bytes], check: Callable[[], object]) -> bytes:
+        """One replica's survey serves all that know of the same agents. Only until any `has_saved`."""
+        key = f"survey/{self.store.add('met', 0)}/{question}"
+        return once(self.store, key, survey, len(self.members), check)
 
     def shared_claim(self, proposal: Claim | None = None) -> Claim | None:
         """The one epoch that all who meet at this store write under. The first proposal wins."""
@@ -181,9 +200,8 @@ class Replicas:
     def record_fence(self, replica: int) -> None:
         # One who has taken the replica's place means its predecessor.
         generation = self.generation - (count(replica, "replica", 0) == self.replica)
-        key, seen = f"fenced/{replica}", b""
-        while not seen or int(seen) < generation:
-            seen = self.store.compare_set(key, seen, str(generation))
+        self._raise_to(f"fenced/{replica}", generation)
+        self.store.set(f"coordinator/{generation}", "")
 
     def notify_fenced(self, replica: int) -> None:
         """Have the replica's agents end any wait that it is in. This does not wait for them."""
@@ -219,6 +237,11 @@ class Replicas:
             closing(Channel.dial(node, self.secret, HANDSHAKE_TIMEOUT_S)) as channel,
         ):
             channel.call(notice, Done)
+
+    def _raise_to(self, key: str, generation: int) -> None:
+        seen = b""
+        while not seen or int(seen) < generation:
+            seen = self.store.compare_set(key, seen, str(generation))
 
     def _key(self, replica: int) -> str:
         return f"member/{self.generation}/{replica}"
@@ -284,6 +307,8 @@ class Replicas:
         encoded = {name: msgspec.msgpack.encode(one) for name, one in whole.abridged(settings).items()}
         encoded[_WHOLE] = msgspec.msgpack.encode(whole)
         names = ({node.name if node.name in encoded else _WHOLE for node in nodes} for nodes in by_member)
+        self.store.set(f"coordinator/{self.generation}", msgspec.json.encode((whole.nodes[0], self._shape())))
+        self._raise_to("saving", self.generation)
         self.store.multi_set(
             [f"{key}/{member}" for member in self.members],
             [msgspec.msgpack.encode({name: encoded[name] for name in own}) for own in names],

@@ -12,6 +12,7 @@ tells the agent who takes part (a `JobSpec`), until the next restore or the next
 A replica remembers the shared claim, and proposes it at any other store that it joins and saves at.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -19,7 +20,7 @@ from typing import Any
 import msgspec
 
 from mithril_ckpt.agent.rules.placement import parity_groups, racks_of, rebuilds, repairs
-from mithril_ckpt.errors import InvalidArgument, warn
+from mithril_ckpt.errors import CheckpointError, InvalidArgument, warn
 from mithril_ckpt.format.parity import ParityGroup
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim
@@ -27,11 +28,11 @@ from mithril_ckpt.options import Options
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.wire.messages import SHARES_PARTS, JobSpec, Node, Rebuild, Repair
+from mithril_ckpt.wire.messages import JobSpec, Node, Rebuild, Repair
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.preemption import Preemption
 from mithril_ckpt.world.replicas import Replicas
-from mithril_ckpt.world.roster import OwnAgent, Roster, call_roll, whole_roll
+from mithril_ckpt.world.roster import OwnAgent, call_roll, whole_roll
 from mithril_ckpt.world.stuck_exit import StuckExit
 from mithril_ckpt.world.waits import once
 
@@ -88,6 +89,11 @@ class World:
         self._agent.begin(job, self.place.rank)
         self.job = job
 
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has restored or saved."""
+        return self._next_claim is not None
+
     def needs_upgrade(self) -> str:
         return (
             f"needs a newer agent than the one that an earlier release left running on node {self.dated}. "
@@ -122,31 +128,49 @@ class World:
     def repair(
         self,
         receipts: Sequence[Receipt],
-        in_ram: dict[int, list[str]],
+        holders: Sequence[Sequence[tuple[str, str]]],
         keepers: Sequence[tuple[ParityGroup, Sequence[str | None]]],
     ) -> None:
-        """Have this node's agent do its share to put a restored step on the nodes that came back empty."""
-        nodes, settings, own = self.readable().nodes, self._settings, self._agent.address.node
-        speaks = len(nodes) > 1 and any(node.ranks[0] == self.agreement.rank for node in nodes)
-        if not (speaks and settings.peers) or settings.one_slot:  # That has no room, and the step is durable.
-            return
-        secret, rate = self._roster.secret, settings.peer_bytes_per_s
-        if any(node.ability < SHARES_PARTS for node in nodes) and (keepers or any(r.parts for r in receipts)):
-            return
-        if not settings.parity_group:
-            orders = [(receipts[r], to) for r, by, to in repairs(nodes, in_ram, settings.peers) if by == own]
-            return self._agent.tell(Repair(orders, secret, rate))
-        for group, position, name, helpers in rebuilds(nodes, in_ram, keepers):
-            if name == own:
-                self._agent.tell(
-                    Rebuild(receipts[0].run, receipts[0].snapshot, group, position, helpers, secret, rate)
-                )
+        """Have the agents put a restored step on the nodes that came back empty. Rank 0's arguments count."""
+        roster, settings = self._roster, self._settings
+        if len(roster.nodes) == 1 or not settings.peers or settings.one_slot:
+            return  # One slot has no room, and its step is durable.
 
-    def readable(self) -> Roster:
-        """The agents that may hold pieces of this run."""
+        def by_rank(_: list[None]) -> list[list[Repair | Rebuild]]:
+            nodes, secret, rate = roster.nodes, roster.secret, settings.peer_bytes_per_s
+            if roster.dated and (keepers or any(receipt.parts for receipt in receipts)):
+                return [[]] * self.agreement.size
+            in_ram = {r: [node for tier, node in held if tier == "memory"] for r, held in enumerate(holders)}
+            run, snapshot = receipts[0].run, receipts[0].snapshot
+            orders: dict[str, list[Repair | Rebuild]] = defaultdict(list)
+            if settings.parity_group:
+                for group, position, name, helpers in rebuilds(nodes, in_ram, keepers):
+                    orders[name].append(Rebuild(run, snapshot, group, position, helpers, secret, rate))
+            else:
+                copies: dict[str, list[tuple[Receipt, Node]]] = defaultdict(list)
+                for rank, name, to in repairs(nodes, in_ram, settings.peers):
+                    copies[name].append((receipts[rank], to))
+                orders.update({name: [Repair(some, secret, rate)] for name, some in copies.items()})
+            speakers = {node.ranks[0]: orders[node.name] for node in nodes}
+            return [speakers.get(rank, []) for rank in range(self.agreement.size)]
+
+        for order in self.agreement.deal(None, by_rank, (None, list[Repair | Rebuild]), "finish its restore"):
+            self._agent.tell(order)
+
+    @property
+    def secret(self) -> str:
+        return (self.replicas or self._roster).secret
+
+    def readable(self) -> Sequence[Node]:
+        """The agents that may hold pieces of this run. The list grows with the job, so ask on one rank."""
         if self.replicas:
             return self.replicas.agents()
-        return whole_roll(self.agreement) if self._roster.left_out else self._roster
+        try:
+            return whole_roll(self.agreement).nodes if self._roster.left_out else self._roster.nodes
+        except CheckpointError:
+            if not self._root.committed():
+                raise
+            return self._roster.nodes  # Rank 0 may have closed and gone, which leaves the newest step there.
 
     def should_stop(self, step: int) -> bool:
         replicas = self.replicas

@@ -51,7 +51,7 @@ def is_protected(me):
 def images_without(me, lost):
     """Each rank's image of the newest step, as a restore would read it if those nodes did not answer."""
     sources = me.ckpt._sources()
-    others = {node.name: node for node in me.ckpt._world.readable().nodes if node.name not in lost}
+    others = {node.name: node for node in me.ckpt._world.readable() if node.name not in lost}
     catalog = Catalog.survey(replace(sources, node="elsewhere", agent=None, others=others))
     if not catalog.restorable():
         return None

@@ -11,6 +11,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.checkpointer import world_of
 from mithril_ckpt.tiers import peer
 from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.messages import Survey
 from tests.support.runs import NEVER, committed
 
 
@@ -89,6 +90,47 @@ def test_replicas_that_move_to_an_empty_store_keep_their_epoch(tmp_path, monkeyp
     assert [(step.epoch, step.step) for step in a.steps()][-1] == (1, 2)
     with ThreadPoolExecutor() as pool:
         list(pool.map(mc.Checkpointer.close, (a, spare)))
+
+
+def test_one_replica_surveys_for_all_at_a_start_and_a_newcomer_asks_only_the_coordinator(
+    tmp_path, monkeypatch
+):
+    asked, call = [], Channel.call
+
+    def counted(channel, message, kind):
+        if isinstance(message, Survey) and not channel.is_local:
+            asked.append("coordinator" if message.of_job else message.tier)
+        return call(channel, message, kind)
+
+    def start(stack):
+        store, ckpts = dist.HashStore(), []
+        for replica, name in enumerate("abc"):
+            monkeypatch.setenv("MITHRIL_NODE", name)
+            ckpts.append(mc.Checkpointer(tmp_path, remote_every=NEVER))
+            stack.callback(ckpts[-1].__exit__, KeyError, KeyError(), None)
+            ckpts[-1].join(store, replica=replica if replica < 2 else None, members=[0, 1], generation=0)
+        return ckpts
+
+    def restore(ckpt, step, replica):
+        asked.clear()
+        restored = ckpt.restore(state := replica_state(9, 0), step, replica=replica)
+        assert torch.equal(state["model"].weight, replica_state(0, restored.step)["model"].weight)
+        return state["cursor"], sorted(asked)
+
+    monkeypatch.setattr(Channel, "call", counted)
+    with ExitStack() as stack:
+        a, b, spare = start(stack)
+        for step in (1, 2):
+            for handle in [ckpt.save(step, replica_state(r, step)) for r, ckpt in enumerate((a, b))]:
+                handle.wait("memory")
+        assert restore(spare, 2, replica=2) == (2, ["coordinator"])
+        assert "coordinator" not in restore(spare, 2, replica=1)[1]  # Whose node may be what was lost.
+        a.fence(1)
+        assert "coordinator" not in restore(spare, 2, replica=2)[1]
+    with ExitStack() as stack:
+        a, b, _ = start(stack)
+        assert restore(b, None, replica=1) == (102, ["local", "local", "memory", "memory"])
+        assert restore(a, None, replica=0) == (2, [])
 
 
 def test_a_group_answers_for_fences_and_signals_in_place_of_the_store(tmp_path):

@@ -34,6 +34,7 @@ class Coordinator:
         self.world = sum(len(node.ranks) for node in job.nodes)
         self.progress = 0
         self.ready: dict[tuple[SnapshotId, TierName], list[Receipt]] = {}
+        self.in_memory: list[Receipt] = []  # Of the newest snapshot that is complete there.
         self._tallies: dict[TierName, dict[SnapshotId, dict[int, Receipt]]] = {tier: {} for tier in TIERS}
         self._newest: dict[int, SnapshotId] = {}  # By rank.
         self._picked_at_s: dict[TierName, float] = dict.fromkeys(DURABLE, now_s)
@@ -63,6 +64,7 @@ class Coordinator:
                 "or plain values. If an optimizer splits DDP state among ranks, wrap it in mc.PerRank",
             )
         elif tier == "memory":
+            self.in_memory = receipts
             # Picked together with completion: no agent frees a slot before it hears of a newer one.
             due = self._due(now_s, failing)
             self.statuses.merge(SnapshotStatus(snapshot, due, frozenset({tier}), scheduled=due))
