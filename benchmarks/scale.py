@@ -34,12 +34,15 @@ from mithril_ckpt.format.manifest import decode_manifest
 from mithril_ckpt.format.pieces import MAX_STEP, Receipt, SnapshotId, geometry_for
 from mithril_ckpt.format.records import Claim, Commit
 from mithril_ckpt.restore.catalog import Choice
-from mithril_ckpt.restore.restorer import Decision, in_place
+from mithril_ckpt.restore.handout import Handout
+from mithril_ckpt.restore.restorer import in_place
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.wire.channel import decode
 from mithril_ckpt.wire.messages import TIERS, AgentSettings, Follow, JobSpec, Node, Report, SnapshotStatus
+from mithril_ckpt.world.agreement import Agreement
+from mithril_ckpt.world.bounded_store import BoundedStore
 
 RUN = "0" * 32
 CLAIM = Claim(RUN, 1, "token", None)
@@ -125,12 +128,17 @@ def planning(saved_world, world):
 
     receipts = [replace(piece(0)[1], rank=other) for other in range(saved_world)]
     holders = [[("memory", f"node-{other // NODE_RANKS}")] for other in range(saved_world)]
-    offer = msgspec.msgpack.encode(Decision(Choice(receipts, holders), CLAIM))
+    agreement = Agreement.alone()
+    agreement.store = BoundedStore(torch.distributed.HashStore(), 60)
+    offer = msgspec.msgpack.encode(Handout.of(Choice(receipts, holders), {}, agreement))
     state, place = sharded_state(rank, world, rows), Place(tuple(range(world)), rank)
 
     def plan():
-        choice = msgspec.msgpack.decode(offer, type=Decision).choice
-        saved = SavedState(choice.receipts, lambda rank: decode_manifest(piece(rank)[0]))
+        handout = msgspec.msgpack.decode(offer, type=Handout)
+        choice, representatives = handout.choice({}, agreement), partial(handout.representatives, agreement)
+        saved = SavedState(
+            choice.receipts, lambda rank: decode_manifest(piece(rank)[0]), representatives=representatives
+        )
         reads = in_place(state, place)(saved, choice).reads
         assert len(reads) == saved_world // world
         assert sum(int(runs[:, 3].sum()) for runs in reads.values()) == TENSORS * rows // world * 32

@@ -47,7 +47,7 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
     def receipts_of(snapshot: SnapshotId) -> list[Receipt]:
         """Past the catalog where that will do, or it would hold every receipt of every step."""
         stored = root.receipts(catalog.run or "", snapshot) if snapshot in catalog.committed else []
-        return stored if whole(stored) else catalog.choose(snapshot).receipts
+        return stored if whole(stored) else list(catalog.choose(snapshot).receipts)
 
     def describe(snapshot: SnapshotId) -> dict[str, Any]:
         try:

@@ -191,12 +191,9 @@ class Agent:
             return Holdings(receipts, [snapshot for one in found for snapshot in one.committed])
         with self.lock:
             if request.of_job:
-                coordinator = self.coordinator if self.ledger.run == request.run else None
-                return (
-                    Holdings(coordinator.in_memory, nodes=coordinator.job.nodes)
-                    if coordinator
-                    else Holdings()
-                )
+                if not self.coordinator or self.ledger.run != request.run:
+                    return Holdings()
+                return Holdings(self.coordinator.in_memory, nodes=self.coordinator.job.nodes)
             # A dead trainer's last step would otherwise displace the one that a restore chooses from this.
             self.changed.wait_for(lambda: not self.departing(), _DEPARTURE_WAIT_S)
             if self.orphaned and not request.by_agent:

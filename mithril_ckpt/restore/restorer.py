@@ -105,7 +105,7 @@ class Among:
     replicas: Replicas
     replica: int | None
     running: Claim | None  # Theirs, once one has restored or saved.
-    is_first: bool  # This replica has not restored before, so it has not seen anything newer than a survey.
+    is_first: bool  # This replica has neither restored nor saved yet.
 
 
 class Restorer:
@@ -114,9 +114,10 @@ class Restorer:
     def __init__(
         self, sources: Sources, agreement: Agreement, copier: Copier, step: object, epoch: object
     ) -> None:
-        self._addresses: dict[str, Node] = {}  # Those that came with a choice.
-        self._sources = replace(sources, others=ChainMap(self._addresses, sources.others))  # type: ignore[arg-type]
-        self._everywhere, self._agreement, self._copier = sources, agreement, copier
+        self._addresses: dict[str, Node] = {}  # Those that came with a choice, which spare a look at all.
+        listed: Any = sources.others
+        self._sources = replace(sources, others=ChainMap(self._addresses, listed))
+        self._agreement, self._copier = agreement, copier
         self._heard_all = False  # In the last survey.
         self._step = step if step is None or isinstance(step, str) else count(step, "step", 0)
         self._epoch = None if epoch is None else count(epoch, "epoch", 1)
@@ -192,7 +193,7 @@ class Restorer:
                 self._addresses.update((home.name, home) for home in found[1])
                 yield Decision(found[0], running)
                 self._forget_attempt()
-            if choice := Catalog.of_running_job(self._everywhere, running, step):
+            if choice := Catalog.of_running_job(self._sources, running, step):
                 yield Decision(choice, running)
                 self._forget_attempt()
         yield from decisions
@@ -208,7 +209,7 @@ class Restorer:
             except CheckpointError as error:
                 own = error
                 return b""
-            nodes = addresses_of(own.choice.holders if own.choice else (), self._everywhere.others)
+            nodes = addresses_of(own.choice.holders if own.choice else (), self._sources.others)
             packed = zlib.compress(msgpack.encode((own, nodes)), 1)
             return packed if self._heard_all and len(packed) < _MOST_SHARED_BYTES else b""
 
@@ -227,7 +228,7 @@ class Restorer:
         self._addresses.clear()
 
     def _decisions(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Decision]:
-        token, sources, where = secrets.token_hex(16), self._everywhere, self._sources.root.where
+        token, sources, where = secrets.token_hex(16), self._sources, self._sources.root.where
         tried: set[SnapshotId] = set()
         while True:
             # Surveyed again after each failed read: a newer step may have taken that one's place.
@@ -263,9 +264,8 @@ class Restorer:
     ) -> tuple[_BytesByTier, list[str]]:
         agreement = self._agreement
         shares = len(choice.receipts) == agreement.size > 1
-        with closing(
-            Pieces(self._sources, choice, self._shared_manifest if shares else lambda _: None)
-        ) as pieces:
+        shared_manifest = self._shared_manifest if shares else lambda rank: None
+        with closing(Pieces(self._sources, choice, shared_manifest)) as pieces:
 
             def manifest(rank: int) -> Any:
                 agreement.beat()

@@ -207,9 +207,8 @@ class World:
         before_change: Callable[[], None],
     ) -> None:
         known = self.replicas if self.replicas and self.replicas.given_store is store else None
-        joined = (known or Replicas.meet(store, self.agreement, self._agent, self._ranks_here)).join(
-            replica, members, generation
-        )
+        met = known or Replicas.meet(store, self.agreement, self._agent, self._ranks_here)
+        joined = met.join(replica, members, generation)
         if joined != self.replicas:
             before_change()
             self._end_job(f"generation {generation} began first")
@@ -255,7 +254,7 @@ class World:
     def _write(self, known: Claim | None, claim_new_run: Callable[[], Claim]) -> Claim:
         """Returns once the claim is in the root. The job's first rank to come writes it.
 
-        Each other node's first then looks for it, since a network file system may have to be made to show it.
+        Each other node's first makes it too, which is one read unless a network file system hides it.
         """
         agreement, replicas, check = self.agreement, self.replicas, self._agent.check_not_abandoned
         wrote = False
@@ -273,9 +272,16 @@ class World:
             return data
 
         # The replicas at a store have one claim for good. A job alone has another after each restore.
-        turn = replicas.meeting if replicas else known.token if known else "first"
-        store, key = replicas.store if replicas else agreement.store, f"claimed/{turn}"
-        data = once(agreement.store, f"{key}/{self._ranks_here[0]}", for_the_node, agreement.size, check)
+        if replicas:
+            store, key = replicas.store, f"claimed/{replicas.meeting}"
+        else:
+            store, key = agreement.store, f"claimed/{known.token if known else 'first'}"
+        try:
+            data = once(agreement.store, f"{key}/{self._ranks_here[0]}", for_the_node, agreement.size, check)
+        except CheckpointError as error:
+            if replicas or type(error) is not CheckpointError:
+                raise
+            data = for_the_job()  # The store is lost. Rank 0 may have saved this step, and left with it.
         return self._share(msgspec.json.decode(data, type=Claim))
 
     def _set_up_root(self, claim: Claim) -> None:

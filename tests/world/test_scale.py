@@ -13,6 +13,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.agent.rules.placement import can_do_without_the_rest, parity_group_of, partners_of
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import Options
+from mithril_ckpt.recovery.store import address_of, connect, serve
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.handout import Handout
 from mithril_ckpt.tiers.root import Root
@@ -148,6 +149,18 @@ def test_one_rank_writes_the_claim_and_one_of_each_node_reads_it(launch_ranks, m
     with ThreadPoolExecutor(len(ranks)) as pool:
         assert set(pool.map(first_save, ranks)) == {(CLAIM, CLAIM)}
     assert (len(proposed), len(claimed)) == (1, 2)
+
+
+def test_a_rank_still_saves_and_lists_when_rank_0_has_left_with_the_store(launch_ranks, monkeypatch):
+    *_, last = launch_ranks("abcde")
+    server = serve()
+    last.agreement.store = BoundedStore(connect(address_of(server), 60), 60)
+    del server
+    with pytest.raises(mc.CheckpointError, match="lost the c10d store"):
+        last.readable()
+    assert begin_all([last])["e"].claim == last._root.claim_of(CLAIM.epoch) == CLAIM
+    monkeypatch.setattr(Root, "committed", lambda root: [receipt(1).snapshot])
+    assert [node.name for node in last.readable()] == ["a", "e"]
 
 
 def test_absent_replicas_and_other_members_are_named_to_every_rank(launch_ranks):
