@@ -13,6 +13,7 @@ from mithril_ckpt.cli.arguments import JsonOption
 from mithril_ckpt.cli.output import print_json
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.fleet.planning import Fleet, Job, Outcome, check_numbers, compare
+from mithril_ckpt.fleet.protocol_costs import MOST_RANKS_MEASURED
 
 _GPU_HOURS_BETWEEN = 47_000.0
 _REPLICA_GPUS = 1024
@@ -97,7 +98,7 @@ def _duration(seconds: float) -> str:
 
 def _print_table(fleet: Fleet, job: Job, days: float, outcomes: list[Outcome]) -> None:
     def cells(outcome: Outcome) -> dict[str, str]:
-        shares, lost = outcome.shares, outcome.gpu_hours_lost
+        shares, lost, protocol = outcome.shares, outcome.gpu_hours_lost, outcome.protocol
         save, store = outcome.save_every_steps, outcome.storage_every_steps
         return {
             "Goodput": f"[bold]{shares.goodput:.1%}",
@@ -107,6 +108,8 @@ def _print_table(fleet: Fleet, job: Job, days: float, outcomes: list[Outcome]) -
             "  to replayed steps": f"{shares.replay:.1%}",
             "  to recovery": f"{shares.recovery:.1%}",
             "  to absent replicas": f"{shares.absent_replicas:.1%}",
+            "Protocol, per step": _duration(protocol.step_s) if protocol else "",
+            "  per recovery": _duration(protocol.recovery_s) if protocol else "",
             "Save every (steps)": f"{save:,} ({_duration(save * job.step_s)})",
             "remote_every": f"{store:,} ({_duration(store * job.step_s)})",
         }
@@ -115,9 +118,11 @@ def _print_table(fleet: Fleet, job: Job, days: float, outcomes: list[Outcome]) -
         Column(no_wrap=True),
         *(Column(_HEADINGS[outcome.strategy], justify="right") for outcome in outcomes),
         title=f"{fleet.gpus:,} GPUs for {days:g} days, interrupted every {_duration(fleet.mtbi_s)}",
-        caption="A model, not a measurement. --help lists its assumptions.",
+        caption="A model, not a measurement. --help lists its assumptions. The protocol's times are carried "
+        f"from jobs of up to {MOST_RANKS_MEASURED:,} ranks.",
     )
     columns = [cells(outcome) for outcome in outcomes]
     for label in columns[0]:
-        table.add_row(label, *(column[label] for column in columns))
+        if any(row := [column[label] for column in columns]):
+            table.add_row(label, *row)
     Console().print(table)

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass, replace
 
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.fleet.formulas import daly_interval_s
+from mithril_ckpt.fleet.protocol import ProtocolTimes, protocol_times
 from mithril_ckpt.fleet.simulation import Fencing, Policy, Shares, Tier, random_faults, simulate
 
 # Enough for goodput to vary by a few tenths of a point between seeds, whatever the fleet's size.
@@ -61,6 +62,8 @@ class Outcome:
     gpu_hours_lost: float
     save_every_steps: int
     storage_every_steps: int
+    protocol: ProtocolTimes | None = None
+    """What a replica group adds to each step and to each recovery."""
 
 
 def check_numbers(values: dict[str, float], may_be_zero: tuple[str, ...] = ()) -> None:
@@ -110,10 +113,14 @@ def policies(fleet: Fleet, job: Job) -> dict[str, Policy]:
         "memory": replace(rollback, stall_s=stall_s, storage=behind_memory, memory=memory),
     }
     if job.spares or 2 * job.replica_gpus <= fleet.gpus:
-        pause_s = job.detect_s + job.fence_s + spread_s
-        fencing = Fencing(job.replica_gpus / fleet.gpus, pause_s, job.detect_s + job.restart_s, job.spares)
+        protocol = protocol_times(fleet.gpus, job.replica_gpus)
+        pause_s = job.detect_s + job.fence_s + protocol.recovery_s + spread_s
+        return_s = job.detect_s + job.restart_s
+        fencing = Fencing(job.replica_gpus / fleet.gpus, pause_s, return_s, job.spares, protocol.step_s)
         storage = tier(rare_s, transfer_s, from_storage_s)
-        found["fencing"] = replace(rollback, stall_s=stall_s, storage=storage, fencing=fencing)
+        found["fencing"] = replace(
+            rollback, step_s=job.step_s + protocol.step_s, stall_s=stall_s, storage=storage, fencing=fencing
+        )
     return found
 
 
@@ -134,6 +141,7 @@ def compare(fleet: Fleet, job: Job, days: float, seed: int = 0) -> list[Outcome]
                 gpu_hours_lost=(1 - shares.goodput) * fleet.gpus * days * 24,
                 save_every_steps=(policy.memory or policy.storage).every_steps,
                 storage_every_steps=policy.storage.every_steps,
+                protocol=protocol_times(fleet.gpus, job.replica_gpus) if policy.fencing else None,
             )
         )
     return outcomes

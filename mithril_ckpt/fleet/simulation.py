@@ -37,6 +37,8 @@ class Fencing:
     return_s: float
     """From a fault until the struck replica is ready again, given a working node."""
     spares: int = 0
+    vote_s: float = 0.0
+    """The part of each step in which the replicas agree on it. It counts as a stall."""
 
 
 @dataclass(frozen=True)
@@ -82,13 +84,14 @@ def simulate(policy: Policy, faults: Iterable[Fault], duration_s: float) -> Shar
             run.strike(fault)
     run.train_until(duration_s)
     kept_s = run.step * policy.step_s
+    voted_s = run.step * policy.fencing.vote_s if policy.fencing else 0.0
     absent = run.absent_s / run.up_s if run.up_s else 0.0
     return Shares(
-        goodput=kept_s * (1 - absent) / duration_s,
-        stalls=run.stalled_s / duration_s,
+        goodput=(kept_s - voted_s) * (1 - absent) / duration_s,
+        stalls=(run.stalled_s + voted_s) / duration_s,
         replay=max(0.0, run.up_s - run.stalled_s - kept_s) / duration_s,
         recovery=max(0.0, 1 - run.up_s / duration_s),
-        absent_replicas=kept_s * absent / duration_s,
+        absent_replicas=(kept_s - voted_s) * absent / duration_s,
     )
 
 

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 
 from mithril_ckpt.cli.plan import plan
 from mithril_ckpt.fleet.planning import Fleet, Job, policies
+from mithril_ckpt.fleet.protocol import protocol_times
 
 PAGE = Path(__file__).parents[2] / "docs/reference/fleet-model.md"
 NAMES = {"storage": "Rollback from storage", "memory": "Restart from memory", "fencing": "Replica fencing"}
@@ -53,8 +54,14 @@ def test_a_tiny_fleet_is_repeatable_by_seed():
     tiny = "--gpus 1 --mtbi-s 20 --days 0.01 --state-gb 0.01 --step-s 0.05 --detect-s 0.2 --restart-s 3"
     first = run(tiny).stdout
     assert "A model, not a measurement" in first and "Restart from memory" in first
-    assert "fencing" not in first
+    assert "fencing" not in first and "Protocol" not in first
     assert run(tiny).stdout == first != run(f"{tiny} --seed 1").stdout
+
+
+def test_the_protocols_times_are_shown_for_the_size_asked_for():
+    times, options = protocol_times(4096, 64), "--gpus 4096 --replica-gpus 64"
+    assert json.loads(run(f"{options} --json").stdout)["outcomes"][-1]["protocol"] == vars(times)
+    assert re.search(rf"Protocol, per step\W+{times.step_s:.3g} s", run(options).stdout)
 
 
 def test_suggested_intervals_follow_daly_and_the_bandwidth():
