@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
+from msgspec import Raw, json
+
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.boxes import Span
 from mithril_ckpt.format.manifest import Manifest
@@ -53,14 +55,34 @@ class Pieces:
         self._all, self._shared = sources, shared
         self._sources: dict[int, list[_Source]] = {}
         self._locks: dict[int, threading.Lock] = {}
-        self._manifests: dict[int, tuple[bytes, Manifest]] = {}
+        self._manifest_bytes: dict[int, bytes] = {}
+        self._manifests: dict[int, Manifest] = {}
+        self._excerpts: dict[int, Manifest] = {}
         self._counting = threading.Lock()
 
     def manifest(self, rank: int) -> Manifest:
-        return self._manifest(rank)[1]
+        if rank not in self._manifests:
+            self._manifests[rank] = fitting_manifest(self.manifest_bytes(rank), self.choice.receipts[rank])
+        return self._manifests[rank]
+
+    def excerpt(self, rank: int) -> Manifest:
+        """The manifest, perhaps without the entries that have no boxes. One writer of many has few others."""
+        if rank not in self._manifests and rank not in self._excerpts:
+            data = self.manifest_bytes(rank)
+            try:
+                self._excerpts[rank] = fitting_manifest(_with_boxes_only(data), self.choice.receipts[rank])
+            except (Damaged, KeyError, ValueError, RecursionError):
+                return self.manifest(rank)  # Which says what is wrong.
+        return self._manifests.get(rank) or self._excerpts[rank]
 
     def manifest_bytes(self, rank: int) -> bytes:
-        return self._manifest(rank)[0]
+        if rank not in self._manifest_bytes:
+            if data := self._shared(rank):
+                checked_manifest(data, self.choice.receipts[rank], "the store")
+            else:
+                data = self._retrying(rank, partial(self._fetch_manifest, rank))
+            self._manifest_bytes[rank] = data
+        return self._manifest_bytes[rank]
 
     def read_threads(self, rank: int) -> int:
         return self._sources_of(rank)[0].tier.read_threads
@@ -110,16 +132,6 @@ class Pieces:
                 if source.reader:
                     source.reader.close()
         self._sources = {}
-
-    def _manifest(self, rank: int) -> tuple[bytes, Manifest]:
-        if rank not in self._manifests:
-            receipt = self.choice.receipts[rank]
-            if data := self._shared(rank):
-                checked_manifest(data, receipt, "the store")
-            else:
-                data = self._retrying(rank, partial(self._fetch_manifest, rank))
-            self._manifests[rank] = data, fitting_manifest(data, receipt)
-        return self._manifests[rank]
 
     def _fetch_manifest(self, rank: int) -> bytes:
         faults: _Faults = []
@@ -183,6 +195,13 @@ class Pieces:
         causes = {source.tier.where: error for source, error in reversed(faults)}
         told = "; ".join(f"in {where}, {error}" for where, error in reversed(causes.items()))
         return Damaged(f"no good copy of {self.choice.receipts[rank]}: {told}")
+
+
+def _with_boxes_only(manifest: bytes) -> bytes:
+    fields = json.decode(manifest, type=dict[str, Raw])
+    entries = json.decode(fields["entries"], type=list[Raw])
+    entries = [entry for entry in entries if b'"boxes":[[' in bytes(entry)]
+    return json.encode({**fields, "entries": entries, "contents": []})
 
 
 def _joined(spans: list[Span]) -> list[Span]:

@@ -271,6 +271,10 @@ class Restorer:
                 agreement.beat()
                 return pieces.manifest(rank)
 
+            def excerpt(rank: int) -> Any:
+                agreement.beat()
+                return pieces.excerpt(rank)
+
             def make_plan() -> RestorePlan:
                 plan = planner(saved, choice)
                 if self.wrote and (spoilt := sorted(set(plan.skipped) - self._untouched)):
@@ -296,7 +300,9 @@ class Restorer:
                 if shares:
                     undo.callback(agreement.delete, f"manifest/{agreement.rank}")
                     agreement.all_or_none(partial(self._share_manifest, pieces), "read its manifest", Damaged)
-                saved = SavedState(choice.receipts, manifest, read_into, agreement.beat, representatives)
+                saved = SavedState(
+                    choice.receipts, manifest, read_into, agreement.beat, representatives, excerpt
+                )
                 plan = agreement.all_or_none(make_plan, "plan its restore", Damaged)
                 residues = plan.base.residues
                 if residues or (agreement.size > 1 and agreement.has(_UNSETTLED)):

@@ -32,7 +32,8 @@ class SavedState:
     """`receipts` are those of all ranks, in order. `manifest(rank)` may do I/O and raise `Damaged`.
 
     So may `read(targets, reads)`, which serves the rare plan that has to see saved values to go on. A plan
-    that takes long calls `progress` now and then. `representatives` spares a look at every receipt.
+    that takes long calls `progress` now and then. `representatives` spares a look at every receipt, and
+    `excerpt(rank)` the decoding of the entries in which a rank has no box.
     """
 
     def __init__(
@@ -42,21 +43,38 @@ class SavedState:
         read: Callable[[Sequence[Any], dict[int, Runs]], None] | None = None,
         progress: Callable[[], None] = lambda: None,
         representatives: Callable[[], list[int]] | None = None,
+        excerpt: Callable[[int], Manifest] | None = None,
     ) -> None:
         self.receipts, self.world, self.read = receipts, len(receipts), read
         self._fetch, self.progress = manifest, progress
         self._representatives = representatives or partial(representatives_of, receipts)
+        self._fetch_excerpt = excerpt
         self._manifests: dict[int, Manifest] = {}
+        self._excerpts: dict[int, Manifest] = {}
 
     def manifest(self, rank: int) -> Manifest:
         if (manifest := self._manifests.get(rank)) is None:
-            if not 0 <= rank < self.world:
-                raise Damaged(f"a manifest names rank {rank}, but {self.world} ranks saved; use another step")
-            manifest = self._fetch(rank)
-            if manifest.geometry != self.receipts[rank].geometry:
-                raise Damaged(f"the manifest of {self.receipts[rank]} is another image's; use another step")
-            self._manifests[rank] = manifest
+            manifest = self._manifests[rank] = self._checked(rank, self._fetch)
         return manifest
+
+    def _checked(self, rank: int, fetch: Callable[[int], Manifest]) -> Manifest:
+        if not 0 <= rank < self.world:
+            raise Damaged(f"a manifest names rank {rank}, but {self.world} ranks saved; use another step")
+        manifest = fetch(rank)
+        if manifest.geometry != self.receipts[rank].geometry:
+            raise Damaged(f"the manifest of {self.receipts[rank]} is another image's; use another step")
+        return manifest
+
+    def _written(self, rank: int, path: Path, spread: Spread) -> tuple[Entry, Spread | None]:
+        """The entry of a rank that is due to have a box of it, with its spread."""
+        if spread.holders > 1 and self._fetch_excerpt and rank not in self._manifests:
+            if (excerpt := self._excerpts.get(rank)) is None:
+                excerpt = self._excerpts[rank] = self._checked(rank, self._fetch_excerpt)
+            if (number := excerpt.index.get(path)) is not None:
+                entry = excerpt.entries[number]
+                return entry, None if entry.spread is None else excerpt.spreads[entry.spread]
+        entry = self.entry(rank, path)
+        return entry, self.spread(rank, entry)
 
     @cached_property
     def representatives(self) -> list[int]:
@@ -84,7 +102,7 @@ class SavedState:
 
     def in_shared_parts(self, rank: int) -> set[Path]:
         """Of a rank whose manifest has been read already. For any other, none."""
-        if not (manifest := self._manifests.get(rank)) or not manifest.parts:
+        if not (manifest := self._manifests.get(rank) or self._excerpts.get(rank)) or not manifest.parts:
             return set()
         own_bytes = manifest.geometry.image_bytes
         return {
@@ -147,10 +165,10 @@ class SavedState:
         if spread is not None and spread.size <= self.world:
             nbytes = entry.nbytes
             for holder, coordinate in writers_of(spread, entry.shape, entry.line, nbytes, *patch[:2]):
-                theirs = self.entry(holder, entry.path)
+                theirs, their_spread = self._written(holder, entry.path, spread)
                 # Boxes that are exactly the ones due cannot overlap, so counting elements proves coverage.
                 due = [one[:2] for one in stored_patches(spread, coordinate, entry.shape, entry.line, nbytes)]
-                form = (theirs.dtype, theirs.shape, self.spread(holder, theirs))
+                form = (theirs.dtype, theirs.shape, their_spread)
                 stored = [(box.offset, box.shape) for box in theirs.boxes]
                 if form != (entry.dtype, entry.shape, spread) or due != stored:
                     where = show(entry.path)

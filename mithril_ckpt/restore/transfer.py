@@ -44,7 +44,7 @@ class _RankReads:
     def __init__(self, pieces: Pieces, rank: int, runs: Runs, sink: Sink) -> None:
         self.rank, self._runs, self._sink = rank, runs, sink
         self._geometry = pieces.choice.receipts[rank].geometry
-        self._crcs = np.frombuffer(pieces.manifest(rank).crcs, "<u4")
+        self._crcs = np.frombuffer(pieces.excerpt(rank).crcs, "<u4")
         # Searched for every window, which has just emptied the cache; NumPy's own search is then slow.
         self._starts = np.ascontiguousarray(runs[:, 2]).data
         self._reach = np.maximum.accumulate(runs[:, 2] + runs[:, 3]).data

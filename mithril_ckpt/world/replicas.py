@@ -143,6 +143,7 @@ class Replicas:
         """This node's. Waits until every member has joined this generation, or `check` raises."""
         agreement, name, key = self.agreement, self.node.name, self._roster_key()
         deadline_s = time.monotonic() + agreement.timeout_s
+        check()
 
         def build() -> bytes:
             self._publish(key, self._await_members(deadline_s, check), settings)

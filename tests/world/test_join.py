@@ -9,6 +9,7 @@ import torch.distributed as dist
 
 import mithril_ckpt as mc
 from mithril_ckpt.checkpointer import world_of
+from mithril_ckpt.restore import pieces
 from mithril_ckpt.tiers import peer
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Survey
@@ -150,9 +151,10 @@ def test_a_group_answers_for_fences_and_signals_in_place_of_the_store(tmp_path):
             ckpt.save(3, {"n": 3})
 
 
-def test_one_reader_of_many_pieces_holds_few_connections(tmp_path, monkeypatch):
+def test_one_reader_of_many_pieces_holds_few_connections_and_decodes_little(tmp_path, monkeypatch):
     monkeypatch.setattr(peer, "_IDLE_CONNECTIONS", 2)
     store, members, state = dist.HashStore(), range(12), {"shared": mc.Replicated(torch.ones(12 << 18))}
+    state["small"] = mc.Replicated({str(number): torch.ones(4) for number in range(20)})
     with ExitStack() as stack:
         ckpts = []
         for replica in members:
@@ -170,6 +172,12 @@ def test_one_reader_of_many_pieces_holds_few_connections(tmp_path, monkeypatch):
             return channel
 
         monkeypatch.setattr(Channel, "dial", counted)
+        fitting, decoded = pieces.fitting_manifest, []
+        monkeypatch.setattr(
+            pieces, "fitting_manifest", lambda *args: decoded.append(fitting(*args)) or decoded[-1]
+        )
         state["shared"].value.zero_()
         assert ckpts[0].restore(state, 1).bytes_by_tier["peer"] >= 11 << 20 and state["shared"].value.all()
     assert max(most) <= 2 + 4 < len(members) <= len(dialled)
+    # Its own manifest in full, and of each other only the entries that it has bytes of.
+    assert len(decoded) == len(members) and sum(len(manifest.entries) for manifest in decoded) <= 21 + 11 + 20

@@ -3,6 +3,7 @@
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from types import SimpleNamespace
 
 import msgspec
@@ -177,6 +178,23 @@ def test_absent_replicas_and_other_members_are_named_to_every_rank(launch_ranks)
             mc.InvalidArgument, match=r"\[0, 1\] of 2 ranks here, but \[0, 1, 3\] of 2 elsewhere"
         ):
             one.begin(lambda: CLAIM)
+
+
+def test_a_fence_ends_the_wait_of_the_rank_that_builds_the_roster_and_of_those_behind_it(launch_ranks):
+    replicas, store = [launch_ranks([name] * 2) for name in "ab"], dist.HashStore()
+    join_all(replicas, store, 0, [0, 1, 2])
+    ranks, looks = [*replicas[0], *replicas[1]], Counter()
+
+    def fenced_once_all_wait(one):
+        looks[one] += 1
+        if all(looks[other] > 1 for other in ranks):
+            raise mc.SnapshotDropped("replica 2 was fenced")
+
+    for one in ranks:
+        one._agent.check_not_abandoned = partial(fenced_once_all_wait, one)
+    with ThreadPoolExecutor(len(ranks)) as pool:
+        saves = [pool.submit(one.begin, lambda: CLAIM) for one in ranks]
+    assert [type(save.exception()) for save in saves] == [mc.SnapshotDropped] * 4
 
 
 def test_a_job_that_uses_a_generation_again_gets_its_own_roster(launch_ranks):
