@@ -2,12 +2,15 @@
 
 import shutil
 import signal
+from unittest import mock
 
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.restore import handout
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import local_agents
+from mithril_ckpt.world import world
 from tests.support.agents import agent_of, eventually, kill
 from tests.support.nodes import from_ram, lose_nodes
 from tests.support.rank_calls import (
@@ -99,6 +102,26 @@ def test_two_peers_survive_two_nodes_and_redundancy_comes_back_without_a_save(tm
     job = launch.job("efgh")
     job.call(open_run, tmp_path, remote_every=NEVER, peers=2)
     from_ram(job.call(restore_own), 3)
+
+
+def restore_as_in_a_large_job(me):
+    """Also returns how many nodes are not in this rank's roster."""
+    with mock.patch.object(handout, "_PAGE_RANKS", 1), mock.patch.object(world, "whole_roll") as whole_roll:
+        restored = restore_own(me)
+    assert not whole_roll.called
+    return restored, me.ckpt._world._roster.left_out
+
+
+def test_ranks_that_know_only_their_neighbours_find_their_pieces_on_other_nodes(tmp_path, launch):
+    job = launch.job("abcd")
+    job.call(open_run, tmp_path, remote_every=NEVER)
+    job.call(save_own, [1], "peer")
+    job.kill()
+    job = launch.job("dcab")
+    job.call(open_run, tmp_path, remote_every=NEVER)
+    restored, left_out = zip(*job.call(restore_as_in_a_large_job), strict=True)
+    assert from_ram(restored, 1) == [{"peer"}, {"memory"}, {"peer"}, {"peer"}] and left_out == (0, 1, 1, 2)
+    assert job[3].call(tiers_of, 1)[:2] == ("memory", "peer")
 
 
 def test_a_step_is_pieced_together_from_another_nodes_disk_and_the_root(tmp_path, launch):
