@@ -3,16 +3,15 @@
     python benchmarks/step.py [--samples 5] [--gbits 2] [plain] [fsdp] [buffer]
 
 Two replicas train a 100 MB model with SGD, as one rank each or as two FSDP2 ranks each. All contenders stay
-alive and take turns. A sample is the mean of a few steps, and the tables give the median sample. The group
-has its default options, so the run ends before its first scheduled snapshot.
+alive and take turns. A sample is one turn's time a step, and the tables give the median. The group has
+its default options, so the run ends before its first scheduled snapshot.
 
 It runs in network namespaces of its own. For the limited link each replica has one, and `tc` holds the link
-between them to the rate in each direction. It needs `unshare`, `ip` and `tc`, and 8 GB of free memory.
+between them to the rate in each direction. It needs util-linux, iproute2 and 12 GB of free memory.
 """
 
 import argparse
 import ctypes
-import itertools
 import os
 import signal
 import statistics
@@ -47,7 +46,7 @@ class Scene(NamedTuple):
 
 
 SCENES = {
-    "plain": Scene("100 MB, one rank a replica", ranks=1, steps=3),
+    "plain": Scene("100 MB, one rank a replica", ranks=1, steps=2),
     "fsdp": Scene("100 MB, two FSDP2 ranks a replica", ranks=2, steps=1),
     "buffer": Scene("A constant 50 MB buffer, CPU time a rank", ranks=1, steps=10, has_buffer=True),
 }
@@ -105,10 +104,9 @@ class Rank:
         return (model or self.model)(self.batch).square().mean()
 
     def turns(self):
-        """Yields the contender's name for each step to take."""
+        """Yields once for each step to take."""
         while True:
-            name, steps = self.orders.get()
-            yield from itertools.repeat(name, steps)
+            yield from range(self.orders.get())
             self.report("done")
 
 
@@ -135,7 +133,8 @@ def with_torchft(*args):
     host, server = me.place.host, torchft.manager.ManagerServer
     torchft.manager.ManagerServer = lambda **options: server(**{**options, "bind": f"{host}:0"})
     if me.rank == 0:
-        me.store.set(f"port {me.replica}", str((own_store := store.serve(host)).port))  # noqa: F841
+        own_store = store.serve(host)
+        me.store.set(f"port {me.replica}", str(own_store.port))
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(),
         me.model.load_state_dict,
@@ -174,9 +173,10 @@ def with_mithril(*args):
     )
     me.shard_in_replica()
     state = {"model": me.model, "optim": (optimizer := me.optimizer()), "rng": mc.RNG()}
-    with mc.Checkpointer(me.store.get("root").decode()) as ckpt, mc.ReplicaGroup(ckpt, state) as job:
-        for _, name in zip(job.steps(10**6), me.turns(), strict=False):
-            job.backward(me.loss()) if name == OVERLAPPED else me.loss().backward()
+    root, overlap = me.store.get("root").decode(), me.store.check(["overlap"])
+    with mc.Checkpointer(root) as ckpt, mc.ReplicaGroup(ckpt, state) as job:
+        for _ in zip(job.steps(10**6), me.turns(), strict=False):
+            job.backward(me.loss()) if overlap else me.loss().backward()
             if not job.commit(me.model):
                 raise RuntimeError("The replica group did not commit a step.")
             optimizer.step()
@@ -193,15 +193,15 @@ class System:
         self._workers = stack.enter_context(
             Workers(worker, count, scene, places, store.address_of(self._server), self._orders)
         )
-        self._has_agents = worker is with_mithril
+        self._root = keys.get("root")
 
-    def run(self, name, steps):
+    def run(self, steps):
         """A step's time, and its CPU time a rank, with the store and any agents."""
         pids = [os.getpid(), *(process.pid for process in self._workers.processes)]
-        pids += [agent.pid for agent in agents()] if self._has_agents else []
+        pids += [agent.pid for agent in agents() if agent.root == self._root]
         cpu_s, started = sum(map(cpu_time_s, pids)), time.time()
         for orders in self._orders:
-            orders.put((name, steps))
+            orders.put(steps)
         ended = max(self._workers.wait_for(index, "done")[0] for index in range(len(self._orders)))
         return (ended - started) / steps, (sum(map(cpu_time_s, pids)) - cpu_s) / steps / len(self._orders)
 
@@ -222,16 +222,16 @@ def measure(scene, places, samples):
             stack.callback(lighthouse.shutdown)
             address = f"http://{host}:{lighthouse.address().rpartition(':')[2]}"
             contenders["torchft"] = System(stack, with_torchft, scene, places, lighthouse=address)
-        contenders[OVERLAPPED] = System(stack, with_mithril, scene, places, root=root)
-        for name, system in contenders.items():
-            system.run(name, 3)  # DDP and the group both settle their buckets in the first steps.
-        if not scene.has_buffer:
-            contenders[AT_COMMIT] = contenders[OVERLAPPED]
+            contenders[AT_COMMIT] = System(stack, with_mithril, scene, places, root=f"{root}/at-commit")
+        contenders[OVERLAPPED] = System(
+            stack, with_mithril, scene, places, root=f"{root}/overlapped", overlap="1"
+        )
+        for system in contenders.values():
+            system.run(2)  # DDP and the group both settle their buckets in the second step.
         taken = {name: [] for name in contenders}
         for _ in range(samples):
             for name, system in contenders.items():
-                system.run(name, 1)  # Whether the group overlaps a step depends on the step before.
-                taken[name].append(system.run(name, scene.steps))
+                taken[name].append(system.run(scene.steps))
     return taken
 
 
@@ -291,11 +291,14 @@ def main():
     arguments = parser.parse_args()
     if not arguments.inside:
         unshare = ["unshare", "--net", *(["--map-root-user"] if os.geteuid() else [])]
+        os.environ.setdefault(
+            "TORCH_CPP_LOG_LEVEL", "ERROR"
+        )  # There is no DNS inside, which it would report.
         os.execvp("unshare", [*unshare, sys.executable, *sys.argv, "--inside"])
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that workers and agents are ended too.
     with tempfile.TemporaryDirectory() as sockets, limited_link(arguments.gbits) as apart:
         os.environ.update(MITHRIL_SOCKET_DIR=sockets, OMP_NUM_THREADS="1", RUST_LOG="error")
-        os.environ.update(TORCH_CPP_LOG_LEVEL="ERROR", PYTHONWARNINGS="ignore::FutureWarning")
+        os.environ.update(PYTHONWARNINGS="ignore::FutureWarning")
         links = {"loopback": [Place()] * REPLICAS, f"{arguments.gbits:g} Gbit/s": apart}
         for scene in arguments.scenes or SCENES.values():
             for link, places in list(links.items())[: 1 if scene.has_buffer else None]:

@@ -245,7 +245,7 @@ class Exchange:
                 self._sent.append(self._sum(self._borrow(bucket.dtype, bucket.count).zero_(), bucket.count))
             for each in self._sent:
                 self._await(each.done)
-            self._early, self._sent, self._repeats = [], [], Counter()
+            self._early, self._sent, self._repeats, self._free = [], [], Counter(), {}
         if self._sent and list(map(id, parameters)) != list(map(id, self._parameters)):
             self._overlap = None  # It has followed other parameters.
         self._parameters, self._buckets = list(parameters), buckets
@@ -300,18 +300,18 @@ class Exchange:
     def _borrow(self, dtype: torch.dtype, count: int) -> torch.Tensor:
         free = self._free.get(dtype, [])
         for position in range(len(free)):
-            if free[position].numel() >= count:
+            # Early buckets are all held at once, so there a larger one would be memory lost.
+            if free[position].numel() == count or (free[position].numel() > count and not self._early):
                 return free.pop(position)
-        del free[-1:]  # First, so that its memory can be part of the larger one.
+        if not self._early:
+            del free[-1:]  # First, so that its memory can be part of the larger one.
         return self._link.allocate(dtype, count)
 
     def _release(self, buffer: torch.Tensor) -> None:
         free = self._free.setdefault(buffer.dtype, [])
         free.append(buffer)
         free.sort(key=torch.numel)
-        if isinstance(
-            self._link, NcclLink
-        ):  # The next forward pass can use the rest. A CPU's come back slowly.
+        if isinstance(self._link, NcclLink):  # torch's cache lends the rest to the next forward pass.
             del free[:-_IN_FLIGHT]
 
     def _await(self, future: Future[str | None]) -> None:

@@ -56,19 +56,19 @@ def lay_out(parameters: Sequence[torch.Tensor], most_bytes: int) -> list[Bucket]
     The order of a sum depends on where a value lies in its bucket, so nothing but the parameters' dtypes and
     sizes may decide this. Buckets are small at both ends: the first leaves early, and the last is soon back.
     """
-    full: list[list[torch.Tensor]] = []
+    groups: list[list[torch.Tensor]] = []
     filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
     done, left = 0, sum(local(parameter).nbytes for parameter in parameters)
     for parameter in reversed(parameters):
         nbytes = local(parameter).nbytes
-        members, room = filling.get(parameter.dtype, ([], -1))
-        if nbytes > room:
-            members, room = [], min(most_bytes, max(_SMALLEST_BYTES, min(done, left // 2)))
-            full.append(members)
+        members, held = filling.get(parameter.dtype, ([], 0))
+        if not members or held + nbytes > most_bytes or held >= max(_SMALLEST_BYTES, min(done - held, left)):
+            groups.append(members := [])
+            held = 0
         members.append(parameter)
-        filling[parameter.dtype] = (members, room - nbytes)
+        filling[parameter.dtype] = (members, held + nbytes)
         done, left = done + nbytes, left - nbytes
-    return [Bucket(members) for members in full]
+    return [Bucket(members) for members in groups]
 
 
 @torch.no_grad()

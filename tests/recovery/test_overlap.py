@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mithril_ckpt.recovery import averaging
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed
+from mithril_ckpt.recovery.buckets import lay_out
 from tests.recovery import overlap_ranks
 from tests.recovery.jobs import PATIENCE_S, until
 from tests.recovery.test_averaging import parameter
@@ -118,6 +119,12 @@ def check_as_without_overlap(connect, kind, steps=(ALL,) * 4):
         for replica in replicas:
             torch.testing.assert_close(replica.gradients(), plain[0].gradients(), rtol=0, atol=0)
     return [replica.left_early for replica in replicas]
+
+
+def test_buckets_grow_from_the_last_layer_and_shrink_towards_the_first():
+    model = nn.Sequential(*(nn.Linear(1024, 1024, device="meta") for _ in range(48)))
+    sizes_mb = [4 * bucket.count >> 20 for bucket in lay_out(list(model.parameters()), 32 << 20)]
+    assert sizes_mb[:4] == [4, 4, 8, 16] and sizes_mb[-1] == min(sizes_mb) == 4 and max(sizes_mb) <= 32
 
 
 def test_all_buckets_but_the_last_leave_in_the_backward_pass(connect):
