@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from functools import partial
 from types import TracebackType
@@ -13,16 +13,17 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from mithril_ckpt.checkpointer import Checkpointer, world_of
-from mithril_ckpt.errors import GroupStopped, InvalidArgument, warn
-from mithril_ckpt.recovery import private_state
+from mithril_ckpt.errors import GroupStopped, InvalidArgument, SnapshotDropped, warn
+from mithril_ckpt.recovery import private_state, store
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed, device_for
-from mithril_ckpt.recovery.drift import DriftCheck
+from mithril_ckpt.recovery.checks import Checks
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.private_backups import ABSENT_KEY, PrivateBackups
 from mithril_ckpt.recovery.private_state import State
-from mithril_ckpt.recovery.regroup import Regroup
-from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import GroupEnding, Stage, View
+from mithril_ckpt.recovery.regroup import OTHERS_FAULTS, Regroup
+from mithril_ckpt.recovery.rules import ballots, membership
+from mithril_ckpt.recovery.rules.ballots import Ballot
+from mithril_ckpt.recovery.rules.membership import GroupEnding, Rehearsal, Stage, View
 from mithril_ckpt.recovery.rules.progress import Activity
 from mithril_ckpt.recovery.settings import check_nccl, read_settings
 from mithril_ckpt.recovery.trained import trained_in
@@ -53,6 +54,10 @@ class ReplicaGroup:
         lease: How long a node may be silent, or a rank stopped by a signal.
         resume_from: A step or a pin's name to go back to; by default the newest step. Once the job has saved
             a step, its restarts go on from the newest.
+        check_every: Steps between comparisons of the replicas' shared state, besides those before snapshots.
+            None turns them all off.
+        replace_slower_than: Give a spare the place of a replica that takes this many times as long for a step
+            as the others. By default it is only named.
     """
 
     def __init__(
@@ -67,9 +72,12 @@ class ReplicaGroup:
         stuck_after: float | timedelta = 60,
         lease: float | timedelta = 3,
         resume_from: int | str | None = None,
+        check_every: int | None = 100,
+        replace_slower_than: float | None = None,
     ) -> None:
+        durations = spare_timeout, stuck_after, lease
         self._settings = read_settings(
-            on_fault, min_replicas, save_every, spare_timeout, stuck_after, lease, resume_from
+            on_fault, min_replicas, save_every, *durations, resume_from, check_every, replace_slower_than
         )
         self._trained = trained = trained_in(state)
         if any(map(is_lazy, parameters_in(trained.optimizers))):
@@ -86,7 +94,10 @@ class ReplicaGroup:
         if device_for(trained.parameters).type == "cuda":
             check_nccl()
         self._exchanges: list[Exchange] = []
-        self._phase: Literal["new", "between", "open", "committed", "aborted", "over"] = "new"
+        # After "again" the step is repeated in the same generation, and after "aborted" in the next.
+        self._phase: Literal["new", "between", "open", "committed", "again", "aborted", "over"] = "new"
+        self._rehearsal: Rehearsal | None = None  # Until a round has passed with this spare in it.
+        self._catching_up = False  # In this step, some replicas add no gradient.
         self._step = 0
         self._saves = 0.0  # The Checkpointer's count when the step began.
         self._closed = False
@@ -101,13 +112,15 @@ class ReplicaGroup:
     @property
     def replica(self) -> int | None:
         """This replica's index, which a spare inherits. None in a spare that has not been needed."""
-        seat = self._view.seat_of(self._incarnation.name)
-        return seat.replica if seat else None
+        place = self._view.seat_of(self._incarnation.name) or self._rehearsal
+        return place.replica if place else None
 
     @property
     def members(self) -> list[int]:
-        """The replicas that take part in the current step."""
-        return self._view.members
+        """The replicas whose gradients count in the current step. Before `commit`, this one is among them."""
+        if self._rehearsal and self._phase == "open":
+            return sorted({*self._view.members, self._rehearsal.replica})
+        return self._view.donors if self._catching_up else self._view.members
 
     def steps(self, total: int) -> Iterator[int]:
         """The steps after the newest checkpoint, up to `total`. One that is not committed comes again.
@@ -132,7 +145,7 @@ class ReplicaGroup:
             raise InvalidArgument("backward() belongs inside the loop over steps(), before commit().")
         if not isinstance(loss, torch.Tensor):
             raise InvalidArgument(f"backward() takes the loss as a tensor, not {type(loss).__name__}.")
-        with self._exchanges[-1].overlapping():
+        with nullcontext() if self._rehearsal else self._exchanges[-1].overlapping():
             torch.autograd.backward(loss)
 
     def commit(self, *modules: torch.nn.Module | FrozenBase) -> bool:
@@ -147,26 +160,24 @@ class ReplicaGroup:
         parameters = self._trainable(tuple(map(undeclared, modules)))
         self._phase = "aborted"
         try:
-            with self._incarnation.doing(Activity.WAITING):
-                self._monitor.wait(lambda: True)  # Raises if this replica is fenced.
-                if self._monitor.view.generation != self._view.generation:
-                    return False
-                self._backups.propose(self._step + 1)
-                self._exchanges[-1].average(parameters)
+            with (
+                self._incarnation.doing(Activity.WAITING),
+                self._checks.waiting(),
+                self._monitor.unless_store_lost(),
+            ):
+                self._phase = self._vote_on_step(parameters)
         except Interrupted:
-            return False
+            pass
         except LinkFailed as error:
-            self._give_up_on_link(f"the all-reduce failed: {error}")
-            return False
-        else:
-            if self._regroup.vote(self._view, Stage.RUN):
-                self._phase = "committed"
-            return self._phase == "committed"
+            self._give_up(f"the all-reduce failed: {error}")
+        except OTHERS_FAULTS as error:
+            self._give_up(str(error))
         finally:
             if self._phase == "aborted":
-                self._exchanges[-1].abandon()  # Now: a pending NCCL kernel would hang any device-wide sync.
-                for parameter in parameters:
-                    parameter.grad = None
+                self._abandon_link()  # Now: a pending NCCL kernel would hang any device-wide sync.
+            if self._phase != "committed":
+                _clear_gradients(parameters)
+        return self._phase == "committed"
 
     def progress(self) -> None:
         """Say that this rank is at work. Backward passes do so already; call it in a long evaluation."""
@@ -176,7 +187,8 @@ class ReplicaGroup:
         """Leave the group. If the loop was left early, first end the job at the last committed step."""
         cause = "left the group"
         try:
-            if self._phase in ("open", "committed", "aborted") and not self._closed:
+            in_step = self._phase in ("open", "committed", "again", "aborted")
+            if in_step and not self._closed and not self._rehearsal:
                 self._end_step(save=False)
                 self._finish()
                 self._settle()
@@ -200,24 +212,26 @@ class ReplicaGroup:
     def _enter(self) -> None:
         """Enrol as a new incarnation."""
         ckpt, state, settings = self._ckpt, self._state, self._settings
-        self._incarnation = Incarnation(ckpt, settings, device_for(self._trained.parameters))
-        self._monitor = self._incarnation.monitor
-        self._backups = PrivateBackups(state, self._monitor, self._incarnation.me)
-        self._regroup = Regroup(ckpt, state, settings, self._incarnation, self._backups)
-        self._drift = DriftCheck(self._monitor, self._incarnation.me)
+        self._incarnation = incarnation = Incarnation(ckpt, settings, device_for(self._trained.parameters))
+        self._monitor, self._checks = incarnation.monitor, Checks(ckpt, state, incarnation.me)
+        secret = world_of(ckpt).joined("join").secret
+        self._backups = PrivateBackups(state, incarnation, secret, incarnation.timeout_s)
+        self._regroup = Regroup(ckpt, state, settings, incarnation, self._backups, self._checks)
+        incarnation.obey(self._before_save, lambda: self._checks.stopping)
         try:
             self._regroup.prepare()
-            self._incarnation.enrol()
+            incarnation.enrol()
         except BaseException as error:
             self._leave(f"raised {type(error).__name__}")
             raise
         self._view = self._monitor.view
-        self._came_late = self._view.stage is Stage.ENDED and self._incarnation.name not in self._view.names
+        self._came_late = self._view.stage is Stage.ENDED and incarnation.name not in self._view.names
 
     def _loop(self, total: int) -> Iterator[int]:
         while self._settle():
             while self._step < total:
                 self._phase, self._saves = "open", self._ckpt.stats()["saves"]
+                self._checks.begin_step()
                 yield self._step + 1
                 if self._phase == "open":
                     raise InvalidArgument(
@@ -227,7 +241,10 @@ class ReplicaGroup:
                 if not self._end_step(save=self._step + 1 < total):
                     break
             else:
-                self._finish()
+                if self._rehearsal:
+                    self._regroup.end_rehearsal(self._rehearsal)
+                else:
+                    self._finish()
         if self._came_late and (self._view.step or 0) < total:
             raise GroupStopped(
                 f"The job at {self._settings.store} has ended, at step {self._view.step}. "
@@ -235,27 +252,82 @@ class ReplicaGroup:
             )
 
     def _settle(self) -> bool:
-        for exchange in self._exchanges[-1:]:
-            exchange.abandon()
-        opening = self._regroup.settle()
+        """Wait until there is a step to take or to rehearse. False if there will be none."""
+        self._abandon_link()
+        self._rehearsal, self._catching_up = None, False
+        opening = self._await_opening()
         while not opening and membership.belongs_to_next_attempt(self._monitor.view, self._incarnation.name):
+            self._backups.close()
             self._incarnation.leave("came too late")
             self._enter()
-            opening = self._regroup.settle()
-        self._view = opening or self._monitor.view
+            opening = self._await_opening()
+        self._view = opening if isinstance(opening, View) else self._monitor.view
         if opening is None:
             self._phase = "over"
-            return False
+        elif isinstance(opening, Rehearsal):
+            self._rehearsal, self._step = opening, opening.step - 1
+            self._backups.mark()
+        else:
+            self._begin(opening)
+            self._regroup.announce(opening)
+            if self._regroup.owes_save(opening):
+                self._regroup.save(opening, self._step)
+        return opening is not None
+
+    def _await_opening(self) -> View | Rehearsal | None:
+        try:
+            return self._regroup.settle()
+        except GroupStopped as error:
+            if not store.is_loss(error):
+                raise
+            raise self._regroup.save_at_last(error) from None
+
+    def _begin(self, opening: View) -> None:
+        """Connect to the other replicas of a generation that is about to train."""
+        self._view, self._catching_up = opening, opening.catching_up
         assert opening.step is not None and self.replica is not None
         self._step = opening.step
         self._exchanges = [exchange for exchange in self._exchanges if not exchange.ended()]
-        self._exchanges.append(self._open_exchange(opening, opening.members.index(self.replica)))
-        self._await_link()
-        self._regroup.announce(opening)
-        # A fault may have dropped this step's scheduled save. With one every step, the next will do.
-        if opening.faults and opening.donors == opening.members and self._settings.policy.save_every > 1:
-            self._save_if_due()
-        return True
+        self._exchanges.append(exchange := self._open_exchange(opening, opening.members.index(self.replica)))
+        if opening.catching_up:
+            exchange.set_contributors(len(opening.donors), contributes=not self._rehearsal)
+        # If this fails, a step that cannot count still follows: the replica's other ranks may be in it.
+        try:
+            with self._incarnation.doing(Activity.WAITING), suppress(Interrupted):
+                exchange.make_way()
+        except LinkFailed as error:
+            self._give_up(f"the replicas could not connect: {error}")
+
+    def _vote_on_step(self, parameters: list[torch.Tensor]) -> Literal["committed", "again", "aborted"]:
+        monitor, backups, step = self._monitor, self._backups, self._step + 1
+        monitor.wait(lambda: True)  # Raises if this replica is fenced.
+        if self._rehearsal:
+            _clear_gradients(parameters)
+            backups.rewind()
+            if (opening := self._regroup.await_turn(self._rehearsal)) is None:
+                return "aborted"
+            self._begin(opening)
+            self._regroup.catch_up(opening)
+        assert self.replica is not None
+        opening, ballot = self._view, Ballot(self.replica)
+        if monitor.has_left(opening.generation):
+            return "aborted"
+        if not self._rehearsal:
+            backups.propose(step)
+            if self._catching_up and opening.first_donor == self._incarnation.name:
+                backups.lead()
+            if len(self.members) > 1 and ballots.compares_at_commit(monitor.view):
+                with self._incarnation.doing(Activity.WORKING):
+                    ballot = self._checks.with_checksum(ballot.replica)
+        finite = self._exchanges[-1].average(parameters)
+        if self._rehearsal:
+            backups.follow(opening.first_donor or "")
+            backups.propose(step)
+        backups.confirm()
+        if not self._regroup.vote(opening, self._checks.for_commit(ballot, step, finite=finite)):
+            return "aborted"
+        self._rehearsal = None
+        return "committed" if monitor.view.step == step else "again"
 
     def _open_exchange(self, opening: View, index: int) -> Exchange:
         def wait(future: Future[Any]) -> bool:
@@ -275,43 +347,53 @@ class ReplicaGroup:
             [parameter for parameter in self._trained.parameters if parameter.requires_grad],
         )
 
-    def _await_link(self) -> None:
-        """If this fails, a step that cannot count still follows: the replica's other ranks may be in it."""
-        try:
-            with self._incarnation.doing(Activity.WAITING), suppress(Interrupted):
-                self._exchanges[-1].make_way()
-        except LinkFailed as error:
-            self._give_up_on_link(f"the replicas could not connect: {error}")
+    def _abandon_link(self) -> None:
+        for exchange in self._exchanges[-1:]:
+            exchange.abandon()
 
-    def _give_up_on_link(self, cause: str) -> None:
-        self._exchanges[-1].abandon()  # First: the current stream may be waiting for the failed kernel.
+    def _give_up(self, cause: str) -> None:
+        self._abandon_link()  # First: the current stream may be waiting for the failed kernel.
         self._regroup.give_up_on(self._view, cause)
 
     def _end_step(self, *, save: bool) -> bool:
         """Whether the next step belongs to the same generation."""
-        committed, self._phase = self._phase == "committed", "between"
-        if not committed:
+        outcome, self._phase = self._phase, "between"
+        if self._catching_up and outcome in ("committed", "again"):
+            self._catching_up = False
+            self._exchanges[-1].set_contributors(len(self._view.seats), contributes=True)
+        if outcome != "committed":
             self._backups.rewind()
-            return False
+            return outcome == "again"
         self._step += 1
+        self._checks.end_step()
         self._backups.conclude(self._step)
-        self._drift.after(self._step, self._view, self._trained.shared)
         if save and not self._incarnation.warm:
             self._regroup.warm_up(self._view)
         self._incarnation.note_first_step()
-        if self._ckpt.stats()["saves"] != self._saves:  # The loop has saved this step itself.
-            if ABSENT_KEY in self._backups.to_save():
-                warn(
-                    f"the loop saved step {self._step} without the private state of the absent replicas, so "
-                    "a restart from it gives them another's. Leave saving to the group's save_every."
-                )
-        elif save:
-            self._save_if_due()
-        return not membership.must_meet(self._monitor.view, self._view.generation, self._regroup.round - 1)
-
-    def _save_if_due(self) -> None:
-        if self._step and self._step % self._settings.policy.save_every == 0:
+        has_saved = self._ckpt.stats()["saves"] != self._saves
+        if has_saved and ABSENT_KEY in self._backups.to_save():
+            warn(
+                f"the loop saved step {self._step} without the private state of the absent replicas, so "
+                "a restart from it gives them another's. Leave saving to the group's save_every."
+            )
+        if self._must_meet():
+            return False  # If the step is due to be saved, the next generation does that.
+        if save and not has_saved and self._step % self._settings.policy.save_every == 0:
+            if not self._regroup.compare(self._view, self._step):
+                return False
             self._regroup.save(self._view, self._step)
+        return not self._must_meet()
+
+    def _must_meet(self) -> bool:
+        return membership.must_meet(self._monitor.view, self._view.generation, self._regroup.round - 1)
+
+    def _before_save(self) -> None:
+        """The loop's own saves are compared like the group's."""
+        if self._phase == "committed" and not self._regroup.compare(self._view, self._step + 1):
+            view = self._monitor.view
+            if view.failure or not (seat := view.seat_of(self._incarnation.name)) or not seat.synced:
+                cause = view.failure or "this replica's parameters or optimizer state differ from the others'"
+                raise SnapshotDropped(f"step {self._step + 1} is not saved: {cause}.")
 
     def _finish(self) -> None:
         # The signal may have gone to another replica, which need not get this far.
@@ -347,8 +429,14 @@ class ReplicaGroup:
         for hook in self._hooks:
             hook.remove()
         self._incarnation.leave(cause)
+        self._backups.close()
         for exchange in self._exchanges:
             exchange.close()
+
+
+def _clear_gradients(parameters: list[torch.Tensor]) -> None:
+    for parameter in parameters:
+        parameter.grad = None
 
 
 def _some(parameters: list[torch.Tensor]) -> list[torch.Tensor]:

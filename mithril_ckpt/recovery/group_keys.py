@@ -1,196 +1,189 @@
-"""The group's keys in the c10d store.
+"""The group's keys in its store, beside those of the view (view_keys.py), which changes by compare-and-set.
 
-    view                         the one agreed record; changed only by compare-and-set
-    bell/VERSION                 appears once the view has reached VERSION, so that readers can block
     origin                       the epoch of the run's newest step before the first attempt
     once                         there if no job will be requeued at this store
     ATTEMPT/ended                the attempt's last view, once another has begun
-    ATTEMPT/votes/GEN/ROUND      a count of votes
-    ATTEMPT/found/GEN            the steps that ranks resumed from
-    ATTEMPT/NAME/RANK/...        a rank's pulse, its agent's address, and its private state
+    ATTEMPT/arrivals             every incarnation that has asked to come in
+    ATTEMPT/votes/GEN/ROUND      a count of votes, and their ballots
+    ATTEMPT/answers/NAME/TIME    what the jury of an inquiry says
+    ATTEMPT/NAME/RANK/...        a rank's addresses and pulses, and what it hands to others in a recovery
 
-A rank writes only under its own name, or to counts that `advance` ignores once the generation has changed,
+A rank writes only under its own name, or to counts that `decide` ignores once the generation has changed,
 so a fenced process that wakes up can disturb nothing. The number of keys does not grow with steps.
+In a step a replica makes three requests: its vote, a wait for the bell, and a read of the view.
 """
 
+import time
 from collections.abc import Callable, Sequence
-from datetime import timedelta
 
 import msgspec
 from msgspec import msgpack
 from msgspec.structs import replace
-from torch.distributed import DistError, DistStoreError, Store
+from torch.distributed import Store
 
-from mithril_ckpt.errors import Damaged, GroupStopped, UnsupportedFormat
-from mithril_ckpt.recovery.rules import membership
-from mithril_ckpt.recovery.rules.membership import GroupPolicy, Stage, View
+from mithril_ckpt.errors import GroupStopped
+from mithril_ckpt.recovery.rules import ballots, membership, record
+from mithril_ckpt.recovery.rules.ballots import Ballot
+from mithril_ckpt.recovery.rules.membership import GroupPolicy, Inquiry, Spare, View
 from mithril_ckpt.recovery.rules.progress import Pulse, RankId
+from mithril_ckpt.recovery.rules.silence import Answer
 from mithril_ckpt.recovery.store import LEAST_SILENCE_S, GroupStore
+from mithril_ckpt.recovery.view_keys import BELLS_KEPT, ViewKeys
 
 _PREFIX = "mithril/group"
-_BELLS_KEPT = 16
-_LONG_WAIT = timedelta(days=1)
 # TCPStore drops a client that sends a value over 8 MiB.
 _PART_BYTES = 4 << 20
 
 
-class _Format(msgspec.Struct):
-    format: int
+class GroupKeys(ViewKeys):
+    """One connection to the group's store, for one thread."""
 
-
-def other_release(protocol: int) -> UnsupportedFormat:
-    return UnsupportedFormat(f"The group uses protocol {protocol}. Run one release on all replicas.")
-
-
-def _decode(record: bytes) -> View:
-    try:
-        if (found := msgspec.json.decode(record, type=_Format).format) > membership.FORMAT:
-            raise other_release(found)
-        return msgspec.json.decode(record, type=View)
-    except msgspec.DecodeError as error:
-        raise Damaged(f"The group's record in the store is malformed ({error}). Restart the store.") from None
-
-
-class GroupKeys:
-    """One connection to the store, for one thread."""
-
-    def __init__(self, store: Store, attempt: int = 0, timeout_s: float = LEAST_SILENCE_S) -> None:
-        self._store = GroupStore(store, timeout_s).under(_PREFIX)
-        self._attempt = attempt
-        self._last: tuple[bytes, View] | None = None
+    def __init__(
+        self,
+        store: Store,
+        attempt: int = 0,
+        timeout_s: float = LEAST_SILENCE_S,
+        records: record.Records | None = None,
+    ) -> None:
+        self.store: GroupStore
+        super().__init__(GroupStore(store, timeout_s).under(_PREFIX), records)
+        self.attempt = attempt
 
     def scope(self, name: str) -> GroupStore:
         """A corner of the store that no other attempt has used, on this connection."""
-        return self._store.under(f"{self._attempt}/{name}")
-
-    def peek(self) -> View | None:
-        return self.read() if self._store.check(["view"]) else None
-
-    def read(self) -> View:
-        return self._remember(self._store.get("view"))
+        return self.store.under(f"{self.attempt}/{name}")
 
     def begin(self, policy: GroupPolicy) -> View:
         while True:
             old = self.peek()
-            new = membership.begin(old, policy, requeues=not self._store.check(["once"]))
+            new = membership.begin(old, policy, requeues=not self.store.check(["once"]))
             if old and new is not old:
-                self._store.set(f"{old.attempt}/ended", msgspec.json.encode(old))
+                self.store.set(f"{old.attempt}/ended", record.encode_whole(old))
             if new is old or self._swap(new):
-                assert self._last is not None
-                self._attempt = self._last[1].attempt
-                return self._last[1]
+                assert self.last is not None
+                self.attempt = self.last[1].attempt
+                return self.last[1]
 
     def refuse_requeues(self) -> None:
         """Have a process that comes after a `break` find the job ended, and not begin it again."""
-        self._store.set("once", "")
+        self.store.set("once", "")
 
     def own(self, view: View) -> View:
         """`view`, unless it is a later attempt's: to those of this one, its end is the last that happens."""
-        return view if view.attempt == self._attempt else _decode(self._store.get(f"{self._attempt}/ended"))
+        if view.attempt == self.attempt:
+            return view
+        return record.decode_whole(self.store.get(f"{self.attempt}/ended"))
 
-    def has_gone_on_without(self, name: str) -> bool:
-        """False of the last replica to leave, which may still save what it has."""
-        view = self.own(self.read())
-        return name not in view.names and bool(view.seats or view.faults[-1].name != name)
-
-    def update(self, rule: Callable[[View], View]) -> View:
-        """Apply a rule to the newest view. Returns the view that then stands."""
-        view = self.read()
-        while view.attempt == self._attempt and (new := rule(view)) != view:
+    def update(self, rule: Callable[[View], View], *, afresh: bool = True) -> View:
+        """Apply a rule to the newest view, and return what then stands. `afresh` reads before it tries."""
+        view = self.read() if afresh or self.last is None else self.last[1]
+        while view.attempt == self.attempt and (new := rule(view)) != view:
             won = self._swap(new)
-            assert self._last is not None
-            view = self._last[1]
+            assert self.last is not None
+            view = self.last[1]
             if won:
                 break
         return view
 
-    def vote(self, generation: int, round: int, voters: int, stage: Stage, found: int | None) -> View | None:
-        """Cast this rank's one vote. The last voter passes the round and gets the new view."""
-        found_key = f"{self._attempt}/found/{generation}"
-        if stage is Stage.RESUME:
-            self._store.append(found_key, f"{-1 if found is None else found} ")
-        key = f"{self._attempt}/votes/{generation}/{round}"
-        if self._store.add(key, 1) != voters:
-            return None
-        words = self._store.get(found_key).split() if stage is Stage.RESUME else []
-        steps = {None if word == b"-1" else int(word) for word in words}
-        view = self.update(lambda view: membership.advance(view, generation, round, steps))
-        self._store.delete_key(key)
-        self._store.delete_key(f"bell/{view.version - _BELLS_KEPT}")
-        return view
+    def vote(
+        self, generation: int, round: int, voters: int, ballot: Ballot, change: Callable[..., object]
+    ) -> None:
+        """Cast this replica's one vote. The last voter decides the round, through `change`, which updates."""
+        key = f"{self.attempt}/votes/{generation}/{round}"
+        if (cast := self.count(key, voters, ballot)) is None:
+            return
+        now_s, seen = time.time(), self.last[1] if self.last else None
+        is_open = seen is not None and (seen.generation, seen.round) == (generation, round)
+        change(lambda view: ballots.decide(view, generation, round, cast, now_s), afresh=not is_open)
+        self.clear(key, cast)
+        if self.last:
+            self.store.delete_key(f"bell/{self.last[1].version - BELLS_KEPT}")
+
+    def queue_up(self, spare: Spare) -> int:
+        """Ask to come in. Returns the place in the queue, which counts all who ever asked."""
+        self.store.append(f"{self.attempt}/arrivals", msgspec.json.encode(spare) + b"\n")
+        return self.store.add(f"{self.attempt}/arrived", 1)
+
+    def may_admit(self, view: View) -> bool:
+        """True for one of those who wait at this view."""
+        return self.store.add(f"{self.attempt}/admitting/{view.admitted}", 1) == 1
+
+    def admission(self) -> Callable[[View], View]:
+        """A rule that lets in all who have asked. A change of the view for each would wake all before it."""
+        queue = msgspec.json.Decoder(Spare).decode_lines(self.store.get(f"{self.attempt}/arrivals"))
+
+        def rule(view: View) -> View:
+            new = membership.arrive(view, queue[view.admitted :])
+            return view if new is view else replace(new, admitted=len(queue))
+
+        return rule
+
+    def answer(self, inquiry: Inquiry, answer: Answer) -> None:
+        self.store.append(self._answers_key(inquiry), msgspec.json.encode(answer) + b"\n")
+
+    def answers(self, inquiry: Inquiry) -> list[Answer]:
+        return msgspec.json.Decoder(Answer).decode_lines(self.look(self._answers_key(inquiry)) or b"")
 
     def origin(self, epoch: int) -> int:
         """The first caller's word stands, through all attempts."""
-        return int(self._store.compare_set("origin", "", str(epoch)))
+        return int(self.store.compare_set("origin", "", str(epoch)))
 
     def succeed(self, earlier: "GroupKeys") -> None:
         """Make this new store serve the same job as an earlier one."""
-        if origin := earlier._store.peek("origin"):
+        if origin := earlier.look("origin"):
             self.origin(int(origin))
 
-    def await_version(self, version: int) -> None:
-        """Block until the bell for `version` rings, or for a day. Only for a thread that nobody waits for."""
-        try:
-            self._store.raw.wait([f"bell/{version}"], _LONG_WAIT)
-        except DistStoreError:
-            return
-        except DistError as error:
-            raise self._store.lost(str(error).partition("\n")[0]) from None
-
-    def close(self) -> None:
-        self._store.caller.close()
-
-    def ring(self, version: int) -> None:
-        self._store.set(f"bell/{version}", "")
-
     def publish(self, rank: RankId, what: str, data: bytes) -> None:
-        self._store.set(self._key(rank, what), data)
+        self.store.set(self._key(rank, what), data)
+
+    def find(self, rank: RankId, what: str) -> bytes | None:
+        return self.look(self._key(rank, what))
 
     def collect(self, ranks: Sequence[RankId], what: str) -> list[bytes]:
         """What each of `ranks` has published. All of them must have."""
-        return self._store.multi_get([self._key(rank, what) for rank in ranks]) if ranks else []
+        return self.store.multi_get([self._key(rank, what) for rank in ranks]) if ranks else []
 
-    def beat(self, rank: RankId, pulse: Pulse) -> None:
-        self.publish(rank, "pulse", msgpack.encode(pulse))
+    def beat(self, name: str, pulses: Sequence[Pulse]) -> None:
+        self.publish((name, 0), "pulses", msgpack.encode(pulses))
 
-    def pulses(self, ranks: Sequence[RankId]) -> dict[RankId, Pulse]:
-        records = self.collect(ranks, "pulse")
-        return {rank: msgpack.decode(record, type=Pulse) for rank, record in zip(ranks, records, strict=True)}
+    def pulses(self, names: Sequence[str]) -> dict[RankId, Pulse]:
+        records = self.collect([(name, 0) for name in names], "pulses")
+        return {
+            (name, rank): pulse
+            for name, data in zip(names, records, strict=True)
+            for rank, pulse in enumerate(msgpack.decode(data, type=list[Pulse]))
+        }
 
-    def deposit(self, rank: RankId, what: str, step: int, data: bytes) -> None:
-        """Leave data that belongs to `step`. That of the step before stays; any older is overwritten."""
-        what = f"{what}/{step % 2}"
+    def deposit(self, rank: RankId, what: str, data: bytes) -> None:
+        """Like `publish`, for data of any size. It has landed on return."""
         parts = [data[start : start + _PART_BYTES] for start in range(0, len(data) or 1, _PART_BYTES)]
         for index, part in enumerate(parts[1:], 1):
             self.publish(rank, f"{what}/{index}", part)
-        self.publish(rank, what, msgpack.encode((step, len(parts), parts[0])))
+        self.publish(rank, what, msgpack.encode((len(parts), parts[0])))
+        self.store.check([self._key(rank, what)])
 
-    def withdraw(self, rank: RankId, what: str, step: int) -> bytes | None:
-        what = f"{what}/{step % 2}"
-        if not self._store.check([self._key(rank, what)]):
+    def withdraw(self, rank: RankId, what: str) -> bytes | None:
+        if (head := self.find(rank, what)) is None:
             return None
-        held, parts, first = msgpack.decode(self.collect([rank], what)[0], type=tuple[int, int, bytes])
-        if held != step:
-            return None
+        parts, first = msgpack.decode(head, type=tuple[int, bytes])
         return b"".join([first, *(self.collect([rank], f"{what}/{index}")[0] for index in range(1, parts))])
 
     def _key(self, rank: RankId, what: str) -> str:
-        return f"{self._attempt}/{rank[0]}/{rank[1]}/{what}"
+        return f"{self.attempt}/{rank[0]}/{rank[1]}/{what}"
 
-    def _remember(self, record: bytes) -> View:
-        if self._last is None or self._last[0] != record:
-            self._last = (record, _decode(record))
-        return self._last[1]
+    def _answers_key(self, inquiry: Inquiry) -> str:
+        return f"{self.attempt}/answers/{inquiry.fault.name}/{inquiry.fault.detected_at}"
 
     def _swap(self, new: View) -> bool:
         """Replace the view last seen. Losing to an equal record is as good as winning."""
-        expected, version = (self._last[0], self._last[1].version + 1) if self._last else (b"", 0)
-        record = msgspec.json.encode(replace(new, version=version))
-        standing = self._store.compare_set("view", expected, record)
-        if standing == expected:
+        standing = self.last[:2] if self.last else None
+        expected, version = (standing[0], standing[1].version + 1) if standing else (b"", 0)
+        data, base = self.records.encode(replace(new, version=version), standing, self.fetch_base)
+        if standing and base is not None:
+            self.store.set(f"base/{base}", record.encode_whole(standing[1]))
+        if (found := self.store.compare_set("view", expected, data)) == expected:
             raise GroupStopped("The store has lost the group's record. Restart the job.")
-        self._remember(standing)
+        self.remember(found)
         # The writer of the version before may have died before it rang, and be the cause of this one.
-        self.ring(version)
-        self.ring(version - 1)
-        return standing == record
+        self.ring((version, version - 1))
+        return found == data

@@ -7,9 +7,11 @@ import socket
 import subprocess
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -18,6 +20,7 @@ from torch.distributed import TCPStore
 from mithril_ckpt.recovery import store
 from mithril_ckpt.recovery.gpu_shares import GpuShares, visible_gpus
 from mithril_ckpt.recovery.group_keys import GroupKeys
+from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Stage, View
 
 logger = logging.getLogger(__name__)
@@ -25,6 +28,8 @@ logger = logging.getLogger(__name__)
 _POLL_S = 0.05
 _FENCED_GRACE_S = 5.0
 _SHUTDOWN_GRACE_S = 30.0
+# A spare that keeps failing is started again after a pause that doubles, until one has lasted.
+_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 0.5, 60.0
 
 
 class Process(Protocol):
@@ -62,9 +67,14 @@ class LaunchedReplica:
     rendezvous: TCPStore
     fenced_at: float | None = None
     code: int | None = None
+    started_at: float = field(default_factory=time.monotonic)
 
     def is_named(self, name: str) -> bool:
         return name.startswith(f"{self.node}:{self.ranks[0].pid}:")
+
+    def was_seated(self, view: View) -> bool:
+        lost = (fault.name for fault in view.faults if fault.replica is not None)
+        return any(map(self.is_named, (*(seat.name for seat in view.seats), *lost)))
 
     def alive(self) -> list[int]:
         return [rank.pid for rank in self.ranks if rank.poll() is None]
@@ -84,7 +94,7 @@ class LaunchedReplica:
 
 
 class Launcher:
-    """Owns the replicas' processes. One thread calls `run`, and only reads the group's view."""
+    """Owns the replicas' processes. One thread calls `run`."""
 
     def __init__(
         self,
@@ -111,8 +121,10 @@ class Launcher:
         self._stop = threading.Event()
         self._preempting = self._deferred = False
         self._furthest_step = 0
-        self._crashes = 0
+        self._crashes = 0  # Of replicas, since the last new step.
         self._restarts = 0
+        self._spare_crashes: Counter[int] = Counter()  # In a row, by node.
+        self._due_at: dict[int, float] = {}  # When to start a spare, by node.
 
     def stop(self) -> None:
         """Pass SIGTERM on to all ranks and make `run` return. A signal handler may call this."""
@@ -144,6 +156,7 @@ class Launcher:
         """The job's exit code, or the reason to restart it."""
         keys, self._address, self._crashes, worst = GroupKeys(server), store.address_of(server), 0, 0
         keys.refuse_requeues()  # A spare that is still starting when the job ends is no new job.
+        self._due_at = {}
         for index in range(self._shape.nodes):
             self._launch(index)
         while not self._stop.wait(_POLL_S):
@@ -160,16 +173,26 @@ class Launcher:
             for index, code in codes.items():
                 if code is None:
                     continue
-                gone = self.running.pop(index)
+                gone, is_new = self.running.pop(index), view is None or view.step is None
+                is_idle = not (view and gone.was_seated(view)) and (
+                    not is_new or index >= self._shape.replicas
+                )
                 if view is not None and ended:
                     worst = worst or (code if any(gone.is_named(seat.name) for seat in view.seats) else 0)
-                elif code > 0 and (view is None or view.step is None) and not self._restarts:
+                elif code > 0 and is_new and not is_idle and not self._restarts:
                     logger.error(
                         "The script failed on %s, with exit code %d, before training.", gone.node, code
                     )
                     return code
-                elif (code or view is not None) and not self._replace(index, gone, code):
-                    return f"{self._crashes} incarnations failed without a step being committed"
+                elif (code or view is not None) and not self._replace(index, gone, code, is_idle=is_idle):
+                    cause = f"{self._crashes} incarnations failed without a step being committed"
+                    if not (view and view.step and self._holds_step(view)):
+                        return cause
+                    keys.update(partial(membership.stop, cause=cause))  # A restart would lose their steps.
+            for index in [
+                index for index, at in self._due_at.items() if at <= time.monotonic() and not ended
+            ]:
+                self._launch(index)
             if not self.running:
                 return (128 - worst if worst < 0 else worst) if ended or not self._crashes else "all exited"
         return 128 + signal.SIGTERM
@@ -197,17 +220,26 @@ class Launcher:
             logger.warning("SIGUSR1 will be passed on once the training loop has called should_stop().")
         self._preempting = self._deferred = not ready
 
-    def _replace(self, index: int, gone: LaunchedReplica, code: int) -> bool:
-        self._crashes += 1
-        if self._crashes > 2 * self._shape.nodes:
+    def _holds_step(self, view: View) -> bool:
+        return any(each.is_named(s.name) for each in self.running.values() for s in view.seats if s.synced)
+
+    def _replace(self, index: int, gone: LaunchedReplica, code: int, *, is_idle: bool) -> bool:
+        """False if too many replicas have failed. An idle spare's trouble never counts."""
+        self._crashes += not is_idle
+        if not is_idle and self._crashes > 2 * self._shape.nodes:
             return False
+        in_a_row = is_idle and time.monotonic() - gone.started_at < 2 * _LONGEST_PAUSE_S
+        crashes = self._spare_crashes[index] = min(16, self._spare_crashes[index] + 1) if in_a_row else 0
+        pause_s = min(_LONGEST_PAUSE_S, _FIRST_PAUSE_S * 2 ** (crashes - 2)) if crashes > 1 else 0
         how = f"signal {-code}" if code < 0 else f"exit code {code}"
-        logger.warning("%s ended with %s%s.", gone.node, how, "; starting a spare there" * self._refill)
+        then = f"; starting a spare there{f' in {pause_s:g} s' * bool(pause_s)}"
+        logger.warning("%s ended with %s%s.", gone.node, how, then * self._refill)
         if self._refill:
-            self._launch(index)
+            self._due_at[index] = time.monotonic() + pause_s
         return True
 
     def _launch(self, index: int) -> None:
+        self._due_at.pop(index, None)
         # A node keeps its name, so that a new incarnation finds the agent and the memory of the last.
         node, ranks, rendezvous = f"{socket.gethostname()}-{index}", self._shape.ranks, store.serve()
         env = {

@@ -1,5 +1,6 @@
 """A replica group's options and environment, checked before anything is started."""
 
+import math
 import os
 from dataclasses import dataclass
 from datetime import timedelta
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.options import seconds
 from mithril_ckpt.recovery import libnccl
+from mithril_ckpt.recovery.rules.ballots import SLOW_FACTOR
 from mithril_ckpt.recovery.rules.membership import GroupPolicy
 from mithril_ckpt.recovery.store import parse_address
 
@@ -35,6 +37,8 @@ def read_settings(
     stuck_after: float | timedelta,
     lease: float | timedelta,
     resume_from: int | str | None,
+    check_every: int | None,
+    replace_slower_than: float | None,
 ) -> GroupSettings:
     if on_fault not in ("replace", "shrink"):
         raise InvalidArgument(f"on_fault is {on_fault!r}. Give 'replace' or 'shrink'.")
@@ -42,6 +46,15 @@ def read_settings(
         raise InvalidArgument("min_replicas applies only to on_fault='shrink'; 'replace' keeps all replicas.")
     if type(save_every) is not int or save_every < 1:
         raise InvalidArgument(f"save_every is {save_every!r}. Give a number of steps, 1 or more.")
+    if check_every is not None and (type(check_every) is not int or check_every < 1):
+        raise InvalidArgument(f"check_every is {check_every!r}. Give a number of steps, 1 or more, or None.")
+    if replace_slower_than is not None and not (
+        type(replace_slower_than) in (int, float) and SLOW_FACTOR <= replace_slower_than < math.inf
+    ):
+        raise InvalidArgument(
+            f"replace_slower_than is {replace_slower_than!r}. Give how many times as long as the others a "
+            f"replica may take for a step, {SLOW_FACTOR} or more, or None."
+        )
     if not (isinstance(resume_from, str | None) or (type(resume_from) is int and resume_from >= 0)):
         raise InvalidArgument(f"resume_from is {resume_from!r}. Give a step or a pin's name.")
     durations = {"spare_timeout": spare_timeout, "stuck_after": stuck_after, "lease": lease}
@@ -64,7 +77,7 @@ def read_settings(
             "Call torch.distributed.init_process_group() before creating the Checkpointer."
         )
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    policy = GroupPolicy(replicas, minimum, ranks, save_every)
+    policy = GroupPolicy(replicas, minimum, ranks, save_every, check_every, replace_slower_than)
     return GroupSettings(
         store, policy, None if seat == "spare" else int(seat), rank, spare_s, stuck_s, lease_s, resume_from
     )

@@ -15,6 +15,7 @@ LEAST_SILENCE_S = 15.0
 _SLOW_CONNECT_S = 8.0  # TCPStore looks its peer up in DNS, where one lost packet costs 5 s.
 _KNOCK_TIMEOUT_S = 5.0
 _KNOCK_PAUSE_S = 0.2
+_LOST = "The group's store is lost"
 
 
 class GroupStore(BoundedStore):
@@ -23,11 +24,15 @@ class GroupStore(BoundedStore):
     @staticmethod
     def lost(cause: str) -> GroupStopped:
         return GroupStopped(
-            f"The group's store is lost ({cause}). Start a store and restart the job; "
-            "it resumes from the newest checkpoint."
+            f"{_LOST} ({cause}). Start a store and restart the job; it resumes from the newest checkpoint."
         )
 
     silent = lost
+
+
+def is_loss(error: BaseException) -> bool:
+    """By its text, since that is all that is left of an error that another rank has passed on."""
+    return isinstance(error, GroupStopped) and _LOST in str(error)
 
 
 def parse_address(address: str) -> tuple[str, int]:

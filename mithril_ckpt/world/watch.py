@@ -24,9 +24,18 @@ from mithril_ckpt.wire.messages import Done, Heartbeat, Node, ShareLifeline, Wat
 _BEATS_PER_LEASE = 8
 
 
+class Silence(str):
+    """A cause that is only the lack of an answer, so the fault may as well be the listener's."""
+
+
 class _WatchAddress(msgspec.Struct, frozen=True):
     node: Node
     token: str
+
+
+def node_at(address: bytes) -> Node:
+    """The node of the rank whose watch has this address."""
+    return msgspec.json.decode(address, type=_WatchAddress).node
 
 
 class Watch:
@@ -94,7 +103,7 @@ class Watch:
                 unanswered = isinstance(error, OSError) and not isinstance(error, ConnectionError)
                 followed.missed += _BEATS_PER_LEASE * unanswered
                 if followed.breaks >= (4 if unanswered and self._cut_off() else 2):
-                    cause = f"lost its agent on node {node.name} ({error})"
+                    cause = (Silence if unanswered else str)(f"lost its agent on node {node.name} ({error})")
                 elif unanswered and not isinstance(error, TimeoutError):
                     self._closed.wait(self._lease_s)
         if cause and self._followed.get(name) is followed:
@@ -107,7 +116,7 @@ class Watch:
             if not channel.readable(self._lease_s / _BEATS_PER_LEASE):
                 followed.missed += 1
                 if followed.missed >= _BEATS_PER_LEASE * (2 if self._cut_off() else 1):
-                    return (
+                    return Silence(
                         f"is on node {followed.address.node.name}, whose lease of {self._lease_s:g} s ran out"
                     )
                 continue

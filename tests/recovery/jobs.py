@@ -8,7 +8,11 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import partial
+from multiprocessing import forkserver
+from unittest import mock
 
+from mithril_ckpt.recovery import store
 from mithril_ckpt.recovery.launcher import GroupShape, Launcher
 from mithril_ckpt.wire.local_agents import agents
 from tests.recovery import trainer
@@ -109,3 +113,23 @@ class Job(Record):
     def _spawn(self, environment):
         self.processes.append(Forked(environment, self.script))
         return self.processes[-1]
+
+
+class JobOnNetwork(Job):
+    """Each node is a network namespace. One that is started again is plugged in again."""
+
+    def __init__(self, script, network, **options):
+        super().__init__(script, **options)
+        self.network = network
+        forkserver.ensure_running()  # From this thread, which is in no namespace of ours.
+        self._thread = threading.Thread(target=self._run)
+
+    def _run(self):
+        self.network.enter_switch()
+        with mock.patch.object(store, "serve", partial(store.serve, self.network.SWITCH)):
+            self.code = self.launcher.run()
+
+    def _spawn(self, environment):
+        node = int(environment["MITHRIL_NODE"].rpartition("-")[2])
+        self.network.mend(node)
+        return super()._spawn(environment | self.network.environment(node))

@@ -1,10 +1,9 @@
 """A group whose state has a `FrozenBase` recovers as one with the bare module does."""
 
 import pytest
-import torch
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import drift, private_state
+from mithril_ckpt.recovery import private_state
 from tests.recovery.jobs import Job
 from tests.recovery.trainer import Fault, Script
 from tests.state.frozen_models import Tuned
@@ -31,13 +30,6 @@ def test_only_its_buffers_travel_with_a_vote():
         units = private_state.capture({"model": place(model)})
         assert private_state.capture({"model": place(mc.FrozenBase(model))}) == units
         assert len(units) == len(list(model.buffers()))
-
-
-def test_the_sample_for_drift_has_the_few_parameters_that_train():
-    parameters = [torch.zeros(2, requires_grad=index == 1) for index in range(100)]
-    before = drift._sample(parameters)
-    parameters[1].data += 1
-    assert drift._sample(parameters) != before
 
 
 def test_a_spare_takes_over_exactly(tmp_path):

@@ -52,6 +52,9 @@ def model():
         ({"on_fault": "shrink", "min_replicas": 2}, {}, "give 1..1"),
         ({"resume_from": 1.5}, {}, "resume_from is 1.5"),
         ({"save_every": 0}, {}, "save_every is 0"),
+        ({"check_every": 0}, {}, "check_every is 0"),
+        ({"replace_slower_than": True}, {}, "replace_slower_than is True"),
+        ({"replace_slower_than": 1}, {}, "1.25 or more"),
         ({"lease": float("nan")}, {}, "lease must be .* not nan"),
         ({"stuck_after": "1m"}, {}, "stuck_after must be .* not '1m'"),
         ({}, {"MITHRIL_STORE": ""}, "mithril run"),
@@ -175,11 +178,11 @@ def test_only_the_last_replica_to_leave_may_still_save(server):
     keys = GroupKeys(server)
     keys.begin(GroupPolicy(replicas=2, minimum=1, ranks=1, save_every=100))
     for replica, name in enumerate("ab"):
-        keys.update(partial(membership.arrive, name=name, wants=replica))
+        keys.update(partial(membership.arrive, arrivals=[membership.Spare(name, replica)]))
     for name in "ab":
         keys.update(partial(membership.fence, accuser="b", fault=membership.GroupFault(name, 0, "raised")))
     assert not keys.read().seats
-    assert [keys.has_gone_on_without(name) for name in "ab"] == [True, False]
+    assert [membership.has_gone_on_without(keys.read(), name) for name in "ab"] == [True, False]
 
 
 def test_a_group_of_a_newer_release_is_refused(server, ckpt, model):
@@ -195,7 +198,7 @@ def test_a_group_of_a_newer_release_is_refused(server, ckpt, model):
 def test_an_older_releases_record_is_refused_only_if_that_release_has_resumed(server, ckpt, model, step):
     keys = GroupKeys(server)
     keys.begin(GroupPolicy(replicas=1, minimum=1, ranks=1, save_every=100))
-    with mc.ReplicaGroup(ckpt, {"model": model}) as job:
+    with mc.ReplicaGroup(ckpt, {"model": model}, lease=0.5) as job:
         seats = (replace(keys.read().seats[0], synced=step is not None),)
         version = keys.update(lambda view: replace(view, format=1, step=step, seats=seats)).version
         job._monitor.wait(lambda: job._monitor.view.version >= version)
@@ -271,20 +274,20 @@ def test_keys_and_threads_do_not_pile_up_and_saves_follow_the_schedule(server, c
             keys[step] = server.num_keys()
     assert keys[250] <= keys[150] + 2
     assert [each.step for each in ckpt.steps()][-3:] == [100, 200, 250]
-    assert not {"mithril-group", "mithril-exchange"} & {
+    assert not {"mithril-group", "mithril-exchange", "mithril-keepers"} & {
         each.name for each in set(threading.enumerate()) - threads
     }
 
 
-def test_private_state_over_the_stores_limit_travels_in_parts_with_a_warning(server, ckpt, model):
+def test_much_private_state_draws_a_warning_and_fits_the_store_in_parts(server, ckpt, model):
     state = {"model": model, "queue": torch.zeros(3_000_000)}
     with pytest.warns(mc.CheckpointWarning, match="'queue'"), mc.ReplicaGroup(ckpt, state) as job:
         for _ in job.steps(2):
             state["queue"] += 1
             job.commit(model)
     board, data = GroupKeys(server), bytes(range(256)) * 50_000
-    board.deposit(("name", 0), "vote", 4, data)
-    assert board.withdraw(("name", 0), "vote", 4) == data and board.withdraw(("name", 0), "vote", 6) is None
+    board.deposit(("name", 0), "state", data)
+    assert board.withdraw(("name", 0), "state") == data and board.withdraw(("name", 1), "state") is None
 
 
 def test_a_store_that_goes_silent_stops_the_group(server, monkeypatch, tmp_path, model):

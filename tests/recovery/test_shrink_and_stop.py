@@ -16,6 +16,7 @@ from tests.recovery.trainer import Fault, Script
 pytestmark = pytest.mark.usefixtures("sockets")
 TOTAL = 10
 SHRINK = {"on_fault": "shrink", "min_replicas": 2}
+CATCHING_UP = {"awaits_spare": True, "early_changes": True, "overlap": True}
 
 
 @pytest.fixture(scope="module")
@@ -52,9 +53,10 @@ def steps_of(job, replica):
     return [note["step"] for note in job.notes("commit", replica=replica)]
 
 
-def test_a_restarted_replica_rejoins_at_a_step_boundary_with_its_own_private_state(tmp_path):
+def test_a_restarted_replica_catches_up_with_its_own_private_state(tmp_path):
     server = store.serve()
-    script = Script(tmp_path, TOTAL, (Fault(0, 4, "forward"),), SHRINK, gate_at=7)
+    options = {**SHRINK, "check_every": 1}
+    script = Script(tmp_path, 12, (Fault(0, 4, "forward"),), options, gate_at=7, **CATCHING_UP)
     job = Record(script)
     with cluster(script, store.address_of(server)) as start:
         processes = [start(replica) for replica in range(3)]
@@ -65,12 +67,14 @@ def test_a_restarted_replica_rejoins_at_a_step_boundary_with_its_own_private_sta
         assert codes(processes) == [-signal.SIGKILL, 0, 0, 0]
     job.check_every_fault_fired()
     job.check_no_step_repeated()
-    assert steps_of(job, 0) == [1, 2, 3, 8, 9, 10]
-    assert [len(note["members"]) for note in job.notes("commit", replica=1)] == [3, 3, 3, 2, 2, 2, 2, 3, 3, 3]
+    assert steps_of(job, 0) == [1, 2, 3, 10, 11, 12]  # It applies step 10, and adds nothing to it.
+    assert [len(note["members"]) for note in job.notes("commit", replica=1)] == 3 * [3] + 7 * [2] + 2 * [3]
+    assert job.notes("commit", replica=0, step=10)[0]["members"] == [1, 2]
+    assert not job.notes("diverged") + job.notes("warning")
     assert {note["step"] for note in job.notes("retry")} <= {4}
     results = job.results()
     assert len({(result["shared"], result["schedule"]) for result in results.values()}) == 1
-    assert results[0, 0]["rng"] == rng_after(replica=0, steps=6)
+    assert results[0, 0]["rng"] == rng_after(replica=0, steps=5)
 
 
 def rng_after(replica, steps):
@@ -96,7 +100,7 @@ def test_a_checkpoint_saved_while_shrunk_keeps_the_absent_replica(tmp_path):
 def test_a_replica_that_is_late_for_a_restart_gets_its_own_state_back(tmp_path):
     Job(Script(tmp_path, 3), spares=0).run()
     server = store.serve()
-    script = Script(tmp_path, TOTAL, options={**SHRINK, "spare_timeout": 2}, gate_at=6)
+    script = Script(tmp_path, TOTAL, options={**SHRINK, "spare_timeout": 2}, gate_at=6, awaits_spare=True)
     job = Record(script)
     with cluster(script, store.address_of(server)) as start:
         processes = [start(0), start(1)]
@@ -105,8 +109,8 @@ def test_a_replica_that_is_late_for_a_restart_gets_its_own_state_back(tmp_path):
         job.await_note("started", 6)
         job.open_gate()
         assert codes(processes) == [0, 0, 0]
-    assert steps_of(job, 2) == [1, 2, 3, 7, 8, 9, 10]
-    assert job.results()[2, 0]["rng"] == rng_after(replica=2, steps=7)
+    assert steps_of(job, 2) == [1, 2, 3, 9, 10]
+    assert job.results()[2, 0]["rng"] == rng_after(replica=2, steps=4)
 
 
 def test_below_the_minimum_the_group_waits_and_then_stops(tmp_path):
@@ -174,7 +178,7 @@ def saved_step(folder):
         return None
 
 
-def test_losing_the_store_stops_every_rank_and_a_restart_is_exact(tmp_path, reference):
+def test_when_the_store_is_lost_the_committed_step_is_saved_and_a_restart_is_exact(tmp_path, reference):
     command = [*MITHRIL, "store", "--port", "0"]
     script = Script(tmp_path, TOTAL, options={"save_every": 3}, gate_at=8)
     job = Record(script)
@@ -194,7 +198,9 @@ def test_losing_the_store_stops_every_rank_and_a_restart_is_exact(tmp_path, refe
     assert [(note["error"], "store is lost" in note["message"]) for note in job.notes("error")] == 4 * [
         ("GroupStopped", True)
     ]
+    assert sum("Step 7 is saved" in note["message"] for note in job.notes("error")) == 3
     assert Job(Script(tmp_path, TOTAL), spares=0).run().results() == reference.results()
+    job.check_no_step_repeated()
 
 
 def test_a_store_serves_the_next_attempt_after_a_failed_one(tmp_path, reference):

@@ -29,7 +29,9 @@ from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Stage
 from mithril_ckpt.state.markers import undeclared
+from mithril_ckpt.state.tensors import local_tensor
 from mithril_ckpt.wire.local_agents import agents
+from tests.support import network
 from tests.support.nccl_double import NcclDouble
 
 MICROBATCHES = 2
@@ -66,6 +68,16 @@ class Script:
     device: str = "cpu"
     # The first layer is frozen: "undeclared", or in a `FrozenBase` that is "stored" or a "fingerprint".
     frozen: str | None = None
+    # The last micro-batch goes through `job.backward`.
+    overlap: bool = False
+    # All replicas start with the same weights.
+    alike: bool = False
+    # No step is committed while a spare rehearses.
+    awaits_spare: bool = False
+    # The learning rate and a shared count change before the commit.
+    early_changes: bool = False
+    # Whatever starts on the node with this number fails at once.
+    broken_node: int | None = None
 
 
 class Batches:
@@ -109,13 +121,13 @@ def seed(replica, rank):
     random.seed(100 * replica + rank)
 
 
-def backward(state, replica, rank):
+def backward(state, replica, rank, last=torch.Tensor.backward):
     model = undeclared(state["model"])
-    for _ in range(MICROBATCHES):
+    for number in range(1, MICROBATCHES + 1):
         x, y = (each.to(model[0].weight.device) for each in state["data"].next(replica, rank))
         loss = nn.functional.mse_loss(model(x), y) / MICROBATCHES
-        loss.backward()
         state["loss"] += loss.item()
+        (last if number == MICROBATCHES else torch.Tensor.backward)(loss)
 
 
 def digest(*values):
@@ -151,7 +163,7 @@ def refuse_the_card(*_, device=None, **__):
 class Trainer:
     def __init__(self, script):
         self.script, self.rank, self.job, self.step = script, int(os.environ["RANK"]), None, 0
-        self.restoring = -1
+        self.restoring, self.poisons, self.slow_s = -1, 0, 0.0
 
     def note(self, kind, **fields):
         replica = self.job.replica if self.job else None
@@ -196,6 +208,23 @@ class Trainer:
                 if fault.action == "kill agent":
                     self.job._monitor.wait(lambda: False)
                 os.kill(os.getpid(), number)
+            case "flip weight" | "flip moment":
+                weight = undeclared(self.state["model"])[4].weight
+                tensor = (
+                    weight if fault.action == "flip weight" else self.state["optim"].state[weight]["exp_avg"]
+                )
+                local_tensor(tensor, ()).detach().view(torch.int32)[0, 0] ^= 1 << 24  # Of the exponent.
+            case "nan":
+                self.poisons = 1
+            case "overflow":
+                self.poisons = 2
+            case "slow down":
+                self.slow_s = fault.seconds
+            case "cut":
+                network.cut_this_node()
+            case "hold":
+                while not (self.script.folder / "let go").exists():
+                    time.sleep(0.02)
             case "no room":
                 self.tap(torch, "empty", before=refuse_the_card)
             case "break link":
@@ -217,7 +246,7 @@ class Trainer:
 
     def set_traps(self, ckpt, model):
         def in_step(phase):
-            return lambda *args: Stage.RUN in args and self.reach(phase)
+            return lambda *_: self.job and self.job._phase == "aborted" and self.reach(phase)
 
         waits = {"aborted": "device, commit", "between": "device, save"}
         averaging.BUCKET_BYTES = 256  # Several buckets, so that a rank can die between two.
@@ -227,13 +256,15 @@ class Trainer:
         self.tap(libnccl.Communicator, "connect", lambda *_: self.reach("connect"), self.note_link)
         self.tap(libnccl.Communicator, "all_reduce", lambda *_: self.reach("NCCL call"))
         # Where a rank would wait for its GPU: in `commit`, and between steps before a save.
-        self.tap(Incarnation, "_catch_up", lambda _: self.job and self.reach(waits.get(self.job._phase)))
+        self.tap(Incarnation, "_await_device", lambda _: self.job and self.reach(waits.get(self.job._phase)))
         self.tap(GroupKeys, "vote", before=in_step("vote"), after=in_step("voted"))
         self.tap(
-            membership, "advance", after=lambda view, *_: view.stage is Stage.RUN and self.reach("tally")
+            membership,
+            "advance",
+            after=lambda view, *_, **__: view.stage is Stage.RUN and self.reach("tally"),
         )
         self.tap(
-            GroupKeys, "ring", before=lambda board, _: board._last[1].step == self.step and self.reach("ring")
+            GroupKeys, "ring", before=lambda keys, _: keys.last[1].step == self.step and self.reach("ring")
         )
         self.tap(ckpt, "save", lambda step, *_, **__: self.reach("save", step))
         self.tap(
@@ -254,8 +285,10 @@ class Trainer:
 
     def run(self):
         script = self.script
+        if os.environ["MITHRIL_NODE"].endswith(f"-{script.broken_node}"):
+            raise OSError("scripted")
         # Only replica 0's weights count, so all others start with different ones.
-        torch.manual_seed(0 if os.environ["MITHRIL_REPLICA"] == "0" else os.getpid())
+        torch.manual_seed(0 if os.environ["MITHRIL_REPLICA"] == "0" or script.alike else os.getpid())
         model = build_model().to("cuda" if script.device == "cuda" else "cpu")
         if script.frozen:
             # Only where it is stored can one replica give another its base.
@@ -269,7 +302,9 @@ class Trainer:
             dist.init_process_group("gloo")
             for module in (model[0], model[4], model):
                 fully_shard(module)
-        state = {**build_state(model), "counter": 0}
+        self.state = state = {**build_state(model), "counter": 0}
+        if script.early_changes:
+            state["tokens"] = mc.Replicated(0)
         if script.frozen in ("stored", "fingerprint"):
             state["model"] = mc.FrozenBase(model, store=script.frozen == "stored")
         options = {"save_every": 1000, "lease": 20, **script.options}
@@ -284,6 +319,21 @@ class Trainer:
                 self.train(job, state)
             self.note("finished", digests=digests(state), counter=state["counter"])
 
+    def is_finite(self):
+        gradient = undeclared(self.state["model"])[4].weight.grad
+        return bool(local_tensor(gradient, ()).isfinite().all())
+
+    def last_backward(self, loss):
+        if self.poisons:
+            loss, self.poisons = loss * float("nan"), self.poisons - 1
+        (self.job.backward if self.script.overlap else torch.Tensor.backward)(loss)
+
+    def await_rehearsal(self):
+        """Real steps are long enough for a spare to be in time. Ours are not."""
+        monitor = self.job._monitor
+        if self.job._rehearsal is None:
+            monitor.wait(lambda: all(not s.rehearsal or s.rehearsal.done for s in monitor.view.spares))
+
     def train(self, job, state):
         script, model = self.script, undeclared(state["model"])
         for self.step in job.steps(script.total):
@@ -291,11 +341,20 @@ class Trainer:
                 time.sleep(0.02)
                 job.progress()
             self.reach("start")
-            backward(state, job.replica, self.rank)
+            if script.early_changes:
+                state["optim"].param_groups[0]["lr"] = 0.01 / self.step
+                state["tokens"].value += 8
+            backward(state, job.replica, self.rank, self.last_backward)
             self.reach("forward")
-            time.sleep(script.step_s)
+            time.sleep(script.step_s + self.slow_s)
+            if script.awaits_spare:
+                self.await_rehearsal()
             if job.commit(state["model"]):
-                self.note("commit", step=self.step, members=job.members)
+                finite = script.fsdp or self.is_finite()
+                self.note("commit", step=self.step, members=job.members, finite=finite)
+                if not finite:  # As a GradScaler does.
+                    state["optim"].zero_grad()
+                    continue
                 nn.utils.clip_grad_norm_(model.parameters(), 0.5)
                 state["optim"].step()
                 self.reach("optimizer")
@@ -325,6 +384,7 @@ def main(environment, script):
     os.setsid()
     os.environ.clear()
     os.environ.update(environment)
+    network.enter_own_node()
     # The fork server outlives a test, and with it the descriptors through which pytest captures output.
     log = os.open(script.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)

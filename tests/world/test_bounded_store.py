@@ -153,7 +153,7 @@ def test_a_group_ends_at_the_checkpointers_timeout_or_at_sigterm(tmp_path, launc
     with pytest.raises(mc.GroupStopped, match="told to end" if signalled else r"no answer for \d+ s\)"):
         timeout = FOR_EVER if signalled else 3
         process.call(train_in_a_group, tmp_path, server.pid, server.port, timeout, ask=not signalled)
-    eventually(lambda: 2 in committed(tmp_path))
+    assert committed(tmp_path)[-1] == 3
 
 
 SCRIPT = """

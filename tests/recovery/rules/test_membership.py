@@ -4,8 +4,9 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
+from mithril_ckpt.recovery.rules import ballots, silence
 from mithril_ckpt.recovery.rules import membership as rules
-from mithril_ckpt.recovery.rules.membership import GroupEnding, GroupFault, GroupPolicy, Stage
+from mithril_ckpt.recovery.rules.membership import GroupEnding, GroupFault, GroupPolicy, Spare, Stage
 from tests.recovery.rules.simulation import World
 
 SCHEDULES = 100_000 if os.environ.get("MITHRIL_LONG") == "1" else 1_500
@@ -20,9 +21,17 @@ def test_no_schedule_of_crashes_delays_and_zombies_breaks_the_rules():
             seen += World(seed).run()
         except AssertionError as error:
             pytest.fail(f"World({seed}).run(): {error}")
-    assert all(seen[what] > 10 for what in ("crash", "zombie", "split all-reduce", "failed", "finished")), (
-        seen
-    )
+    faults = ("crash", "zombie", "split all-reduce", "cut", "inquiry", "healing", "diverged", "non-finite")
+    assert all(seen[what] > 5 for what in (*faults, "caught up", "evicted", "failed", "finished")), seen
+
+
+def test_the_ranks_of_a_seat_that_is_given_up_agree_on_their_last_round():
+    offering = commit(lose(running(spares=["s"]), "b"))
+    view = settled(rules.halt(commit(offering), offering.generation, "torn"))
+    assert [rules.verdict(view, "s", offering.generation, offering.round + n) for n in (0, 1)] == [
+        True,
+        False,
+    ]
 
 
 def abort_on_any_new_generation(view, name, generation, round):
@@ -33,8 +42,21 @@ def commit_though_fenced(view, name, generation, round):
     return view.round > round or rules.verdict(view, name, generation, round)
 
 
-def count_votes_of_an_old_generation(view, generation, round, found):
-    return view if view.stage is Stage.GATHER else rules.advance(view, view.generation, round, found)
+def count_votes_of_an_old_generation(view, generation, round, cast):
+    return view if view.stage is Stage.GATHER else ballots.decide(view, view.generation, round, cast)
+
+
+def ignore_checksums(view, generation, round, cast):
+    blind = cast if view.stage is Stage.RESUME else [replace(ballot, checksum=0) for ballot in cast]
+    return ballots.decide(view, generation, round, blind)
+
+
+def commit_any_gradient(view, generation, round, cast):
+    return ballots.decide(view, generation, round, [replace(ballot, finite=True) for ballot in cast])
+
+
+def believe_any_accuser(view, inquiry, answers):
+    return silence.close_inquiry(view, inquiry, [])
 
 
 def believe_zombies(view, accuser, fault):
@@ -55,7 +77,10 @@ def ignore_the_minimum(view, accuser, fault):
     [
         ("verdict", abort_on_any_new_generation),
         ("verdict", commit_though_fenced),
-        ("advance", count_votes_of_an_old_generation),
+        ("decide", count_votes_of_an_old_generation),
+        ("decide", ignore_checksums),
+        ("decide", commit_any_gradient),
+        ("close_inquiry", believe_any_accuser),
         ("fence", believe_zombies),
         ("fence", ignore_the_minimum),
         ("must_meet", skip_doomed_steps_in_any_replica),
@@ -69,19 +94,23 @@ def test_the_simulation_catches_a_broken_rule(rule, broken):
 
 def settled(view):
     while view.stage not in (Stage.RUN, Stage.GATHER, Stage.ENDED):
-        view = rules.advance(view, view.generation, view.round, [None])
+        view = rules.advance(view, [None])
     return view
 
 
 def running(minimum=3, spares=()):
     view = rules.begin(None, GroupPolicy(replicas=3, minimum=minimum, ranks=1, save_every=1))
     for name, wants in [*((spare, None) for spare in spares), ("a", 0), ("b", 1), ("c", 2)]:
-        view = rules.arrive(view, name, wants)
+        view = arrive(view, name, wants)
     return commit(settled(view))
 
 
+def arrive(view, name, wants):
+    return rules.arrive(view, [Spare(name, wants)])
+
+
 def commit(view):
-    return rules.advance(view, view.generation, view.round)
+    return rules.advance(view)
 
 
 def lose(view, name):
@@ -100,11 +129,27 @@ def test_a_spare_inherits_the_index_at_once_under_replace():
     assert rules.agenda(view) == (Stage.MEET, Stage.OFFER, Stage.FETCH, Stage.RUN)
 
 
-def test_under_shrink_a_spare_waits_for_the_next_commit():
-    view = settled(lose(running(minimum=2, spares=["s"]), "b"))
-    assert view.members == [0, 2]
-    view = commit(view)
-    assert (view.members, view.donors, view.step) == ([0, 1, 2], [0, 2], 2)
+def test_under_shrink_a_spare_rehearses_until_it_is_in_time_and_then_catches_up():
+    view = commit(settled(lose(running(minimum=2, spares=["s"]), "b")))
+    assert (view.members, view.rehearsal_of("s").step) == ([0, 2], 5)
+    view = commit(rules.rehearsed(commit(commit(view)), "s"))
+    assert (view.step, view.members, view.rehearsal_of("s").step) == (5, [0, 2], 11)
+    view = rules.rehearsed(view, "s")
+    while view.stage is Stage.RUN:
+        view = commit(view)
+    assert (view.members, view.donors, view.step) == ([0, 1, 2], [0, 2], 10)
+    assert rules.agenda(view) == (Stage.MEET, Stage.OFFER, Stage.RUN)
+    assert commit(settled(view)).donors == [0, 1, 2]
+
+
+def test_a_node_that_keeps_failing_stays_out_for_longer_each_time_and_is_forgiven():
+    def wait_s(faults, now_s, node="bad"):
+        view = replace(running(), faults=tuple(GroupFault(f"bad:{at}:x", 0, "", at) for at in faults))
+        return rules.quarantine_s(view, f"{node}:9:y", now_s)
+
+    assert [wait_s(range(10, 10 * n + 1, 10), 10 * n) for n in (1, 2, 3, 4, 12)] == [0, 5, 10, 20, 300]
+    assert [wait_s([10, 20], 22), wait_s([10, 20], 20, "good"), wait_s([10, 4000], 4000)] == [3, 0, 0]
+    assert wait_s([10.1, 10.2, 10.3], 11) == 0  # Several replicas of one node, lost together.
 
 
 def test_losing_an_idle_spare_disturbs_nobody():
@@ -133,7 +178,7 @@ def alone_after(*endings):
         view = rules.finish(view, name, ending)
     view = settled(view)
     for _ in range(2):
-        view = rules.arrive(rules.begin(view, view.policy), "late", 0)
+        view = arrive(rules.begin(view, view.policy), "late", 0)
         view = settled(rules.expire(view, view.round))
     return view.attempt, view.stage
 
@@ -150,22 +195,22 @@ def test_a_store_that_serves_one_job_is_not_reopened_by_a_late_spare():
 
 
 def test_only_those_who_never_saw_the_group_alive_start_it_again():
-    view = rules.arrive(running(spares=["s"]), "new", 0)
+    view = arrive(running(spares=["s"]), "new", 0)
     view = lose(lose(lose(view, "a"), "b"), "c")
     assert [name for name in ("a", "s", "new") if rules.belongs_to_next_attempt(view, name)] == ["new"]
 
 
 def test_a_replica_that_comes_while_a_preempted_job_closes_belongs_to_the_next():
-    view = settled(rules.arrive(rules.finish(running(spares=["s"]), "a", GroupEnding.SIGNAL), "new", 0))
+    view = settled(arrive(rules.finish(running(spares=["s"]), "a", GroupEnding.SIGNAL), "new", 0))
     assert [name for name in view.names if rules.belongs_to_next_attempt(view, name)] == ["new"]
 
 
 def test_a_spare_alone_does_not_start_a_preempted_job_again():
-    view = settled(rules.arrive(rules.finish(running(minimum=1), "a", GroupEnding.SIGNAL), "early", None))
+    view = settled(arrive(rules.finish(running(minimum=1), "a", GroupEnding.SIGNAL), "early", None))
     assert not rules.belongs_to_next_attempt(view, "early")
-    view = rules.arrive(rules.begin(view, view.policy), "late", None)
+    view = arrive(rules.begin(view, view.policy), "late", None)
     assert settled(rules.expire(view, view.round)).stage is Stage.ENDED
-    view = rules.arrive(view, "requeued", 1)
+    view = arrive(view, "requeued", 1)
     assert settled(rules.expire(view, view.round)).stage is Stage.RUN
 
 
@@ -179,5 +224,5 @@ def test_retries_are_bounded():
 
 def test_replicas_that_disagree_whether_the_run_is_new_do_not_train():
     view = rules.begin(None, GroupPolicy(replicas=2, minimum=2, ranks=1, save_every=1))
-    view = commit(rules.arrive(rules.arrive(view, "a", 0), "b", 1))
-    assert "root" in rules.advance(view, view.generation, view.round, [None, 7]).failure
+    view = commit(arrive(arrive(view, "a", 0), "b", 1))
+    assert "root" in rules.advance(view, [None, 7]).failure
