@@ -44,7 +44,7 @@ def test_means_of_every_dtype_layout_and_missing_gradient(pair):
     def build(replica):
         transposed = parameter(0)
         transposed.grad = (torch.arange(15.0) * (1 + 2 * replica)).view(5, 3).t()
-        partial = [parameter(8 if replica else None), parameter(None), parameter(1, shape=(0,))]
+        partial = [parameter(8 if replica else None), parameter(None), parameter(1, torch.float64, (0,))]
         large = parameter(60_000, torch.float16, shape=())
         return [*(parameter(1 + 2 * replica, dtype) for dtype in DTYPES), transposed, large, *partial]
 

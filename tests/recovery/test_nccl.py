@@ -146,6 +146,19 @@ def test_nor_does_a_first_rank_that_never_sends_its_id(nccl, begin):
     assert generation.exchange.ended(PATIENCE_S) and not nccl.communicators
 
 
+def test_a_rank_asks_for_the_id_ever_more_rarely(nccl, begin, monkeypatch):
+    def pause(link, seconds):
+        pauses.append(seconds)
+        if sum(pauses) > 10:
+            raise RuntimeError("waited for ten seconds")
+
+    pauses = []
+    monkeypatch.setattr(nccl_link.NcclLink, "_pause", pause)
+    with pytest.raises(LinkFailed, match="ten seconds"):
+        begin(index=1).exchange.make_way()
+    assert len(pauses) < 20 and pauses == sorted(pauses) and pauses[0] <= 0.01
+
+
 def fail_in_the_network(generation):
     check_averages(generation)
     generation.lose_peer()
