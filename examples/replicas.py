@@ -48,7 +48,7 @@ with mc.Checkpointer(args.root) as ckpt, mc.ReplicaGroup(ckpt, state, on_fault=a
         optimizer.zero_grad()
         inputs = torch.randn(32, 64, device=device)
         loss = nn.functional.mse_loss(model(inputs), inputs.sin())
-        loss.backward()
+        job.backward(loss)
         if job.commit(model):
             nn.utils.clip_grad_norm_(model.parameters(), 1.0)
             optimizer.step()

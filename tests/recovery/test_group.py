@@ -17,6 +17,7 @@ from mithril_ckpt.recovery import incarnation, store
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import GroupPolicy
+from mithril_ckpt.wire import messages
 from tests.recovery.jobs import MITHRIL
 from tests.support.commands import mithril
 from tests.support.runs import committed
@@ -183,6 +184,12 @@ def test_only_the_last_replica_to_leave_may_still_save(server):
         keys.update(partial(membership.fence, accuser="b", fault=membership.GroupFault(name, 0, "raised")))
     assert not keys.read().seats
     assert [membership.has_gone_on_without(keys.read(), name) for name in "ab"] == [True, False]
+
+
+def test_an_earlier_releases_agent_is_refused_with_the_cure(server, ckpt, model):
+    ckpt._session.ability = messages.SHARES_PARTS  # A test double of such an agent's greeting.
+    with pytest.raises(mc.InvalidArgument, match=r"needs a newer agent.*SIGTERM"):
+        mc.ReplicaGroup(ckpt, {"model": model})
 
 
 def test_a_group_of_a_newer_release_is_refused(server, ckpt, model):

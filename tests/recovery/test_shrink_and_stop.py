@@ -25,14 +25,18 @@ def reference(tmp_path_factory, sockets):
 
 
 @contextmanager
-def cluster(script, address):
+def cluster(script, address, ranks=1):
     """Replicas that are started one by one, as a scheduler would, with no launcher."""
-    processes = []
+    processes, rendezvous = [], []
 
     def start(replica):
         variables = {"MITHRIL_STORE": address, "MITHRIL_REPLICAS": "3", "MITHRIL_REPLICA": str(replica)}
-        variables |= {"MITHRIL_NODE": f"node-{replica}", "GLOO_SOCKET_IFNAME": "lo", "RANK": "0"}
-        processes.append(Forked({**os.environ, **variables}, script))
+        variables |= {"MITHRIL_NODE": f"node-{replica}", "GLOO_SOCKET_IFNAME": "lo"}
+        rendezvous.append(store.serve())
+        variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(rendezvous[-1].port)}
+        variables |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORLD_SIZE": str(ranks)}
+        for rank in range(ranks):
+            processes.append(Forked({**os.environ, **variables, "RANK": str(rank)}, script))
         return processes[-1]
 
     try:
@@ -113,6 +117,13 @@ def test_a_replica_that_is_late_for_a_restart_gets_its_own_state_back(tmp_path):
     assert job.results()[2, 0]["rng"] == rng_after(replica=2, steps=4)
 
 
+def test_the_absent_replicas_state_outlives_the_survivor_that_held_it(tmp_path):
+    faults = (Fault(1, 3, "start"), Fault(0, 5, "start"))
+    assert Job(Script(tmp_path, 6, faults, {"on_fault": "shrink"}), spares=0, refill=False).run().code == 0
+    results = Job(Script(tmp_path, 7, options={"on_fault": "shrink"}), spares=0).run().results()
+    assert [results[replica, 0]["rng"] for replica in (0, 1)] == [rng_after(0, 5), rng_after(1, 3)]
+
+
 def test_below_the_minimum_the_group_waits_and_then_stops(tmp_path):
     faults = (Fault(0, 3, "forward"), Fault(1, 6, "forward"))
     job = Job(Script(tmp_path, TOTAL, faults, {**SHRINK, "spare_timeout": 4}), spares=0, refill=False).run()
@@ -178,29 +189,50 @@ def saved_step(folder):
         return None
 
 
-def test_when_the_store_is_lost_the_committed_step_is_saved_and_a_restart_is_exact(tmp_path, reference):
-    command = [*MITHRIL, "store", "--port", "0"]
-    script = Script(tmp_path, TOTAL, options={"save_every": 3}, gate_at=8)
-    job = Record(script)
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+@contextmanager
+def store_process():
+    with subprocess.Popen([*MITHRIL, "store", "--port", "0"], stdout=subprocess.PIPE, text=True) as server:
         try:
-            with cluster(script, server.stdout.readline().strip().removeprefix("MITHRIL_STORE=")) as start:
-                processes = [start(replica) for replica in (0, 1, 2, "spare")]
-                job.await_note("started", 4)
-                job.await_note("commit", 3, step=7)
-                until(lambda: saved_step(tmp_path) == 6, "step 6 to be saved")
-                server.terminate()
-                assert server.wait() == 0
-                job.open_gate()
-                assert codes(processes) == [1, 1, 1, 1]
+            yield server, server.stdout.readline().strip().removeprefix("MITHRIL_STORE=")
         finally:
             server.kill()
-    assert [(note["error"], "store is lost" in note["message"]) for note in job.notes("error")] == 4 * [
-        ("GroupStopped", True)
-    ]
-    assert sum("Step 7 is saved" in note["message"] for note in job.notes("error")) == 3
+
+
+def check_saved_without_the_store(job, step, ranks):
+    errors = job.notes("error")
+    assert all(note["error"] == "GroupStopped" and "store is lost" in note["message"] for note in errors)
+    assert sum(f"Step {step} is saved" in note["message"] for note in errors) == ranks
+
+
+def test_when_the_store_is_lost_the_committed_step_is_saved_and_a_restart_is_exact(tmp_path, reference):
+    """By then a replica is lost too, and its private state is only with the survivors' agents."""
+    job = Record(script := Script(tmp_path, TOTAL, (Fault(0, 8, "forward"),), {"save_every": 3}))
+    with store_process() as (server, address), cluster(script, address) as start:
+        processes = [start(replica) for replica in range(3)]
+        job.await_note("waiting")
+        server.terminate()
+        assert server.wait() == 0 and codes(processes) == [-signal.SIGKILL, 1, 1]
+    check_saved_without_the_store(job, 7, 2)
     assert Job(Script(tmp_path, TOTAL), spares=0).run().results() == reference.results()
     job.check_no_step_repeated()
+
+
+def test_a_commit_that_one_rank_saw_before_the_store_was_lost_counts_for_all(tmp_path):
+    faults = tuple(Fault(None, 3, "ring", "hold", rank) for rank in (0, 1))
+    job = Record(script := Script(tmp_path, TOTAL, faults, fsdp=True, gate_at=2))
+    with store_process() as (server, address), cluster(script, address, ranks=2) as start:
+        processes = [start(replica) for replica in (0, 1, 2, "spare")]
+        job.await_note("started", 8)
+        job.open_gate()
+        job.await_note("fault")
+        server.kill()
+        server.wait()
+        assert not job.notes("commit", step=3)
+        (tmp_path / "let go").touch()
+        assert codes(processes) == [1, 1, 1, 1]
+        job.await_note("error", 8)
+    check_saved_without_the_store(job, 3, 6)
+    assert saved_step(tmp_path) == 3
 
 
 def test_a_store_serves_the_next_attempt_after_a_failed_one(tmp_path, reference):
