@@ -217,20 +217,22 @@ def test_when_the_store_is_lost_the_committed_step_is_saved_and_a_restart_is_exa
     job.check_no_step_repeated()
 
 
-def test_a_commit_that_one_rank_saw_before_the_store_was_lost_counts_for_all(tmp_path):
-    faults = tuple(Fault(None, 3, "ring", "hold", rank) for rank in (0, 1))
+def test_a_commit_that_only_some_saw_before_the_store_was_lost_counts_for_all(tmp_path):
+    not_last = Fault(1, 3, "voted", "sleep", None), Fault(0, 3, "vote", "follow the first", None)
+    faults = (*not_last, Fault(1, 3, "bell", "hold"))
     job = Record(script := Script(tmp_path, TOTAL, faults, fsdp=True, gate_at=2))
     with store_process() as (server, address), cluster(script, address, ranks=2) as start:
         processes = [start(replica) for replica in (0, 1, 2, "spare")]
         job.await_note("started", 8)
         job.open_gate()
-        job.await_note("fault")
+        job.await_note("commit", 4, step=3)
         server.kill()
         server.wait()
-        assert not job.notes("commit", step=3)
+        assert not job.notes("commit", step=3, replica=1)
         (tmp_path / "let go").touch()
         assert codes(processes) == [1, 1, 1, 1]
         job.await_note("error", 8)
+    job.check_every_fault_fired()
     check_saved_without_the_store(job, 3, 6)
     assert saved_step(tmp_path) == 3
 

@@ -39,13 +39,13 @@ MICROBATCHES = 2
 
 @dataclass(frozen=True)
 class Fault:
-    """Fires once, in the first process that gets there. With `replica=None`, in any."""
+    """Fires once, in the first process that gets there. A replica or a rank of None stands for any."""
 
     replica: int | None
     step: int
     phase: str
     action: str = "kill"
-    rank: int = 0
+    rank: int | None = 0
     seconds: float = 0.0
 
 
@@ -172,9 +172,12 @@ class Trainer:
             notes.write(json.dumps({**line, **fields}) + "\n")
 
     def reach(self, phase, step=None):
-        here = (self.step if step is None else step, phase, self.rank)
+        if self.job is None:
+            return
+        here = (self.step if step is None else step, phase)
         for index, fault in enumerate(self.script.faults):
-            if (fault.step, fault.phase, fault.rank) != here or fault.replica not in (None, self.job.replica):
+            is_mine = fault.rank in (None, self.rank) and fault.replica in (None, self.job.replica)
+            if (fault.step, fault.phase) != here or not is_mine:
                 continue
             try:
                 (self.script.folder / f"fired-{index}").touch(exist_ok=False)
@@ -222,8 +225,8 @@ class Trainer:
                 self.slow_s = fault.seconds
             case "cut":
                 network.cut_this_node()
-            case "hold":
-                while not (self.script.folder / "let go").exists():
+            case "hold" | "follow the first":
+                while not (self.script.folder / ("let go" if fault.action == "hold" else "fired-0")).exists():
                     time.sleep(0.02)
             case "no room":
                 self.tap(torch, "empty", before=refuse_the_card)
@@ -257,6 +260,7 @@ class Trainer:
         self.tap(libnccl.Communicator, "all_reduce", lambda *_: self.reach("NCCL call"))
         # Where a rank would wait for its GPU: in `commit`, and between steps before a save.
         self.tap(Incarnation, "_await_device", lambda _: self.job and self.reach(waits.get(self.job._phase)))
+        self.tap(GroupKeys, "await_version", after=in_step("bell"))
         self.tap(GroupKeys, "vote", before=in_step("vote"), after=in_step("voted"))
         self.tap(
             membership,

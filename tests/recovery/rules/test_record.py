@@ -26,7 +26,9 @@ def test_a_follower_reads_little_through_steps_and_recoveries_of_a_large_group()
 
     view = write(membership.begin(None, GroupPolicy(2048, 2048, 8, 100)))
     names = [f"node-{number}:12345:0123abcd" for number in range(2048 + 40)]
-    view = train(write(membership.arrive(view, [Spare(n, r if r < 2048 else None) for r, n in enumerate(names)])))
+    view = train(
+        write(membership.arrive(view, [Spare(n, r if r < 2048 else None) for r, n in enumerate(names)]))
+    )
     started = len(sizes)
     for victim in names[1:2000:50]:
         view = train(write(membership.fence(view, names[0], GroupFault(victim, 0, "exited", 1.7e9))))
