@@ -1,4 +1,4 @@
-"""The link between each agent and the coordinator: receipts go up, and statuses go both ways."""
+"""The link between each agent and the coordinator: receipts go up, orders down, and statuses both ways."""
 
 from collections import Counter
 from contextlib import closing, suppress
@@ -8,6 +8,7 @@ from mithril_ckpt.agent.link_server import LinkServer
 from mithril_ckpt.agent.rules.ledger import Arrival
 from mithril_ckpt.agent.system import back_off, start_thread
 from mithril_ckpt.errors import CheckpointError, Fenced, Timeout, name_ranks
+from mithril_ckpt.tiers.root import Share
 from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel, on_failure
 from mithril_ckpt.wire.messages import Announce, Done, Follow, JobHealth, JobSpec, Message, Report
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 
 _BACKOFF_STEPS = 5  # The coordinator's agent comes back within moments, or the job ends.
 _EARLY_LINKS = 32  # Each holds a thread while it waits for its job to begin here.
+_DELETE_PATIENCE_S = 30.0  # With no node finishing its share.
 
 
 def keep_linked(agent: "Agent", job: JobSpec) -> None:
@@ -76,8 +78,8 @@ class Uplink:
     def __init__(self, agent: "Agent", job: JobSpec) -> None:
         self._agent, self._job, self.woken = agent, job, agent.changed
         self._arrivals: set[Arrival] = set()
-        self._version = self._seen = 0
-        self._last: tuple[JobHealth, int] | None = None
+        self._version = self._seen = self._orders = 0
+        self._last: tuple[JobHealth, int, int] | None = None
 
     def hear(self, news: Announce) -> None:
         agent = self._agent
@@ -90,12 +92,18 @@ class Uplink:
                 agent.health.hear(self, news.health)
                 if news.health.successor:
                     agent.displace(news.health.successor)
+            if news.delete:
+                self._orders += 1
+                # Without trainers it may exit at any moment, and would leave its notices standing.
+                if agent.job is self._job and agent.writers():
+                    ledger.to_delete = news.delete
 
     def news(self) -> Report | bool:
         agent = self._agent
         if agent.job is not self._job:
             return True
-        table, latest = agent.ledger.statuses, (agent.health.of_node, self._seen)
+        deleted = self._orders - bool(agent.ledger.to_delete and not agent.successor)
+        table, latest = agent.ledger.statuses, (agent.health.of_node, self._seen, deleted)
         statuses, arrivals = table.since(self._version), agent.ledger.arrivals(self._arrivals)
         if not statuses and not arrivals and self._last == latest:
             return False
@@ -120,11 +128,19 @@ class Downlink:
             self._version, self.woken = 0, agent.downlinks.woken
             agent.downlinks.confirm(self, 0)
             self._health: JobHealth | None = None
+        self._orders, self._unsent_order = 0, Share()
+        self.is_free_to_delete = False
+
+    def order(self, share: Share) -> None:
+        self._orders, self._unsent_order, self.is_free_to_delete = self._orders + 1, share, False
 
     def hear(self, report: Report) -> None:
         agent, table, successor = self._agent, self._table, report.health.successor
         with agent.lock:
             agent.downlinks.confirm(self, report.seen)
+            self.is_free_to_delete = report.deleted == self._orders
+            if self.is_free_to_delete:
+                agent.downlinks.stop_awaiting(self)
             if agent.job is not self._job or not (coordinator := agent.coordinator):
                 return
             before = table.version, len(coordinator.ready)
@@ -146,15 +162,18 @@ class Downlink:
             job, health = agent.job, agent.health.of_job
             if job is not self._job:
                 health = JobHealth(successor=job.claim if job and job.claim != self._job.claim else None)
-            if table.version == self._version and health == self._health:
+            if table.version == self._version and health == self._health and not self._unsent_order:
                 return False
             statuses, self._version, self._health = table.since(self._version), table.version, health
-            return Announce(statuses, health, table.version)
+            order, self._unsent_order = self._unsent_order, []
+            return Announce(statuses, health, table.version, order)
 
     def close(self) -> None:
         with self._agent.lock:
             self._agent.health.forget_link(self)
+            self.is_free_to_delete = False
             self._agent.downlinks.remove(self)
+            self._agent.downlinks.stop_awaiting(self)
 
 
 class Downlinks:
@@ -172,6 +191,8 @@ class Downlinks:
         self._confirmed = agent.system.condition(agent.lock)
         self._announced: tuple[object, ...] = ()
         self._early = 0
+        self._deleting: set[Downlink] = set()
+        self._deleted = agent.system.condition(agent.lock)
 
     def server(self) -> LinkServer:
         self._server = self._server or LinkServer()
@@ -192,9 +213,12 @@ class Downlinks:
         ledger, health = self._agent.ledger, self._agent.health.of_job
         if (news := (ledger.job, ledger.statuses, ledger.statuses.version, health)) != self._announced:
             self._announced = news
-            self.woken.notify_all()
-            if self._server:
-                self._server.wake()
+            self._wake()
+
+    def _wake(self) -> None:
+        self.woken.notify_all()
+        if self._server:
+            self._server.wake()
 
     def confirm(self, link: Downlink, version: int) -> None:
         if self._seen.get(link) != version:
@@ -212,3 +236,21 @@ class Downlinks:
     def await_confirmed(self, timeout_s: float) -> None:
         ledger, seen = self._agent.ledger, self._links_at
         self._confirmed.wait_for(lambda: all(one >= ledger.statuses.version for one in seen), timeout_s)
+
+    def free_to_delete(self) -> list[Downlink]:
+        """Not a node of an earlier release, nor one that has yet to answer its last order."""
+        return [link for link in self._seen if link.is_free_to_delete]
+
+    def have_deleted(self, shares: dict[Downlink, Share]) -> None:
+        """Waits until each node has answered or lost its link, or none has for a while."""
+        self._deleting = {link for link, share in shares.items() if share and link.is_free_to_delete}
+        for link in self._deleting:
+            link.order(shares[link])
+        self._wake()
+        while self._deleting and self._deleted.wait(_DELETE_PATIENCE_S):
+            self._agent.health.advance()
+
+    def stop_awaiting(self, link: Downlink) -> None:
+        if link in self._deleting:
+            self._deleting.remove(link)
+            self._deleted.notify_all()

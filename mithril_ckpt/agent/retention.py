@@ -1,6 +1,11 @@
-"""Deletes old steps: after each commit by `keep` and `keep_every`, and sooner if the local disk is full."""
+"""Deletes old steps: after each commit by `keep` and `keep_every`, and sooner if the local disk is full.
 
-from collections.abc import Callable
+In a large job, a step has too many objects for one node to list and delete. So the coordinator decides what
+goes from the root, deals the pieces out among the nodes that it has links to, and sweeps up what they leave.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from mithril_ckpt.agent.agent import Agent
@@ -11,8 +16,10 @@ from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.tiers.root import Root, Share
 from mithril_ckpt.wire.messages import JobSpec, TierName
+
+_FEW_RANKS = 32  # One node deletes the steps of such a job.
 
 
 class Retention:
@@ -28,12 +35,14 @@ class Retention:
         target, staged = (agent.local, set(ledger.staged)) if self._tier == "local" else (agent.root, set())
         if not target or not agent.job or agent.successor:
             return None
+        if ledger.to_delete and isinstance(target, Root):
+            return partial(self._delete_share, target, agent.job, ledger.to_delete)
         due = self._commits != commits or staged or (self._spared and self._spared - ledger.in_use())
         return partial(self._prune, target, agent.job, commits, staged) if due else None
 
     def _prune(self, target: DurableTier, job: JobSpec, commits: int, staged: set[SnapshotId]) -> None:
         spared, had_room = set[SnapshotId](), False
-        try:
+        with _failing_no_wait():
             if isinstance(target, Root):
                 self._prune_root(target, job)
                 target.sweep_parts()
@@ -42,8 +51,6 @@ class Retention:
             if self._tidied is not job:
                 target.tidy()
                 self._tidied = job
-        except CheckpointError as error:  # It must not fail a wait for a step that was stored.
-            raise StorageError(f"old steps cannot be deleted: {error}", transient=True) from None
         self._commits, self._spared = commits, spared
         self._agent.ledger.unstage(staged)
         if had_room:  # For more than `keep`.
@@ -69,7 +76,37 @@ class Retention:
         ledger, settings, epoch = self._agent.ledger, job.settings, job.claim.epoch
         found = root.expired(settings.keep, settings.keep_every, epoch, is_final=ledger.finals().__contains__)
         if (expired := set(found) - ledger.in_use_at_root(job)) and not root.successor(job.claim):
-            root.retire(sorted(expired), self._agent.health.advance, epoch=epoch)
+            root.retire(
+                sorted(expired),
+                self._agent.health.advance,
+                epoch=epoch,
+                hand_out=partial(self._hand_out, root),
+            )
+
+    def _hand_out(self, root: Root, snapshots: list[SnapshotId]) -> None:
+        agent = self._agent
+        with agent.lock:
+            is_large = agent.coordinator and agent.coordinator.world > _FEW_RANKS
+            links = agent.downlinks.free_to_delete() if is_large else []
+        if links:
+            shares = root.shares(snapshots, len(links) + 1)[1:]  # The first is this node's.
+            with agent.lock:
+                agent.downlinks.have_deleted(dict(zip(links, shares, strict=True)))
+
+    def _delete_share(self, root: Root, job: JobSpec, share: Share) -> None:
+        with _failing_no_wait():
+            if not root.successor(job.claim):
+                root.retire_share(share, epoch=job.claim.epoch)
+        self._agent.ledger.deleted(share)
+
+
+@contextmanager
+def _failing_no_wait() -> Iterator[None]:
+    """Trouble with old steps must not fail a wait for a step that was stored."""
+    try:
+        yield
+    except CheckpointError as error:
+        raise StorageError(f"old steps cannot be deleted: {error}", transient=True) from None
 
 
 def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> StorageError | None:

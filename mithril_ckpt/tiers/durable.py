@@ -242,16 +242,10 @@ class DurableTier(Tier):
         """
         self.uncommit(snapshot)
         folder = paths.snapshot_folder(snapshot)
-        keys = [
-            k for k in self.store.walk(folder) if paths.written_by_engine(final_name(k)[len(folder) + 1 :])
-        ]
+        keys = self._written_in(folder)
         pieces = [key for key in keys if paths.parse_rank(key.split("/")[2]) is not None]
         notices = list(filter(paths.is_notice_key, keys))
-        if any(map(paths.parse_use, pieces)):
-            self.sweeper.note_parts()
-        self.store.delete(key for key in pieces if key.endswith(paths.NODE))
-        self.store.delete(key for key in pieces if not key.endswith(paths.NODE))
-        self.sweeper.forget(snapshot)
+        self._delete_pieces(snapshot, pieces)
         self.uncommit(snapshot)  # Again, in case a rescue saw the pieces just before they went.
         self.store.delete([*sorted({*keys} - {*pieces, *notices}), *filter(takes_down, notices)])
         # A crash can leave folders that hold nothing, which no walk shows.
@@ -260,6 +254,18 @@ class DurableTier(Tier):
         empty += [f"{folder}/{name}" for name in left if paths.is_notice(name)]
         if empty or not keys:
             self.store.delete(map(nothing_in, [folder, *empty]))
+
+    def _written_in(self, folder: str) -> list[str]:
+        """The engine's keys below a snapshot's folder, or a piece's."""
+        keys = self.store.walk(folder)
+        return [key for key in keys if paths.written_by_engine(final_name(key).split("/", 2)[-1])]
+
+    def _delete_pieces(self, snapshot: SnapshotId, keys: list[str]) -> None:
+        if any(map(paths.parse_use, keys)):
+            self.sweeper.note_parts()
+        self.store.delete(key for key in keys if key.endswith(paths.NODE))
+        self.store.delete(key for key in keys if not key.endswith(paths.NODE))
+        self.sweeper.forget(snapshot)
 
     def tidy(self) -> None:
         """Remove what killed writers left outside steps and parts. A live writer that is hit starts again."""

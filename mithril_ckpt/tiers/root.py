@@ -4,7 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from itertools import count, takewhile
+from itertools import chain, count, takewhile
 from typing import Any
 
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, StepNotFound, StorageError
@@ -13,9 +13,12 @@ from mithril_ckpt.format.events import Page
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim, Commit, Pin, Run
 from mithril_ckpt.storage.locations import open_store, store_at
+from mithril_ckpt.storage.store import Store
 from mithril_ckpt.tiers.durable import DurableTier
 
 _RETIRED_AT_ONCE = 64
+Share = list[tuple[SnapshotId, list[int]]]
+"""The ranks whose pieces one node is to delete."""
 
 
 def local_tier(local_dir: str, url: str, run: str) -> DurableTier:
@@ -33,6 +36,10 @@ def _place(url: str) -> str:
 
 class Root(DurableTier):
     """A job owns the run by the claim of its newest epoch. A pin keeps a step from retention."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._left_standing: list[str] = []  # The notices of a `retire_share` that failed.
 
     @classmethod
     def at(
@@ -195,25 +202,52 @@ class Root(DurableTier):
         progress: Callable[[], None] = lambda: None,
         *,
         epoch: int | None = None,
+        hand_out: Callable[[list[SnapshotId]], None] = lambda _: None,
     ) -> None:
         """Delete snapshots, unless a pin turns up, or a claim after `epoch` that resumes from one.
 
         A pinner writes its pin and then looks for a notice; this posts one and then looks for pins. So at
         least one of the two sees the other. A missing commit record would not do as the notice, because
         any agent may write that again. Claims are read after pins, since a rollback claims before it unpins.
-        """
-        # Many at once: a delete takes more requests than a commit, and must keep up with the commits.
-        for first in range(0, len(snapshots), _RETIRED_AT_ONCE):
-            with self.notices.of_a_delete(snapshots[first : first + _RETIRED_AT_ONCE]) as notices:
-                self._retire(notices, progress, epoch)
 
-    def _retire(
-        self, notices: Mapping[SnapshotId, str], progress: Callable[[], None], epoch: int | None
-    ) -> None:
+        `hand_out` may have other nodes `retire_share` first. This deletes whatever they leave.
+        """
+
         def delete(snapshot: SnapshotId) -> None:
             self.delete(snapshot, lambda key: key == notices[snapshot] or self.notices.is_void(key))
             progress()
 
+        # Many at once: a delete takes more requests than a commit, and must keep up with the commits.
+        for first in range(0, len(snapshots), _RETIRED_AT_ONCE):
+            with self.notices.of_a_delete(snapshots[first : first + _RETIRED_AT_ONCE]) as notices:
+                hand_out(doomed := self._doom(notices, epoch))
+                self.at_once(delete, doomed)
+
+    def shares(self, snapshots: Sequence[SnapshotId], count: int) -> list[Share]:
+        """The pieces that are here, dealt out evenly."""
+        ranks = list(zip(snapshots, self.at_once(self._ranks, snapshots), strict=True))
+        return [[(s, found[at::count]) for s, found in ranks if at < len(found)] for at in range(count)]
+
+    def retire_share(self, share: Share, *, epoch: int) -> None:
+        """Delete some of the pieces of snapshots that another node is retiring. One thread may call it.
+
+        That node may have finished or died by now, so this posts its own notices and looks for pins itself.
+        It never lists a whole snapshot.
+        """
+        ranks = dict(share)
+        with self.notices.of_a_delete(ranks) as notices:
+            self.store.delete(self._left_standing)
+            self._left_standing = list(notices.values())
+            for snapshot in self._doom(notices, epoch):
+                self.uncommit(snapshot)
+                folders = [paths.piece_folder(snapshot, rank) for rank in ranks[snapshot]]
+                self._delete_pieces(snapshot, [*chain(*self.at_once(self._written_in, folders))])
+                self.uncommit(snapshot)  # Again, as in `delete`.
+            self.store.delete(self._left_standing)
+            self._left_standing = []
+
+    def _doom(self, notices: Mapping[SnapshotId, str], epoch: int | None) -> list[SnapshotId]:
+        """Post the notices. Returns the snapshots that may go; only theirs still stand."""
         try:
             self.at_once(self._post, list(notices.values()))
             pinned = set(self.pins().values())
@@ -224,7 +258,7 @@ class Root(DurableTier):
             raise
         if spared := [key for snapshot, key in notices.items() if snapshot in pinned]:
             self.store.delete(spared)
-        self.at_once(delete, [snapshot for snapshot in notices if snapshot not in pinned])
+        return [snapshot for snapshot in notices if snapshot not in pinned]
 
     def _post(self, notice: str) -> None:
         try:

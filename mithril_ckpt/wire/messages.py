@@ -463,12 +463,14 @@ class Report(Message, omit_defaults=True):
     arrivals: list[tuple[Receipt, TierName]] = []
     health: JobHealth = JobHealth()
     seen: int = 0
+    deleted: int | None = None  # How many orders on this link it is done with. None if it takes none.
 
 
 class Announce(Message):
     statuses: list[SnapshotStatus]
     health: JobHealth
     version: int
+    delete: list[tuple[SnapshotId, list[Count]]] = []  # An order: these ranks' pieces in the root.
 
 
 # Heartbeats and fencing, for replica groups.

@@ -81,6 +81,8 @@ class Ledger:
         # Snapshots that were on the local tier only to be uploaded from there, or that it has given up on.
         self.staged: set[SnapshotId] = set()
         self.kept: set[SnapshotId] = set()
+        # The ranks whose pieces of expired snapshots the coordinator has asked this node to delete.
+        self.to_delete: list[tuple[SnapshotId, list[int]]] = []
         self._floor_is_held = False
         self._term: tuple[int, int] | None = None
         self._safest: TierName = "memory"
@@ -123,7 +125,7 @@ class Ledger:
         for piece in self.pieces.values():
             piece.released = False
         self.job, self.kept, self.floor, self._floor_version = job, kept, None, 0
-        self._floor_is_held = False
+        self._floor_is_held, self.to_delete = False, []
         self._term, self._safest = job.term, "peer" if job.peers else "memory"
         self._durable = frozenset(DURABLE if job.settings.local_dir else ("remote",))
         self._one_slot = job.settings.one_slot
@@ -493,6 +495,11 @@ class Ledger:
     def unstage(self, snapshots: set[SnapshotId]) -> None:
         with self._lock:
             self.staged -= snapshots
+
+    def deleted(self, share: object) -> None:
+        with self._lock:
+            if self.to_delete is share:
+                self.to_delete = []
 
     def take_uncommitted(self, snapshot: SnapshotId, tier: TierName) -> Receipt | None:
         """A piece that is stored during the commit puts it back for another look."""
