@@ -5,7 +5,7 @@ Stand-ins: a rank is a thread that trains a few kilobytes (`trainer`), in a worl
 
     sandbox    the namespaces that a job runs in
     job        starts a job's processes, and takes them through the phases
-    processes  forks them, and asks each for its counts
+    processes  forks them, and asks each for its counts; `services` and `trainer` are what they run
     thrift     the few constants that are changed to make them fit
     wiretap    counts connections, requests and bytes, from the packets on the rig's own loopback
     report     tables and targets

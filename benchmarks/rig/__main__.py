@@ -16,7 +16,7 @@ from benchmarks.rig import fitting, publishing, report, sandbox
 from benchmarks.rig.job import Size
 
 # Replicas and their size vary apart, or a fit could not tell which a cost follows.
-_LADDER = ["4x8", "16x2", "4x16", "8x8", "8x16", "16x16"]
+_LADDER = ["4x8", "16x2", "4x16", "8x8", "16x8", "16x16"]
 # In a ring of Gloo's, each rank sends several messages for every replica, at every step.
 _MOST_RANKS_TIMES_REPLICAS = 1024
 
@@ -46,8 +46,20 @@ def parse(argv):
     return arguments
 
 
+def _threads_for(size, runs):
+    def with_spare(size):
+        return size.ranks + size.replica_ranks
+
+    seen = [(Size(*run["size"]), cost["threads"]) for run in runs for cost in run["phases"].values()]
+    return max(
+        (n / with_spare(s) for s, n in seen if s.node_ranks == size.node_ranks), default=0
+    ) * with_spare(size)
+
+
 def main(argv=None):
     arguments = parse(argv)
+    if arguments.resume and not arguments.json.exists():
+        sys.exit(f"--resume needs the results in {arguments.json}.")
     runs = json.loads(arguments.json.read_text()) if arguments.resume else []
     sizes = arguments.sizes or ([] if arguments.resume else list(map(size, _LADDER)))
     fits = all(each.ranks * each.replicas <= _MOST_RANKS_TIMES_REPLICAS for each in sizes)
@@ -55,6 +67,10 @@ def main(argv=None):
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     for each in sizes:
         print(f"{report.label(each)}:", file=sys.stderr, flush=True)
+        if (threads := _threads_for(each, runs)) > sandbox.most_threads():
+            cure = "Raise kernel.pid_max, or give the nodes fewer ranks."
+            print(f"  left out: it needs about {threads:,.0f} threads. {cure}", file=sys.stderr)
+            continue
         options = {name: getattr(arguments, name) for name in ("steps", "idle_s", "timeout_s")}
         started_s, found = time.monotonic(), sandbox.measure(each, real_gloo=link == "gloo", **options)
         run = {"size": list(each), "link": link, "seconds": time.monotonic() - started_s, **found}

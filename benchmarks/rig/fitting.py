@@ -9,6 +9,8 @@ from mithril_ckpt.fleet.protocol import predict, terms
 LEAST_SIZES = 4  # Three to choose a term with, and one to hold out.
 # A few noisy points fit almost any term by chance, so a later choice must predict them this much better.
 _BETTER, _NOISE = 1.25, 0.03
+# Equal work takes CPU times this far apart. A cost that a constant predicts so well is taken to be one.
+_FLAT = 0.15
 # In doubt a cost is taken to follow the ranks: of the linear terms, that gives a large job the most.
 _PREFERRED = (
     "ranks",
@@ -37,7 +39,7 @@ def fit(points):
     ]
     fits = [(found, _error(points, choice)) for choice in choices if (found := _solve(points, choice))]
     enough = min(error for _, error in fits) * _BETTER + _NOISE
-    return next(found for found, error in fits if error <= enough)
+    return next(found for found, error in fits if error <= max(enough, _FLAT * (list(found) == ["1"])))
 
 
 def held_out(points):

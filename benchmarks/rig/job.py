@@ -19,7 +19,7 @@ from benchmarks.rig.services import LAUNCHER_PORTS, STORE_PORTS
 from mithril_ckpt.tiers.root import Root
 
 _VICTIM = 1
-_QUIET_S = 0.3
+_QUIET_S, _MOST_QUIET_TRIES = 0.2, 10
 
 
 class Size(NamedTuple):
@@ -46,11 +46,11 @@ class Setup(NamedTuple):
 
 
 class Name(NamedTuple):
-    """Of a process. A `shelf` is the nodes of one replica, or of the spare; `life` counts their restarts."""
+    """Of a process. A `team` is the nodes of one replica or spare, and `life` counts their restarts."""
 
     kind: str
     life: int = 0
-    shelf: int = 0
+    team: int = 0
     node: int = 0
 
 
@@ -118,14 +118,14 @@ class Crew:
 def _check_room():
     """Stop before the rest of the machine suffers."""
     threads = int(Path("/proc/loadavg").read_text().split()[3].split("/")[1])
-    if threads > 0.95 * int(os.environ["RIG_PID_MAX"]):
-        raise Failed(f"the machine has {threads} threads, near its kernel.pid_max. Lower --node-ranks.")
+    if threads > int(os.environ["RIG_MOST_THREADS"]):
+        raise Failed(f"the machine has {threads} threads, which is near its kernel.pid_max")
     if int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]) < 1 << 19:
         raise Failed("the machine is nearly out of memory")
 
 
 class Job:
-    """`run` plays the phases. The processes end with the namespace."""
+    """Owns which nodes hold which replica, and the readings around each phase."""
 
     def __init__(self, setup):
         self._setup, self._size, self._crew = setup, setup.size, Crew(setup.folder, setup.timeout_s)
@@ -133,14 +133,15 @@ class Job:
         self._light = Forker("benchmarks.rig.services", address)
         self._heavy = Forker("benchmarks.rig.trainer", address)
         self._life, self._launcher_ports = 0, iter(LAUNCHER_PORTS)
-        self._seats = {shelf: str(shelf) for shelf in range(self._size.replicas)}
-        self._spans = {}
+        self._seats = {team: str(team) for team in range(self._size.replicas)}
+        self._spans, self._newest = {}, 0
 
     def run(self, tell):
         """`tell` hears of each phase as it ends."""
         setup, spare = self._setup, self._size.replicas
         every = setup.save_every
         self._start(self._light, [(Name("wiretap"), "wiretap", [64 + self._size.ranks // 2], {})])
+        self._start(self._light, [(Name("yardstick"), "yardstick", [], {})])
         self._start(self._heavy, [(Name("switch"), "switch", [setup.switch], {})])
         self._seats[spare] = "spare"
         self._start_agents()
@@ -174,11 +175,11 @@ class Job:
         self._crew.wait("processes to start", lambda: all(o[0] in self._crew.said["ready"] for o in orders))
 
     def _nodes(self, kind):
-        for shelf in self._seats:
+        for team in self._seats:
             for node in range(self._size.replica_nodes):
-                number = shelf * self._size.replica_nodes + node
+                number = team * self._size.replica_nodes + node
                 env = {"MITHRIL_NODE": f"node-{number:04}", "MITHRIL_HOST": "127.0.0.1"}
-                yield Name(kind, self._life, shelf, node), env
+                yield Name(kind, self._life, team, node), env
 
     def _start_agents(self):
         self._start(self._light, [(n, "agent", [self._setup.root], env) for n, env in self._nodes("agent")])
@@ -188,12 +189,12 @@ class Job:
 
     def _start_trainers(self, first_step):
         crew, size, orders = self._crew, self._size, []
-        ports = {shelf: next(self._launcher_ports) for shelf in self._seats}
+        ports = {team: next(self._launcher_ports) for team in self._seats}
         for name, env in self._nodes("node"):
             env["MITHRIL_STORE"] = f"127.0.0.1:{STORE_PORTS[self._life]}"
-            env["MITHRIL_REPLICAS"], env["MITHRIL_REPLICA"] = str(size.replicas), self._seats[name.shelf]
+            env["MITHRIL_REPLICAS"], env["MITHRIL_REPLICA"] = str(size.replicas), self._seats[name.team]
             ranks = range(name.node * size.node_ranks, (name.node + 1) * size.node_ranks)
-            orders.append((name, "node", [self._setup, ports[name.shelf], ranks], env))
+            orders.append((name, "node", [self._setup, ports[name.team], ranks], env))
         self._start(self._heavy, orders)
         crew.order(crew.named("node"), "begin")
         crew.wait("the job to start", lambda: all(name in crew.said["at"] for name in crew.named("node")))
@@ -202,7 +203,7 @@ class Job:
         self._train(first_step)
 
     def _training(self):
-        return [name for name in self._crew.named("node") if self._seats[name.shelf] != "spare"]
+        return [name for name in self._crew.named("node") if self._seats[name.team] != "spare"]
 
     def _train(self, last):
         crew, names = self._crew, self._training()
@@ -218,7 +219,7 @@ class Job:
 
     def _recover(self, step):
         crew = self._crew
-        crew.kill([name for name in crew.named("node") if name.shelf == _VICTIM])
+        crew.kill([name for name in crew.named("node") if name.team == _VICTIM])
         self._seats[self._size.replicas] = self._seats.pop(_VICTIM)
         self._train(step)
         self._newest = step - 1  # The survivors have saved it for the spare.
@@ -235,15 +236,15 @@ class Job:
         self._start_trainers(first_step=self._newest + 1)
 
     def _settle(self):
-        """Until the agents have done what the phase left them."""
+        """Give the agents time to do what the phase left them."""
         before = None
-        while (now := self._activity()) != before:
+        for _ in range(_MOST_QUIET_TRIES):
+            counts = self._crew.read([Name("wiretap")])[Name("wiretap")]["counts"]
+            now = {key: count for key, count in counts.items() if key[0] == "agent messages"}
+            if now == before:
+                return
             before = now
             time.sleep(_QUIET_S)
-
-    def _activity(self):
-        counts = self._crew.read([Name("wiretap")])[Name("wiretap")]["counts"]
-        return sum(count for (what, _), count in counts.items() if what in ("connections", "agent messages"))
 
     def _cost(self, phase):
         """By the second if idle, by the step for steps, and otherwise in all."""
@@ -257,7 +258,9 @@ class Job:
             idle_counts, idle_cpu_s = _spent(*self._spans["idle"][:2])
             stretch = seconds / self._spans["idle"][2]
             counts -= Counter({key: count * stretch for key, count in idle_counts.items()})
-            cpu_s -= Counter({key: s * stretch for key, s in idle_cpu_s.items() if key[0] in before})
+            # Not the store's: it does nothing by its own clock, and its requests cost less in a crowd.
+            ticking = {name for name in before if name.kind != "store"}
+            cpu_s -= Counter({key: s * stretch for key, s in idle_cpu_s.items() if key[0] in ticking})
         details, busiest_s = defaultdict(dict), Counter()
         for (what, detail), count in counts.most_common():
             details[what][detail] = round(count * share, 1)
@@ -265,8 +268,10 @@ class Job:
             role = self._role(name, part, phase)
             busiest_s[role] = max(busiest_s[role], spent_s * share)
         threads = {name: reading["threads"] for name, reading in after.items()}
+        laps = Counter(after[Name("yardstick")]["counts"]) - Counter(before[Name("yardstick")]["counts"])
         return {
             "seconds": seconds,
+            "yardstick_s": laps["ns"] / max(1, laps["laps"]) / 1e9,
             "counts": {what: sum(found.values()) for what, found in details.items()},
             "with_idle": dict(gross),
             "cpu_s": dict(busiest_s),
@@ -280,12 +285,12 @@ class Job:
         if name.kind == "store":
             return "store"
         if name.kind == "agent":
-            return "other agent" if name.shelf or name.node else "coordinator's agent"
+            return "other agent" if name.team or name.node else "coordinator's agent"
         if part == "stores":
             return "replica's stores"
-        if name.shelf == self._size.replicas and not phase.startswith("restart"):
+        if name.team == self._size.replicas and not phase.startswith("restart"):
             return "spare's rank"
-        return "other rank" if part else "replica's rank 0" if name.shelf else "first rank"
+        return "other rank" if part else "replica's rank 0" if name.team else "first rank"
 
 
 def _spent(before, after):
@@ -293,8 +298,9 @@ def _spent(before, after):
     counts, cpu_s = Counter(), Counter()
     for name, reading in after.items():
         earlier = before.get(name, {"counts": {}, "cpu_s": {}})
-        counts += Counter(reading["counts"]) - Counter(earlier["counts"])
-        if name.kind not in ("wiretap", "switch"):
+        if name.kind != "yardstick":
+            counts += Counter(reading["counts"]) - Counter(earlier["counts"])
+        if name.kind in ("store", "agent", "node"):
             for part, spent_s in reading["cpu_s"].items():
                 cpu_s[name, part] = spent_s - earlier["cpu_s"].get(part, 0)
     return counts, cpu_s

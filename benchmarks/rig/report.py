@@ -4,6 +4,7 @@ A run is a job's `size`, its `link` and its `phases`, as the JSON file holds the
 """
 
 import math
+from statistics import median, mode
 
 from benchmarks.rig import fitting
 from benchmarks.rig.job import Size
@@ -44,7 +45,12 @@ def measured(runs):
         for name, cost in phases
     ]
     times = [
-        [*name, *(_ms(cost["cpu_s"].get(role, 0)) for role in _ROLES), _ms(cost["all_cpu_s"])]
+        [
+            *name,
+            *(_ms(cost["cpu_s"].get(role, 0)) for role in _ROLES),
+            _ms(cost["all_cpu_s"]),
+            f"{cost['yardstick_s'] * 1000:.2f}",
+        ]
         for name, cost in phases
     ]
     links = " and ".join(sorted({run["link"] for run in runs}))
@@ -52,7 +58,7 @@ def measured(runs):
         f"Measured: counts in all. Between replicas: {links}.",
         table(["Phase", "Replicas", *_COUNTS, "threads"], counts),
         "Measured: CPU milliseconds of the busiest process in each role.",
-        table(["Phase", "Replicas", *_ROLES, "all processes"], times),
+        table(["Phase", "Replicas", *_ROLES, "all processes", "yardstick"], times),
     ]
 
 
@@ -67,22 +73,24 @@ def details(run, most=4):
 
 
 class Model:
-    """Every count and every role's CPU time, fitted to the runs that have all phases and equal nodes."""
+    """Every count and every role's CPU time, fitted to the runs with the commonest nodes and link."""
 
     def __init__(self, runs):
-        whole = [run for run in runs if not run["failure"]]
-        alike = [
-            run for run in whole if (run["size"][2], run["link"]) == (whole[0]["size"][2], whole[0]["link"])
-        ]
+        runs = [run for run in runs if "recovery" in run["phases"]]
+        kinds = [(Size(*run["size"]).node_ranks, run["link"]) for run in runs]
+        alike = [run for run, kind in zip(runs, kinds, strict=True) if kind == mode(kinds)]
         self.runs = sorted(alike, key=lambda run: Size(*run["size"]).ranks)
         self.sizes = [Size(*run["size"]) for run in self.runs]
-        self.phases = list(self.runs[0]["phases"]) if self.runs else []
+        self.phases = list(min((run["phases"] for run in self.runs), key=len, default=()))
         self.is_possible = len(self.runs) >= fitting.LEAST_SIZES
 
     def points(self, phase, kind, name):
+        """(ranks, replicas, cost) by run. CPU times are as if the machine had kept its median speed."""
+        costs = [run["phases"][phase] for run in self.runs]
+        laps_s = [cost["yardstick_s"] if kind == "cpu_s" else 1 for cost in costs]
         return [
-            (size.ranks, size.replicas, run["phases"][phase][kind].get(name, 0))
-            for size, run in zip(self.sizes, self.runs, strict=True)
+            (size.ranks, size.replicas, cost[kind].get(name, 0) * median(laps_s) / lap_s)
+            for size, cost, lap_s in zip(self.sizes, costs, laps_s, strict=True)
         ]
 
     def cpu_fits(self, phase):
@@ -122,13 +130,18 @@ class Model:
         for what, most in (("store requests", _STEP_REQUESTS), ("store bytes", _STEP_BYTES)):
             each, idle = (
                 max(
-                    (count / replicas for _, replicas, count in self.points(phase, "counts", what)), default=0
+                    (count / (replicas + 1) for _, replicas, count in self.points(phase, "counts", what)),
+                    default=0,
                 )
                 for phase in ("step", "idle")
             )
             text = f"{each:,.1f}, and {idle:,.1f} a second by the clock (measured)"
             found.append(
-                (f"At most {most:,} {what} per replica per step", text, each <= most if self.runs else None)
+                (
+                    f"At most {most:,} {what} per step for each replica or spare",
+                    text,
+                    each <= most if self.runs else None,
+                )
             )
         for phase, most_s in _BUSIEST_S.items():
             target = f"The busiest process needs under {most_s:g} s for a {phase} at {MODELLED[0]:,} ranks"
@@ -147,8 +160,12 @@ class Model:
             return target, "needs two sizes", None
         few, many = self.sizes[0], self.sizes[-1]
         allowed = many.ranks * math.log(many.ranks) / (few.ranks * math.log(few.ranks))
+
+        def noise(what):
+            return few.nodes * (100 if what.endswith("bytes") else 1)
+
         growth = {
-            f"{what} in {phase}": points[-1][2] / max(points[0][2], few.nodes)  # Less is noise.
+            f"{what} in {phase}": points[-1][2] / max(points[0][2], noise(what))
             for phase in self.phases
             for what in _COUNTS
             if (points := self.points(phase, "counts", what))

@@ -10,9 +10,11 @@ import struct
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from benchmarks.rig.job import Failed, Job, Setup, Size
+from benchmarks.rig.services import LAUNCHER_PORTS
 from mithril_ckpt.wire.channel import raise_descriptor_limit
 
 _UNSHARE = ["unshare", *["--map-root-user"] * bool(os.geteuid()), "--net", "--pid", "--mount-proc"]
@@ -22,6 +24,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def is_allowed():
     return not subprocess.run([*_UNSHARE, "--fork", "true"], capture_output=True).returncode
+
+
+def most_threads():
+    return int(Path("/proc/sys/kernel/pid_max").read_text()) - 800
 
 
 def measure(size, **options):
@@ -37,9 +43,7 @@ def measure(size, **options):
             "MALLOC_ARENA_MAX": "1",
             "OMP_NUM_THREADS": "1",
             "TORCH_CPP_LOG_LEVEL": "ERROR",
-            "RIG_PID_MAX": Path(
-                "/proc/sys/kernel/pid_max"
-            ).read_text(),  # The machine's, not the namespace's.
+            "RIG_MOST_THREADS": str(most_threads()),  # The namespace has a limit of its own.
         }
         setup = json.dumps(Setup(size, folder, **options))
         done = subprocess.run(
@@ -54,9 +58,14 @@ def measure(size, **options):
 
 
 def _drive(size, *rest):
+    if os.getpid() != 1:
+        sys.exit("This runs only in the namespaces that `python -m benchmarks.rig` makes.")
     setup = Setup(Size(*size), *rest)
     with socket.socket() as sock:
         fcntl.ioctl(sock, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP))
+    with suppress(OSError):  # These are the namespace's own. All nodes share its one address.
+        Path("/proc/sys/net/ipv4/ip_local_port_range").write_text(f"{LAUNCHER_PORTS.stop} 65535")
+        Path("/proc/sys/net/ipv4/tcp_max_tw_buckets").write_text("0")
     if _libc.mount(b"rig", setup.folder.encode(), b"tmpfs", 0, None):
         raise OSError(ctypes.get_errno(), f"cannot mount a tmpfs on {setup.folder}")
     raise_descriptor_limit()

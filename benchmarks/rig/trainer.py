@@ -15,7 +15,7 @@ from mithril_ckpt.recovery.store import serve
 from mithril_ckpt.wire.channel import Channel
 
 # The machine is overloaded, so nothing may count as a fault but a death.
-_PATIENCE_S = 900
+_PATIENCE_S = 7200
 
 
 def warm_up():

@@ -148,10 +148,17 @@ def test_a_fit_finds_how_a_noisy_cost_grows(truth):
     assert actual == points[-1][2] and predicted == pytest.approx(actual, rel=0.25)
 
 
+def test_a_slight_rise_is_not_carried_to_a_large_job():
+    points = [(size.ranks, size.replicas, 5 + size.ranks / 2000) for size in LADDER]
+    assert list(fitting.fit(points)) == ["1"]
+
+
 def made_up_model(requests, store_s):
     def phase(size):
         counts = {"store requests": requests(size), "store bytes": 100 * requests(size)}
-        return {"counts": counts, "cpu_s": {"store": store_s(size), "other rank": 0.002}}
+        slowdown = {Size(16, 16): 3, Size(4, 8): 0.5}.get(size, 1)
+        cpu_s = {"store": store_s(size) * slowdown, "other rank": 0.002 * slowdown}
+        return {"counts": counts, "cpu_s": cpu_s, "yardstick_s": 1e-4 * slowdown}
 
     return report.Model(
         [
