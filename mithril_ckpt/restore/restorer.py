@@ -19,7 +19,7 @@ from typing import Any
 
 from msgspec import Struct, msgpack, structs
 
-from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StateMismatch, warn
+from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StateMismatch, StorageError, warn
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.format.tree import Path
@@ -96,6 +96,7 @@ class Decision(Struct, frozen=True):
     inherited: tuple[SnapshotId, ...] = ()
     passed_over: tuple[str, ...] = ()
     repeated: str = ""  # The warning for a job that would make the same rollback as an earlier one.
+    is_short_cut: bool = False  # It lists only some holders, so a survey follows if a read fails.
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,9 @@ class Restorer:
             try:
                 with while_backing_off(agreement.beat):
                     bytes_by_tier, skipped = self._attempt(decision.choice, representatives, planner)
-            except Damaged as error:
+            except (Damaged, StorageError) as error:
+                if not (isinstance(error, Damaged) or decision.is_short_cut):
+                    raise
                 self._faults.append(str(error))
                 continue
             snapshot = decision.choice.snapshot
@@ -191,7 +194,7 @@ class Restorer:
             node = None if among.replica is None else replicas.coordinator_for(among.replica)
             if found := node and ask_coordinator(node, replicas.secret, running, step):
                 self._addresses.update((home.name, home) for home in found[1])
-                yield Decision(found[0], running)
+                yield Decision(found[0], running, is_short_cut=True)
                 self._forget_attempt()
             if choice := Catalog.of_running_job(self._sources, running, step):
                 yield Decision(choice, running)

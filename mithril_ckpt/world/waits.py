@@ -101,5 +101,8 @@ def once(
             if (seen := store.peek(key) or b"").startswith(_WORKING):
                 store.compare_set(key, seen, outcome)
         raise
-    store.set(key, _DONE + result)
+    if not (seen := store.compare_set(key, _WORKING + nonce, _DONE + result)):
+        return once(store, key, work, crowd, check)  # It was forgotten meanwhile, so it may be stale.
+    if not seen.startswith(_DONE):
+        store.set(key, _DONE + result)
     return result

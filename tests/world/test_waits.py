@@ -82,3 +82,12 @@ def test_another_takes_over_from_one_that_never_finishes(store, monkeypatch):
     with pytest.raises(mc.Timeout):
         waits.once(store, "key", stuck, 2)
     assert taken_over == [waits.once(store, "key", lambda: b"third", 2)] == [b"second"]
+
+
+def test_a_result_that_was_forgotten_in_the_making_is_made_again(store):
+    def work():
+        if not store.add("tries", 1) > 1:
+            store.set("key", "")
+        return store.get("tries")
+
+    assert waits.once(store, "key", work, 1) == b"2"
