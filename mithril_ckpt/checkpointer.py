@@ -154,6 +154,8 @@ class Checkpointer:
         step = count(step, "step", 0)
         self._restored_keys.saving(state)
         world.check_may_save(step)
+        if objection := world.replicas and world.replicas.objection():
+            return writer.skip(step, objection)
         writer.hand_over()
         if world.job:
             writer.alerts.check()

@@ -1,12 +1,11 @@
 """Keeps the private state of other replicas' ranks, for whoever takes their place."""
 
 import threading
-from collections import defaultdict
 
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import AskPrivate, Done, KeepPrivate, KeptPrivate
 
-_GONE_KEPT = 4  # Of each rank number, the owners that have hung up.
+_GONE_KEPT = 256  # Connections that have closed. Most go sooner, when training has moved on.
 
 _Versions = dict[tuple[int, bool], KeptPrivate]  # By step, and by whether it had ended.
 
@@ -17,7 +16,7 @@ class PrivateKeeper:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._present: dict[Channel, tuple[tuple[str, int], _Versions]] = {}
-        self._gone: dict[int, list[tuple[tuple[str, int], _Versions]]] = defaultdict(list)
+        self._gone: list[tuple[tuple[str, int], _Versions]] = []
 
     def keep(self, channel: Channel, news: KeepPrivate) -> None:
         """The step before stays too, since this one may never be committed."""
@@ -31,19 +30,20 @@ class PrivateKeeper:
             versions = {at: kept for at, kept in versions.items() if (news.step - 1, False) <= at < key}
             versions[key] = KeptPrivate(units, news.ended, news.generation)
             self._present[channel] = news.owner, versions
+            # A lost replica's state is fetched before the next step is committed.
+            self._gone = [(owner, old) for owner, old in self._gone if max(old)[0] >= news.step - 2]
         channel.send(Done())
 
     def hung_up(self, channel: Channel) -> None:
         with self._lock:
             if held := self._present.pop(channel, None):
-                gone = self._gone[held[0][1]]
-                gone[:] = [*gone, held][-_GONE_KEPT:]
+                self._gone = [*self._gone, held][-_GONE_KEPT:]
 
     def answer(self, request: AskPrivate) -> KeptPrivate:
         with self._lock:
             found = [
                 kept
-                for owner, versions in (*self._present.values(), *self._gone[request.owner[1]])
+                for owner, versions in (*self._present.values(), *self._gone)
                 for (step, _), kept in versions.items()
                 if (owner, step) == (request.owner, request.step)
             ]

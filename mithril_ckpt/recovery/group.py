@@ -13,7 +13,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
 from mithril_ckpt.checkpointer import Checkpointer, world_of
-from mithril_ckpt.errors import GroupStopped, InvalidArgument, SnapshotDropped, warn
+from mithril_ckpt.errors import GroupStopped, InvalidArgument, warn
 from mithril_ckpt.recovery import private_state, store
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed, device_for
 from mithril_ckpt.recovery.checks import Checks
@@ -215,9 +215,11 @@ class ReplicaGroup:
         self._incarnation = incarnation = Incarnation(ckpt, settings, device_for(self._trained.parameters))
         self._monitor, self._checks = incarnation.monitor, Checks(ckpt, state, incarnation.me)
         secret = world_of(ckpt).joined("join").secret
-        self._backups = PrivateBackups(state, incarnation, secret, incarnation.timeout_s)
+        self._backups = PrivateBackups(
+            state, incarnation, secret, max(2 * settings.lease_s, incarnation.timeout_s / 2)
+        )
         self._regroup = Regroup(ckpt, state, settings, incarnation, self._backups, self._checks)
-        incarnation.obey(self._before_save, lambda: self._checks.stopping)
+        incarnation.obey(lambda: self._checks.stopping, self._objection_to_saving)
         try:
             self._regroup.prepare()
             incarnation.enrol()
@@ -266,7 +268,8 @@ class ReplicaGroup:
             self._phase = "over"
         elif isinstance(opening, Rehearsal):
             self._rehearsal, self._step = opening, opening.step - 1
-            self._backups.mark()
+            with self._incarnation.doing(Activity.WAITING):
+                self._backups.begin_rehearsal(opening)
         else:
             self._begin(opening)
             self._regroup.announce(opening)
@@ -367,6 +370,8 @@ class ReplicaGroup:
         self._step += 1
         self._checks.end_step()
         self._backups.conclude(self._step)
+        if (view := self._monitor.view).spares and view.first_donor == self._incarnation.name:
+            self._backups.prompt(view)
         if save and not self._incarnation.warm:
             self._regroup.warm_up(self._view)
         self._incarnation.note_first_step()
@@ -387,13 +392,14 @@ class ReplicaGroup:
     def _must_meet(self) -> bool:
         return membership.must_meet(self._monitor.view, self._view.generation, self._regroup.round - 1)
 
-    def _before_save(self) -> None:
+    def _objection_to_saving(self) -> str:
         """The loop's own saves are compared like the group's."""
-        if self._phase == "committed" and not self._regroup.compare(self._view, self._step + 1):
-            view = self._monitor.view
-            if view.failure or not (seat := view.seat_of(self._incarnation.name)) or not seat.synced:
-                cause = view.failure or "this replica's parameters or optimizer state differ from the others'"
-                raise SnapshotDropped(f"step {self._step + 1} is not saved: {cause}.")
+        round = self._view.generation, self._regroup.round
+        if self._phase != "committed" or self._regroup.compare(self._view, self._step + 1):
+            return ""
+        view = self._monitor.view
+        differ = view.found_in == round or (view.stage is Stage.ENDED and view.failure)
+        return "the replicas' parameters or optimizer state differ" if differ else ""
 
     def _finish(self) -> None:
         # The signal may have gone to another replica, which need not get this far.

@@ -97,7 +97,7 @@ class Incarnation:
                     pause_s = min(_LONGEST_QUEUE_S, 2 * pause_s)
         monitor.wait(is_in)
 
-    def obey(self, before_save: Callable[[], object], should_stop: Callable[[], bool]) -> None:
+    def obey(self, should_stop: Callable[[], bool], objection: Callable[[], str]) -> None:
         """Have the Checkpointer ask the group, and not the store."""
         world = world_of(self._ckpt)
 
@@ -110,12 +110,9 @@ class Incarnation:
                     if world.joined("save").has_recorded_fence():
                         return True
                     view = self._own.own(self._own.read())
-            if membership.has_gone_on_without(view, self.name):
-                return True
-            before_save()
-            return False
+            return membership.has_gone_on_without(view, self.name)
 
-        world.obey(is_fenced, should_stop)
+        world.obey(is_fenced, should_stop, objection)
 
     def has_rolled_back(self) -> bool:
         """Whether an earlier attempt of this job has left a step. All ranks of the replica call it."""
@@ -240,6 +237,7 @@ class Incarnation:
                 hub = HubKeys(self._hub_server, ranks, self.timeout_s, self._records)
                 hub.pass_on(keys.last[0], keys.last[2], view.version - 1, view.version)
                 hub.read()
+                hub.beat(0, self.pulse(0))
         attempt, self._hub_address, self.name = _broadcast_after_all(line).decode().split(" ", 2)
         self._attempt = keys.attempt = int(attempt)
         return self._connect_to_hub() if self._settings.rank else hub

@@ -1,10 +1,11 @@
 """Leaving a rank's private state with the agents of two other replicas, and getting a lost rank's back."""
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, contextmanager
 
+from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.recovery import private_state
 from mithril_ckpt.recovery.private_state import Units
 from mithril_ckpt.recovery.rules.membership import Seat
@@ -36,6 +37,14 @@ class _Link:
         self.node = node
         self.channel: Channel | None = None
         self.sent: Units = {}
+        self.failure: Exception | None = None  # What that keeper has is then no longer known.
+
+    @contextmanager
+    def noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, CheckpointError) as error:
+            self.failure = error
 
 
 class Keepers:
@@ -48,30 +57,32 @@ class Keepers:
         self._last: Future[str | None] | None = None
 
     def choose(self, nodes: Mapping[str, Node]) -> None:
-        """A keeper that stays goes on getting only what changed, unless the last sending went wrong."""
-        if self._last and (not self._last.done() or self._last.result()):
+        """A keeper that stays goes on getting only what changed, unless a sending to it went wrong."""
+        if self._last and not self._last.done():
             self.close()
             self._worker, self._last = Worker("mithril-keepers"), None
-        gone = [link for name, link in self._links.items() if name not in nodes]
+        kept = {name: link for name, link in self._links.items() if name in nodes and not link.failure}
+        gone = [link for name, link in self._links.items() if name not in kept]
         self._worker.submit(lambda: _hang_up(gone))
-        self._links = {name: self._links.get(name) or _Link(node) for name, node in nodes.items()}
+        self._links = {name: kept.get(name) or _Link(node) for name, node in nodes.items()}
 
     def send(self, generation: int, step: int, units: Units, *, ended: bool) -> Future[str | None]:
-        """The future holds None once all keepers have it, or else why not."""
-        links, before = list(self._links.values()), self._last
+        """The future holds None once each keeper has it or has failed, or why none has it."""
+        links = list(self._links.values())
 
         def send_to_all() -> None:
-            if before and (failure := before.result()):
-                raise ConnectionError(failure)  # What the keepers have is no longer known.
-            channels = []
+            for link in (link for link in links if not link.failure):
+                with link.noting_failure():
+                    link.channel = link.channel or Channel.dial(link.node, self._secret, self._timeout_s)
+                    changed, dropped = private_state.changes(units, link.sent), list(link.sent.keys() - units)
+                    link.channel.send(KeepPrivate(self._me, generation, step, ended, changed, dropped))
+                    link.sent = units
             for link in links:
-                link.channel = link.channel or Channel.dial(link.node, self._secret, self._timeout_s)
-                changed, dropped = private_state.changes(units, link.sent), list(link.sent.keys() - units)
-                link.channel.send(KeepPrivate(self._me, generation, step, ended, changed, dropped))
-                link.sent = units
-                channels.append(link.channel)
-            for channel in channels:
-                channel.expect(Done)
+                if link.channel and not link.failure:
+                    with link.noting_failure():
+                        link.channel.expect(Done)
+            if all(link.failure for link in links):
+                raise ConnectionError(str(links[0].failure))
 
         self._last = self._worker.submit(send_to_all)
         return self._last

@@ -62,8 +62,10 @@ class LastMeeting:
         if seat is None or room.check(["differ"]):
             raise CheckpointError("the replicas' parameters or optimizer state differ")
         given = cast(dist.Store, self.keys.scope("ckpt"))
+        claim = (world := world_of(ckpt)).replicas_claim()
         ckpt.join(given, replica=seat.replica, members=view.donors, generation=view.generation + 1)
-        world_of(ckpt).note_ending(early=True)
+        world.go_on_under(claim)
+        world.note_ending(early=True)
         ckpt.save(step, state, durable=True).wait("remote")
 
     def close(self) -> None:

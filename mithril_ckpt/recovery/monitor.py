@@ -26,7 +26,7 @@ from mithril_ckpt.recovery.hub import HubKeys, HubLost
 from mithril_ckpt.recovery.rules import ballots, membership, record
 from mithril_ckpt.recovery.rules.ballots import Ballot
 from mithril_ckpt.recovery.rules.membership import GroupFault, Stage, View
-from mithril_ckpt.recovery.rules.progress import Judge, Pulse, RankId
+from mithril_ckpt.recovery.rules.progress import FIRST_STEP_FACTOR, Activity, Judge, Pulse, RankId
 from mithril_ckpt.recovery.settings import GroupSettings
 from mithril_ckpt.recovery.view_keys import ViewKeys
 from mithril_ckpt.threads import background
@@ -88,6 +88,7 @@ class Monitor:
         self._last_read = keys.last
         self._moved_at_s = time.monotonic()
         self._beats = self._awaited = 0
+        self._marked = -1, 0.0  # The training thread's marks, and since when they have stood.
         self._first_rank_beats: list[int] = []
         self._hub_lost_at_s: float | None = None
         self._admitted = self._frozen = False
@@ -305,6 +306,7 @@ class Monitor:
                 if (item := self._tasks.get(timeout=min(1.0, max(0.0, due_s() - time.monotonic())))) is None:
                     break
                 item[1].set_result(item[0](keys))
+            self._mind_rehearsal()
             if (now_s := time.monotonic()) < due_s():
                 continue
             elapsed_s, ticked_at_s = now_s - ticked_at_s, now_s
@@ -316,6 +318,18 @@ class Monitor:
             self._judge(judge, min(elapsed_s, 2 * self._tick_s))
         if self.is_out:
             self._free_listener()
+
+    def _mind_rehearsal(self) -> None:
+        """Nobody waits for a spare that hangs in its rehearsal, so nobody judges it. But it blocks a seat."""
+        if not (rehearsal := self.view.rehearsal_of(self._me[0])) or rehearsal.done:
+            return
+        pulse, now_s = self._observer.pulse(0), time.monotonic()
+        if pulse.marks != self._marked[0] or pulse.activity is not Activity.WORKING:
+            self._marked = pulse.marks, now_s
+        elif (idle_s := now_s - self._marked[1]) > FIRST_STEP_FACTOR * self._settings.stuck_after_s:
+            self._marked = pulse.marks, now_s
+            self.accuse(*self._me, f"made no progress for {idle_s:.1f} s in its rehearsal")
+            self.is_out = self.is_out or self._over()
 
     def _tick(self) -> None:
         """Also makes up for a bell that was never rung, or was cleared away while this rank was paused."""

@@ -9,7 +9,7 @@ It also leaves a copy in the store, for whoever is the first after it.
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -20,7 +20,8 @@ from mithril_ckpt.recovery import keepers, private_state
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.private_state import State, Units
-from mithril_ckpt.recovery.rules.membership import Seat, View
+from mithril_ckpt.recovery.rules.membership import Rehearsal, Seat, Stage, View
+from mithril_ckpt.recovery.rules.progress import RankId
 from mithril_ckpt.recovery.worker import Worker
 from mithril_ckpt.wire.messages import KeptPrivate, Node
 from mithril_ckpt.world.watch import node_at
@@ -29,6 +30,8 @@ from mithril_ckpt.world.watch import node_at
 # (docs/reference/format.md).
 ABSENT_KEY = "mithril.absent"
 _HEAVY_BYTES = 8 << 20
+_PROMPT_BYTES = 1 << 20
+_NO_UNITS = msgpack.encode({})
 _POLL_S = 0.005
 
 
@@ -49,6 +52,7 @@ class PrivateBackups:
         self._ended: Units = {}
         self.step = 0  # That step.
         self._absent: dict[int, Units] = {}
+        self._anyone, self._prompted = ("any", self._me[1]), set[int]()
         self._warned = False
 
     def meet(self, opening: View, seat: Seat) -> None:
@@ -94,7 +98,29 @@ class PrivateBackups:
     def close(self) -> None:
         self._keepers.close()
 
-    # For a replica that catches up, and so misses what the loop's body changes before `commit`.
+    # For a replica that catches up. Its loop may make a loader's iterator in the rehearsal and keep it, so it
+    # needs its private state before that. And it misses what the body changes before `commit`.
+
+    def prompt(self, view: View) -> None:
+        """On the first donor, between steps."""
+        steps = {one.step for spare in view.spares if (one := spare.rehearsal) and not one.done}
+        for step in steps - self._prompted:
+            small = {name: unit for name, unit in self._ended.items() if len(unit) <= _PROMPT_BYTES}
+            marked = private_state.own_part(small, small)
+            data = msgpack.encode({name: unit for name, unit in small.items() if name not in marked})
+            self._monitor.post(
+                partial(GroupKeys.deposit, rank=self._anyone, what=f"prompt/{step}", data=data)
+            )
+        self._prompted = steps
+
+    def begin_rehearsal(self, rehearsal: Rehearsal) -> None:
+        """Take the values that the replica would have if it came back now, as far as they can be had."""
+        monitor, generation = self._monitor, self._monitor.view.generation
+        with monitor.unless_store_lost():
+            common = self._await(self._anyone, f"prompt/{rehearsal.step}", generation)
+            own = monitor.call(self._at_store(GroupKeys.withdraw, rehearsal.replica))
+            self._capturer.apply(_decode(common or _NO_UNITS) | _decode(own or _NO_UNITS))
+        self.mark()
 
     def lead(self) -> None:
         """On the first donor, after `propose`."""
@@ -104,11 +130,9 @@ class PrivateBackups:
 
     def follow(self, first_donor: str) -> None:
         """Change the values that we had in common with it as it has, unless the generation ends first."""
-        monitor, what, pause_s = self._monitor, f"lead/{self._generation}", _POLL_S
-        while (data := monitor.call(lambda keys: keys.withdraw((first_donor, self._me[1]), what))) is None:
-            if monitor.wait(partial(monitor.has_left, self._generation), pause_s):
-                return
-            pause_s = min(2 * pause_s, 0.5)
+        data = self._await((first_donor, self._me[1]), f"lead/{self._generation}", self._generation)
+        if data is None:
+            return
         before, after = msgpack.decode(data, type=tuple[dict[str, bytes | None], Units])
         common = {name: unit for name, unit in before.items() if unit is not None}
         own = private_state.own_part(self._ended, common)
@@ -123,8 +147,10 @@ class PrivateBackups:
             return
         found: dict[Seat, KeptPrivate] = {}
         if opening.vacated:
-            worker = Worker("mithril-keepers")
-            asking = worker.submit(lambda: found.update(self._ask_keepers(opening, self._keys)))
+            worker, insist = Worker("mithril-keepers"), not opening.closing
+            asking = worker.submit(
+                lambda: found.update(self._ask_keepers(opening, self._keys, insist=insist))
+            )
             worker.end()
             if not self._monitor.wait_for(asking, opening.generation):
                 return
@@ -139,7 +165,7 @@ class PrivateBackups:
     def take_in_at_last(self, view: View, keys: GroupKeys) -> None:
         """The same, once the store is lost. Only the donors are at `keys`."""
         if view.first_donor == self._me[0]:
-            self._hold(view, self._ask_keepers(view, keys))
+            self._hold(view, self._ask_keepers(view, keys, insist=False))
 
     def keep_restored(self, replica: int, absent: Any, *, has_piece: bool) -> None:
         """Keep the state that was just restored for `replica`, and go back to our own."""
@@ -183,25 +209,42 @@ class PrivateBackups:
             self._keepers.send(self._generation, step, units, ended=ended) if self._kept_by else None
         )
 
+    def _await(self, owner: RankId, what: str, generation: int) -> bytes | None:
+        """What another rank is about to deposit, unless the generation ends or stands still first."""
+        monitor, pause_s = self._monitor, _POLL_S
+
+        def is_over() -> bool:
+            return monitor.has_left(generation) or monitor.view.stage in (Stage.GATHER, Stage.ENDED)
+
+        while (data := monitor.call(lambda keys: keys.withdraw(owner, what))) is None:
+            if monitor.wait(is_over, pause_s):
+                break
+            pause_s = min(2 * pause_s, 0.5)
+        return data
+
     def _at_store(self, method: Callable[..., Any], replica: int, *args: bytes) -> Callable[[GroupKeys], Any]:
         return lambda keys: method(keys, (f"absent/{replica}", self._me[1]), "state", *args)
 
-    def _ask_keepers(self, view: View, keys: GroupKeys) -> dict[Seat, KeptPrivate]:
+    def _ask_keepers(self, view: View, keys: GroupKeys, *, insist: bool) -> dict[Seat, KeptPrivate]:
         """A keeper that was lost too is asked last: its agent may live on, but its node may never answer."""
         donors, rank, found = [seat for seat in view.seats if seat.synced], self._me[1], {}
         for seat in view.vacated:
             chosen = keepers.keepers_of(seat.replica, [*donors, *view.vacated], view.policy.replicas)
             # With these, one that was chosen while other seats were filled is found too.
             chosen += keepers.keepers_of(seat.replica, view.seats, view.policy.replicas)
-            answers = [KeptPrivate()]
+            answers, failure = [KeptPrivate()], None
             for keeper in sorted(dict.fromkeys(chosen), key=lambda one: one in view.vacated):
                 is_lost = keeper in view.vacated
                 if answers[-1].ended or (is_lost and any(answer.units for answer in answers)):
                     break
-                with suppress(OSError, CheckpointError) if is_lost else nullcontext():
+                try:
                     if address := keys.find((keeper.name, rank), "watch"):
                         request = (seat.name, rank), view.step or 0, self._timeout_s
                         answers.append(keepers.ask(node_at(address), self._secret, *request))
+                except (OSError, CheckpointError) as error:
+                    failure = failure if is_lost else error
+            if failure and insist and not any(answer.units for answer in answers):
+                raise failure
             found[seat] = max(answers, key=lambda answer: (answer.ended, answer.generation))
         return found
 

@@ -201,7 +201,8 @@ class Regroup:
         for stage in membership.agenda(opening):
             if stage is Stage.RUN:
                 if opening.catching_up and seat.synced:
-                    self._incarnation.join(seat.replica, opening.members, opening.generation)
+                    with self._monitor.unless_store_lost():  # The other ranks are on their way into the step.
+                        self._incarnation.join(seat.replica, opening.members, opening.generation)
                 self._backups.release(opening, opening.members)
                 return True
             if not self._take(stage, opening, seat):
@@ -259,8 +260,9 @@ class Regroup:
                 self._fetch(opening, seat, opening.step or 0)
             elif stage is Stage.CLOSE or (stage is Stage.OFFER and seat.synced):
                 self._snapshot(opening, opening.step or 0, durable=stage is Stage.CLOSE)
-            with self._incarnation.doing(Activity.WAITING):
-                self._backups.confirm()
+            if not opening.closing:  # No keeper's trouble may stand in the way of the last save.
+                with self._incarnation.doing(Activity.WAITING):
+                    self._backups.confirm()
         except OTHERS_FAULTS as error:
             self.give_up_on(opening, str(error))
             return False
@@ -355,5 +357,4 @@ class Regroup:
             self._ckpt.log_recovery(share=len(members) / opening.policy.replicas)
 
     def _speaks_for(self, view: View, *, any_rank: bool = False) -> bool:
-        first = any(seat.name == self._incarnation.name for seat in view.seats[:1])
-        return first and (any_rank or self._settings.rank == 0)
+        return view.first_donor == self._incarnation.name and (any_rank or self._settings.rank == 0)

@@ -4,11 +4,26 @@ import threading
 import time
 
 from mithril_ckpt.errors import InvalidArgument
+from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.options import Duration, Options, seconds
+from mithril_ckpt.save.agent_session import Tracked
 from mithril_ckpt.save.alerts import dropped
 from mithril_ckpt.save.pending_snapshot import PendingSnapshot
 from mithril_ckpt.save.waiter import Waiter
-from mithril_ckpt.wire.messages import TIERS, TierName
+from mithril_ckpt.wire.messages import TIERS, SnapshotStatus, TierName
+
+
+class Skipped:
+    """In place of a `PendingSnapshot`, for a step that is dropped before anything is copied."""
+
+    def __init__(self, snapshot: SnapshotId, reason: str) -> None:
+        every = frozenset(TIERS)
+        self.tracked = Tracked(SnapshotStatus(snapshot, bound=every, failed=every, reason=reason), "")
+
+    def hand_over(self) -> None:
+        """There is nothing to."""
+
+    poll = hand_over
 
 
 class SaveHandle:
@@ -18,7 +33,7 @@ class SaveHandle:
     >>> handle.wait("remote")
     """
 
-    def __init__(self, pending: PendingSnapshot, waiter: Waiter, options: Options) -> None:
+    def __init__(self, pending: PendingSnapshot | Skipped, waiter: Waiter, options: Options) -> None:
         self._pending, self._tracked, self._waiter = pending, pending.tracked, waiter
         self._timed, self._durable = options.timed, options.durable
         self._saver = threading.get_ident()

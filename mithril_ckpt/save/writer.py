@@ -7,13 +7,13 @@ from functools import partial
 
 import torch
 
-from mithril_ckpt.errors import CheckpointError, OutOfMemory, SnapshotDropped
+from mithril_ckpt.errors import CheckpointError, OutOfMemory, SnapshotDropped, warn
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession, Tracked
 from mithril_ckpt.save.alerts import Alerts, dropped
 from mithril_ckpt.save.frozen_base import BaseKeeper
-from mithril_ckpt.save.handle import SaveHandle
+from mithril_ckpt.save.handle import SaveHandle, Skipped
 from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.save.optimizer_hooks import StepHooks
 from mithril_ckpt.save.pending_snapshot import PendingSnapshot
@@ -123,6 +123,13 @@ class Writer:
         handle = SaveHandle(pending, self.waiter, self._options)
         self.waiter.add_handle(handle, pending.tracked)
         return handle
+
+    def skip(self, step: int, reason: str) -> SaveHandle:
+        """For a replica group that has found its state unfit to be saved."""
+        claim, replicas = self._world.replicas_claim(), self._world.joined("save")
+        warn(f"step {step} is not saved: {reason}")
+        snapshot = SnapshotId(claim.epoch if claim else 0, replicas.generation, step)
+        return SaveHandle(Skipped(snapshot, reason), self.waiter, self._options)
 
     def hand_over(self) -> None:
         if self._pending:

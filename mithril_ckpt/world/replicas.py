@@ -78,6 +78,7 @@ class Replicas:
     # A `ReplicaGroup`'s word, in place of a request to the store from every rank at every step.
     is_fenced: Callable[[], bool] | None = None
     should_stop: Callable[[], bool] | None = None
+    objection: Callable[[], str] = str  # Why the state as it is must not be saved, if there is a reason.
 
     @classmethod
     def meet(
@@ -206,6 +207,7 @@ class Replicas:
 
     def notify_fenced(self, replica: int) -> None:
         """Have the replica's agents end any wait that it is in. This does not wait for them."""
+        self.store.set(f"coordinator/{self.generation}", "")
         if not (entry := self.store.peek(self._key(replica))):
             return
         nodes = _nodes_in(self.store.peek(f"nodes/{_member(entry).token}"))
@@ -259,12 +261,13 @@ class Replicas:
         if agreement.rank and self.should_stop:
             return
         entry = self.store.peek(key)
-        if entry and _member(entry).token != agreement.token:  # What these hold is an earlier job's.
+        is_stale = entry and _member(entry).token != agreement.token  # These keys are an earlier job's.
+        if is_stale:
             self.store.set(self.stop_key, "")
-            if agreement.rank == 0:
-                self.store.set(self._roster_key(), "")
         if agreement.rank == 0:
             self.store.set(key, msgspec.json.encode(_Member(agreement.token, self._shape())))
+            if is_stale:
+                self.store.set(self._roster_key(), "")
 
     def _await_members(self, deadline_s: float, check: Callable[[], object]) -> list[tuple[Node, ...]]:
         """The nodes of each member, with the ranks that they have in it."""

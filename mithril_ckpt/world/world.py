@@ -9,7 +9,7 @@ tells the agent who takes part (a `JobSpec`), until the next restore or the next
     resume   Ends `job`; the next one has a new claim  Proposes the shared claim; `job` goes on
     join     Becomes a replica                         Ends `job`; the next one is in the same epoch
 
-A replica remembers the shared claim, and proposes it at any other store that it joins and saves at.
+At another store, a replica proposes only a claim that it has saved under, or is told to `go_on_under`.
 """
 
 from collections import defaultdict
@@ -20,7 +20,7 @@ from typing import Any
 import msgspec
 
 from mithril_ckpt.agent.rules.placement import parity_groups, racks_of, rebuilds, repairs
-from mithril_ckpt.errors import CheckpointError, InvalidArgument, warn
+from mithril_ckpt.errors import CheckpointError, InvalidArgument, StorageError, warn
 from mithril_ckpt.format.parity import ParityGroup
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim
@@ -207,6 +207,7 @@ class World:
         before_change: Callable[[], None],
     ) -> None:
         known = self.replicas if self.replicas and self.replicas.given_store is store else None
+        has_moved = self.replicas is not None and not known
         met = known or Replicas.meet(store, self.agreement, self._agent, self._ranks_here)
         joined = met.join(replica, members, generation)
         if joined != self.replicas:
@@ -215,6 +216,12 @@ class World:
             self.replicas, self.place, self.last_step = joined, joined.place, -1
             if not known:
                 self._shared_claim = None
+            if has_moved:  # Those at the last store may be writing under the claim that it restored with.
+                self._next_claim = self.written_claim
+
+    def go_on_under(self, claim: Claim | None) -> None:
+        """For a whole group that has moved to another store, so that nobody is left to write under it."""
+        self._next_claim = claim
 
     def joined(self, call: str) -> Replicas:
         if (replicas := self.replicas) is None:
@@ -237,9 +244,16 @@ class World:
         if is_other and notify:
             replicas.notify_fenced(replica)
 
-    def obey(self, is_fenced: Callable[[], bool], should_stop: Callable[[], bool] | None) -> None:
-        """For a group that knows of fences, and perhaps of signals: ask it, and not the store."""
-        self.replicas = replace(self.joined("obey"), is_fenced=is_fenced, should_stop=should_stop)
+    def obey(
+        self,
+        is_fenced: Callable[[], bool],
+        should_stop: Callable[[], bool],
+        objection: Callable[[], str] = str,
+    ) -> None:
+        """For a group that knows of fences and signals: ask it, and not the store."""
+        self.replicas = replace(
+            self.joined("obey"), is_fenced=is_fenced, should_stop=should_stop, objection=objection
+        )
 
     def _end_job(self, reason: str) -> None:
         self._agent.end_job(reason)
@@ -257,17 +271,22 @@ class World:
         Each other node's first makes it too, which is one read unless a network file system hides it.
         """
         agreement, replicas, check = self.agreement, self.replicas, self._agent.check_not_abandoned
-        wrote = False
+        tried = False
 
         def for_the_job() -> bytes:
-            nonlocal wrote
+            nonlocal tried
+            tried = True
             self._root.claim(claim := known or self._share(claim_new_run()))
-            wrote = True
             return msgspec.json.encode(claim)
 
         def for_the_node() -> bytes:
-            data = once(store, key, for_the_job, self.place.world // len(self._ranks_here), check)
-            if not wrote:
+            try:
+                data = once(store, key, for_the_job, self.place.world // len(self._ranks_here), check)
+            except StorageError:
+                if tried:
+                    raise
+                return for_the_job()  # It may be only that node's way to the root that is broken.
+            if not tried:
                 self._root.claim(msgspec.json.decode(data, type=Claim))
             return data
 

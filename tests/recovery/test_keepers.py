@@ -6,6 +6,7 @@ from collections import Counter
 
 import pytest
 import torch.distributed as dist
+from msgspec import structs
 
 import mithril_ckpt as mc
 from mithril_ckpt.checkpointer import world_of
@@ -13,6 +14,7 @@ from mithril_ckpt.recovery import keepers
 from mithril_ckpt.recovery.rules.membership import Seat
 from tests.recovery.jobs import Job, until
 from tests.recovery.trainer import Fault, Script
+from tests.support.runs import committed
 
 pytestmark = pytest.mark.usefixtures("sockets")
 OWNER = ("owner", 0)
@@ -37,6 +39,11 @@ def test_an_agent_gives_back_the_committed_step_whatever_was_proposed_after_it(t
         ]:
             assert own.send(0, step, units, ended=ended).result() is None
         own.close()
+        for number in range(8):  # Others come and go, one of them with a keeper that is not there.
+            other = keepers.Keepers((f"other {number}", 0), replicas.secret, 60)
+            other.choose({"keeper": replicas.node, "stranger": structs.replace(replicas.node, port=0)})
+            assert other.send(0, 2, {}, ended=False).result() is None
+            other.close()
         assert kept(1) == ({"a": b"2", "b": b"1"}, True) and kept(2) == ({"a": b"3", "b": b"1"}, False)
         assert kept(3) == (None, False)
 
@@ -63,3 +70,11 @@ def test_a_replica_that_is_lost_with_both_its_keepers_is_named_and_training_goes
     job.check_every_fault_fired()
     (warning,) = {note["message"] for note in job.notes("warning") if "together" in note["message"]}
     assert job.code == 0 and warning.startswith("Replica 1 was lost together with the nodes")
+
+
+def test_a_rank_that_reaches_no_keeper_does_not_keep_the_group_from_saving(tmp_path):
+    script = Script(tmp_path, 9, (Fault(0, 5, "start", "lose keepers"),), {"lease": 2})
+    job = Job(script, spares=0).run()
+    job.check_every_fault_fired()
+    assert job.code == 1 and committed(tmp_path / "root")[-1] == 4
+    assert "did not take a rank's private state" in job.launcher.view.failure

@@ -48,6 +48,15 @@ def test_a_flipped_bit_reaches_no_snapshot(tmp_path, reference, step):
         assert ours["model"]["4.weight"].equal(theirs["model"]["4.weight"])
 
 
+def test_the_loops_own_save_is_dropped_and_the_replica_healed(tmp_path, reference):
+    job = Job(
+        Script(tmp_path, TOTAL, (Fault(1, 6, "optimizer", "flip weight"),), own_saves=3), spares=0
+    ).run()
+    job.check_every_fault_fired()
+    assert named(job, "diverged") == [(1, 6)] and sorted(named(job, "dropped")) == [(0, 6), (1, 6), (2, 6)]
+    assert job.code == 0 and job.results() == reference.results() and not job.notes("fenced")
+
+
 def test_two_replicas_that_differ_stop_at_the_last_step_that_they_agreed_on(tmp_path, caplog):
     script = Script(tmp_path, TOTAL, (Fault(1, 6, "start", "flip weight"),), {"save_every": 3}, gate_at=5)
     with Job(script, replicas=2, spares=0, max_restarts=0) as job:

@@ -74,6 +74,9 @@ def test_a_restarted_replica_catches_up_with_its_own_private_state(tmp_path):
     assert steps_of(job, 0) == [1, 2, 3, 10, 11, 12]  # It applies step 10, and adds nothing to it.
     assert [len(note["members"]) for note in job.notes("commit", replica=1)] == 3 * [3] + 7 * [2] + 2 * [3]
     assert job.notes("commit", replica=0, step=10)[0]["members"] == [1, 2]
+    assert (
+        job.notes("rehearsal")[0]["position"] >= 3 * trainer.MICROBATCHES
+    )  # Its loader is not at the start.
     assert not job.notes("diverged") + job.notes("warning")
     assert {note["step"] for note in job.notes("retry")} <= {4}
     results = job.results()

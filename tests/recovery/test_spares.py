@@ -65,3 +65,14 @@ def test_a_returning_replica_reads_while_the_others_compute(tmp_path):
     results = job.results()
     assert all(results[0, rank]["shared"] == results[1, rank]["shared"] for rank in (0, 1))
     assert job.code == 0 and not job.notes("warning")
+
+
+def test_a_spare_that_hangs_in_its_rehearsal_makes_room_for_another(tmp_path):
+    faults = (Fault(1, 3, "start"), Fault(1, 6, "start", "hang"))
+    script = Script(tmp_path, 12, faults, {**SHRINK, "stuck_after": 2}, gate_at=2, awaits_spare=True)
+    with Job(script, replicas=2, spares=2, refill=False) as job:
+        job.await_note("started", 4)
+        job.open_gate()
+    job.check_every_fault_fired()
+    assert job.code == 0 and "in its rehearsal" in job.notes("detected")[1]["cause"]
+    assert job.notes("commit", replica=1, step=12)

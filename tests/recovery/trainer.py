@@ -23,7 +23,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import averaging, group, libnccl, nccl_link, store
+from mithril_ckpt.recovery import averaging, group, keepers, libnccl, monitor, nccl_link, store
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.rules import membership
@@ -78,6 +78,8 @@ class Script:
     early_changes: bool = False
     # Whatever starts on the node with this number fails at once.
     broken_node: int | None = None
+    # The loop itself saves the steps that this divides.
+    own_saves: int | None = None
 
 
 class Batches:
@@ -160,6 +162,10 @@ def refuse_the_card(*_, device=None, **__):
         raise torch.OutOfMemoryError("scripted")
 
 
+def refuse_connection(*_):
+    raise ConnectionRefusedError("scripted")
+
+
 class Trainer:
     def __init__(self, script):
         self.script, self.rank, self.job, self.step = script, int(os.environ["RANK"]), None, 0
@@ -228,6 +234,8 @@ class Trainer:
             case "hold" | "follow the first":
                 while not (self.script.folder / ("let go" if fault.action == "hold" else "fired-0")).exists():
                     time.sleep(0.02)
+            case "lose keepers":
+                self.tap(keepers, "KeepPrivate", before=refuse_connection)
             case "no room":
                 self.tap(torch, "empty", before=refuse_the_card)
             case "break link":
@@ -253,6 +261,7 @@ class Trainer:
 
         waits = {"aborted": "device, commit", "between": "device, save"}
         averaging.BUCKET_BYTES = 256  # Several buckets, so that a rank can die between two.
+        monitor.FIRST_STEP_FACTOR = 3  # For a rehearsal alone.
         self.tap(averaging.Exchange, "_land", after=lambda *_: self.reach("all-reduce"))
         self.tap(averaging.Exchange, "average", after=lambda *_: self.reach("reduced"))
         # Before a generation's first step, `step` is still the last one's, or 0.
@@ -323,6 +332,13 @@ class Trainer:
                 self.train(job, state)
             self.note("finished", digests=digests(state), counter=state["counter"])
 
+    def save_by_itself(self):
+        handle = self.ckpt.save(self.step, self.state)
+        try:
+            handle.wait()
+        except mc.SnapshotDropped as error:
+            self.note("dropped", step=self.step, message=str(error))
+
     def is_finite(self):
         gradient = undeclared(self.state["model"])[4].weight.grad
         return bool(local_tensor(gradient, ()).isfinite().all())
@@ -334,9 +350,9 @@ class Trainer:
 
     def await_rehearsal(self):
         """Real steps are long enough for a spare to be in time. Ours are not."""
-        monitor = self.job._monitor
+        own = self.job._monitor
         if self.job._rehearsal is None:
-            monitor.wait(lambda: all(not s.rehearsal or s.rehearsal.done for s in monitor.view.spares))
+            own.wait(lambda: all(not s.rehearsal or s.rehearsal.done for s in own.view.spares))
 
     def train(self, job, state):
         script, model = self.script, undeclared(state["model"])
@@ -344,6 +360,8 @@ class Trainer:
             while self.step == script.gate_at and not (script.folder / "gate").exists():
                 time.sleep(0.02)
                 job.progress()
+            if job._rehearsal:
+                self.note("rehearsal", step=self.step, position=state["data"].position)
             self.reach("start")
             if script.early_changes:
                 state["optim"].param_groups[0]["lr"] = 0.01 / self.step
@@ -365,6 +383,8 @@ class Trainer:
                 state["optim"].zero_grad()
                 state["sched"].step()
                 state["counter"] += script.late_counter * (1 + job.replica)
+                if script.own_saves and self.step % script.own_saves == 0:
+                    self.save_by_itself()
                 if script.should_stop and self.ckpt.should_stop(self.step):
                     break
                 if self.step == script.break_at and job.replica == 1:

@@ -1,7 +1,11 @@
 """Recovery written by hand on `join`, `fence` and `restore(replica=)`, with three replicas in one process."""
 
+import os
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -13,6 +17,8 @@ from mithril_ckpt.restore import pieces
 from mithril_ckpt.tiers import peer
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Survey
+from mithril_ckpt.world import waits
+from tests.support.agents import agent_of, kill
 from tests.support.runs import NEVER, committed
 
 
@@ -86,11 +92,73 @@ def test_replicas_that_move_to_an_empty_store_keep_their_epoch(tmp_path, monkeyp
     # The spare has never saved, and it is the first to propose a claim.
     for replica, ckpt in enumerate((spare, a)):
         ckpt.join(other, replica=replica, members=[0, 1], generation=2)
+    world_of(spare).go_on_under(world_of(a).written_claim)
     for handle in [ckpt.save(2, replica_state(r, 2), durable=True) for r, ckpt in enumerate((spare, a))]:
         handle.wait()
     assert [(step.epoch, step.step) for step in a.steps()][-1] == (1, 2)
     with ThreadPoolExecutor() as pool:
         list(pool.map(mc.Checkpointer.close, (a, spare)))
+
+
+@pytest.fixture
+def on_node(tmp_path, monkeypatch):
+    with ExitStack() as stack:
+
+        def open_on(name):
+            monkeypatch.setenv("MITHRIL_NODE", name)
+            ckpt = mc.Checkpointer(tmp_path, remote_every=NEVER)
+            stack.callback(ckpt.__exit__, KeyError, KeyError(), None)
+            return ckpt
+
+        yield open_on
+
+
+def test_a_reader_that_moves_to_another_store_cannot_write_in_the_groups_epoch(on_node):
+    store, writer, reader = dist.HashStore(), on_node("a"), on_node("b")
+    writer.join(store, replica=0, members=[0], generation=0)
+    reader.join(store, replica=None, members=[0], generation=0)
+    writer.save(1, replica_state(0, 1), durable=True).wait()
+    reader.restore(replica_state(0, 0), 1, replica=0)
+    reader.join(dist.HashStore(), replica=0, members=[0], generation=0)
+    with pytest.raises(mc.InvalidArgument, match="already holds checkpoints"):
+        reader.save(2, replica_state(7, 7))
+
+
+def test_a_newcomer_reads_a_peer_copy_when_the_coordinators_answer_leads_nowhere(on_node, monkeypatch):
+    store, (a, b, newcomer) = dist.HashStore(), map(on_node, "abn")
+    for replica, ckpt in ((0, a), (1, b), (None, newcomer)):
+        ckpt.join(store, replica=replica, members=[0, 1], generation=0)
+    for handle in [ckpt.save(1, replica_state(replica, 1)) for replica, ckpt in enumerate((a, b))]:
+        handle.wait("peer")
+    os.kill(pid := agent_of("b").pid, signal.SIGSTOP)  # Or it would store its piece.
+    b.__exit__(KeyError, KeyError(), None)
+    kill(pid)
+    monkeypatch.setattr(
+        newcomer._root, "open", refusal := Mock(side_effect=mc.StorageError("the root is down"))
+    )
+    assert set(newcomer.restore(replica_state(0, 0), 1, replica=2).bytes_by_tier) == {"peer"}
+    assert refusal.called
+
+
+def test_one_nodes_broken_mount_does_not_fail_the_others_first_save(on_node, monkeypatch):
+    store, ckpts = dist.HashStore(), [on_node("a"), on_node("b")]
+    for replica, ckpt in enumerate(ckpts):
+        ckpt.join(store, replica=replica, members=[0, 1], generation=0)
+        ckpt.restore(replica_state(replica, 0))
+    claiming, waiting, poll = threading.Event(), threading.Event(), waits.poll
+
+    def stale_mount(_):
+        claiming.set()
+        waiting.wait()
+        raise mc.StorageError("a stale mount")
+
+    monkeypatch.setattr(ckpts[1]._root, "claim", stale_mount)
+    monkeypatch.setattr(waits, "poll", lambda *args, **kwargs: waiting.set() or poll(*args, **kwargs))
+    with ThreadPoolExecutor() as pool:
+        sick = pool.submit(ckpts[1].save, 1, replica_state(1, 1))
+        claiming.wait()
+        assert ckpts[0].save(1, replica_state(0, 1)).step == 1
+        assert "stale mount" in str(sick.exception())
 
 
 def test_one_replica_surveys_for_all_at_a_start_and_a_newcomer_asks_only_the_coordinator(
