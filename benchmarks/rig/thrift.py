@@ -14,7 +14,7 @@ _NAPS = {"_NAP_S", "_TICK_S", "_CHECK_S", "_IDLE_CHECK_S", "_WAIT"}
 # Time limits that no option sets, and that an overloaded machine would run into.
 _LIMITS = {
     *("HANDSHAKE_TIMEOUT_S", "_CONNECT_TIMEOUT", "_KNOCK_TIMEOUT_S", "_START_TIMEOUT_S", "_PEER_SILENCE_S"),
-    *("_LEAST_PATIENCE_S", "_ADMITTER_PATIENCE_S"),
+    "_LEAST_PATIENCE_S",
 }
 _FACTOR = 20
 
