@@ -7,6 +7,7 @@ Its threads share one `Agent`, under one lock. The decisions are in `rules/`.
     accept, connection              listeners         One for each socket; `daemon` routes the requests
     trainer, trainer exit           trainer_session   Sends a trainer its news; notices its death
     coordinator link, link          coordinator_link  Receive from and send to the coordinator
+    links                           link_server       On the coordinator, serves every node's link
     rank R to NODE, repair          replication       Copy slots to peers
     parity, rebuild                 parity            Read other nodes' slots into parity, or lost pieces
     TIER write, commit, retention   workers           Three for the local tier and three for the remote
