@@ -338,9 +338,9 @@ class ReplicaGroup:
             return self._monitor.wait_for(future, opening.generation)
 
         scope = f"exchange/{opening.generation}/{self._settings.rank}"
-        device = device_for(self._trained.parameters)
+        device, is_alone = device_for(self._trained.parameters), not self._exchanges
         return Exchange(
-            lambda: self._incarnation.open_store(scope).raw,
+            lambda: self._incarnation.open_store(scope, reuse=is_alone).raw,
             index,
             len(opening.seats),
             device,

@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -46,6 +47,7 @@ class Incarnation:
         self.timeout_s = max(settings.stuck_after_s, store.LEAST_SILENCE_S)
         self._records, self._attempt = Records(), 0
         self._fallback: bytes | None = None  # The hub at which the survivors of the store would meet.
+        self._for_links: GroupKeys | None = None
         self.last_meeting: LastMeeting | None = None
         self.warm = False
         self.keys = self._connect()
@@ -78,24 +80,14 @@ class Incarnation:
             keys.publish(self.me, "watch", self._neighbours.address)
             keys.find(self.me, "watch")  # Writes are not acknowledged; a read shows that they have landed.
 
-        def is_in() -> bool:
-            return self.name in (view := monitor.view).names or view.stage is Stage.ENDED
-
         monitor.beat(gather=False)
         monitor.call(introduce)
         _broadcast_after_all(b"")
         if self._settings.rank == 0:
             monitor.beat()
             self._sit_out_quarantine()
-            place = monitor.call(lambda keys: keys.queue_up(Spare(self.name, self._settings.wants)))
-            pause_s, since_s = min(_LONGEST_QUEUE_S, place * _QUEUE_S_EACH), time.monotonic()
-            while not monitor.wait(is_in, pause_s):
-                is_overdue = time.monotonic() - since_s > _ADMITTER_PATIENCE_S + place * _QUEUE_S_EACH
-                if is_overdue or monitor.call(lambda keys: keys.may_admit(monitor.view)):
-                    monitor.propose(monitor.call(GroupKeys.admission))
-                else:
-                    pause_s = min(_LONGEST_QUEUE_S, 2 * pause_s)
-        monitor.wait(is_in)
+            self._queue_up()
+        monitor.wait(lambda: self._is_in(monitor.view))
 
     def obey(self, should_stop: Callable[[], bool], objection: Callable[[], str]) -> None:
         """Have the Checkpointer ask the group, and not the store."""
@@ -122,8 +114,10 @@ class Incarnation:
             line = b"yes" * (epoch > self.monitor.call(lambda keys: keys.origin(epoch)))
         return bool(_broadcast_after_all(line))
 
-    def open_store(self, scope: str) -> store.GroupStore:
-        return self._connect().scope(scope)
+    def open_store(self, scope: str, *, reuse: bool) -> store.GroupStore:
+        """For a link, which may block its connection for good. So `reuse` only once the last has ended."""
+        self._for_links = keys = (reuse and self._for_links) or self._connect()
+        return keys.scope(scope)
 
     def join(self, replica: int | None, members: Sequence[int], generation: int) -> None:
         # The Checkpointer keeps a store's own timeout and errors, so its calls end as the group's do.
@@ -200,6 +194,23 @@ class Incarnation:
                 view = meeting.attend(self._fallback.decode(), view, self._neighbours.address)
                 self.last_meeting = meeting
         return view
+
+    def _is_in(self, view: View) -> bool:
+        return self.name in view.names or view.stage is Stage.ENDED
+
+    def _queue_up(self) -> None:
+        """One of those who wait lets all of them in. It may die first, so in the end anyone may."""
+        monitor = self.monitor
+        place = monitor.call(lambda keys: keys.queue_up(Spare(self.name, self._settings.wants)))
+        pause_s = min(_LONGEST_QUEUE_S, place * _QUEUE_S_EACH)
+        overdue_s = time.monotonic() + _ADMITTER_PATIENCE_S + place * _QUEUE_S_EACH
+        while True:
+            monitor.wait(lambda: self._is_in(monitor.view), pause_s)
+            if self._is_in(view := monitor.view):
+                return
+            if time.monotonic() > overdue_s or monitor.call(partial(GroupKeys.may_admit, view=view)):
+                monitor.propose(monitor.call(GroupKeys.admission))
+            pause_s = min(_LONGEST_QUEUE_S, 2 * pause_s)
 
     def _sit_out_quarantine(self) -> None:
         """A group that waits for a replica loses nothing by trying this one."""

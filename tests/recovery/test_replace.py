@@ -95,7 +95,10 @@ def test_replicas_train_like_one_process_that_averages_their_gradients(reference
     ],
 )
 def test_a_fault_changes_nothing(tmp_path, reference, faults, fenced):
-    job = Job(Script(tmp_path, TOTAL, tuple(faults))).run()
+    with Job(Script(tmp_path, TOTAL, tuple(faults), gate_at=TOTAL)) as job:
+        if faults[-1].step == TOTAL:  # A job that is ending waits for no spare.
+            job.await_note("started", 3 + len(faults))
+        job.open_gate()
     check_exact(job, reference, fenced, overlapping=len(faults) > 1 and faults[1].step <= faults[0].step)
     assert len(job.processes) <= 4 + len(fenced), "a survivor was restarted"
 

@@ -259,6 +259,11 @@ class Trainer:
         def in_step(phase):
             return lambda *_: self.job and self.job._phase == "aborted" and self.reach(phase)
 
+        def note_vote(*_):
+            """The step may have ended by the time that the store answers."""
+            self.voting = self.step if self.job and self.job._phase == "aborted" else -1
+            self.reach("vote", self.voting)
+
         waits = {"aborted": "device, commit", "between": "device, save"}
         averaging.BUCKET_BYTES = 256  # Several buckets, so that a rank can die between two.
         monitor.FIRST_STEP_FACTOR = 3  # For a rehearsal alone.
@@ -270,7 +275,7 @@ class Trainer:
         # Where a rank would wait for its GPU: in `commit`, and between steps before a save.
         self.tap(Incarnation, "_await_device", lambda _: self.job and self.reach(waits.get(self.job._phase)))
         self.tap(GroupKeys, "await_version", after=in_step("bell"))
-        self.tap(GroupKeys, "vote", before=in_step("vote"), after=in_step("voted"))
+        self.tap(GroupKeys, "count", before=note_vote, after=lambda *_: self.reach("voted", self.voting))
         self.tap(
             membership,
             "advance",
