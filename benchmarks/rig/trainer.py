@@ -15,6 +15,8 @@ from mithril_ckpt.recovery.store import serve
 from mithril_ckpt.wire.channel import Channel
 
 # The machine is overloaded, so nothing may count as a fault but a death.
+# Real ranks are processes. Many threads at once in their first backward pass have crashed in torch.
+_ONE_BACKWARD = threading.Lock()
 _PATIENCE_S = 7200
 
 
@@ -47,7 +49,8 @@ class StandInShard:
         self.optimizer.zero_grad()
         self.state["generator"].manual_seed(self._sample(replica, step))
         self.state["seen"] += self._sample(replica, step)
-        (sum(part.sum() for part in self.model) * self._replicas * self._sample(replica, step)).backward()
+        with _ONE_BACKWARD:
+            (sum(part.sum() for part in self.model) * self._replicas * self._sample(replica, step)).backward()
 
     def check(self, replica, done):
         """That the state is what `done` steps leave, with every replica's gradient in each."""

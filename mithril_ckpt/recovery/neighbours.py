@@ -44,9 +44,11 @@ class Neighbours:
                 at = names.index(name)
                 following = (names[at + 1 :] + names[:at])[:_NEIGHBOURS]
             if following != list(self._followed):
-                addresses = self._keys.collect([(other, rank) for other in following], "watch")
+                fresh = [other for other in following if other not in self._followed]
+                addresses = self._keys.collect([(other, rank) for other in fresh], "watch")
+                known = self._followed | dict(zip(fresh, addresses, strict=True))
                 with self._lock:
-                    self._followed = dict(zip(following, addresses, strict=True))
+                    self._followed = {other: known[other] for other in following}
                     self._watch.follow(self._followed)
         for inquiry in new.inquiries:
             if inquiry not in old.inquiries and name in inquiry.jury and inquiry.fault.rank == rank:
