@@ -17,7 +17,7 @@ from benchmarks.rig import fitting, publishing, report, sandbox
 from benchmarks.rig.job import Size
 
 # Replicas and their size vary apart, or a fit could not tell which a cost follows.
-_LADDER = ["4x8", "16x2", "4x16", "8x8", "16x8", "16x16"]
+_LADDER = ["4x8", "16x2", "32x1", "4x16", "8x8", "32x2", "16x8", "16x16"]
 # In a ring of Gloo's, each rank sends several messages for every replica, at every step.
 _MOST_RANKS_TIMES_REPLICAS = 1024
 

@@ -59,7 +59,7 @@ class Keepers:
     def choose(self, nodes: Mapping[str, Node]) -> None:
         """A keeper that stays goes on getting only what changed, unless a sending to it went wrong."""
         if self._last and not self._last.done():
-            self.close()
+            self.close(wait_s=0)
             self._worker, self._last = Worker("mithril-keepers"), None
         kept = {name: link for name, link in self._links.items() if name in nodes and not link.failure}
         gone = [link for name, link in self._links.items() if name not in kept]
@@ -87,13 +87,14 @@ class Keepers:
         self._last = self._worker.submit(send_to_all)
         return self._last
 
-    def close(self) -> None:
+    def close(self, wait_s: float = 1.0) -> None:
         links, self._links = list(self._links.values()), {}
         for link in links:
             if link.channel:
                 link.channel.interrupt()
         self._worker.submit(lambda: _hang_up(links))
         self._worker.end()
+        self._worker.ended(wait_s)
 
 
 def _hang_up(links: Sequence[_Link]) -> None:

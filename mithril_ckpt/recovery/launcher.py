@@ -174,9 +174,8 @@ class Launcher:
                 if code is None:
                     continue
                 gone, is_new = self.running.pop(index), view is None or view.step is None
-                is_idle = not (view and gone.was_seated(view)) and (
-                    not is_new or index >= self._shape.replicas
-                )
+                came_as_spare = not is_new or index >= self._shape.replicas
+                is_idle = came_as_spare and not (view and gone.was_seated(view))
                 if view is not None and ended:
                     worst = worst or (code if any(gone.is_named(seat.name) for seat in view.seats) else 0)
                 elif code > 0 and is_new and not is_idle and not self._restarts:
@@ -189,10 +188,9 @@ class Launcher:
                     if not (view and view.step and self._holds_step(view)):
                         return cause
                     keys.update(partial(membership.stop, cause=cause))  # A restart would lose their steps.
-            for index in [
-                index for index, at in self._due_at.items() if at <= time.monotonic() and not ended
-            ]:
-                self._launch(index)
+            for index, due_at in list(self._due_at.items()):
+                if due_at <= time.monotonic() and not ended:
+                    self._launch(index)
             if not self.running:
                 return (128 - worst if worst < 0 else worst) if ended or not self._crashes else "all exited"
         return 128 + signal.SIGTERM

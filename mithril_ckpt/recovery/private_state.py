@@ -118,9 +118,9 @@ class _Settings:
 class Capturer:
     """Captures one state again and again, on the training thread. It keeps the last units."""
 
-    def __init__(self, state: State, last: Units | None = None) -> None:
-        """`last` are units that the state is likely to hold."""
-        self._state, self._last = state, last or {}
+    def __init__(self, state: State) -> None:
+        self._state = state
+        self._last: Units = {}
         self._outlines: dict[str, _Outline] = {}
         self._sums: dict[Path, object] = {}  # Of the large tensors in `_last` that were on a device.
 
@@ -197,11 +197,6 @@ class Capturer:
 
 def capture(state: State) -> Units:
     return Capturer(state).capture()
-
-
-def apply(state: State, units: Units) -> None:
-    """For one use. A `Capturer` that is kept knows more, so its `apply` costs less."""
-    Capturer(state, units).apply(units)
 
 
 def changes(new: Units, old: Units) -> Units:

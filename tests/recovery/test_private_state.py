@@ -73,7 +73,7 @@ def test_a_rewind_puts_back_all_that_is_private_and_nothing_that_is_shared():
         value += 1
     history.append(2.5)
 
-    private_state.apply(state, before)
+    private_state.Capturer(state).apply(before)
     assert private_state.capture(state) == before
     assert (torch.rand(1), random.random(), np.random.rand()) == draws
     assert (model[0].calls, model.seen.shape, model[1].num_batches_tracked) == (0, (0,), 0)
@@ -87,7 +87,7 @@ def test_only_what_changed_is_sent_or_loaded():
     before = private_state.capture(state)
     state["history"].append(2.5)
     assert list(private_state.changes(private_state.capture(state), before)) == ["history"]
-    private_state.apply(state, before)
+    private_state.Capturer(state).apply(before)
     assert state["data"].value.loads == 0
 
 
@@ -128,7 +128,7 @@ def test_private_state_goes_back_whatever_wraps_the_model():
     saver[0].calls = 7
     saver(torch.randn(8, 4))
     units = private_state.capture({"model": nn.DataParallel(saver)})
-    private_state.apply({"model": torch.compile(model, backend="eager")}, units)
+    private_state.Capturer({"model": torch.compile(model, backend="eager")}).apply(units)
     assert model[0].calls == 7 and model[1].num_batches_tracked == 1
     assert units.keys() == private_state.capture({"model": model}).keys()
 
@@ -226,7 +226,7 @@ def test_a_large_constant_buffer_is_not_copied():
     tracemalloc.start()
     try:
         capturer.capture()
-        private_state.apply(state, units)
+        capturer.apply(units)
         assert tracemalloc.get_traced_memory()[1] < 1 << 20
     finally:
         tracemalloc.stop()
