@@ -12,7 +12,7 @@ _BETTER, _NOISE = 1.25, 0.03
 # Equal work takes CPU times this far apart. A cost that a constant predicts so well is taken to be one.
 _FLAT = 0.15
 # In doubt a cost is taken to follow the ranks: of the linear terms, that gives a large job the most.
-_PREFERRED = (
+TERMS = (
     "ranks",
     "replica_ranks",
     "replicas",
@@ -23,7 +23,7 @@ _PREFERRED = (
 )
 
 
-def fit(points):
+def fit(points, allowed=TERMS):
     """Coefficients by term, none negative, for `points` of (ranks, replicas, cost).
 
     It is a constant with up to two terms: the fewest that predict each point from the others.
@@ -33,7 +33,7 @@ def fit(points):
     choices = [
         constant + chosen
         for count in range(2 if len(points) < 6 else 3)
-        for chosen in combinations(_PREFERRED, count)
+        for chosen in combinations(allowed, count)
         for constant in (("1",), ())
         if constant + chosen
     ]
@@ -42,10 +42,11 @@ def fit(points):
     return next(found for found, error in fits if error <= max(enough, _FLAT * (list(found) == ["1"])))
 
 
-def held_out(points):
+def held_out(points, allowed=TERMS):
     """The largest point's cost, and what a fit to the smaller ones predicts for it."""
     ranks, replicas, cost = max(points)
-    return cost, predict(fit([point for point in points if point[:2] != (ranks, replicas)]), ranks, replicas)
+    others = [point for point in points if point[:2] != (ranks, replicas)]
+    return cost, predict(fit(others, allowed), ranks, replicas)
 
 
 def _scale(points, cost):

@@ -4,6 +4,7 @@ A run is a job's `size`, its `link` and its `phases`, as the JSON file holds the
 """
 
 import math
+from itertools import combinations
 from statistics import median, mode
 
 from benchmarks.rig import fitting
@@ -94,7 +95,8 @@ class Model:
         ]
 
     def cpu_fits(self, phase):
-        return {role: found for role in _ROLES if (found := fitting.fit(self.points(phase, "cpu_s", role)))}
+        fits = {role: fitting.fit(self.points(phase, "cpu_s", role), _terms(phase, role)) for role in _ROLES}
+        return {role: found for role, found in fits.items() if found}
 
     def cpu_s(self, phase, ranks, replica_ranks):
         return {
@@ -113,7 +115,9 @@ class Model:
                 rows.append([_NAMES.get(phase, phase), f"{ranks:,}", *counts, *times])
         for phase in _BUSIEST_S:
             for role, found in self.cpu_fits(phase).items():
-                actual_s, predicted_s = fitting.held_out(self.points(phase, "cpu_s", role))
+                actual_s, predicted_s = fitting.held_out(
+                    self.points(phase, "cpu_s", role), _terms(phase, role)
+                )
                 times = actual_s, predicted_s, *(predict(found, n, n / replica_ranks) for n in MODELLED)
                 checks.append([phase, role, f"`{' + '.join(found)}`", *(_ms(time, 2) for time in times)])
         columns = ["Measured", "Predicted", *(f"Modelled at {ranks:,}" for ranks in MODELLED)]
@@ -158,14 +162,19 @@ class Model:
         target = "No count grows faster than N log N"
         if len({size.ranks for size in self.sizes}) < 2:
             return target, "needs two sizes", None
-        few, many = self.sizes[0], self.sizes[-1]
+        # A job grows by replicas. Between sizes with unlike replicas, a count per replica would seem to leap.
+        pairs = [
+            pair for pair in combinations(self.sizes, 2) if pair[0].replica_nodes == pair[1].replica_nodes
+        ]
+        few, many = max(pairs, key=lambda pair: pair[1].replicas, default=(self.sizes[0], self.sizes[-1]))
+        first, last = self.sizes.index(few), self.sizes.index(many)
         allowed = many.ranks * math.log(many.ranks) / (few.ranks * math.log(few.ranks))
 
         def noise(what):
             return few.nodes * (100 if what.endswith("bytes") else 1)
 
         growth = {
-            f"{what} in {phase}": points[-1][2] / max(points[0][2], noise(what))
+            f"{what} in {phase}": points[last][2] / max(points[first][2], noise(what))
             for phase in self.phases
             for what in _COUNTS
             if (points := self.points(phase, "counts", what))
@@ -178,6 +187,20 @@ class Model:
             f"{few.ranks:,} to {many.ranks:,} ranks allows {allowed:.1f}x: {worst} (measured)",
             not over,
         )
+
+
+def _terms(phase, role):
+    """In a step, a process within a replica handles nothing for each rank of the job.
+
+    Its time does rise with their number here, but only since all of them share the machine's few cores.
+    """
+    is_within = phase == "step" and role in (
+        "first rank",
+        "replica's rank 0",
+        "other rank",
+        "replica's stores",
+    )
+    return ("replica_ranks", "replicas", "replicas^2") if is_within else fitting.TERMS
 
 
 def verdicts(targets):
