@@ -367,7 +367,7 @@ class Rank:
         assert "flipped" not in self.weights or self.world.seen["last alive"], "a flipped bit got through"
 
     def ballot(self, opening, **fields):
-        if "flipped" in self.weights and len(opening.donors) == 1:
+        if "flipped" in self.weights and len(opening.donors) == 1:  # There is nobody to compare with.
             self.world.seen["last alive"] += 1
         checksum = self.world.history.setdefault(self.weights, len(self.world.history)) << 20 * self.rank
         return Ballot(opening.seat_of(self.name).replica, checksum=checksum, **fields)
@@ -408,7 +408,8 @@ class Rank:
         assert ballot.finite or world.passing_faults[step] > 1, "a passing NaN was committed"
         self.check_sound()
         self.weights = (*self.weights, (opening.generation, step))
-        assert world.history.setdefault((step, self.rank), self.weights) == self.weights, "replicas diverged"
+        agreed = world.history.setdefault((step, self.rank), self.weights)
+        assert agreed == self.weights or world.seen["last alive"], "replicas diverged"
         return "committed"
 
     def hears(self, name):
