@@ -197,7 +197,7 @@ class Trainer:
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)
             case "freeze":
-                os.kill(os.getpid(), signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)  # Sent to the process, it would let this thread run on.
                 self.note("woke")
             case "hang":
                 threading.Event().wait()
