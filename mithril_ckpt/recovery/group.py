@@ -214,7 +214,7 @@ class ReplicaGroup:
         ckpt, state, settings = self._ckpt, self._state, self._settings
         self._incarnation = incarnation = Incarnation(ckpt, settings, device_for(self._trained.parameters))
         self._monitor, self._checks = incarnation.monitor, Checks(ckpt, state, incarnation.me)
-        secret = world_of(ckpt).joined("join").secret
+        secret = world_of(ckpt).secret
         self._backups = PrivateBackups(
             state, incarnation, secret, max(2 * settings.lease_s, incarnation.timeout_s / 2)
         )

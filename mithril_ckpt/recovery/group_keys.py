@@ -122,7 +122,7 @@ class GroupKeys(ViewKeys):
         self.store.append(self._answers_key(inquiry), msgspec.json.encode(answer) + b"\n")
 
     def answers(self, inquiry: Inquiry) -> list[Answer]:
-        return msgspec.json.Decoder(Answer).decode_lines(self.look(self._answers_key(inquiry)) or b"")
+        return msgspec.json.Decoder(Answer).decode_lines(self.store.peek(self._answers_key(inquiry)) or b"")
 
     def origin(self, epoch: int) -> int:
         """The first caller's word stands, through all attempts."""
@@ -130,14 +130,14 @@ class GroupKeys(ViewKeys):
 
     def succeed(self, earlier: "GroupKeys") -> None:
         """Make this new store serve the same job as an earlier one."""
-        if origin := earlier.look("origin"):
+        if origin := earlier.store.peek("origin"):
             self.origin(int(origin))
 
     def publish(self, rank: RankId, what: str, data: bytes) -> None:
         self.store.set(self._key(rank, what), data)
 
     def find(self, rank: RankId, what: str) -> bytes | None:
-        return self.look(self._key(rank, what))
+        return self.store.peek(self._key(rank, what))
 
     def collect(self, ranks: Sequence[RankId], what: str) -> list[bytes]:
         """What each of `ranks` has published. All of them must have."""

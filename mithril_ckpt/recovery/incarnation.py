@@ -80,7 +80,8 @@ class Incarnation:
             keys.publish(self.me, "watch", self._neighbours.address)
             keys.find(self.me, "watch")  # Writes are not acknowledged; a read shows that they have landed.
 
-        monitor.beat(gather=False)
+        if self._settings.rank:
+            monitor.beat()
         monitor.call(introduce)
         _broadcast_after_all(b"")
         if self._settings.rank == 0:

@@ -170,9 +170,9 @@ class Monitor:
         fault = GroupFault(name, rank, cause, time.time())
         return self.post(lambda _: self._change(lambda view: membership.fence(view, self._me[0], fault)))
 
-    def beat(self, *, gather: bool = True) -> Future[None]:
+    def beat(self) -> Future[None]:
         """Send a pulse now. Rank 0 sends those of all the ranks, so they must have sent one before."""
-        return self.post(lambda _: self._beat() if gather or self._me[1] else None)
+        return self.post(lambda _: self._beat())
 
     @contextmanager
     def unless_store_lost(self) -> Iterator[None]:
@@ -287,7 +287,7 @@ class Monitor:
                 keys.await_version(awaited)
                 is_stale = keys.read().version < awaited
                 self._adopt(keys)
-                if is_stale and isinstance(keys, HubKeys) and (loss := keys.look("lost")):
+                if is_stale and isinstance(keys, HubKeys) and (loss := keys.store.peek("lost")):
                     raise GroupStopped(loss.decode())
 
     def _over(self) -> bool:
@@ -345,8 +345,7 @@ class Monitor:
         with self._minding_the_hub():
             source.read()
             self._adopt(source)
-        if self._awaited <= self.view.version:
-            self._free_listener()
+        self._free_listener()
         if self._hub_lost_at_s and time.monotonic() - self._hub_lost_at_s > self._settings.lease_s:
             self.accuse(name, 0, f"does not answer its rank {rank}")
 

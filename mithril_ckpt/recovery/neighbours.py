@@ -29,7 +29,7 @@ class Neighbours:
 
     def __init__(self, ckpt: Checkpointer, me: RankId, monitor: Monitor, keys: GroupKeys, lease_s: float):
         self._me, self._monitor, self._keys, self._lease_s = me, monitor, keys, lease_s
-        self._secret = world_of(ckpt).joined("watch").secret
+        self._secret = world_of(ckpt).secret
         self._probe_s = max(_LEAST_PROBE_S, lease_s / 3)
         self._followed: dict[str, bytes] = {}
         self._lock = threading.Lock()

@@ -19,7 +19,6 @@ from mithril_ckpt.world.bounded_store import BoundedStore
 
 BELLS_KEPT = 16
 _LONG_WAIT = timedelta(days=1)
-_NOTHING = b"\0"
 _WITH_BALLOT = 1 << 32
 
 
@@ -32,7 +31,7 @@ class ViewKeys:
         self.last: tuple[bytes, View, int | None] | None = None
 
     def peek(self) -> View | None:
-        data = self.look("view")
+        data = self.store.peek("view")
         return None if data is None else self.remember(data)
 
     def read(self) -> View:
@@ -47,11 +46,6 @@ class ViewKeys:
 
     def fetch_base(self, number: int) -> bytes:
         return self.store.get(f"base/{number}")
-
-    def look(self, key: str) -> bytes | None:
-        """In one request, where a `get` takes two."""
-        found = self.store.compare_set(key, _NOTHING, _NOTHING)
-        return None if found == _NOTHING else found
 
     def await_version(self, version: int) -> None:
         """Block until the bell for `version` rings, or for a day. Only for a thread that nobody waits for."""
@@ -74,7 +68,9 @@ class ViewKeys:
         if votes != voters:
             return None
         return (
-            msgspec.json.Decoder(Ballot).decode_lines(self.look(f"{key}/ballots") or b"") if ballots else []
+            msgspec.json.Decoder(Ballot).decode_lines(self.store.peek(f"{key}/ballots") or b"")
+            if ballots
+            else []
         )
 
     def clear(self, key: str, ballots: list[Ballot]) -> None:
