@@ -1,5 +1,6 @@
 """Every test gets its own socket folder, and must leave no agent running in it."""
 
+import logging
 import os
 import signal
 import subprocess
@@ -42,6 +43,17 @@ def _sigterm_is_not_left_ignored():
     if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         pytest.fail("the test left SIGTERM ignored")
+
+
+@pytest.fixture(autouse=True)
+def _our_loggers_are_not_left_quiet():
+    """A later test that reads the log would fail, but only if it ran in the same process."""
+    yield
+    ours = [logging.getLogger(name) for name in logging.root.manager.loggerDict if "mithril_ckpt" in name]
+    quiet = [logger for logger in ours if not logger.isEnabledFor(logging.WARNING)]
+    for logger in quiet:
+        logger.setLevel(logging.NOTSET)
+    assert not quiet, "the test left these loggers quiet"
 
 
 @pytest.fixture

@@ -57,13 +57,18 @@ def _run(folder: Path, kill_at: int) -> Events:
     from mithril_ckpt.recovery import launcher
 
     folder.mkdir()
-    launcher.logger.setLevel(logging.ERROR)  # The timeline says the same.
     layout = launcher.GroupShape(_REPLICAS, spares=1 if kill_at else 0)
     # On one GPU, since a spare on another could change NCCL's ring, and with it the order of the sums.
     job = launcher.Launcher(
         lambda env: _ForkedRank(env, folder, kill_at), layout, refill=False, max_restarts=0, most_gpus=1
     )
-    if code := job.run():
+    level = launcher.logger.level
+    launcher.logger.setLevel(logging.ERROR)  # The timeline says the same.
+    try:
+        code = job.run()
+    finally:
+        launcher.logger.setLevel(level)
+    if code:
         raise CheckpointError(f"the demo's replicas ended with status {code}; their errors are above")
     return [json.loads(line) for line in (folder / "events").read_text().splitlines()]
 
