@@ -4,8 +4,8 @@ import atexit
 import os
 import time
 import weakref
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from types import TracebackType
@@ -19,6 +19,7 @@ from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule,
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Step
 from mithril_ckpt.restore.planning.live_values import part_for
+from mithril_ckpt.restore.pool import Pool
 from mithril_ckpt.restore.restored_keys import RestoredKeys
 from mithril_ckpt.restore.restorer import Among, Restored, Restorer, in_place
 from mithril_ckpt.restore.sources import NodesOnDemand, Sources
@@ -136,6 +137,7 @@ class Checkpointer:
         self._guesses, self._unstored = Unchanged(), Unstored()
         self._capturer = Capturer(world.place, options.overlap, self._guesses, self._unstored)
         self._restored_keys = RestoredKeys()
+        self._pool: Pool | None = None
         self._restores, self._seconds = 0, {"save": 0.0, "last_save": 0.0, "restore": 0.0}
         self._reporter = EventReporter(session, world, self._writer, options)
         self._finalizer = Finalizer()
@@ -203,7 +205,9 @@ class Checkpointer:
         restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch)
         newest = step is None and epoch is None
         begun = self._restored_keys.begun(state) if newest else None
-        among = Among(replicas, replica, world.replicas_claim(), not world.has_begun) if replicas else None
+        among = None
+        if replicas:
+            among = Among(replicas, replica, world.replicas_claim(), not world.has_begun, self._pool)
         try:
             offer, restored = restorer.run(planner, among, begun)
         except BaseException:
@@ -441,3 +445,13 @@ def world_of(ckpt: Checkpointer) -> World:
 def reporter_of(ckpt: Checkpointer) -> EventReporter:
     """For replica groups."""
     return ckpt._reporter
+
+
+@contextmanager
+def reading_in(ckpt: Checkpointer, pool: Pool) -> Iterator[None]:
+    """For replica groups, around a restore that all replicas make."""
+    ckpt._pool = pool
+    try:
+        yield
+    finally:
+        ckpt._pool = None

@@ -150,6 +150,29 @@ def _rows_of(writer: int, writers: int, line: Span, nbytes: int, rows: int) -> S
     return low * rows // nbytes, high * rows // nbytes
 
 
+class Share(NamedTuple):
+    """One of `of` stretches of a line. It is what that holder stores, if there are as many."""
+
+    number: int
+    of: int
+
+    def clip(
+        self, whole: Shape, line: Span, nbytes: int, local: Shape, held: list[Patch]
+    ) -> tuple[Span, list[Patch]]:
+        """This share of a local tensor with the patches `held`: as a span of its elements, and as patches."""
+        dim = row_dim(whole)
+        rows = local[dim] if whole else 1
+        low, high = _rows_of(self.number, self.of, line, nbytes, rows)
+        kept = []
+        for offset, shape, at in held if whole else ():
+            first, stop = max(low, at[dim]), min(high, at[dim] + shape[dim])
+            if first < stop:
+                moved = (offset, offset[dim] + first - at[dim]), (shape, stop - first), (at, first)
+                kept.append(Patch(*((*old[:dim], new, *old[dim + 1 :]) for old, new in moved)))
+        row = prod(local) // rows
+        return (low * row, high * row), kept if whole or low == high else held
+
+
 def stored_patches(
     spread: Spread, coordinate: Sequence[int], shape: Shape, line: Span, nbytes: int
 ) -> list[Patch]:

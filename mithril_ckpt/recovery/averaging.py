@@ -16,7 +16,7 @@ They are held until the flags are in. If the parameters have changed by then, al
 """
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -61,6 +61,16 @@ class Link(Protocol):
         """The result returns once `tensor` holds the sum over the replicas."""
 
     def close(self) -> None: ...
+
+
+class Load(Protocol):
+    """What fills one buffer of `count` words, and takes their sums."""
+
+    count: int
+
+    def pack(self, words: torch.Tensor) -> None: ...
+
+    def unpack(self, words: torch.Tensor) -> None: ...
 
 
 @dataclass
@@ -185,6 +195,27 @@ class Exchange:
             raise LinkFailed(str(error).partition("\n")[0]) from None
         finally:
             self._sent, self._overlap = [], None
+
+    def sum_words(self, loads: Iterable[Load], progress: Callable[[], None]) -> None:
+        """Sum something other than gradients, as int64."""
+
+        def land() -> None:
+            load, summed = travelling.popleft()
+            self._await(summed.done)
+            load.unpack(summed.buffer[: summed.count])
+            self._release(summed.buffer)
+            progress()
+
+        travelling: deque[tuple[Load, _Sum]] = deque()
+        self._await(self._connected)
+        for load in loads:
+            buffer = self._borrow(torch.int64, load.count)
+            load.pack(buffer[: load.count])
+            travelling.append((load, self._sum(buffer, load.count)))
+            if len(travelling) == _IN_FLIGHT:
+                land()
+        while travelling:
+            land()
 
     def abandon(self) -> None:
         if not self._abandoned:

@@ -1,12 +1,10 @@
 """`ReplicaGroup`: the training loop's view of replica recovery."""
 
 from collections.abc import Iterator
-from concurrent.futures import Future
 from contextlib import nullcontext, suppress
 from datetime import timedelta
-from functools import partial
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import torch
 from torch.nn.parameter import is_lazy
@@ -15,9 +13,10 @@ from torch.utils.hooks import RemovableHandle
 from mithril_ckpt.checkpointer import Checkpointer, world_of
 from mithril_ckpt.errors import GroupStopped, InvalidArgument, warn
 from mithril_ckpt.recovery import private_state, store
-from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed, device_for
+from mithril_ckpt.recovery.averaging import Interrupted, LinkFailed, device_for
 from mithril_ckpt.recovery.checks import Checks
 from mithril_ckpt.recovery.incarnation import Incarnation
+from mithril_ckpt.recovery.links import Links
 from mithril_ckpt.recovery.private_backups import ABSENT_KEY, PrivateBackups
 from mithril_ckpt.recovery.private_state import State
 from mithril_ckpt.recovery.regroup import OTHERS_FAULTS, Regroup
@@ -93,7 +92,7 @@ class ReplicaGroup:
         self._ckpt, self._state = ckpt, state
         if device_for(trained.parameters).type == "cuda":
             check_nccl()
-        self._exchanges: list[Exchange] = []
+        self._links = Links(lambda: self._trained.parameters)
         # After "again" the step is repeated in the same generation, and after "aborted" in the next.
         self._phase: Literal["new", "between", "open", "committed", "again", "aborted", "over"] = "new"
         self._rehearsal: Rehearsal | None = None  # Until a round has passed with this spare in it.
@@ -145,7 +144,7 @@ class ReplicaGroup:
             raise InvalidArgument("backward() belongs inside the loop over steps(), before commit().")
         if not isinstance(loss, torch.Tensor):
             raise InvalidArgument(f"backward() takes the loss as a tensor, not {type(loss).__name__}.")
-        with nullcontext() if self._rehearsal else self._exchanges[-1].overlapping():
+        with nullcontext() if self._rehearsal else self._links.newest.overlapping():
             torch.autograd.backward(loss)
 
     def commit(self, *modules: torch.nn.Module | FrozenBase) -> bool:
@@ -174,7 +173,7 @@ class ReplicaGroup:
             self._give_up(str(error))
         finally:
             if self._phase == "aborted":
-                self._abandon_link()  # Now: a pending NCCL kernel would hang any device-wide sync.
+                self._links.abandon()  # Now: a pending NCCL kernel would hang any device-wide sync.
             if self._phase != "committed":
                 _clear_gradients(parameters)
         return self._phase == "committed"
@@ -218,7 +217,7 @@ class ReplicaGroup:
         self._backups = PrivateBackups(
             state, incarnation, secret, max(2 * settings.lease_s, incarnation.timeout_s / 2)
         )
-        self._regroup = Regroup(ckpt, state, settings, incarnation, self._backups, self._checks)
+        self._regroup = Regroup(ckpt, state, settings, incarnation, self._backups, self._checks, self._links)
         incarnation.obey(lambda: self._checks.stopping, self._objection_to_saving)
         try:
             self._regroup.prepare()
@@ -255,7 +254,7 @@ class ReplicaGroup:
 
     def _settle(self) -> bool:
         """Wait until there is a step to take or to rehearse. False if there will be none."""
-        self._abandon_link()
+        self._links.abandon()
         self._rehearsal, self._catching_up = None, False
         opening = self._await_opening()
         while not opening and membership.belongs_to_next_attempt(self._monitor.view, self._incarnation.name):
@@ -288,10 +287,9 @@ class ReplicaGroup:
     def _begin(self, opening: View) -> None:
         """Connect to the other replicas of a generation that is about to train."""
         self._view, self._catching_up = opening, opening.catching_up
-        assert opening.step is not None and self.replica is not None
+        assert opening.step is not None
         self._step = opening.step
-        self._exchanges = [exchange for exchange in self._exchanges if not exchange.ended()]
-        self._exchanges.append(exchange := self._open_exchange(opening, opening.members.index(self.replica)))
+        exchange = self._links.open(self._incarnation, opening)
         if opening.catching_up:
             exchange.set_contributors(len(opening.donors), contributes=not self._rehearsal)
         # If this fails, a step that cannot count still follows: the replica's other ranks may be in it.
@@ -322,7 +320,7 @@ class ReplicaGroup:
             if len(self.members) > 1 and ballots.compares_at_commit(monitor.view):
                 with self._incarnation.doing(Activity.WORKING):
                     ballot = self._checks.with_checksum(ballot.replica)
-        finite = self._exchanges[-1].average(parameters)
+        finite = self._links.newest.average(parameters)
         if self._rehearsal:
             backups.follow(opening.first_donor or "")
             backups.propose(step)
@@ -332,30 +330,8 @@ class ReplicaGroup:
         self._rehearsal = None
         return "committed" if monitor.view.step == step else "again"
 
-    def _open_exchange(self, opening: View, index: int) -> Exchange:
-        def wait(future: Future[Any]) -> bool:
-            self._incarnation.mark()
-            return self._monitor.wait_for(future, opening.generation)
-
-        scope = f"exchange/{opening.generation}/{self._settings.rank}"
-        device, is_alone = device_for(self._trained.parameters), not self._exchanges
-        return Exchange(
-            lambda: self._incarnation.open_store(scope, reuse=is_alone).raw,
-            index,
-            len(opening.seats),
-            device,
-            wait,
-            partial(self._monitor.has_left, opening.generation),
-            self._exchanges,
-            [parameter for parameter in self._trained.parameters if parameter.requires_grad],
-        )
-
-    def _abandon_link(self) -> None:
-        for exchange in self._exchanges[-1:]:
-            exchange.abandon()
-
     def _give_up(self, cause: str) -> None:
-        self._abandon_link()  # First: the current stream may be waiting for the failed kernel.
+        self._links.abandon()  # First: the current stream may be waiting for the failed kernel.
         self._regroup.give_up_on(self._view, cause)
 
     def _end_step(self, *, save: bool) -> bool:
@@ -363,7 +339,7 @@ class ReplicaGroup:
         outcome, self._phase = self._phase, "between"
         if self._catching_up and outcome in ("committed", "again"):
             self._catching_up = False
-            self._exchanges[-1].set_contributors(len(self._view.seats), contributes=True)
+            self._links.newest.set_contributors(len(self._view.seats), contributes=True)
         if outcome != "committed":
             self._backups.rewind()
             return outcome == "again"
@@ -436,8 +412,7 @@ class ReplicaGroup:
             hook.remove()
         self._incarnation.leave(cause)
         self._backups.close()
-        for exchange in self._exchanges:
-            exchange.close()
+        self._links.close()
 
 
 def _clear_gradients(parameters: list[torch.Tensor]) -> None:

@@ -16,7 +16,7 @@ import torch
 
 _SUCCESS, _IN_PROGRESS = 0, 7
 _SUM = 0
-_DATA_TYPES = {torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
+_DATA_TYPES = {torch.int64: 4, torch.float16: 6, torch.float32: 7, torch.float64: 8, torch.bfloat16: 9}
 _CONFIG_MAGIC, _CONFIG_VERSION = 0xCAFEBEEF, 21400
 
 

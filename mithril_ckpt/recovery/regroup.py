@@ -5,7 +5,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from mithril_ckpt.checkpointer import Checkpointer, world_of
+from mithril_ckpt.checkpointer import Checkpointer, reading_in, world_of
 from mithril_ckpt.errors import (
     CheckpointError,
     Damaged,
@@ -19,9 +19,11 @@ from mithril_ckpt.errors import (
 from mithril_ckpt.recovery import spare_memory
 from mithril_ckpt.recovery.checks import Checks
 from mithril_ckpt.recovery.incarnation import Incarnation
+from mithril_ckpt.recovery.links import Links
 from mithril_ckpt.recovery.log_records import report
 from mithril_ckpt.recovery.private_backups import ABSENT_KEY, PrivateBackups
 from mithril_ckpt.recovery.private_state import State
+from mithril_ckpt.recovery.replica_pool import ReplicaPool
 from mithril_ckpt.recovery.rules import ballots, membership
 from mithril_ckpt.recovery.rules.ballots import Ballot
 from mithril_ckpt.recovery.rules.membership import Rehearsal, Seat, Stage, View
@@ -46,10 +48,11 @@ class Regroup:
         incarnation: Incarnation,
         backups: PrivateBackups,
         checks: Checks,
+        links: Links,
     ) -> None:
         self._ckpt, self._state, self._settings = ckpt, state, settings
         self._incarnation, self._backups, self._monitor = incarnation, backups, incarnation.monitor
-        self._checks = checks
+        self._checks, self._links = checks, links
         self._anyone = ("any", settings.rank)
         self.round = 0
         # The committed step at which we last looked for a description of the optimizer's state.
@@ -252,7 +255,11 @@ class Regroup:
             monitor.propose(lambda view: membership.expire(view, short.round))
 
     def _take(self, stage: Stage, opening: View, seat: Seat) -> bool:
-        ballot = self._resume(opening, seat) if stage is Stage.RESUME else Ballot(seat.replica)
+        try:
+            ballot = self._resume(opening, seat) if stage is Stage.RESUME else Ballot(seat.replica)
+        except SnapshotDropped as error:  # From the pool. Any other fault of a restore would only come again.
+            self.give_up_on(opening, str(error))
+            return False
         try:
             if stage is Stage.MEET:
                 ballot = self._meet(opening, seat)
@@ -286,7 +293,10 @@ class Regroup:
         step: int | str | None = opening.resume_at
         if step is None and self._settings.resume_from is not None:
             step = None if self._incarnation.has_rolled_back() else self._settings.resume_from
-        restored = self._restore(step, seat.replica, resuming=True)
+        pool = ReplicaPool(self._incarnation, opening, self._links, world_of(self._ckpt).agreement.beat)
+        with reading_in(self._ckpt, pool):
+            restored = self._restore(step, seat.replica, resuming=True)
+        pool.decline()
         if restored is None:
             ballot = self._checks.with_checksum(seat.replica) if len(opening.seats) > 1 else Ballot()
             return replace(ballot, found=(None,))

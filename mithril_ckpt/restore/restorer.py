@@ -4,7 +4,7 @@ Rank 0 surveys the tiers and gives all ranks a `Decision`. Each rank then plans,
 for the others after each phase. If any rank finds damage, all go back for rank 0's next decision.
 
 Among replicas, rank 0 first tries to do without a survey of its own. A newcomer asks the running job's
-coordinator, and at a start one replica surveys for all.
+coordinator, and at a start one replica surveys for all. There they may also read in a pool (pool.py).
 """
 
 import secrets
@@ -25,10 +25,11 @@ from mithril_ckpt.format.records import Claim
 from mithril_ckpt.format.tree import Path
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.catalog import Catalog, Choice, ask_coordinator
-from mithril_ckpt.restore.handout import Handout, addresses_of
+from mithril_ckpt.restore.handout import Handout
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.planning.live_base import Residue, settle
 from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
+from mithril_ckpt.restore.pool import Pool, complete, pays
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
@@ -43,7 +44,6 @@ from mithril_ckpt.world.replicas import Replicas
 Planner = Callable[[SavedState, Choice], RestorePlan]
 _Request = tuple[int | str | None, int | None]  # A step or the name of a pin, and an epoch.
 _UNSETTLED = "residues"  # A key in the store, while some rank has any.
-_MOST_SHARED_BYTES = 4 << 20  # The store refuses much larger values.
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def in_place(
 
 
 class Decision(Struct, frozen=True):
-    """Rank 0's word on what to try next. No `choice` means a new run."""
+    """Rank 0's word on what to try next. No `choice` means a new run; it travels as a `handout`."""
 
     choice: Choice | None
     claim: Claim
@@ -97,6 +97,8 @@ class Decision(Struct, frozen=True):
     passed_over: tuple[str, ...] = ()
     repeated: str = ""  # The warning for a job that would make the same rollback as an earlier one.
     is_short_cut: bool = False  # It lists only some holders, so a survey follows if a read fails.
+    handout: Handout | None = None
+    survey: str = ""  # The name of the handout's pages, if they are in the replicas' store.
 
 
 @dataclass(frozen=True)
@@ -107,6 +109,11 @@ class Among:
     replica: int | None
     running: Claim | None  # Theirs, once one has restored or saved.
     is_first: bool  # This replica has neither restored nor saved yet.
+    pool: Pool | None = None
+
+
+class _Declined(Exception):
+    """The replicas will not complete each other's reads, so this one has to read all of its state."""
 
 
 class Restorer:
@@ -119,6 +126,7 @@ class Restorer:
         listed: Any = sources.others
         self._sources = replace(sources, others=ChainMap(self._addresses, listed))
         self._agreement, self._copier = agreement, copier
+        self._namesake = agreement.rank  # The saved rank whose place this one has now.
         self._heard_all = False  # In the last survey.
         self._step = step if step is None or isinstance(step, str) else count(step, "step", 0)
         self._epoch = None if epoch is None else count(epoch, "epoch", 1)
@@ -136,15 +144,22 @@ class Restorer:
         """`begun` is the snapshot that other keys of the state came from, so that no other will do."""
         started_s, agreement = time.perf_counter(), self._agreement
         decisions = self._decisions_among(among, begun) if among else self._decisions(None, begun)
+        if among:
+            self._namesake = among.replicas.place.rank
         while True:
             # A rank that waits for a throttling root is not stuck, and will say why if it gives up.
             with while_backing_off(agreement.beat):
-                decision, representatives = self._agree_on_next(decisions)
+                decision, representatives = self._agree_on_next(decisions, among)
             if decision.choice is None:
                 return decision, None
+            attempt = partial(self._attempt, decision.choice, representatives, planner)
+            pool = among.pool if among and among.pool and pays(among.pool, decision.choice) else None
             try:
                 with while_backing_off(agreement.beat):
-                    bytes_by_tier, skipped = self._attempt(decision.choice, representatives, planner)
+                    try:
+                        bytes_by_tier, skipped = attempt(pool)
+                    except _Declined:
+                        bytes_by_tier, skipped = attempt(None)
             except (Damaged, StorageError) as error:
                 if not (isinstance(error, Damaged) or decision.is_short_cut):
                     raise
@@ -157,27 +172,26 @@ class Restorer:
             return decision, Restored(snapshot.step, snapshot.epoch, bytes_by_tier, seconds, skipped)
 
     def _agree_on_next(
-        self, decisions: Iterator[Decision]
+        self, decisions: Iterator[Decision], among: Among | None
     ) -> tuple[Decision, Callable[[], list[int]] | None]:
         """With a way to the choice's representatives, on a rank that does not have all of it."""
         agreement, choice = self._agreement, None
 
-        def decide(requests: list[_Request]) -> tuple[Decision, Handout | None]:
+        def decide(requests: list[_Request]) -> Decision:
             nonlocal choice
             if len(asked := sorted(set(requests), key=str)) > 1:
                 raise InvalidArgument(f"the ranks asked for different (step, epoch): {asked}")
-            choice = (decision := next(decisions)).choice
-            handout = (
-                Handout.of(choice, self._sources.others, agreement) if choice and agreement.size > 1 else None
-            )
-            return structs.replace(decision, choice=None), handout
+            choice, handout = (decision := next(decisions)).choice, decision.handout
+            if choice and not handout and agreement.size > 1:
+                handout = Handout.of(choice, self._sources.others, agreement)
+            return structs.replace(decision, choice=None, handout=handout)
 
-        kinds = _Request, tuple[Decision, Handout | None]
-        decision, handout = agreement.agree((self._step, self._epoch), decide, kinds, "call restore")
-        if choice or not handout:
+        decision = agreement.agree((self._step, self._epoch), decide, (_Request, Decision), "call restore")
+        if choice or not (handout := decision.handout):
             return structs.replace(decision, choice=choice), None
-        choice = handout.choice(self._addresses, agreement)
-        return structs.replace(decision, choice=choice), partial(handout.representatives, agreement)
+        pages = among.replicas.survey_pages(decision.survey) if among and decision.survey else agreement
+        choice = handout.choice(self._addresses, pages)
+        return structs.replace(decision, choice=choice), partial(handout.representatives, pages)
 
     # On rank 0. Each is asked for its next decision only after the last one turned out damaged.
 
@@ -212,18 +226,20 @@ class Restorer:
             except CheckpointError as error:
                 own = error
                 return b""
-            nodes = addresses_of(own.choice.holders if own.choice else (), self._sources.others)
-            packed = zlib.compress(msgpack.encode((own, nodes)), 1)
-            return packed if self._heard_all and len(packed) < _MOST_SHARED_BYTES else b""
+            if not self._heard_all:
+                return b""
+            if own.choice:
+                name = secrets.token_hex(8)
+                handout = Handout.of(own.choice, self._sources.others, replicas.survey_pages(name))
+                own = structs.replace(own, handout=handout, survey=name)
+            return zlib.compress(msgpack.encode(structs.replace(own, choice=None)), 1)
 
         packed = replicas.survey_once(repr((self._step, self._epoch)), survey, self._agreement.beat)
         if isinstance(own, CheckpointError):
             raise own
         if own or not packed:
             return own or next(decisions), True
-        decision, nodes = msgpack.decode(zlib.decompress(packed), type=tuple[Decision, list[Node]])
-        self._addresses.update((node.name, node) for node in nodes)
-        return decision, False
+        return msgpack.decode(zlib.decompress(packed), type=Decision), False
 
     def _forget_attempt(self) -> None:
         """Of a short cut. The survey that follows will meet its faults again, if they matter."""
@@ -263,7 +279,11 @@ class Restorer:
                 break
 
     def _attempt(
-        self, choice: Choice, representatives: Callable[[], list[int]] | None, planner: Planner
+        self,
+        choice: Choice,
+        representatives: Callable[[], list[int]] | None,
+        planner: Planner,
+        pool: Pool | None,
     ) -> tuple[_BytesByTier, list[str]]:
         agreement = self._agreement
         shares = len(choice.receipts) == agreement.size > 1
@@ -303,8 +323,9 @@ class Restorer:
                 if shares:
                     undo.callback(agreement.delete, f"manifest/{agreement.rank}")
                     agreement.all_or_none(partial(self._share_manifest, pieces), "read its manifest", Damaged)
+                share = pool.share if pool else None
                 saved = SavedState(
-                    choice.receipts, manifest, read_into, agreement.beat, representatives, excerpt
+                    choice.receipts, manifest, read_into, agreement.beat, representatives, excerpt, share
                 )
                 plan = agreement.all_or_none(make_plan, "plan its restore", Damaged)
                 residues = plan.base.residues
@@ -312,7 +333,9 @@ class Restorer:
                     kinds = list[Residue], list[tuple[Path, str]]
                     plan.note_faults(dict(agreement.agree(residues, settle, kinds, "check its base")))
             agreement.all_or_none(read, "read its state", Damaged)
-            self.shared_paths = saved.in_shared_parts(agreement.rank)
+            if pool and not complete(pool, choice.snapshot, plan.common, agreement):
+                raise _Declined
+            self.shared_paths = saved.in_shared_parts(self._namesake)
         self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
         for detour in pieces.detours.values():
             warn(f"read from another copy instead of {detour}")

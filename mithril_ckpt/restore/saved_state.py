@@ -6,7 +6,16 @@ from math import prod
 from typing import Any, NamedTuple
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch
-from mithril_ckpt.format.boxes import Patch, Shape, Spread, patches, shard_spans, stored_patches, writers_of
+from mithril_ckpt.format.boxes import (
+    Patch,
+    Shape,
+    Share,
+    Spread,
+    patches,
+    shard_spans,
+    stored_patches,
+    writers_of,
+)
 from mithril_ckpt.format.byte_runs import Reads, Runs, common_elements
 from mithril_ckpt.format.manifest import ITEM_BYTES, Box, Entry, Fingerprint, Manifest
 from mithril_ckpt.format.pieces import Receipt
@@ -33,7 +42,8 @@ class SavedState:
 
     So may `read(targets, reads)`, which serves the rare plan that has to see saved values to go on. A plan
     that takes long calls `progress` now and then. `representatives` spares a look at every receipt, and
-    `excerpt(rank)` the decoding of the entries in which a rank has no box.
+    `excerpt(rank)` the decoding of the entries in which a rank has no box. With a `share`, a restore reads
+    only that much of the tensors that the replicas had in common.
     """
 
     def __init__(
@@ -44,11 +54,12 @@ class SavedState:
         progress: Callable[[], None] = lambda: None,
         representatives: Callable[[], list[int]] | None = None,
         excerpt: Callable[[int], Manifest] | None = None,
+        share: Share | None = None,
     ) -> None:
         self.receipts, self.world, self.read = receipts, len(receipts), read
         self._fetch, self.progress = manifest, progress
         self._representatives = representatives or partial(representatives_of, receipts)
-        self._fetch_excerpt = excerpt
+        self._fetch_excerpt, self.share = excerpt, share
         self._manifests: dict[int, Manifest] = {}
         self._excerpts: dict[int, Manifest] = {}
 
@@ -149,6 +160,16 @@ class SavedState:
 
     def spread(self, rank: int, entry: Entry) -> Spread | None:
         return None if entry.spread is None else self.manifest(rank).spreads[entry.spread]
+
+    def is_common(self, rank: int, entry: Entry) -> bool:
+        """Whether several replicas held it, and split the storing. Their axis is a mesh's first."""
+        if (spread := self.spread(rank, entry)) is None or entry.fingerprints is not None:
+            return False
+        replicas = len(self.receipts[0].members)
+        if replicas < 2 or spread.mesh[0] != replicas or 0 not in spread.holder_axes:
+            return False
+        first, second = (spread.rank_at((at, *[0] * (len(spread.mesh) - 1))) for at in (0, 1))
+        return second - first == self.world // replicas
 
     def boxes(self, rank: int, entry: Entry, patch: Patch) -> list[tuple[int, Box]]:
         """The boxes, with their ranks, that together hold each element of `patch` once."""

@@ -5,7 +5,6 @@ A collective would do the same, but it needs a device, and when it times out it 
 
 import secrets
 import time
-import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import GenericAlias
@@ -17,22 +16,21 @@ import torch.distributed as dist
 from mithril_ckpt.errors import CheckpointError, InvalidArgument, Timeout, name_ranks
 from mithril_ckpt.wire.messages import Failure, Member
 from mithril_ckpt.world.bounded_store import BoundedStore
+from mithril_ckpt.world.packed_values import PackedValues
 from mithril_ckpt.world.waits import once, poll
 
 T = TypeVar("T")
 U = TypeVar("U")
-_PART_BYTES = 4 << 20  # TCPStore refuses values over 8 MiB.
-_KEYS_AT_ONCE = 4096
 _BEAT_S = 0.2
 
 
-class Agreement:
+class Agreement(PackedValues):
     """All ranks of the group make the same calls in the same order. One rank alone needs no store."""
 
     def __init__(self, rank: int, ranks: tuple[int, ...], timeout_s: float) -> None:
+        super().__init__(None)
         self.rank, self.ranks, self.timeout_s = rank, ranks, timeout_s
         self.token = secrets.token_hex(16)  # The same on all ranks once they have met.
-        self.store: Any = None
         self._round = 0
         self._beat_at_s = 0.0
 
@@ -160,41 +158,6 @@ class Agreement:
         if self.size > 1 and time.monotonic() - self._beat_at_s > interval_s:
             self._beat_at_s = time.monotonic()
             self.store.add("beats", 1)
-
-    def put(self, key: str, data: bytes) -> None:
-        self.put_all({key: data})
-
-    def put_all(self, values: Mapping[str, bytes]) -> None:
-        heads = []
-        for key, data in values.items():
-            packed = zlib.compress(data, 1)
-            parts = [packed[start : start + _PART_BYTES] for start in range(0, len(packed), _PART_BYTES)]
-            for index, part in enumerate(parts[1:], 1):
-                self.store.set(f"{key}+{index}", part)
-            heads.append((key, len(parts).to_bytes(2, "little") + parts[0]))
-        for first in range(0, len(heads), _KEYS_AT_ONCE):
-            self.store.multi_set(*map(list, zip(*heads[first : first + _KEYS_AT_ONCE], strict=True)))
-
-    def peek(self, key: str) -> bytes | None:
-        head = self.store.peek(key)
-        return None if head is None else self._whole(key, head)
-
-    def has(self, key: str) -> bool:
-        return bool(self.store.check([key]))
-
-    def get(self, key: str) -> bytes:
-        return self._whole(key, self.store.get(key))
-
-    def delete(self, key: str) -> None:
-        index = 1
-        while self.has(f"{key}+{index}"):  # A FileStore claims to have deleted keys that it never had.
-            self.store.delete_key(f"{key}+{index}")
-            index += 1
-        self.store.delete_key(key)
-
-    def _whole(self, key: str, head: bytes) -> bytes:
-        rest = (self.store.get(f"{key}+{index}") for index in range(1, int.from_bytes(head[:2], "little")))
-        return zlib.decompress(b"".join([head[2:], *rest]))
 
     def _await_answer(self, name: str, question: bytes, what: str, *, apart: bool) -> bytes:
         asked, key = f"{name}/{self.rank}", f"{name}/to/{self.rank}" if apart else name

@@ -34,6 +34,7 @@ from mithril_ckpt.wire.channel import HANDSHAKE_TIMEOUT_S, Channel
 from mithril_ckpt.wire.messages import AgentSettings, Done, Fence, Node
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.bounded_store import BoundedStore
+from mithril_ckpt.world.packed_values import PackedValues
 from mithril_ckpt.world.roster import OwnAgent, Roster, group_by_node, listen_host, own_node
 from mithril_ckpt.world.waits import once, poll
 
@@ -190,6 +191,10 @@ class Replicas:
         """One replica's survey serves all that know of the same agents. Only until any `has_saved`."""
         key = f"survey/{self.store.add('met', 0)}/{question}"
         return once(self.store, key, survey, len(self.members), check)
+
+    def survey_pages(self, name: str) -> PackedValues:
+        """Room for the bulk of one survey, of which each rank fetches what it needs."""
+        return PackedValues(self.store.under(f"pages/{name}"))
 
     def shared_claim(self, proposal: Claim | None = None) -> Claim | None:
         """The one epoch that all who meet at this store write under. The first proposal wins."""

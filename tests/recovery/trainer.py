@@ -23,11 +23,23 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 import mithril_ckpt as mc
-from mithril_ckpt.recovery import averaging, group, keepers, libnccl, monitor, nccl_link, store
+from mithril_ckpt.recovery import (
+    averaging,
+    group,
+    keepers,
+    libnccl,
+    links,
+    monitor,
+    nccl_link,
+    replica_pool,
+    store,
+)
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
 from mithril_ckpt.recovery.rules import membership
 from mithril_ckpt.recovery.rules.membership import Stage
+from mithril_ckpt.restore import pool
+from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.state.markers import undeclared
 from mithril_ckpt.state.tensors import local_tensor
 from mithril_ckpt.wire.local_agents import agents
@@ -223,6 +235,8 @@ class Trainer:
                     weight if fault.action == "flip weight" else self.state["optim"].state[weight]["exp_avg"]
                 )
                 local_tensor(tensor, ()).detach().view(torch.int32)[0, 0] ^= 1 << 24  # Of the exponent.
+            case "flip word":
+                self.words[0] ^= 1
             case "nan":
                 self.poisons = 1
             case "overflow":
@@ -284,6 +298,12 @@ class Trainer:
         self.tap(
             GroupKeys, "ring", before=lambda keys, _: keys.last[1].step == self.step and self.reach("ring")
         )
+        # A resume has the step -1.
+        pool.FEW_REPLICAS = 2
+        self.tap(replica_pool.ReplicaPool, "agree", before=lambda *_: self.reach("share", -1))
+        self.tap(replica_pool.ReplicaPool, "gather", after=lambda *_: self.note("gathered"))
+        self.tap(replica_pool._CheckedLoad, "unpack", before=self.receive)
+        self.tap(Pieces, "close", before=self.note_reads)
         self.tap(ckpt, "save", lambda step, *_, **__: self.reach("save", step))
         self.tap(
             ckpt,
@@ -293,13 +313,20 @@ class Trainer:
         # The weights are in by now, and the rest is not.
         model.register_load_state_dict_post_hook(lambda *_: self.reach("restore", self.restoring))
 
+    def receive(self, load, words):
+        self.words = words
+        self.reach("gather", -1)
+
+    def note_reads(self, pieces):
+        self.note("read", step=pieces.choice.snapshot.step, ranks=sorted(pieces._sources))
+
     def note_link(self, communicator, unique_id, index, size):
         self.note("nccl", size=size)
 
     def use_nccl_double(self):
         patch = SimpleNamespace(setattr=lambda owner, name, value, **_: setattr(owner, name, value))
         NcclDouble(self.script.folder, patch)
-        group.device_for = lambda _: torch.device("cuda", 0)
+        group.device_for = links.device_for = lambda _: torch.device("cuda", 0)
 
     def run(self):
         script = self.script

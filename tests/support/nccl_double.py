@@ -33,7 +33,7 @@ from mithril_ckpt.recovery import nccl_link
 
 INIT_BYTES, RING_BYTES = 100 << 20, 200 << 20
 _CUDA_ERROR, _INVALID_ARGUMENT, _INVALID_USAGE, _REMOTE_ERROR, _IN_PROGRESS = 1, 4, 5, 6, 7
-_DTYPES = {6: torch.float16, 7: torch.float32, 8: torch.float64, 9: torch.bfloat16}
+_DTYPES = {4: torch.int64, 6: torch.float16, 7: torch.float32, 8: torch.float64, 9: torch.bfloat16}
 TREE_BYTES, TREE_SIZES = 50 << 20, range(100_000, 300_000)
 _ABORT_S = 0.2
 

@@ -215,6 +215,10 @@ class View(Struct, frozen=True, omit_defaults=True):
     def seat_of(self, name: str) -> Seat | None:
         return next((seat for seat in self.seats if seat.name == name), None)
 
+    def index_of(self, name: str) -> int:
+        """The place of a seated incarnation among the seats."""
+        return [seat.name for seat in self.seats].index(name)
+
     def rehearsal_of(self, name: str) -> Rehearsal | None:
         return next((spare.rehearsal for spare in self.spares if spare.name == name), None)
 

@@ -39,6 +39,7 @@ class RestorePlan:
     def __init__(self, planner: ValuePlanner, complete: Callable[[], Any]) -> None:
         self.targets: list[torch.Tensor] = planner.targets.tensors
         self.reads: dict[int, Runs] = planner.targets.reads.tables()
+        self.common = planner.targets.common  # Targets that `reads` fill only in part.
         self.skipped: list[str] = planner.skipped + list(map(label, planner.mismatches))
         self.classless = planner.classless
         self._planner, self._complete = planner, complete
@@ -128,6 +129,7 @@ def plan_restore(
         planner = ValuePlanner(Items(saved, source_rank), place, stand_in, namesake)
         planner.targets.yielding, planner.classes = yielding, classes
         planner.targets.shared, planner.targets.examples = shared, examples
+        planner.targets.share = saved.share
         with planner.rehearsals:
             complete = _plan_state(planner, state)
         overlapping = planner.targets.overlapping()

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec import Struct
+from msgspec import Struct, json
 
 from mithril_ckpt.errors import OutOfMemory, UnsupportedFormat, UnsupportedState, warn
-from mithril_ckpt.format.boxes import Patch, Shape, span_length
+from mithril_ckpt.format.boxes import Patch, Shape, Share, span_length
 from mithril_ckpt.format.byte_runs import Reads
 from mithril_ckpt.format.manifest import ITEM_BYTES, Entry
 from mithril_ckpt.format.tree import Path, malformed, show
 from mithril_ckpt.restore.planning.live_base import LiveBase
 from mithril_ckpt.restore.planning.planned import AfterRead
 from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.pool import Common
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import tensors
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
@@ -90,6 +91,9 @@ class Targets:
     def __init__(self, saved: SavedState) -> None:
         self.tensors: list[torch.Tensor] = []
         self.reads = Reads()
+        # With a share, the reads bring only that much of the `common` tensors.
+        self.share: Share | None = None
+        self.common: list[Common] = []
         # The live DTensors by shape, as models for those that have to be made.
         self.examples: dict[Shape, list[tuple[Path, Any]]] = {}
         # Values that took a module's memory before the module could. In the next plan they must yield it.
@@ -279,7 +283,13 @@ class Targets:
             self.reads.single[rank] += (number, 0, entry.boxes[0].position, target.nbytes)
             return
         shape, item_bytes = tuple(target.shape), ITEM_BYTES[entry.dtype]
-        for patch in [_whole(shape)] if patches is None else patches:
+        patches = [_whole(shape)] if patches is None else patches
+        if self.share and target.numel() and self._saved.is_common(rank, entry):
+            form = entry.path, entry.dtype, shape, patches, self._saved.spread(rank, entry)
+            (start, stop), patches = self.share.clip(entry.shape, entry.line, entry.nbytes, shape, patches)
+            own = start * item_bytes, stop * item_bytes
+            self.common.append(Common((entry.line, json.encode(form)), target, own))
+        for patch in patches:
             for holder, box in self._saved.boxes(rank, entry, patch):
                 self.reads.add(holder, box, number, shape, patch, item_bytes)
 
@@ -301,7 +311,7 @@ class Targets:
             )
         if like is None:
             # Before allocating: a manifest may claim any shape, but only so much is stored.
-            if stored.spread is not None:
+            if stored.spread is not None and not (self.share and self._saved.is_common(item.rank, stored)):
                 self._saved.boxes(item.rank, stored, _whole(entry.shape))
             tensor = target = _empty(entry.shape, dtype, device, item.path, entry.order)
             if not tensor.is_contiguous():

@@ -14,10 +14,13 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, UnsupportedState
+from mithril_ckpt.format.boxes import Share
 from mithril_ckpt.format.manifest import decode_manifest
 from mithril_ckpt.restore.planning.plan import plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.markers import Replicated
+from mithril_ckpt.state.place import Place
+from mithril_ckpt.state.tensors import bytes_of
 from tests.support.meshes import mesh_seen_by, shard_of, wrap
 from tests.support.sameness import assert_same
 from tests.support.saved_images import Images, piece, place_of, save, save_ranks
@@ -56,6 +59,38 @@ def test_random_layouts(data, shape):
         images.run(plan)
         for key in wholes:
             assert_same(live[key]._local_tensor, want[key]._local_tensor)
+
+
+def replica_states(wholes, layout, replicas):
+    """With each rank's place."""
+    for replica in range(replicas):
+        for rank, state in enumerate(ranks := states(wholes, *layout)):
+            place = Place(tuple(range(len(ranks))), rank, replica, replicas, joined=True)
+            yield {"shared": Replicated(state)}, place
+
+
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(
+    st.data(), st.lists(st.sampled_from([1, 2, 5, 13, 23]), max_size=3), st.integers(2, 4), st.integers(2, 5)
+)
+def test_the_shares_of_any_replicas_make_up_the_whole(data, shape, before, now):
+    whole = torch.arange(1, prod(shape) + 1, dtype=torch.int32).view(shape)
+    wholes, zeros = ({"a": one, "b": one.double() / 2} for one in (whole, 0 * whole))
+    images = Images([piece(*one) for one in replica_states(wholes, data.draw(layouts(len(shape))), before)])
+    receipts = [replace(receipt, members=tuple(range(before))) for receipt in images.receipts]
+    layout, summed = data.draw(layouts(len(shape))), {}
+    for live, place in replica_states(zeros, layout, now):
+        saved = SavedState(receipts, images.manifest, share=Share(place.replica_index, now))
+        plan = plan_restore(live, saved, place, source_rank=None)
+        images.read(plan.targets, plan.reads)
+        read = sum(runs[:, 3].sum() for runs in plan.reads.values())
+        assert read == sum(stop - start for _, _, (start, stop) in plan.common)
+        for name, tensor, own in plan.common:
+            total = summed.setdefault(place.local_rank, {}).setdefault(name, torch.zeros_like(tensor))
+            bytes_of(total)[slice(*own)] += bytes_of(tensor)[slice(*own)]
+    for rank, want in enumerate(states(wholes, *layout)):
+        wanted = [one._local_tensor for one in want.values() if one._local_tensor.numel()]
+        assert_same(list(summed.get(rank, {}).values()), wanted)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 9, 16])
