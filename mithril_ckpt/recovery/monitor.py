@@ -1,8 +1,8 @@
-"""One rank's link to the group: it keeps the view current, carries votes, and looks for stuck ranks.
+"""One rank's link to the group: it keeps the view current, and carries votes.
 
 Two threads do that. The listener blocks until the view changes: rank 0's at the group's store, and the other
 ranks' at their replica's hub (hub.py). The worker runs the tasks that other threads post. While a round drags
-on it also sends pulses and reads the view, so a healthy step costs none of that.
+on it also runs the watchdog (watchdog.py) and reads the view, so a healthy step costs none of that.
 """
 
 import faulthandler
@@ -17,8 +17,6 @@ from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Protocol, TypeVar
 
-from msgspec.structs import replace
-
 from mithril_ckpt.errors import CheckpointError, Fenced, GroupStopped
 from mithril_ckpt.recovery import store
 from mithril_ckpt.recovery.group_keys import GroupKeys
@@ -26,16 +24,15 @@ from mithril_ckpt.recovery.hub import HubKeys, HubLost
 from mithril_ckpt.recovery.rules import ballots, membership, record
 from mithril_ckpt.recovery.rules.ballots import Ballot
 from mithril_ckpt.recovery.rules.membership import GroupFault, Stage, View
-from mithril_ckpt.recovery.rules.progress import FIRST_STEP_FACTOR, Activity, Judge, Pulse, RankId
+from mithril_ckpt.recovery.rules.progress import Pulse, RankId
 from mithril_ckpt.recovery.settings import GroupSettings
 from mithril_ckpt.recovery.view_keys import ViewKeys
+from mithril_ckpt.recovery.watchdog import Watchdog
 from mithril_ckpt.threads import background
 from mithril_ckpt.world import sigterm
 
 logger = logging.getLogger(__name__)
 
-# Two, so that a stuck judge is judged too. More would only load the store.
-_JUDGES = 2
 _NAP_S = 0.1
 _TICKS = 10  # In `stuck_after`.
 _QUIET_TICKS = 2  # Before a round counts as dragging on.
@@ -87,9 +84,8 @@ class Monitor:
         self._threads: list[threading.Thread] = []
         self._last_read = keys.last
         self._moved_at_s = time.monotonic()
-        self._beats = self._awaited = 0
-        self._marked = -1, 0.0  # The training thread's marks, and since when they have stood.
-        self._first_rank_beats: list[int] = []
+        self._awaited = 0
+        self._watchdog = Watchdog(me, observer.pulse, settings.stuck_after_s, keys, hub)
         self._hub_lost_at_s: float | None = None
         self._admitted = self._frozen = False
         self._closed = threading.Event()
@@ -294,7 +290,7 @@ class Monitor:
         return self.view.stage is Stage.ENDED
 
     def _work(self, keys: GroupKeys) -> None:
-        judge, judged, ticked_at_s = Judge(self._settings.stuck_after_s), None, time.monotonic()
+        ticked_at_s = time.monotonic()
 
         def due_s() -> float:
             if self._hub_lost_at_s is not None:
@@ -306,30 +302,19 @@ class Monitor:
                 if (item := self._tasks.get(timeout=min(1.0, max(0.0, due_s() - time.monotonic())))) is None:
                     break
                 item[1].set_result(item[0](keys))
-            self._mind_rehearsal()
+            if cause := self._watchdog.hang_in_rehearsal(self.view):
+                self.accuse(*self._me, cause)
+                self.is_out = self.is_out or self._over()
             if (now_s := time.monotonic()) < due_s():
                 continue
             elapsed_s, ticked_at_s = now_s - ticked_at_s, now_s
             if self._over() or self._frozen:
                 continue
             self._tick()
-            if judged != (round := (self.view.generation, self.view.round)):
-                judge, judged = Judge(self._settings.stuck_after_s), round
-            self._judge(judge, min(elapsed_s, 2 * self._tick_s))
+            if rule := self._watchdog.judge(self.view, min(elapsed_s, 2 * self._tick_s)):
+                self._change(rule)
         if self.is_out:
             self._free_listener()
-
-    def _mind_rehearsal(self) -> None:
-        """Nobody waits for a spare that hangs in its rehearsal, so nobody judges it. But it blocks a seat."""
-        if not (rehearsal := self.view.rehearsal_of(self._me[0])) or rehearsal.done:
-            return
-        pulse, now_s = self._observer.pulse(0), time.monotonic()
-        if pulse.marks != self._marked[0] or pulse.activity is not Activity.WORKING:
-            self._marked = pulse.marks, now_s
-        elif (idle_s := now_s - self._marked[1]) > FIRST_STEP_FACTOR * self._settings.stuck_after_s:
-            self._marked = pulse.marks, now_s
-            self.accuse(*self._me, f"made no progress for {idle_s:.1f} s in its rehearsal")
-            self.is_out = self.is_out or self._over()
 
     def _tick(self) -> None:
         """Also makes up for a bell that was never rung, or was cleared away while this rank was paused."""
@@ -340,8 +325,7 @@ class Monitor:
         if hub and rank and self._hub_lost_at_s is None:
             with self._minding_the_hub():
                 # A rank 0 that hangs passes nothing on, not even that it has been fenced.
-                beats = self._first_rank_beats = [*self._first_rank_beats[-3:], hub.pulses(range(1))[0].beats]
-                source = hub if len(beats) < 4 or beats[0] != beats[-1] else source
+                source = source if self._watchdog.first_rank_is_still() else hub
         with self._minding_the_hub():
             source.read()
             self._adopt(source)
@@ -355,28 +339,8 @@ class Monitor:
                 (self._hub if self._hub and self._me[1] else self._keys).ring([self._awaited])
 
     def _beat(self) -> None:
-        self._beats += 1
-        own, (name, rank) = self._observer.pulse(self._beats), self._me
-        pulses = [own]
         with self._minding_the_hub():
-            if self._hub:
-                self._hub.beat(rank, own)
-                pulses = self._hub.pulses(range(rank, rank + 1 if rank else self._settings.policy.ranks))
-        if rank == 0:
-            self._keys.beat(name, [replace(pulse, warm=pulse.warm or own.warm) for pulse in pulses])
-
-    def _judge(self, judge: Judge, elapsed_s: float) -> None:
-        view, (name, rank) = self.view, self._me
-        if rank or view.stage is Stage.GATHER or all(seat.name != name for seat in view.seats[:_JUDGES]):
-            return
-        if view.format != membership.FORMAT and view.step is not None:
-            return  # Another release's replicas leave no pulses that we could read.
-        judge.observe(self._keys.pulses([seat.name for seat in view.seats]), elapsed_s)
-        if (fault := judge.culprit()) is not None:
-            self.accuse(fault.name, fault.rank, fault.cause)
-        elif judge.deadlocked():
-            cause = f"all replicas waited for each other for {self._settings.stuck_after_s:g} s"
-            self._change(lambda new: membership.retry(new, view.generation, cause))
+            self._watchdog.beat(self._settings.policy.ranks)
 
     @contextmanager
     def _minding_the_hub(self) -> Iterator[None]:

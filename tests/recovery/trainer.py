@@ -29,10 +29,10 @@ from mithril_ckpt.recovery import (
     keepers,
     libnccl,
     links,
-    monitor,
     nccl_link,
     replica_pool,
     store,
+    watchdog,
 )
 from mithril_ckpt.recovery.group_keys import GroupKeys
 from mithril_ckpt.recovery.incarnation import Incarnation
@@ -190,11 +190,14 @@ class Trainer:
             notes.write(json.dumps({**line, **fields}) + "\n")
 
     def reach(self, phase, step=None):
-        if self.job is None:
+        if self.job is None and phase != "enrol":
             return
         here = (self.step if step is None else step, phase)
         for index, fault in enumerate(self.script.faults):
-            is_mine = fault.rank in (None, self.rank) and fault.replica in (None, self.job.replica)
+            is_mine = fault.rank in (None, self.rank) and fault.replica in (
+                None,
+                self.job and self.job.replica,
+            )
             if (fault.step, fault.phase) != here or not is_mine:
                 continue
             try:
@@ -278,9 +281,13 @@ class Trainer:
             self.voting = self.step if self.job and self.job._phase == "aborted" else -1
             self.reach("vote", self.voting)
 
+        def note_join(*_):
+            if self.job and (view := self.job._monitor.view).catching_up and view.stage is Stage.RUN:
+                self.reach("catch-up")
+
         waits = {"aborted": "device, commit", "between": "device, save"}
         averaging.BUCKET_BYTES = 256  # Several buckets, so that a rank can die between two.
-        monitor.FIRST_STEP_FACTOR = 3  # For a rehearsal alone.
+        watchdog.FIRST_STEP_FACTOR = 3  # For a rehearsal alone.
         self.tap(averaging.Exchange, "_land", after=lambda *_: self.reach("all-reduce"))
         self.tap(averaging.Exchange, "average", after=lambda *_: self.reach("reduced"))
         # Before a generation's first step, `step` is still the last one's, or 0.
@@ -298,6 +305,9 @@ class Trainer:
         self.tap(
             GroupKeys, "ring", before=lambda keys, _: keys.last[1].step == self.step and self.reach("ring")
         )
+        self.tap(Incarnation, "enrol", lambda _: self.reach("enrol"))
+        self.tap(Incarnation, "join", note_join)
+        self.tap(watchdog.Watchdog, "first_rank_is_still", after=lambda _: self.note("looked at rank 0"))
         # A resume has the step -1.
         pool.FEW_REPLICAS = 2
         self.tap(replica_pool.ReplicaPool, "agree", before=lambda *_: self.reach("share", -1))
