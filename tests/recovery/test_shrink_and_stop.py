@@ -240,6 +240,24 @@ def test_a_commit_that_only_some_saw_before_the_store_was_lost_counts_for_all(tm
     assert saved_step(tmp_path) == 3
 
 
+def test_the_step_is_saved_when_the_store_is_lost_as_a_catch_up_begins(tmp_path):
+    """One rank meets the loss on its way into the step, in which its sibling already waits for it."""
+    faults = Fault(0, 2, "forward"), Fault(1, 6, "catch-up", "hold")
+    job = Record(script := Script(tmp_path, TOTAL, faults, SHRINK, fsdp=True, gate_at=4, **CATCHING_UP))
+    with store_process() as (server, address), cluster(script, address, ranks=2) as start:
+        survivors = [start(replica) for replica in range(3)][1:]
+        job.await_note("commit", 4, step=3)
+        start(0)
+        job.await_note("started", 8)
+        job.open_gate()
+        job.await_note("fault", len(faults))
+        server.kill()
+        server.wait()
+        (tmp_path / "let go").touch()
+        assert codes(survivors) == [1, 1]
+    assert saved_step(tmp_path) == 6
+
+
 def test_a_store_serves_the_next_attempt_after_a_failed_one(tmp_path, reference):
     server = store.serve()
     script = Script(tmp_path, TOTAL, (Fault(2, 5, "forward"),), {"spare_timeout": 4})

@@ -25,6 +25,15 @@ def test_a_spare_that_fails_again_and_again_does_not_stop_training(tmp_path, mon
     assert job.code == 0 and len(job.notes("started")) == 2 and "spare there in 0.032 s" in caplog.text
 
 
+def test_a_rank_can_look_at_its_rank_0_before_that_is_ready(tmp_path):
+    script = Script(tmp_path, 1, (Fault(None, 0, "enrol", "hold"),), {"stuck_after": 5}, fsdp=True)
+    with Job(script, replicas=1, spares=0, ranks=2) as job:
+        job.await_note("looked at rank 0")
+        (tmp_path / "let go").touch()
+    job.check_every_fault_fired()
+    assert job.code == 0 and not job.notes("fenced")
+
+
 def test_when_every_successor_fails_the_survivors_save_their_step(tmp_path):
     faults = (Fault(1, 4, "start"), *4 * [Fault(1, 3, "restore")])
     job = Job(Script(tmp_path, 6, faults), replicas=2, spares=0).run()
