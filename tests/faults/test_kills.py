@@ -142,6 +142,8 @@ def test_sigkill_at_random_moments(tmp_path, sockets, launch, nodes, overlap, lo
         node, early = chance.choice(nodes), victim != "agent" and not run.job and chance.random() < 0.2
         if not run.job:
             run.start()
+        if victim == "node and disk" and not run.floors["remote"]:  # That disk may have the only copy.
+            run.await_acknowledgements(["remote"])
         if not early:  # Otherwise it falls in the agent's start, the restore or the claim.
             run.await_acknowledgements(["memory"])
         time.sleep(chance.uniform(0, 0.6 if early else 0.25))
