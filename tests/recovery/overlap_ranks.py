@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
 from mithril_ckpt.recovery import averaging
 from mithril_ckpt.recovery.averaging import Exchange
@@ -45,8 +45,9 @@ def _build(inside, device):
     model = nn.Sequential(nn.Linear(WIDTH, WIDTH), *blocks, nn.Linear(WIDTH, WIDTH)).to(device)
     if "FSDP2" in inside:
         mesh = init_device_mesh(device, (dist.get_world_size(),))
-        for module in (*blocks, model):
-            fully_shard(module, mesh=mesh)
+        policy = MixedPrecisionPolicy(*(torch.bfloat16, torch.float32) if "mixed" in inside else ())
+        for module in [model] if "one group" in inside else [*blocks, model]:  # A group shares a buffer.
+            fully_shard(module, mesh=mesh, mp_policy=policy)
     if "DDP" in inside:
         views = "views" in inside
         return nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4, gradient_as_bucket_view=views)

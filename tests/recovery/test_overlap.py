@@ -191,6 +191,11 @@ def unscale(replica):
     torch._amp_foreach_non_finite_check_and_unscale_(gradients, torch.zeros(1), torch.tensor(0.5))
 
 
+def swap_data(replica):
+    one, other = (replica.layers[number].bias.grad for number in (2, 3))
+    one.data, other.data = other.data, one.data
+
+
 CHANGES = {
     "backward": lambda replica: replica.loss().backward(),
     "overlapped backward": overlap_again,
@@ -198,6 +203,8 @@ CHANGES = {
     "through data": lambda replica: replica.layers[3].bias.grad.data.neg_(),
     "through numpy": lambda replica: replica.layers[3].bias.grad.numpy().fill(1),
     "replaced": lambda replica: setattr(replica.layers[3].bias, "grad", torch.ones(WIDTH)),
+    "data swapped": swap_data,
+    "transposed": lambda replica: replica.layers[3].weight.grad.t_(),
     "dropped": lambda replica: replica.layers[3].zero_grad(),
 }
 
@@ -211,6 +218,52 @@ def test_a_gradient_that_changes_after_it_has_left_is_averaged_again(connect, ch
 
     steps = [ALL, (True, True, False)]
     assert check_as_without_overlap(connect, Meddling, steps) == [LAYERS - 1, LAYERS - 1, 0]
+
+
+def test_a_write_that_a_hook_begins_may_land_after_the_backward_pass(connect):
+    class Hooked(Replica):
+        def loss(self):
+            if self.step == 1:
+                self.layers[3].bias.register_post_accumulate_grad_hook(self.begin)
+                self.layers[4].bias.register_post_accumulate_grad_hook(self.read)
+            return super().loss()
+
+        def begin(self, parameter):
+            self.pending = parameter.grad.numpy()
+
+        def read(self, parameter):
+            parameter.grad.norm()
+
+        def meddle(self):
+            self.pending *= 2
+
+    assert check_as_without_overlap(connect, Hooked, [ALL] * 5) == [LAYERS - 2] * 3
+
+
+@pytest.mark.parametrize("writes", [True, False])
+@pytest.mark.parametrize("flat", ["by hand", "by autograd"])
+def test_a_write_to_a_flat_buffer_is_not_hidden_by_the_next_gradient_in_it(connect, flat, writes):
+    class Flat(Replica):
+        def loss(self):
+            biases = [self.layers[number].bias for number in (4, 2)]
+            buffer = torch.full((2, WIDTH), 0.1 * self.index)
+            hidden = self.through([0, 1])
+            if flat == "by hand":
+                biases[0].grad, biases[1].grad = buffer
+            else:  # It keeps such views, as it does those that the backward pass of a `cat` makes.
+                for row, bias in enumerate(biases * (self.step == 1)):
+                    bias.register_hook(lambda gradient, row=row: self.rows[row].view_as(gradient))
+                self.rows = buffer
+            hidden = self.through([2], hidden)
+            hidden.register_hook(lambda _: self.write(biases[0]))
+            return self.through([3, 4], hidden).sum()
+
+        def write(self, bias):
+            if writes:
+                bias.grad.add_(1)
+
+    expected = LAYERS - 3 if writes else LAYERS - 1
+    assert check_as_without_overlap(connect, Flat, [ALL] * 5) == [expected] * 3
 
 
 def test_a_bucket_that_changes_in_every_step_stops_leaving_early(connect):
@@ -304,7 +357,7 @@ def test_a_link_that_fails_in_the_backward_pass_is_reported_afterwards(connect):
 
 def test_replicas_of_two_ranks(launch):
     replicas = [launch.job("aa"), launch.job("bb")]
-    for inside in ("FSDP2", "FSDP2 without sync", "FSDP2 with checkpointing"):
+    for inside in ("FSDP2", "FSDP2 without sync", "FSDP2 with checkpointing", "FSDP2 in one group, mixed"):
         for early, again in overlap_ranks.compare(launch, replicas, inside):
             assert early >= overlap_ranks.BLOCKS and not again
     for inside in ("DDP", "DDP with bucket views"):  # It averages each gradient after that has left.
