@@ -12,12 +12,12 @@ _SMALLEST_BYTES = 1 << 20
 
 
 class Bucket:
-    """Parameters of one dtype whose gradients are summed together."""
+    """Parameters whose gradients have one dtype and are summed together."""
 
     def __init__(self, parameters: list[torch.Tensor]) -> None:
         self.parameters = parameters
         self._sizes = [local(parameter).numel() for parameter in parameters]
-        self.dtype, self.count = parameters[0].dtype, sum(self._sizes)
+        self.dtype, self.count = _dtype_for(parameters[0]), sum(self._sizes)
 
     @torch.no_grad()
     def pack(self, buffer: torch.Tensor, divisor: int) -> None:
@@ -45,7 +45,7 @@ class Bucket:
                 parameter.grad = None
                 continue
             if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
+                parameter.grad = torch.empty_like(parameter, dtype=self.dtype)
             gradient = local(parameter.grad)
             gradient.copy_(span.view(gradient.shape))
 
@@ -58,17 +58,26 @@ def lay_out(parameters: Sequence[torch.Tensor], most_bytes: int) -> list[Bucket]
     """
     groups: list[list[torch.Tensor]] = []
     filling: dict[torch.dtype, tuple[list[torch.Tensor], int]] = {}
-    done, left = 0, sum(local(parameter).nbytes for parameter in parameters)
+    done, left = 0, sum(map(_bytes_for, parameters))
     for parameter in reversed(parameters):
-        nbytes = local(parameter).nbytes
-        members, held = filling.get(parameter.dtype, ([], 0))
+        dtype, nbytes = _dtype_for(parameter), _bytes_for(parameter)
+        members, held = filling.get(dtype, ([], 0))
         if not members or held + nbytes > most_bytes or held >= max(_SMALLEST_BYTES, min(done - held, left)):
             groups.append(members := [])
             held = 0
         members.append(parameter)
-        filling[parameter.dtype] = (members, held + nbytes)
+        filling[dtype] = (members, held + nbytes)
         done, left = done + nbytes, left - nbytes
     return [Bucket(members) for members in groups]
+
+
+def _dtype_for(parameter: torch.Tensor) -> torch.dtype:
+    """That of its gradient, whether or not this replica has one."""
+    return parameter.grad_dtype or parameter.dtype
+
+
+def _bytes_for(parameter: torch.Tensor) -> int:
+    return local(parameter).numel() * _dtype_for(parameter).itemsize
 
 
 @torch.no_grad()

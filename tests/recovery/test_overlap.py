@@ -181,6 +181,18 @@ def test_earlier_micro_batches_and_a_scaled_loss(connect):
     assert check_as_without_overlap(connect, Accumulating) == [LAYERS - 1] * 3
 
 
+def test_gradients_that_are_wider_than_their_parameters(connect):
+    class Narrow(Replica):
+        def loss(self):
+            if self.step == 1:
+                for each in self.layers.bfloat16().parameters():
+                    each.grad_dtype = torch.float32
+            x = torch.full((4, WIDTH), 0.3 + self.index, dtype=torch.bfloat16)
+            return self.through(range(LAYERS - self.index), x).sum()
+
+    assert check_as_without_overlap(connect, Narrow, [ALL] * 3) == [LAYERS - 1] * 3
+
+
 def overlap_again(replica):
     with replica.exchange.overlapping():
         replica.loss().backward()
