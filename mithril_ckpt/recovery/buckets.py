@@ -7,6 +7,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.state.tensors import extent_of
 
 _SMALLEST_BYTES = 1 << 20
 
@@ -78,6 +79,34 @@ def _dtype_for(parameter: torch.Tensor) -> torch.dtype:
 
 def _bytes_for(parameter: torch.Tensor) -> int:
     return local(parameter).numel() * _dtype_for(parameter).itemsize
+
+
+@torch.no_grad()
+def separate_gradients(parameters: Sequence[torch.Tensor]) -> None:
+    """Copies those that share bytes, where one's mean would overwrite another. Call before any `unpack`.
+
+    Autograd leaves them so after `a.view(...) + b.view(...)`. Neighbours in a flat buffer stay in it.
+    """
+    spans: dict[torch.UntypedStorage, list[tuple[int, int, int]]] = {}
+    for at, parameter in enumerate(parameters):
+        gradient = gradient_of(parameter)
+        # One with gaps may interleave with another, and is not of autograd's making.
+        if (
+            gradient is not None
+            and gradient.layout is torch.strided
+            and 0 < extent_of(gradient) <= gradient.nbytes
+        ):
+            start = (
+                int(gradient.storage_offset()) * gradient.itemsize
+            )  # An address would clear overlap's mark.
+            spans.setdefault(gradient.untyped_storage(), []).append((start, start + gradient.nbytes, at))
+    for within in spans.values():
+        taken = 0
+        for start, stop, at in sorted(within):
+            if start >= taken:
+                taken = stop
+            elif (shared := parameters[at].grad) is not None:
+                parameters[at].grad = shared.clone()
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mithril_ckpt.recovery import averaging
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed
-from mithril_ckpt.recovery.buckets import lay_out
+from mithril_ckpt.recovery.buckets import lay_out, separate_gradients
 from tests.recovery import overlap_ranks
 from tests.recovery.jobs import PATIENCE_S, until
 from tests.recovery.test_averaging import parameter
@@ -125,6 +125,17 @@ def test_buckets_grow_from_the_last_layer_and_shrink_towards_the_first():
     model = nn.Sequential(*(nn.Linear(1024, 1024, device="meta") for _ in range(48)))
     sizes_mb = [4 * bucket.count >> 20 for bucket in lay_out(list(model.parameters()), 32 << 20)]
     assert sizes_mb[:4] == [4, 4, 8, 16] and sizes_mb[-1] == min(sizes_mb) == 4 and max(sizes_mb) <= 32
+
+
+def test_gradients_that_share_bytes_are_separated_and_neighbours_are_not():
+    left, right, whole, unused = parameters = [nn.Parameter(torch.ones(count)) for count in (2, 2, 4, 1)]
+    ((torch.cat([left, right]) + whole.view(4)) * torch.arange(4.0)).sum().backward()
+    assert left.grad.data_ptr() == whole.grad.data_ptr()
+    separate_gradients(parameters)
+    assert whole.grad.tolist() == [0, 1, 2, 3] and unused.grad is None
+    whole.grad.zero_()
+    assert left.grad.tolist() == [0, 1] and right.grad.tolist() == [2, 3]
+    assert right.grad.data_ptr() == left.grad.data_ptr() + left.nbytes
 
 
 def test_all_buckets_but_the_last_leave_in_the_backward_pass(connect):
