@@ -3,6 +3,9 @@
 Each tensor and each plain value has a sum of its own, which is multiplied by an odd number that its path
 decides. The products are added up, so the order of the state plays no part, and a change to one sum always
 shows. Strides, devices, kinds of container and empty members play none either: a restore may change them.
+
+An optimizer's tensors outside torch's layout, such as Lookahead's slow weights, count too. They go by the
+optimizer's path, since their own may hold an `id`.
 """
 
 from collections.abc import Mapping
@@ -15,6 +18,7 @@ import torch
 from mithril_ckpt.format.tree import Node, Path, digest, to_agree_on
 from mithril_ckpt.state import host_bytes
 from mithril_ckpt.state.fingerprints import checksum
+from mithril_ckpt.state.optimizers import parameters_in, unwrap
 from mithril_ckpt.state.row_sums import odd_numbers, row_sums
 from mithril_ckpt.state.tensors import DTYPE_NAMES, check_storable, local_tensor
 from mithril_ckpt.state.tree import Scope
@@ -33,7 +37,9 @@ def shared_checksum(state: Mapping[Any, Any]) -> int:
     for (path, count), memory in zip(counts.items(), fetched, strict=False):
         total += _digest((path, float(torch.frombuffer(memory, dtype=count.dtype)).hex()))
     for (path, tensor), one in zip(tensors.items(), sums, strict=True):
-        total += (_digest((path, DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))) | 1) * (one + 1)
+        total += (
+            _digest((walk.named_as.get(path, path), DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))) | 1
+        ) * (one + 1)
     return total % (1 << 64)
 
 
@@ -58,6 +64,7 @@ class _SharedWalk(Walk):
 
     def __init__(self, state: Mapping[Any, Any]) -> None:
         self.plain: list[tuple[Path, Node]] = []
+        self.named_as: dict[Path, Path] = {}  # For an optimizer's tensors outside torch's layout.
         super().__init__(state, True, {})
 
     def shared_tensors(self) -> tuple[dict[Path, torch.Tensor], dict[Path, torch.Tensor]]:
@@ -66,10 +73,21 @@ class _SharedWalk(Walk):
         counts: dict[Path, torch.Tensor] = {}
         for tensor, (path, scope) in zip(self.tensors, self.origins, strict=True):
             is_parameter = isinstance(tensor, torch.nn.Parameter) or id(tensor) in self.owned
-            if scope.holders.replicas or (scope.role == "plain" and is_parameter):
+            if scope.holders.replicas or path in self.named_as or (scope.role == "plain" and is_parameter):
                 check_storable(local := local_tensor(tensor, path), path)
                 (counts if _is_step_count(path, scope) and not local.ndim else tensors)[path] = local.detach()
         return tensors, counts
+
+    def _optimizers(self, parts: list[Any], merged: bool, path: Path, scope: Scope) -> Node:
+        first, node = len(self.origins), super()._optimizers(parts, merged, path, scope)
+        stepped = parameters_in([real for part in parts for real in unwrap(part)])
+        if all(self._scope_of(self._scopes.get(id(one)), scope).holders.replicas for one in stepped):
+            for own, inside in self.origins[first:]:
+                # Settings are private, and a load may turn a step count from a number into a tensor.
+                varies = inside.payload or own[-1] == "step" or "param_groups" in own[len(path) :]
+                if inside.role == "plain" and not inside.holders.replicas and not varies:
+                    self.named_as[own] = path
+        return node
 
     def _visit(self, value: Any, path: Path, scope: Scope) -> Node:
         node = super()._visit(value, path, scope)

@@ -115,6 +115,32 @@ def test_every_shared_value_counts():
     assert len(set(sums)) == len(sums) and all(0 <= one < 2**64 for one in sums)
 
 
+class SlowSGD(torch.optim.SGD):
+    """Keeps slow weights by `id`, beside torch's layout or around it."""
+
+    def __init__(self, parameters, nests):
+        super().__init__(parameters, lr=torch.tensor(0.1))
+        self.slow, self.nests = {id(one): one.detach().clone() for one in parameters}, nests
+
+    def state_dict(self):
+        fast = super().state_dict()
+        return {"slow": self.slow, **({"fast": fast} if self.nests else fast)}
+
+
+@pytest.mark.parametrize("nests", [True, False])
+def test_tensors_that_an_optimizer_keeps_in_its_own_way_count(nests):
+    models = [nn.Linear(2, 2), nn.Linear(2, 2)]
+    models[1].load_state_dict(models[0].state_dict())
+    one, other = ({"model": model, "optim": SlowSGD(list(model.parameters()), nests)} for model in models)
+    flip(other["optim"].param_groups[0]["lr"])
+    assert shared_checksum(one) == shared_checksum(other)
+    flip(other["optim"].slow[id(models[1].bias)])
+    assert shared_checksum(one) != shared_checksum(other)
+    for key in ("model", "optim"):
+        one_own, other_own = (state | {key: mc.PerRank(state[key])} for state in (one, other))
+        assert shared_checksum(one_own) == shared_checksum(other_own)
+
+
 def test_nothing_private_counts():
     state = build(steps=1)
     before = shared_checksum(state)
