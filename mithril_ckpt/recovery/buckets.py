@@ -31,6 +31,11 @@ class Bucket:
                     f"The parameter of shape {tuple(parameter.shape)} has a sparse gradient, which replicas "
                     "cannot average. Build its module with sparse=False."
                 )
+            elif gradient.numel() != span.numel():
+                raise UnsupportedState(
+                    f"The parameter of shape {tuple(parameter.shape)} is sharded in another way than its "
+                    "gradient, which replicas cannot average. Redistribute the gradient in a register_hook."
+                )
             elif gradient.device == span.device:
                 torch.div(gradient, divisor, out=span.view(gradient.shape))
             else:  # On its own device, since a CPU rounds a quotient in another way than a GPU.

@@ -12,14 +12,17 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.tensor import Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
+from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.recovery import averaging
 from mithril_ckpt.recovery.averaging import Exchange, Interrupted, LinkFailed
 from mithril_ckpt.recovery.buckets import lay_out, separate_gradients
 from tests.recovery import overlap_ranks
 from tests.recovery.jobs import PATIENCE_S, until
 from tests.recovery.test_averaging import parameter
+from tests.support.meshes import mesh_seen_by, shard_of
 
 LAYERS, WIDTH = 5, 8
 ALL, NONE = (True, True, True), (False, False, False)
@@ -136,6 +139,14 @@ def test_gradients_that_share_bytes_are_separated_and_neighbours_are_not():
     whole.grad.zero_()
     assert left.grad.tolist() == [0, 1] and right.grad.tolist() == [2, 3]
     assert right.grad.data_ptr() == left.grad.data_ptr() + left.nbytes
+
+
+def test_a_gradient_that_is_sharded_unlike_its_parameter_is_refused():
+    mesh = mesh_seen_by(0, [0, 1])
+    gain = nn.Parameter(shard_of(torch.ones(4), mesh, [Replicate()]))
+    gain.grad = shard_of(torch.ones(4), mesh, [Shard(0)])
+    with pytest.raises(UnsupportedState, match="sharded in another way"):
+        lay_out([gain], 64)[0].pack(torch.empty(4), 3)
 
 
 def test_all_buckets_but_the_last_leave_in_the_backward_pass(connect):
