@@ -26,7 +26,15 @@ import torch
 import torch.distributed as dist
 
 from mithril_ckpt.recovery import libnccl
-from mithril_ckpt.recovery.buckets import Bucket, all_finite, as_real, lay_out, local
+from mithril_ckpt.recovery.buckets import (
+    Bucket,
+    all_finite,
+    as_real,
+    lay_out,
+    local,
+    partial_axes,
+    separate_gradients,
+)
 from mithril_ckpt.recovery.gloo_link import GlooLink
 from mithril_ckpt.recovery.nccl_link import NcclLink
 from mithril_ckpt.recovery.overlap import Overlap
@@ -38,6 +46,7 @@ _IN_FLIGHT = 2
 # A bucket that has changed after leaving in so many steps in a row no longer leaves early.
 _MOST_REPEATS = 3
 _FINISH_PATIENCE_S = 1.0
+_MANY = 1 << 20  # More than there are replicas, so that one flag can hold a count of them and a sum.
 
 
 class Interrupted(Exception):
@@ -84,7 +93,9 @@ class _Sum:
 class _Flags:
     changed: list[float]  # By bucket: on how many replicas it changed after it had left.
     ready_at: list[float]  # By bucket: later is larger. All are zero if no replica overlapped.
-    absent: set[int]  # The ids of the parameters for which no replica has a gradient.
+    had: dict[
+        int, int
+    ]  # By id, the parameters for which any replica has a gradient, with its `partial_axes`.
     finite: bool  # This rank's own.
 
 
@@ -241,6 +252,7 @@ class Exchange:
 
         self._adopt(parameters)
         changed = self._changed()
+        separate_gradients(parameters)
         self._sent += [self._send(index) for index in self._early[len(self._sent) :]]
         flags = self._send_flags(changed)
         late = deque(sorted(set(range(len(self._buckets))) - set(self._early)))
@@ -256,11 +268,11 @@ class Exchange:
                 self._repeats[index] += 1
                 late.append(index)
             else:
-                self._land(index, self._sent.pop(0), agreed.absent)
+                self._land(index, self._sent.pop(0), agreed.had)
                 self._repeats[index] = 0
         send_late()
         while travelling:
-            self._land(*travelling.popleft(), agreed.absent)
+            self._land(*travelling.popleft(), agreed.had)
             send_late()
         # The last is ready only as the pass ends. It travels while the others are unpacked.
         order = sorted(range(len(self._buckets)), key=agreed.ready_at.__getitem__)[:-1]
@@ -287,10 +299,11 @@ class Exchange:
         return {index for index in sent if not (overlap and overlap.unchanged(self._buckets[index]))}
 
     def _send_flags(self, changed: set[int]) -> _Sum:
+        gradients = [parameter.grad if self._contributes else None for parameter in self._parameters]
         flags = [
             *(index in changed for index in range(len(self._buckets))),
             *(self._overlap.ready_at(bucket) if self._overlap else 0 for bucket in self._buckets),
-            *(self._contributes and parameter.grad is not None for parameter in self._parameters),
+            *(0 if gradient is None else 1 + _MANY * partial_axes(gradient) for gradient in gradients),
         ]
         buffer = self._borrow(torch.float64, len(flags) + 1)  # With room for one that is not summed.
         buffer[: len(flags)].copy_(torch.tensor(flags, dtype=torch.float64, device="cpu"), non_blocking=True)
@@ -302,8 +315,9 @@ class Exchange:
         *sums, was_finite = flags.buffer[: flags.count + 1].tolist()  # The step's one wait for the device.
         self._release(flags.buffer)
         count = len(self._buckets)
-        absent = {id(p) for p, having in zip(self._parameters, sums[2 * count :], strict=True) if not having}
-        return _Flags(sums[:count], sums[count : 2 * count], absent, bool(was_finite))
+        totals = zip(self._parameters, map(int, sums[2 * count :]), strict=True)
+        had = {id(parameter): total // _MANY // (total % _MANY) for parameter, total in totals if total}
+        return _Flags(sums[:count], sums[count : 2 * count], had, bool(was_finite))
 
     def _send(self, index: int) -> _Sum:
         bucket = self._buckets[index]
@@ -323,9 +337,9 @@ class Exchange:
             raise LinkFailed(str(error)) from error
         return _Sum(buffer, count, self._worker.submit(finish))
 
-    def _land(self, index: int, summed: _Sum, absent: set[int]) -> None:
+    def _land(self, index: int, summed: _Sum, had: dict[int, int]) -> None:
         self._await(summed.done)
-        self._buckets[index].unpack(summed.buffer[: summed.count], absent)
+        self._buckets[index].unpack(summed.buffer[: summed.count], had)
         self._release(summed.buffer)
 
     def _borrow(self, dtype: torch.dtype, count: int) -> torch.Tensor:

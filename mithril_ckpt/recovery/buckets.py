@@ -1,15 +1,16 @@
 """Gradients on their way into and out of the flat buffers that the replicas sum."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.state.tensors import extent_of
 
 _SMALLEST_BYTES = 1 << 20
+_PARTIALS = (Partial("sum"), Partial("avg"))
 
 
 class Bucket:
@@ -44,16 +45,37 @@ class Bucket:
                     into.copy_(part / divisor)
 
     @torch.no_grad()
-    def unpack(self, buffer: torch.Tensor, absent: set[int]) -> None:
-        """`absent` has the ids of the parameters for which no replica had a gradient."""
+    def unpack(self, buffer: torch.Tensor, had: Mapping[int, int]) -> None:
+        """`had` has, by their parameters' ids, the `partial_axes` of the gradients that any replica had."""
         for parameter, span in zip(self.parameters, buffer.split(self._sizes), strict=True):
-            if id(parameter) in absent:
+            if id(parameter) not in had:
                 parameter.grad = None
                 continue
             if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter, dtype=self.dtype)
+                parameter.grad = _as_partial(
+                    torch.empty_like(parameter, dtype=self.dtype), had[id(parameter)]
+                )
             gradient = local(parameter.grad)
             gradient.copy_(span.view(gradient.shape))
+
+
+def partial_axes(gradient: torch.Tensor) -> int:
+    """Two bits for each axis of its mesh, which say whether the ranks along it have yet to add it up.
+
+    Sequence parallelism leaves such gradients. A replica that has none must label the mean as the others do.
+    """
+    placements = gradient.placements if isinstance(gradient, DTensor) else ()
+    return sum(
+        1 + _PARTIALS.index(one) << 2 * axis for axis, one in enumerate(placements) if one in _PARTIALS
+    )
+
+
+def _as_partial(gradient: torch.Tensor, axes: int) -> torch.Tensor:
+    if not axes or not isinstance(gradient, DTensor):
+        return gradient
+    placements = [(own, *_PARTIALS)[axes >> 2 * axis & 3] for axis, own in enumerate(gradient.placements)]
+    mesh, shape, stride = gradient.device_mesh, gradient.shape, gradient.stride()
+    return DTensor.from_local(local(gradient), mesh, placements, shape=shape, stride=stride)
 
 
 def lay_out(parameters: Sequence[torch.Tensor], most_bytes: int) -> list[Bucket]:
@@ -94,16 +116,11 @@ def separate_gradients(parameters: Sequence[torch.Tensor]) -> None:
     """
     spans: dict[torch.UntypedStorage, list[tuple[int, int, int]]] = {}
     for at, parameter in enumerate(parameters):
-        gradient = gradient_of(parameter)
+        if (gradient := gradient_of(parameter)) is None or gradient.layout is not torch.strided:
+            continue
         # One with gaps may interleave with another, and is not of autograd's making.
-        if (
-            gradient is not None
-            and gradient.layout is torch.strided
-            and 0 < extent_of(gradient) <= gradient.nbytes
-        ):
-            start = (
-                int(gradient.storage_offset()) * gradient.itemsize
-            )  # An address would clear overlap's mark.
+        if 0 < extent_of(gradient) <= gradient.nbytes:
+            start = int(gradient.storage_offset()) * gradient.itemsize  # An address would clear its mark.
             spans.setdefault(gradient.untyped_storage(), []).append((start, start + gradient.nbytes, at))
     for within in spans.values():
         taken = 0

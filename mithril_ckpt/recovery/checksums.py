@@ -37,9 +37,8 @@ def shared_checksum(state: Mapping[Any, Any]) -> int:
     for (path, count), memory in zip(counts.items(), fetched, strict=False):
         total += _digest((path, float(torch.frombuffer(memory, dtype=count.dtype)).hex()))
     for (path, tensor), one in zip(tensors.items(), sums, strict=True):
-        total += (
-            _digest((walk.named_as.get(path, path), DTYPE_NAMES[tensor.dtype], tuple(tensor.shape))) | 1
-        ) * (one + 1)
+        form = walk.named_as.get(path, path), DTYPE_NAMES[tensor.dtype], tuple(tensor.shape)
+        total += (_digest(form) | 1) * (one + 1)
     return total % (1 << 64)
 
 

@@ -234,9 +234,8 @@ def test_a_lost_store_ends_the_generation_for_the_thread_that_aborts():
         raise mc.GroupStopped("the store is lost")
 
     settings = SimpleNamespace(stuck_after_s=1)
-    monitor = Monitor(
-        ("me", 0), SimpleNamespace(generation=4), None, settings, SimpleNamespace(last=None), None
-    )
+    view, observer = SimpleNamespace(generation=4), SimpleNamespace(pulse=None)
+    monitor = Monitor(("me", 0), view, observer, settings, SimpleNamespace(last=None), None)
     assert not monitor.has_left(4) and monitor.has_left(3)
     monitor._guard(lose_store, SimpleNamespace(close=lambda: None))
     assert monitor.has_left(4)

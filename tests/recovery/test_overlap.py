@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import Partial, Replicate, Shard
 from torch.utils.checkpoint import checkpoint
 
 from mithril_ckpt.errors import UnsupportedState
@@ -22,7 +22,7 @@ from mithril_ckpt.recovery.buckets import lay_out, separate_gradients
 from tests.recovery import overlap_ranks
 from tests.recovery.jobs import PATIENCE_S, until
 from tests.recovery.test_averaging import parameter
-from tests.support.meshes import mesh_seen_by, shard_of
+from tests.support.meshes import mesh_seen_by, shard_of, wrap
 
 LAYERS, WIDTH = 5, 8
 ALL, NONE = (True, True, True), (False, False, False)
@@ -139,6 +139,27 @@ def test_gradients_that_share_bytes_are_separated_and_neighbours_are_not():
     whole.grad.zero_()
     assert left.grad.tolist() == [0, 1] and right.grad.tolist() == [2, 3]
     assert right.grad.data_ptr() == left.grad.data_ptr() + left.nbytes
+
+
+def test_gradients_that_share_bytes_get_their_own_means(connect):
+    class Aliased(Replica):
+        def loss(self):
+            both = self.layers[0].bias.view(1, -1) + self.layers[4].bias.view(1, -1)
+            return self.through([1, 2, 3] + [4] * self.index, both).sum()
+
+    check_as_without_overlap(connect, Aliased, [ALL] * 3)
+
+
+@pytest.mark.parametrize("operation", ["sum", "avg"])
+def test_a_replica_without_a_partial_gradient_gets_the_mean_as_one(connect, operation):
+    mesh, placements = mesh_seen_by(0, [[0, 1], [2, 3]]), (Shard(0), Partial(operation))
+    gains = [nn.Parameter(shard_of(torch.ones(4), mesh, [Shard(0), Replicate()])) for _ in range(3)]
+    for gain in gains[:2]:
+        gain.grad = wrap(torch.full((2,), 3.0), mesh, placements, [4])
+    with futures.ThreadPoolExecutor(3) as pool:
+        list(pool.map(lambda replica, gain: replica.exchange.average([gain]), connect(), gains))
+    for gain in gains:
+        assert gain.grad.placements == placements and gain.grad._local_tensor.tolist() == [2, 2]
 
 
 def test_a_gradient_that_is_sharded_unlike_its_parameter_is_refused():
