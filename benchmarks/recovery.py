@@ -2,6 +2,7 @@
 
     python benchmarks/recovery.py regroup     # from SIGKILL to the survivors' next committed step
     python benchmarks/recovery.py restore     # a GPT-2 sized replica with its AdamW state, to a spare
+    python benchmarks/recovery.py restart     # a whole group resumes, in a pool and each replica alone
 
 Every process is forked from one server that has imported torch, and everything listens on loopback.
 `restore` needs 14 GB of free memory.
@@ -17,6 +18,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from collections import defaultdict
 from contextlib import contextmanager
 from datetime import timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -27,9 +29,10 @@ from torch import nn
 
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import store
+from mithril_ckpt.restore import restorer
 from mithril_ckpt.wire.local_agents import agents
 
-REPLICAS = 3
+REPLICAS, RESTARTED = 3, 6
 EVENTS = []  # In a worker, what its replica group has reported.
 TIMEOUT = timedelta(seconds=120)
 FORKS = multiprocessing.get_context("forkserver")
@@ -185,13 +188,17 @@ def with_torchft(report, index, lighthouse):
             optimizer.step()
 
 
-def with_mithril(report, index, address, root, large):
+def take_place(index, replicas, address):
     os.environ.update(
         MITHRIL_STORE=address,
-        MITHRIL_REPLICAS=str(REPLICAS),
-        MITHRIL_REPLICA=str(index) if index < REPLICAS else "spare",
+        MITHRIL_REPLICAS=str(replicas),
+        MITHRIL_REPLICA=str(index) if index < replicas else "spare",
         MITHRIL_NODE=f"node-{index}",
     )
+
+
+def with_mithril(report, index, address, root, large):
+    take_place(index, REPLICAS, address)
     model, optimizer = large_model() if large else small_model()
     state = {"model": model, "optim": optimizer, "rng": mc.RNG()}
     options = {"on_fault": "replace" if large else "shrink", "save_every": 10**6, "lease": 30}
@@ -328,6 +335,49 @@ def restore(trials):
         print(f"torchft HTTP / {name.strip()} = {medians['torchft HTTP'] / medians[name]:.2f}")
 
 
+def until_step_2(report, index, address, root, pooled):
+    take_place(index, RESTARTED, address)
+    restorer.pays = lambda pool, *_: pooled and pool.is_open
+    torch.manual_seed(0)
+    model = nn.ParameterList(torch.rand(1 << 20) for _ in range(24))
+    state = {"model": model, "optim": torch.optim.AdamW(model.parameters())}
+    with mc.Checkpointer(root, peers=0, slots=2) as ckpt, mc.ReplicaGroup(ckpt, state, lease=30) as job:
+        for step in job.steps(3):
+            if step == 2:
+                report("at step 2", ckpt.stats()["restore_seconds"])
+                signal.pause()
+            sum(part.sum() for part in model).backward()
+            if job.commit(model):
+                state["optim"].step()
+                ckpt.save(step, state).wait("remote")
+
+
+@contextmanager
+def life(root, pooled):
+    """Yields the slowest replica's time in `restore`, once the trainers are dead and their agents are not."""
+    server = store.serve()
+    with Workers(until_step_2, RESTARTED, store.address_of(server), root, pooled) as workers:
+        seconds = max(workers.wait_for(index, "at step 2")[1] for index in range(RESTARTED))
+        for index in range(RESTARTED):
+            workers.kill(index)
+        yield seconds
+
+
+def restart(trials):
+    taken_s = defaultdict(list)
+    for _ in range(trials):
+        for way in ("pool", "alone"):
+            with tempfile.TemporaryDirectory() as root:
+                with life(root, way == "pool"), life(root, way == "pool") as seconds:
+                    taken_s[f"memory, {way}"].append(seconds)
+                with life(root, way == "pool") as seconds:
+                    taken_s[f"disk, {way}"].append(seconds)
+    print(f"{RESTARTED} replicas of 302 MB resume, {trials} trials. The slowest replica's time in restore():")
+    medians = print_table(dict(sorted(taken_s.items())))
+    for tier in ("memory", "disk"):
+        print(f"From {tier}: pool / alone = {medians[f'{tier}, pool'] / medians[f'{tier}, alone']:.2f}")
+
+
 def print_table(taken_s):
     print(f"{'':24}{'median':>9}{'least':>9}{'most':>9}  ms")
     for name, samples in taken_s.items():
@@ -338,11 +388,14 @@ def print_table(taken_s):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("which", choices=["regroup", "restore"])
+    parser.add_argument("which", choices=["regroup", "restore", "restart"])
     parser.add_argument("--trials", type=int)
     arguments = parser.parse_args()
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that workers and agents are ended too.
     with tempfile.TemporaryDirectory() as sockets:
         os.environ.update(MITHRIL_SOCKET_DIR=sockets, MITHRIL_HOST="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
         os.environ.update(OMP_NUM_THREADS="1", RUST_LOG="error")
-        regroup(arguments.trials or 9) if arguments.which == "regroup" else restore(arguments.trials or 3)
+        run, trials = {"regroup": (regroup, 9), "restore": (restore, 3), "restart": (restart, 5)}[
+            arguments.which
+        ]
+        run(arguments.trials or trials)

@@ -23,9 +23,13 @@ class Links:
     def newest(self) -> Exchange:
         return self._exchanges[-1]
 
+    @property
+    def device(self) -> torch.device:
+        return device_for(self._parameters())
+
     def open(self, incarnation: Incarnation, opening: View) -> Exchange:
         """Begin to connect. The last link must have been abandoned."""
-        monitor, parameters = incarnation.monitor, self._parameters()
+        monitor = incarnation.monitor
 
         def wait(future: Future[Any]) -> bool:
             incarnation.mark()
@@ -37,11 +41,11 @@ class Links:
             lambda: incarnation.open_store(scope, reuse=not earlier).raw,
             opening.index_of(incarnation.name),
             len(opening.seats),
-            device_for(parameters),
+            self.device,
             wait,
             partial(monitor.has_left, opening.generation),
             earlier,
-            [parameter for parameter in parameters if parameter.requires_grad],
+            [parameter for parameter in self._parameters() if parameter.requires_grad],
         )
         self._exchanges = [*earlier, exchange]
         return exchange

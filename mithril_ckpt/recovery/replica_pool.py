@@ -40,6 +40,7 @@ class ReplicaPool:
         self.share = Share(opening.index_of(incarnation.name), len(opening.seats))
         # After a failure that was nobody's fault, the pool itself may be the cause.
         self.is_open = self.share.of > 1 and not opening.retries
+        self.is_on_device = links.device.type == "cuda"
 
     @contextmanager
     def meeting(self) -> Iterator[None]:

@@ -15,13 +15,13 @@ from msgspec import msgpack
 
 from mithril_ckpt.errors import SnapshotDropped
 from mithril_ckpt.format.boxes import Share, Span
-from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.format.tree import digest
-from mithril_ckpt.restore.catalog import Choice
+from mithril_ckpt.restore.sources import Holder
 from mithril_ckpt.world.agreement import Agreement
 
-# So few read each other's memory faster than they would connect a link and send over it.
 FEW_REPLICAS = 4
+_SMALL_PIECE_BYTES = 16 << 20
 
 
 class Common(NamedTuple):
@@ -37,6 +37,7 @@ class Pool(Protocol):
 
     share: Share
     is_open: bool
+    is_on_device: bool
 
     def meeting(self) -> AbstractContextManager[None]:
         """Around the wait for the others and the sending, on every rank. It leaves the pool closed."""
@@ -48,11 +49,16 @@ class Pool(Protocol):
         """Fill in the other replicas' shares."""
 
 
-def pays(pool: Pool, choice: Choice) -> bool:
-    """It is the same on all ranks of a replica."""
-    is_root_only = not choice.holders[0]
-    has_shares = len(choice.receipts[0].members) > 1
-    return pool.is_open and has_shares and (is_root_only or pool.share.of > FEW_REPLICAS)
+def pays(pool: Pool, first: Receipt, holders: Sequence[Holder]) -> bool:
+    """Judged by a snapshot's first piece, and the nodes that hold it.
+
+    At the root, all replicas would queue for the same bytes. Reading from nodes only costs a connection to
+    each, which matters little if they are few, or if each carries much and the link would be no faster.
+    """
+    if not pool.is_open or len(first.members) < 2:
+        return False
+    is_small = first.nbytes < _SMALL_PIECE_BYTES
+    return not holders or (pool.share.of > FEW_REPLICAS and (pool.is_on_device or is_small))
 
 
 def complete(pool: Pool, snapshot: SnapshotId, targets: list[Common], agreement: Agreement) -> bool:

@@ -99,6 +99,7 @@ class Decision(Struct, frozen=True):
     is_short_cut: bool = False  # It lists only some holders, so a survey follows if a read fails.
     handout: Handout | None = None
     survey: str = ""  # The name of the handout's pages, if they are in the replicas' store.
+    is_pooled: bool = False
 
 
 @dataclass(frozen=True)
@@ -153,7 +154,7 @@ class Restorer:
             if decision.choice is None:
                 return decision, None
             attempt = partial(self._attempt, decision.choice, representatives, planner)
-            pool = among.pool if among and among.pool and pays(among.pool, decision.choice) else None
+            pool = among.pool if among and decision.is_pooled else None
             try:
                 with while_backing_off(agreement.beat):
                     try:
@@ -184,6 +185,9 @@ class Restorer:
             choice, handout = (decision := next(decisions)).choice, decision.handout
             if choice and not handout and agreement.size > 1:
                 handout = Handout.of(choice, self._sources.others, agreement)
+            if among and among.pool and (known := handout.first if handout else choice):
+                is_pooled = pays(among.pool, known.receipts[0], known.holders[0])
+                decision = structs.replace(decision, is_pooled=is_pooled)
             return structs.replace(decision, choice=None, handout=handout)
 
         decision = agreement.agree((self._step, self._epoch), decide, (_Request, Decision), "call restore")

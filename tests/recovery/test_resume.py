@@ -2,14 +2,16 @@
 
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from mithril_ckpt.format.boxes import Share
 from mithril_ckpt.recovery import averaging
 from mithril_ckpt.recovery.averaging import LinkFailed
 from mithril_ckpt.recovery.replica_pool import loads_of
-from mithril_ckpt.restore.pool import Common
+from mithril_ckpt.restore.pool import Common, pays
 from mithril_ckpt.state.tensors import bytes_of
 from tests.recovery.jobs import Job, until
 from tests.recovery.trainer import Fault, Script
@@ -93,6 +95,22 @@ def test_damage_in_one_share_takes_all_back_a_step(first, tmp_path):
     assert job.code == 0 and job.results() == first.results()
     assert [note["step"] for note in job.notes("commit", replica=0)] == [3, 4]
     assert any("restored the older" in note["message"] for note in job.notes("warning"))
+
+
+@pytest.mark.parametrize(
+    ("replicas", "tier", "is_on_device", "piece_mib", "pooled"),
+    [
+        (2, "root", False, 64, True),
+        (4, "memory", True, 1, False),
+        (5, "memory", True, 64, True),
+        (5, "local", False, 1, True),
+        (5, "memory", False, 64, False),
+    ],
+)
+def test_when_a_pool_pays(replicas, tier, is_on_device, piece_mib, pooled):
+    pool_double = SimpleNamespace(is_open=True, is_on_device=is_on_device, share=Share(0, replicas))
+    first = SimpleNamespace(members=range(replicas), nbytes=piece_mib << 20)
+    assert pays(pool_double, first, [] if tier == "root" else [(tier, "a")]) == pooled
 
 
 def odd_tensors():
