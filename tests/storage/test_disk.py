@@ -13,6 +13,7 @@ from mithril_ckpt.storage import disk, retry
 from mithril_ckpt.storage.disk import DiskStore
 from mithril_ckpt.storage.probe import probe
 from mithril_ckpt.storage.store import final_name, is_temporary
+from mithril_ckpt.tiers.root import Root
 from tests.support.stores import read_range
 
 CALLS = {
@@ -292,3 +293,19 @@ def test_a_full_disk_has_an_error_of_its_own(tmp_path, spy, code):
         assert isinstance(caught.value, retry.DiskFull) == (code != errno.EROFS)
         assert not caught.value.transient
     assert spy.fired == 2
+
+
+@pytest.mark.parametrize("before", ["get", "takes_direct_io", "create"])
+def test_an_agent_that_tidies_during_a_probe_causes_no_alarm(tmp_path, monkeypatch, before):
+    store, swept = DiskStore(tmp_path), []
+    real = getattr(store, before)
+
+    def after_tidying(*args):
+        if not swept:
+            swept.extend(store.unfinished(""))
+            Root.at(tmp_path).tidy()
+            assert not store.unfinished("")
+        return real(*args)
+
+    monkeypatch.setattr(store, before, after_tidying)
+    assert probe(store).error is None and swept
