@@ -1,6 +1,7 @@
 """The object that a training loop saves to and restores from."""
 
 import atexit
+import gc
 import os
 import time
 import weakref
@@ -200,6 +201,8 @@ class Checkpointer:
         self._writer.hand_over()
         if world.job and not replicas and not self._session.error:
             self._writer.waiter.drain()
+        if self._restored_keys.has_failed:
+            gc.collect()  # That restore's new tensors, as between the attempts of one.
         replica = None if replica is None else count(replica, "replica", 0)
         planner = in_place(state, world.place, replica=replica, strict=strict)
         restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch)

@@ -207,7 +207,7 @@ class Exchange:
         finally:
             self._sent, self._overlap = [], None
 
-    def sum_words(self, loads: Iterable[Load], progress: Callable[[], None]) -> None:
+    def sum_words(self, loads: Iterable[Load]) -> None:
         """Sum something other than gradients, as int64."""
 
         def land() -> None:
@@ -215,7 +215,6 @@ class Exchange:
             self._await(summed.done)
             load.unpack(summed.buffer[: summed.count])
             self._release(summed.buffer)
-            progress()
 
         travelling: deque[tuple[Load, _Sum]] = deque()
         self._await(self._connected)

@@ -27,12 +27,18 @@ class Links:
     def device(self) -> torch.device:
         return device_for(self._parameters())
 
-    def open(self, incarnation: Incarnation, opening: View) -> Exchange:
+    def open(
+        self,
+        incarnation: Incarnation,
+        opening: View,
+        before_wait: Callable[[Future[Any]], None] = lambda _: None,
+    ) -> Exchange:
         """Begin to connect. The last link must have been abandoned."""
         monitor = incarnation.monitor
 
         def wait(future: Future[Any]) -> bool:
             incarnation.mark()
+            before_wait(future)
             return monitor.wait_for(future, opening.generation)
 
         earlier = [exchange for exchange in self._exchanges if not exchange.ended()]

@@ -210,6 +210,7 @@ class Regroup:
                 return True
             if not self._take(stage, opening, seat):
                 break
+        self._links.abandon()  # That of a resume's pool.
         return False
 
     def _await_call(self) -> View | Rehearsal:

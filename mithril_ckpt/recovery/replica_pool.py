@@ -6,7 +6,9 @@ like that for gradients: every byte is zero on all replicas but one, so the sum 
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from concurrent import futures
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -24,6 +26,7 @@ from mithril_ckpt.world.waits import poll
 
 _YES, _NO = b"yes", b"no"
 _WORD_BYTES = 8
+_NAP_S = 0.1
 _Stretch = tuple[torch.Tensor, slice]  # Bytes of a target, and those of them that this replica has read.
 _CUT_SHORT = "the generation ended while the replicas were reading their checkpoint"
 
@@ -63,20 +66,31 @@ class ReplicaPool:
             self._store.set("verdict", _NO)
 
     def gather(self, targets: Sequence[Common]) -> None:
+        """On success the link stays, since others may still be receiving. Abandon it after the next vote."""
         if not targets:
             return
+        exchange = self._links.open(self._incarnation, self._opening, self._beat_until)
         try:
-            exchange = self._links.open(self._incarnation, self._opening)
-            exchange.sum_words(loads_of(targets, self.share.of), self._beat)
+            with self._incarnation.doing(Activity.WORKING):
+                exchange.sum_words(loads_of(targets, self.share.of))
+            return
         except Interrupted:
-            raise SnapshotDropped(_CUT_SHORT) from None
+            cause = _CUT_SHORT
         except (LinkFailed, torch.OutOfMemoryError) as error:
-            cause = str(error).partition("\n")[0]
-            raise SnapshotDropped(
-                f"the replicas could not send each other their checkpoint: {cause}"
-            ) from None
-        finally:
-            self._links.abandon()
+            cause = (
+                "the replicas could not send each other their checkpoint: " + str(error).partition("\n")[0]
+            )
+        exchange.abandon()
+        raise SnapshotDropped(cause)
+
+    def _beat_until(self, future: futures.Future[Any]) -> None:
+        """Or a rank that has finished would give up on this one before the group finds the fault."""
+        monitor = self._incarnation.monitor
+        with self._incarnation.doing(Activity.WAITING):
+            while not monitor.has_left(self._opening.generation):
+                self._beat()
+                if futures.wait([future], _NAP_S).done:
+                    return
 
     def _check_generation(self) -> None:
         self._beat()

@@ -15,7 +15,7 @@ class RestoredKeys:
         self._snapshot: SnapshotId | None = None
         self._was_newest = False
         self._keys: set[object] = set()
-        self._failed = False
+        self.has_failed = False
         self._mixed: dict[Any, Any] = {}  # The objects that a failed restore may have written to.
 
     def begun(self, state: object) -> SnapshotId | None:
@@ -31,18 +31,18 @@ class RestoredKeys:
         same = before == snapshot
         self._keys = {*state, *(self._keys if same else ())}
         self._snapshot, self._was_newest = snapshot, self._was_newest if same else newest
-        self._failed = False
+        self.has_failed = False
         self._mixed = {key: value for key, value in self._mixed.items() if key not in state}
 
     def failed_midway(self, state: Mapping[Any, Any]) -> None:
-        self._failed = True
+        self.has_failed = True
         self._mixed |= {key: value for key, value in state.items() if holds(value, is_data)}
 
     def saving(self, state: object) -> None:
         """Raises if the state may hold a failed restore's bytes."""
         given = state if isinstance(state, Mapping) else {}
         mixed = [key for key, value in self._mixed.items() if given.get(key) is value]
-        if self._failed or mixed:
+        if self.has_failed or mixed:
             cure = f"Restore {mixed} again" if mixed else "Restore again"
             raise InvalidArgument(f"a restore failed midway, so the state is mixed. {cure} first.")
         self._snapshot = None

@@ -7,6 +7,7 @@ Among replicas, rank 0 first tries to do without a survey of its own. A newcomer
 coordinator, and at a start one replica surveys for all. There they may also read in a pool (pool.py).
 """
 
+import gc
 import secrets
 import time
 import zlib
@@ -113,10 +114,6 @@ class Among:
     pool: Pool | None = None
 
 
-class _Declined(Exception):
-    """The replicas will not complete each other's reads, so this one has to read all of its state."""
-
-
 class Restorer:
     """One call's restore, on the calling thread of each rank. It owns the faults met so far."""
 
@@ -157,16 +154,14 @@ class Restorer:
             pool = among.pool if among and decision.is_pooled else None
             try:
                 with while_backing_off(agreement.beat):
-                    try:
-                        bytes_by_tier, skipped = attempt(pool)
-                    except _Declined:
-                        bytes_by_tier, skipped = attempt(None)
+                    while not (outcome := attempt(pool)):
+                        pool = None
             except (Damaged, StorageError) as error:
                 if not (isinstance(error, Damaged) or decision.is_short_cut):
                     raise
                 self._faults.append(str(error))
                 continue
-            snapshot = decision.choice.snapshot
+            snapshot, (bytes_by_tier, skipped) = decision.choice.snapshot, outcome
             if decision.passed_over:
                 warn(f"restored the older {snapshot}, because {'; and '.join(decision.passed_over)}")
             seconds = time.perf_counter() - started_s
@@ -288,7 +283,10 @@ class Restorer:
         representatives: Callable[[], list[int]] | None,
         planner: Planner,
         pool: Pool | None,
-    ) -> tuple[_BytesByTier, list[str]]:
+    ) -> tuple[_BytesByTier, list[str]] | None:
+        """None if the replicas will not complete each other's reads."""
+        if self.wrote:
+            gc.collect()  # The last plan's new tensors, of which a GPU may have no room for two sets.
         agreement = self._agreement
         shares = len(choice.receipts) == agreement.size > 1
         shared_manifest = self._shared_manifest if shares else lambda rank: None
@@ -338,7 +336,7 @@ class Restorer:
                     plan.note_faults(dict(agreement.agree(residues, settle, kinds, "check its base")))
             agreement.all_or_none(read, "read its state", Damaged)
             if pool and not complete(pool, choice.snapshot, plan.common, agreement):
-                raise _Declined
+                return None
             self.shared_paths = saved.in_shared_parts(self._namesake)
         self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
         for detour in pieces.detours.values():

@@ -142,12 +142,15 @@ class Agreement(PackedValues):
             return min(failed, key=lambda item: item[1].kind == last.__name__, default=None)
 
         kinds = Failure | None, tuple[int, Failure] | None
-        verdict = self.agree(Failure.of(own) if own else None, worst, kinds, what)
-        if verdict is None:
-            return result
-        rank, failure = verdict
-        if rank == self.rank and own:
-            raise own
+        try:
+            verdict = self.agree(Failure.of(own) if own else None, worst, kinds, what)
+            if verdict is None:
+                return result
+            rank, failure = verdict
+            if rank == self.rank and own:
+                raise own
+        finally:
+            own = None  # With this frame it makes a cycle, which would keep all of the work's tensors alive.
         raise Failure(
             failure.kind, f"on rank {self.ranks[rank]}: {failure.message}", failure.transient
         ).error()

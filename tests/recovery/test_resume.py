@@ -13,6 +13,7 @@ from mithril_ckpt.recovery.averaging import LinkFailed
 from mithril_ckpt.recovery.replica_pool import loads_of
 from mithril_ckpt.restore.pool import Common, pays
 from mithril_ckpt.state.tensors import bytes_of
+from tests.recipes.jobs import only_when_long
 from tests.recovery.jobs import Job, until
 from tests.recovery.trainer import Fault, Script
 from tests.support.runs import committed, flip_bit, piece_folder
@@ -78,6 +79,24 @@ def test_a_replica_that_dies_in_the_pool_is_replaced(first, tmp_path, phase):
     job = Job(copy_of(first, tmp_path, faults=(Fault(1, -1, phase),))).run()
     job.check_every_fault_fired()
     assert job.code == 0 and job.results() == first.results() and not job.notes("error")
+
+
+@pytest.mark.long
+@only_when_long
+@pytest.mark.parametrize(("action", "timeout"), [("freeze", 10), ("hang", 600)])
+def test_a_rank_that_stands_still_in_the_pool_costs_only_its_replica(tmp_path, action, timeout):
+    """The group takes longer to find a frozen one than the others' Checkpointers would wait."""
+    first = trained(tmp_path / "first", ranks=2)
+    faults, options = (
+        (Fault(1, -1, "gather", action, rank=1),),
+        {"stuck_after": 7 if action == "hang" else 60},
+    )
+    job = Job(
+        copy_of(first, tmp_path, faults=faults, options=options, ckpt_options={"timeout": timeout}), ranks=2
+    ).run()
+    job.check_every_fault_fired()
+    assert job.code == 0 and job.results() == first.results()
+    assert {note["replica"] for note in job.notes("error") + job.notes("detected")} == {1}
 
 
 def test_after_a_bit_flips_on_the_link_each_reads_alone(first, tmp_path):
