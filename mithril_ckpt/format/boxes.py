@@ -151,7 +151,7 @@ def _rows_of(writer: int, writers: int, line: Span, nbytes: int, rows: int) -> S
 
 
 class Share(NamedTuple):
-    """One of `of` stretches of a line. It is what that holder stores, if there are as many."""
+    """One of `of` equal stretches of a line, rounded to rows as the holders round theirs."""
 
     number: int
     of: int
@@ -161,16 +161,17 @@ class Share(NamedTuple):
     ) -> tuple[Span, list[Patch]]:
         """This share of a local tensor with the patches `held`: as a span of its elements, and as patches."""
         dim = row_dim(whole)
-        rows = local[dim] if whole else 1
-        low, high = _rows_of(self.number, self.of, line, nbytes, rows)
+        low, high = _rows_of(self.number, self.of, line, nbytes, local[dim] if whole else 1)
+        if not whole:
+            return (low, high), held if low < high else []
         kept = []
-        for offset, shape, at in held if whole else ():
+        for offset, shape, at in held:
             first, stop = max(low, at[dim]), min(high, at[dim] + shape[dim])
             if first < stop:
                 moved = (offset, offset[dim] + first - at[dim]), (shape, stop - first), (at, first)
                 kept.append(Patch(*((*old[:dim], new, *old[dim + 1 :]) for old, new in moved)))
-        row = prod(local) // rows
-        return (low * row, high * row), kept if whole or low == high else held
+        row = prod(local) // local[dim]  # The dimensions before it have one element.
+        return (low * row, high * row), kept
 
 
 def stored_patches(

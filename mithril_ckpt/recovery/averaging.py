@@ -93,9 +93,7 @@ class _Sum:
 class _Flags:
     changed: list[float]  # By bucket: on how many replicas it changed after it had left.
     ready_at: list[float]  # By bucket: later is larger. All are zero if no replica overlapped.
-    had: dict[
-        int, int
-    ]  # By id, the parameters for which any replica has a gradient, with its `partial_axes`.
+    had: dict[int, int]  # The `partial_axes` of each gradient that any replica has, by its parameter's id.
     finite: bool  # This rank's own.
 
 

@@ -77,9 +77,7 @@ class ReplicaPool:
         except Interrupted:
             cause = _CUT_SHORT
         except (LinkFailed, torch.OutOfMemoryError) as error:
-            cause = (
-                "the replicas could not send each other their checkpoint: " + str(error).partition("\n")[0]
-            )
+            cause = f"the replicas could not send each other their checkpoint: {error}".partition("\n")[0]
         exchange.abandon()
         raise SnapshotDropped(cause)
 

@@ -3,6 +3,8 @@
 Each is rehearsed on the CPU against the double of NCCL, which says nothing about a GPU.
 """
 
+import shutil
+
 import pytest
 import torch
 from torch import nn
@@ -22,8 +24,10 @@ TOTAL = 8
     params=[pytest.param("cuda", id="gpu", marks=ON_GPU), pytest.param("double", id="rehearsal")],
 )
 def train(request, tmp_path_factory):
-    def train(*faults, spares=1, **options):
-        script = Script(tmp_path_factory.mktemp("job"), TOTAL, faults, options, device=request.param)
+    def train(*faults, spares=1, folder=None, **options):
+        script = Script(
+            folder or tmp_path_factory.mktemp("job"), TOTAL, faults, options, device=request.param
+        )
         try:
             return Job(script, spares=spares, refill=False, max_restarts=0, most_gpus=1).run()
         finally:
@@ -50,6 +54,12 @@ def test_three_replicas_share_one_card(reference):
     results = reference.results().values()
     assert len({result["shared"] for result in results}) == 1
     assert len({result["data"] for result in results}) == 3
+
+
+def test_a_restart_sends_the_shares_from_card_to_card(train, reference, tmp_path):
+    shutil.copytree(reference.script.folder / "root", tmp_path / "root")
+    job = train(spares=0, folder=tmp_path)
+    assert job.code == 0 and job.results() == reference.results() and len(job.notes("gathered")) == 3
 
 
 def test_a_replica_is_killed_between_two_buckets(train, reference):
