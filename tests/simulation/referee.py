@@ -70,6 +70,8 @@ class Referee:
             snapshot, "peer"
         ):
             return
+        if max(job.inherited, default=snapshot) > snapshot:  # A rollback: agents may have let it go for good.
+            return
         # With no copy of some piece, it came from storage, and there is nothing to rebuild from.
         if 0 < min(self._copies_in_ram().get(snapshot, [0])) <= story.job.peers:
             raise Violation(f"{snapshot} is not protected again after its rebuild")
