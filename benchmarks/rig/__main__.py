@@ -12,7 +12,9 @@ import signal
 import sys
 import time
 from pathlib import Path
+from statistics import median
 
+from benchmarks import coordinator
 from benchmarks.rig import fitting, publishing, report, sandbox
 from benchmarks.rig.job import Size
 
@@ -82,6 +84,8 @@ def main(argv=None):
 
     runs.sort(key=lambda run: Size(*run["size"]).ranks)
     model, replica_ranks = report.Model(runs), arguments.replica_ranks
+    if model.is_possible:
+        model.coordinating_s = median(coordinator.measure(report.MODELLED[0])) / report.MODELLED[0]
     parts = report.measured(runs) + (report.details(runs[-1]) if arguments.details else [])
     parts += model.tables(replica_ranks) if model.is_possible else []
     print(*parts, report.verdicts(model.targets(replica_ranks)), sep="\n\n")

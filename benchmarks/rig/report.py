@@ -20,6 +20,7 @@ _ROLES = (
     *("store", "coordinator's agent", "other agent", "first rank", "replica's rank 0", "other rank"),
     *("spare's rank", "replica's stores"),
 )
+_COORDINATOR = "coordinator's agent"
 _NAMES = {"idle": "idle, a second"}
 _STEP_REQUESTS, _STEP_BYTES, _BUSIEST_S = 4, 1024, {"step": 0.1, "recovery": 2.0}
 _GROWTH_SLACK = 1.25
@@ -77,6 +78,7 @@ class Model:
     """Every count and every role's CPU time, fitted to the runs with the commonest nodes and link."""
 
     def __init__(self, runs):
+        self.coordinating_s = None  # Per rank, in a recovery. It is measured apart, since noise hides it.
         runs = [run for run in runs if "recovery" in run["phases"]]
         kinds = [(Size(*run["size"]).node_ranks, run["link"]) for run in runs]
         alike = [run for run, kind in zip(runs, kinds, strict=True) if kind == mode(kinds)]
@@ -96,7 +98,13 @@ class Model:
 
     def cpu_fits(self, phase):
         fits = {role: fitting.fit(self.points(phase, "cpu_s", role), _terms(phase, role)) for role in _ROLES}
+        if self._is_given(phase, _COORDINATOR):
+            own_s = median(spent_s for *_, spent_s in self.points(phase, "cpu_s", "other agent"))
+            fits[_COORDINATOR] = {"1": float(f"{own_s:.3g}"), "ranks": float(f"{self.coordinating_s:.3g}")}
         return {role: found for role, found in fits.items() if found}
+
+    def _is_given(self, phase, role):
+        return (phase, role) == ("recovery", _COORDINATOR) and self.coordinating_s
 
     def cpu_s(self, phase, ranks, replica_ranks):
         return {
@@ -118,6 +126,8 @@ class Model:
                 actual_s, predicted_s = fitting.held_out(
                     self.points(phase, "cpu_s", role), _terms(phase, role)
                 )
+                if self._is_given(phase, role):
+                    predicted_s = predict(found, self.sizes[-1].ranks, self.sizes[-1].replicas)
                 times = actual_s, predicted_s, *(predict(found, n, n / replica_ranks) for n in MODELLED)
                 checks.append([phase, role, f"`{' + '.join(found)}`", *(_ms(time, 2) for time in times)])
         columns = ["Measured", "Predicted", *(f"Modelled at {ranks:,}" for ranks in MODELLED)]

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from torch.distributed import TCPStore
 
+from benchmarks import coordinator
 from benchmarks.rig import fitting, publishing, report, sandbox
 from benchmarks.rig.job import Size
 from benchmarks.rig.trainer import StandInShard
@@ -158,6 +159,7 @@ def made_up_model(requests, store_s):
         counts = {"store requests": requests(size), "store bytes": 100 * requests(size)}
         slowdown = {Size(16, 16): 3, Size(4, 8): 0.5}.get(size, 1)
         cpu_s = {"store": store_s(size) * slowdown, "other rank": 0.002 * slowdown}
+        cpu_s["other agent"] = 0.01 * slowdown
         return {"counts": counts, "cpu_s": cpu_s, "yardstick_s": 1e-4 * slowdown}
 
     return report.Model(
@@ -181,3 +183,11 @@ def test_the_coefficients_that_are_written_are_the_fitted_ones():
     exec(publishing.costs_source(model), written)
     assert written["MOST_RANKS_MEASURED"] == 2048
     assert predict(written["CPU_SECONDS"]["recovery"]["store"], 131_072, 128) == pytest.approx(0.0128)
+
+
+def test_the_coordinator_is_measured_apart_and_counts_in_a_recovery():
+    (spent_s,) = coordinator.measure(80, samples=1)
+    model = made_up_model(lambda size: 1, lambda size: 1e-4)
+    model.coordinating_s = spent_s / 80
+    modelled_s = model.cpu_s("recovery", 8000, 1000)["coordinator's agent"]
+    assert spent_s > 0 and modelled_s == pytest.approx(0.01 + 100 * spent_s, rel=0.01)
