@@ -115,6 +115,8 @@ class Referee:
             self._cluster.seen["rescued from parity"] += hasattr(self._running(), "agent")
 
     def committed(self, tier, receipts):
+        if receipts[0].run in self.gone_runs and tier is not self._cluster.root:  # In the one that is gone.
+            return
         snapshot = receipts[0].snapshot
         story = self._stories[snapshot]
         if any(tier not in story.reached[tier.name][receipt.rank] for receipt in receipts):
