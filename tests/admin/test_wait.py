@@ -10,7 +10,7 @@ import pytest
 
 import mithril_ckpt as mc
 from mithril_ckpt.wire import local_agents
-from tests.support.agents import agent_of, eventually, is_running, kill
+from tests.support.agents import agent_of, eventually, freeze, is_running, kill
 from tests.support.proxy import FaultyProxy
 from tests.support.runs import (
     NEVER,
@@ -166,7 +166,7 @@ def test_a_rank_that_dies_while_its_agent_is_leaving_keeps_its_piece(launch, s3,
 
 
 def test_a_stopped_agent_is_not_taken_for_one_that_has_finished(trainer):
-    os.kill(pid := agent_of().pid, signal.SIGSTOP)
+    freeze(pid := agent_of().pid)
     status, error = wait("--timeout", 0.5)
     other_status, other_error = wait("/another/run", "--timeout", 0.5)
     os.kill(pid, signal.SIGCONT)

@@ -21,7 +21,7 @@ from mithril_ckpt.restore import pinning
 from mithril_ckpt.save import agent_session
 from mithril_ckpt.tiers.root import Root
 from tests.advice.following import refused, stores
-from tests.support.agents import agent_of, eventually, kill
+from tests.support.agents import agent_of, eventually, freeze, kill
 from tests.support.commands import attempt, mithril
 from tests.support.runs import (
     NEVER,
@@ -145,7 +145,7 @@ def test_a_step_is_brought_to_the_root_for_load(advice, follow, local):
 def test_a_step_is_flushed_from_the_disk_of_a_node_that_restarted():
     with suppress(KeyError), mc.Checkpointer("run", local_dir="disk", remote_every=NEVER) as ckpt:
         save_steps(ckpt, [1]).wait()
-        os.kill(pid := agent_of().pid, signal.SIGSTOP)
+        freeze(pid := agent_of().pid)
         raise KeyError
     kill(pid)
     with refused("`mithril flush ROOT`.*--local-dir"):
@@ -319,14 +319,14 @@ def test_a_new_checkpointer_sees_the_step_of_one_that_went_away():
 def test_a_stopped_agent_is_given_more_time_or_continued_for_a_new_checkpointer():
     with refused("not stopped, then open a new Checkpointer"), mc.Checkpointer("run", timeout=2) as ckpt:
         save_steps(ckpt, [1]).wait(timeout=60)
-        os.kill(pid := agent_of().pid, signal.SIGSTOP)
+        freeze(pid := agent_of().pid)
         handle = save_steps(ckpt, [2])
         with refused("Raise the timeout"):
             handle.wait(timeout=0)
         os.kill(pid, signal.SIGCONT)
         handle.wait(timeout=60)
 
-        os.kill(pid, signal.SIGSTOP)
+        freeze(pid)
         with patch.object(agent_session, "_START_TIMEOUT_S", 0):
             ckpt.restore(state_at(0))
     os.kill(pid, signal.SIGCONT)

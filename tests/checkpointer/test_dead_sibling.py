@@ -151,8 +151,10 @@ def test_a_death_counts_on_another_node_too_and_before_the_first_save(tmp_path, 
         for rank in blocked:
             assert "blocked\n" in rank.stdout
             rank.terminate()
-        for rank in blocked:
-            assert rank.wait(60) == 128 + signal.SIGTERM and finding in rank.stdout.read()
+        assert [rank.wait(60) for rank in blocked] == len(blocked) * [128 + signal.SIGTERM]
+        said = [rank.stdout.read() for rank in blocked]
+    # Whoever leaves later may name the one that left before it.
+    assert all("has exited, and this rank is blocked" in one for one in said) and finding in "".join(said)
 
 
 def test_a_long_native_call_in_a_healthy_job_still_ends_at_an_agreed_step(tmp_path):

@@ -1,7 +1,6 @@
 """slots=1: one image in memory, which is overwritten only once its step is durable."""
 
 import os
-import signal
 from contextlib import closing
 from dataclasses import replace
 from datetime import timedelta
@@ -12,7 +11,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.tiers.root import Root
-from tests.support.agents import StalledRootDouble, agent_of, eventually, in_agents, kill
+from tests.support.agents import StalledRootDouble, agent_of, eventually, freeze, in_agents, kill
 from tests.support.frozen import LITTLE_MEMORY, MIB, shared_memory
 from tests.support.nodes import lose_nodes
 from tests.support.rank_calls import restore_own, save_own, tiers_of
@@ -106,7 +105,7 @@ def test_an_agent_that_dies_while_a_save_waits_loses_nothing(tmp_path, launch):
     process.call(open_run, tmp_path, slots=1, keep=None)
     process.call(save_and_wait, [1], None)
     for step in (2, 3):
-        os.kill(pid := agent_of().pid, signal.SIGSTOP)
+        freeze(pid := agent_of().pid)
         process.start(save_and_wait, [step])
         kill(pid)
         process.result()

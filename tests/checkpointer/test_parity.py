@@ -14,7 +14,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.wire import local_agents
-from tests.support.agents import StalledRootDouble, agent_of, eventually, is_running, kill
+from tests.support.agents import StalledRootDouble, agent_of, eventually, freeze, is_running, kill
 from tests.support.frozen import MIB, FineTune, after, shared_memory
 from tests.support.nodes import from_ram, lose_nodes
 from tests.support.rank_calls import build, digest, restore_own, resume, save_own, tiers_of, train
@@ -155,7 +155,7 @@ def test_a_silent_node_does_not_keep_its_piece_from_the_root(tmp_path, launch):
     job = launch.job("abc")
     job.call(open_run, tmp_path, remote_every=NEVER, parity_group=3)
     job.call(save_own, [1, 2], "peer")
-    os.kill(silent := agent_of("a").pid, signal.SIGSTOP)
+    freeze(silent := agent_of("a").pid)
     try:
         job.kill()
         eventually(lambda: 2 in committed(tmp_path))

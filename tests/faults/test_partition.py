@@ -10,7 +10,7 @@ import torch
 import mithril_ckpt as mc
 from mithril_ckpt.save.agent_session import AgentSession
 from tests.faults.relay import Relay
-from tests.support.agents import agent_of, eventually
+from tests.support.agents import agent_of, eventually, freeze
 from tests.support.rank_calls import restore_own, save_own
 from tests.support.runs import NEVER, close_run, committed, damage_slots, open_run
 
@@ -71,7 +71,7 @@ def test_partitions_a_frozen_agent_and_bad_bytes_on_the_wire(tmp_path, cluster):
         catches_up(step)
 
     frozen = agent_of("a").pid
-    os.kill(frozen, signal.SIGSTOP)
+    freeze(frozen)
     try:
         is_held_up(6)
     finally:

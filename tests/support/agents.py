@@ -6,6 +6,7 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import psutil
 
@@ -34,6 +35,20 @@ def kill(pid, number=signal.SIGKILL):
     with suppress(ProcessLookupError):
         os.kill(pid, number)
     eventually(lambda: not is_running(pid))
+
+
+def freeze(pid):
+    """SIGSTOP a process that this test started. Its threads run on for a moment, so wait for them all."""
+
+    def is_still():
+        with suppress(OSError):  # A thread has just ended.
+            states = (
+                path.read_bytes().rpartition(b") ")[2] for path in Path(f"/proc/{pid}/task").glob("*/stat")
+            )
+            return all(state.startswith(b"T") for state in states)
+
+    os.kill(pid, signal.SIGSTOP)
+    eventually(is_still)
 
 
 def agent_of(node=None):

@@ -1,7 +1,5 @@
 """Recovery written by hand on `join`, `fence` and `restore(replica=)`, with three replicas in one process."""
 
-import os
-import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -18,7 +16,7 @@ from mithril_ckpt.tiers import peer
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Survey
 from mithril_ckpt.world import waits
-from tests.support.agents import agent_of, kill
+from tests.support.agents import agent_of, freeze, kill
 from tests.support.runs import NEVER, committed
 
 
@@ -130,7 +128,7 @@ def test_a_newcomer_reads_a_peer_copy_when_the_coordinators_answer_leads_nowhere
         ckpt.join(store, replica=replica, members=[0, 1], generation=0)
     for handle in [ckpt.save(1, replica_state(replica, 1)) for replica, ckpt in enumerate((a, b))]:
         handle.wait("peer")
-    os.kill(pid := agent_of("b").pid, signal.SIGSTOP)  # Or it would store its piece.
+    freeze(pid := agent_of("b").pid)  # Or it would store its piece.
     b.__exit__(KeyError, KeyError(), None)
     kill(pid)
     monkeypatch.setattr(
