@@ -6,7 +6,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +14,7 @@ import torch.distributed as dist
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import store as group_store
 from mithril_ckpt.world import bounded_store as bounded
-from tests.support.agents import eventually
+from tests.support.agents import eventually, freeze
 from tests.support.processes import Job, _init_group
 from tests.support.rank_calls import restore_own
 from tests.support.runs import NEVER, committed, open_run, save_and_wait, state_at
@@ -33,11 +32,6 @@ def server(launch):
     process = launch.process()
     process.port = process.call(host_store)
     return process
-
-
-def freeze(pid):
-    os.kill(pid, signal.SIGSTOP)
-    eventually(lambda: all(") T " in stat.read_text() for stat in Path(f"/proc/{pid}/task").glob("*/stat")))
 
 
 def be_hasty(me):
