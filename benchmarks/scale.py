@@ -35,7 +35,7 @@ from mithril_ckpt.format.pieces import MAX_STEP, Receipt, SnapshotId, geometry_f
 from mithril_ckpt.format.records import Claim, Commit
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.handout import Handout
-from mithril_ckpt.restore.restorer import in_place
+from mithril_ckpt.restore.in_place import in_place
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
@@ -120,7 +120,7 @@ def planning(saved_world, world):
         capture = capturer.capture(sharded_state(rank, saved_world, rows))
         geometry = capture.geometry
         image, crcs = bytes(geometry.image_bytes), np.zeros(geometry.blocks, np.uint32)
-        manifest, outline, balance = capture.describe(memoryview(image), crcs)
+        manifest, outline, balance, _ = capture.describe(memoryview(image), crcs)
         snapshot = SnapshotId(1, 0, 1)
         return manifest, Receipt(
             RUN, snapshot, rank, saved_world, geometry, len(manifest), 0, outline, balance

@@ -22,6 +22,7 @@ from mithril_ckpt.errors import (
 
 if TYPE_CHECKING:
     from mithril_ckpt.checkpointer import Checkpointer
+    from mithril_ckpt.format.metrics import Best
     from mithril_ckpt.integrations.zarr_view import open_zarr
     from mithril_ckpt.loading import load, load_into
     from mithril_ckpt.recovery.group import ReplicaGroup
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, because the agent and most commands must start without torch.
 _HOMES = {
+    "Best": "format.metrics",
     "Checkpointer": "checkpointer",
     "FrozenBase": "state.markers",
     "Gradients": "state.markers",
@@ -50,6 +52,7 @@ _HOMES = {
 
 __all__ = [
     "RNG",
+    "Best",
     "CheckpointError",
     "CheckpointWarning",
     "Checkpointer",

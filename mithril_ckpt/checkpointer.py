@@ -16,19 +16,22 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound, warn
 from mithril_ckpt.format import paths
+from mithril_ckpt.format.metrics import Best
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Step
+from mithril_ckpt.restore.in_place import in_place
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.pool import Pool
 from mithril_ckpt.restore.restored_keys import RestoredKeys
-from mithril_ckpt.restore.restorer import Among, Restored, Restorer, in_place
+from mithril_ckpt.restore.restorer import Among, Restored, Restorer
 from mithril_ckpt.restore.sources import NodesOnDemand, Sources
 from mithril_ckpt.save.agent_session import AgentSession
 from mithril_ckpt.save.epochs import claim_without_restore
 from mithril_ckpt.save.event_reporter import EventReporter
 from mithril_ckpt.save.finalizer import Finalizer, await_releases
 from mithril_ckpt.save.handle import SaveHandle
+from mithril_ckpt.save.metrics import checked_metrics
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
@@ -72,6 +75,8 @@ class Checkpointer:
         keep: How many of the newest steps each durable tier keeps; None keeps all. Steps that are stored
             off schedule, as at a crash, take no scheduled step's place.
         keep_every: The root also keeps steps that this divides.
+        keep_local: `keep` for the local tier alone: a window of steps to go back to.
+        keep_best: The steps with the best of a metric go to the root and stay, across restarts.
         peers: How many other nodes hold a copy of each rank's snapshot in RAM.
         parity_group: In place of copies, groups of this many nodes hold parity. Each may lose `peers` nodes.
         slots: Snapshots that each rank holds in host memory, the one being written included. With 1, every
@@ -82,6 +87,7 @@ class Checkpointer:
         storage_options: Passed to fsspec.
         process_group: The ranks that save together; by default all.
         peer_bytes_per_s: A cap on each node's traffic to its peers.
+        serve: Let `follow` and the commands read this job's agents from other machines.
     """
 
     _owner_pid: int | None = None  # None unless it is open.
@@ -104,6 +110,9 @@ class Checkpointer:
         process_group: "dist.ProcessGroup | None" = None,
         peer_bytes_per_s: float | None = None,
         parity_group: int | None = None,
+        keep_local: int | None = None,
+        keep_best: Best | None = None,
+        serve: bool = False,
     ) -> None:
         self._options = options = Options.checked(
             root,
@@ -120,6 +129,9 @@ class Checkpointer:
             storage_options=storage_options,
             peer_bytes_per_s=peer_bytes_per_s,
             parity_group=parity_group,
+            keep_local=keep_local,
+            keep_best=keep_best,
+            serve=serve,
         )
         self._root = Root.at(options.url, options.settings.storage_options, timeout_s=options.timeout_s)
         await_releases(options.timeout_s)
@@ -134,7 +146,7 @@ class Checkpointer:
         except BaseException:
             session.detach()
             raise
-        self._writer = Writer(session, world, self._copier, options)
+        self._writer = Writer(session, world, self._root, self._copier, options)
         self._guesses, self._unstored = Unchanged(), Unstored()
         self._capturer = Capturer(world.place, options.overlap, self._guesses, self._unstored)
         self._restored_keys = RestoredKeys()
@@ -145,16 +157,25 @@ class Checkpointer:
         self._owner_pid = os.getpid()
         _opened.add(self)
 
-    def save(self, step: int, state: Mapping[Any, Any], *, durable: bool = False) -> SaveHandle:
+    def save(
+        self,
+        step: int,
+        state: Mapping[Any, Any],
+        *,
+        durable: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> SaveHandle:
         """Snapshot `state` into host memory; the agent takes it from there. Steps must increase.
 
         The state may change as soon as this returns, unless `overlap=True`: then only the optimizers in
         `state` may write to their parameters and state before `handle.wait_copied()`.
-        `durable=True` sends the step to every tier whatever the schedule.
+        `durable=True` sends the step to every tier whatever the schedule. Rank 0's `metrics`, numbers and
+        text by name, are kept with the step. A step with NaN or infinity is saved, marked and warned of.
         """
         started_s, world, writer = time.perf_counter(), self._world, self._writer
         self._check_open()
         step = count(step, "step", 0)
+        stored_metrics = checked_metrics(metrics)
         self._restored_keys.saving(state)
         world.check_may_save(step)
         if objection := world.replicas and world.replicas.objection():
@@ -172,10 +193,11 @@ class Checkpointer:
             self._capturer = Capturer(world.place, self._options.overlap)
             capture = self._capturer.capture(state)
         writer.reserve(capture)
-        handle = writer.save(step, capture, durable=durable)
+        handle = writer.save(step, capture, stored_metrics, durable=durable)
         self._seconds["last_save"] = time.perf_counter() - started_s
         self._seconds["save"] += self._seconds["last_save"]
         self._reporter.saved(step, self._seconds["last_save"])
+        writer.alerts.review_health()
         return handle
 
     def restore(
@@ -186,6 +208,9 @@ class Checkpointer:
         epoch: int | None = None,
         replica: int | None = None,
         strict: bool = True,
+        healthy: bool = False,
+        cast: bool = False,
+        hyperparameters: str = "saved",
     ) -> Restored | None:
         """Fill `state` in place from the newest whole step, or from `step` (a number or a pin's name).
 
@@ -193,6 +218,7 @@ class Checkpointer:
         it, and a None takes whatever was saved. `epoch` reaches steps that a rollback superseded. After
         `join`, `replica` says whose private state to take; by default this one's. With `strict=False`,
         whatever does not match is left alone, named in a warning, and listed in the result's `skipped`.
+        `healthy=True` passes over steps that have NaN or infinity.
         """
         self._check_open()
         started_s, world, replicas = time.perf_counter(), self._world, self._world.replicas
@@ -204,8 +230,10 @@ class Checkpointer:
         if self._restored_keys.has_failed:
             gc.collect()  # That restore's new tensors, as between the attempts of one.
         replica = None if replica is None else count(replica, "replica", 0)
-        planner = in_place(state, world.place, replica=replica, strict=strict)
-        restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch)
+        planner = in_place(
+            state, world.place, replica=replica, strict=strict, cast=cast, hyperparameters=hyperparameters
+        )
+        restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch, healthy=healthy)
         newest = step is None and epoch is None
         begun = self._restored_keys.begun(state) if newest else None
         among = None
@@ -443,6 +471,11 @@ class Checkpointer:
 def world_of(ckpt: Checkpointer) -> World:
     """For replica groups and the adapters. It is a function, so that it is no part of the public class."""
     return ckpt._world
+
+
+def options_of(ckpt: Checkpointer) -> Options:
+    """For the adapters."""
+    return ckpt._options
 
 
 def reporter_of(ckpt: Checkpointer) -> EventReporter:

@@ -9,8 +9,9 @@ import torch.distributed as dist
 
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, wait_seconds
+from mithril_ckpt.restore.in_place import Planner, in_place
 from mithril_ckpt.restore.planning.plan import plan_load
-from mithril_ckpt.restore.restorer import Planner, Restored, Restorer, in_place
+from mithril_ckpt.restore.restorer import Restored, Restorer
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.place import Place
@@ -53,10 +54,12 @@ def load_into(
     storage_options: Mapping[str, Any] | None = None,
     process_group: "dist.ProcessGroup | None" = None,
     timeout: Duration = DEFAULT_TIMEOUT_S,
+    cast: bool = False,
 ) -> Restored:
     """Fill `state` in place from another run's `root`, resharding as needed. Every rank calls it.
 
     With `strict=False`, whatever does not match is left alone and listed in the result's `skipped`.
+    `cast=True` converts floating-point tensors to the dtypes of the live ones.
 
     >>> mc.load_into({"model": model}, "s3://bucket/pretrained", strict=False).skipped
     """
@@ -65,7 +68,7 @@ def load_into(
         Root.at(root, storage_options, timeout_s=timeout_s),
         Agreement.of(process_group, timeout_s),
     )
-    planner = in_place(state, Place(agreement.ranks, agreement.rank), strict=strict)
+    planner = in_place(state, Place(agreement.ranks, agreement.rank), strict=strict, cast=cast)
     return _read(source, agreement, step, epoch, planner)[0]
 
 

@@ -11,6 +11,7 @@ from datetime import timedelta
 from typing import Any
 
 from mithril_ckpt.errors import InvalidArgument
+from mithril_ckpt.format.metrics import Best
 from mithril_ckpt.format.parity import MAX_NODES
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.storage.locations import canonical, local_folder, portable_options
@@ -29,6 +30,12 @@ def count(value: object, name: str, least: int, most: int = MAX_STEP) -> int:
         bounds = f"{least} or more" if most == MAX_STEP else f"from {least} to {most}"
         raise InvalidArgument(f"{name} must be an int, {bounds}, not {value!r}")
     return int(value)
+
+
+def flag(value: object, name: str) -> bool:
+    if not isinstance(value, bool):
+        raise InvalidArgument(f"{name} must be True or False, not {value!r}")
+    return value
 
 
 def seconds(value: object, name: str, *, zero: bool = False) -> float:
@@ -67,6 +74,8 @@ class Options:
     timeout_s: float
     max_outage_s: float | None
     log_interval_s: float  # How often the event log is written; 0 for never.
+    keep_best: Best | None = None
+    serve: bool = False
 
     @classmethod
     def checked(cls, root: "str | os.PathLike[str]", **given: Any) -> "Options":
@@ -83,11 +92,16 @@ class Options:
                 f"keep_every={keep_every} names steps that remote_every={given['remote_every']} may never "
                 "store. Make remote_every an int that divides keep_every."
             )
+        keep_local = None if given["keep_local"] is None else count(given["keep_local"], "keep_local", 1)
+        if keep_local and local_dir is None:
+            raise InvalidArgument("keep_local is set, but there is no local tier. Give local_dir as well.")
+        if not isinstance(best := given["keep_best"], Best | None):
+            raise InvalidArgument(
+                f"keep_best must be like mc.Best('val_loss', mode='min', count=2), not {best!r}"
+            )
         slots = count(given["slots"], "slots", 1, MAX_SLOTS)
         if slots < 3 and (local_s or remote_s):
             raise InvalidArgument("a timed schedule needs slots=3 or more, or it would stall training")
-        if not isinstance(given["overlap"], bool):
-            raise InvalidArgument(f"overlap must be True or False, not {given['overlap']!r}")
         rate = given["peer_bytes_per_s"]
         if rate is not None and (isinstance(rate, bool) or not isinstance(rate, int | float) or not rate > 0):
             raise InvalidArgument(f"peer_bytes_per_s must be a number above zero or None, not {rate!r}")
@@ -103,6 +117,7 @@ class Options:
             remote_s,
             _parity_group(given["parity_group"], peers),
             slots == 1,
+            keep_local,
         )
         every: dict[TierName, int | None] = {
             "local": local_steps if local_dir else None,
@@ -114,10 +129,12 @@ class Options:
             settings,
             {tier: steps for tier, steps in every.items() if steps},
             slots,
-            given["overlap"],
+            flag(given["overlap"], "overlap"),
             wait_seconds(given["timeout"], "timeout"),
             None if outage is None else seconds(outage, "max_outage", zero=True),
             log_interval_s(),
+            best,
+            flag(given["serve"], "serve"),
         )
 
     @property
@@ -127,6 +144,11 @@ class Options:
     @property
     def timed(self) -> frozenset[TierName]:
         return self.durable.difference(self.every)
+
+    @property
+    def bound_late(self) -> frozenset[TierName]:
+        """The tiers for which a rank knows only once a step is complete in memory whether it goes there."""
+        return self.timed.union(["remote"] if self.keep_best else [])
 
     def bound(self, step: int, *, durable: bool) -> frozenset[TierName]:
         """The durable tiers that a step goes to whatever the time. With one slot, always the first."""
@@ -139,6 +161,18 @@ class Options:
             self.durable if durable else frozenset(t for t, steps in self.every.items() if step % steps == 0)
         )
 
+    def unknown_to_dated_agents(self) -> list[str]:
+        """Those that were given, and that an agent of an earlier release would ignore."""
+        settings = self.settings
+        given = {
+            "slots=1": settings.one_slot,
+            "parity_group": settings.parity_group,
+            "keep_local": settings.keep_local,
+            "keep_best": self.keep_best,
+            "serve=True": self.serve,
+        }
+        return [name for name, value in given.items() if value]
+
     def shared(self) -> dict[str, str]:
         """What all ranks must agree on."""
         settings = self.settings
@@ -148,9 +182,12 @@ class Options:
             "local_every": str(self.every.get("local") or f"{settings.local_interval_s} s"),
             "remote_every": str(self.every.get("remote") or f"{settings.remote_interval_s} s"),
             **{
-                name: str(getattr(settings, name)) for name in ("keep", "keep_every", "peers", "parity_group")
+                name: str(getattr(settings, name))
+                for name in ("keep", "keep_every", "keep_local", "peers", "parity_group")
             },
             "slots": "1" if settings.one_slot else "more than 1",
+            "keep_best": str(self.keep_best),
+            "serve": str(self.serve),
         }
 
 

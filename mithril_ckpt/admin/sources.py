@@ -2,38 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 from mithril_ckpt.errors import InvalidArgument, StepNotFound
 from mithril_ckpt.format import paths
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S
-from mithril_ckpt.restore.sources import Holder, Sources
+from mithril_ckpt.restore.outside import outside_sources
+from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.storage.locations import local_folder
-from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import ReadableTier
-from mithril_ckpt.wire.local_agents import Address, agents, node_name
 from mithril_ckpt.wire.messages import TierName
-
-
-@dataclass(frozen=True)
-class _MachineSources(Sources):
-    """A machine has several agents for one run when MITHRIL_NODE splits it into nodes."""
-
-    agents: Mapping[str, Address] = field(default_factory=dict)
-
-    def holders(self) -> list[Holder]:
-        return [*(("memory", node) for node in self.agents), ("local", self.node)]
-
-    def tiers(self, holder: Holder, run: str) -> list[tuple[TierName, ReadableTier]]:
-        if holder[0] == "local":
-            return super().tiers(("local", self.node), run)
-        if holder[1] not in self.agents:
-            return []
-        tier = MemoryTier(self.agents[holder[1]].connect)
-        tier.where = f"the memory of node {holder[1]}"
-        return [("memory", tier)]
 
 
 def machine_sources(
@@ -44,10 +23,7 @@ def machine_sources(
     folders = [_local_dir(given) for given in local_dirs]
     if must_exist:  # First, so that a mistyped root waits for no agent.
         require_run(store)
-    running = [agent for agent in agents() if agent.root == store.where]
-    folders += [folder for agent in running for folder in agent.local_dirs]
-    addresses = {agent.node: Address.of(agent.root, agent.node) for agent in running}
-    return _MachineSources(store, node_name(), local_dirs=list(dict.fromkeys(folders)), agents=addresses)
+    return outside_sources(store, folders)
 
 
 def _local_dir(given: str) -> str:

@@ -49,8 +49,10 @@ class Committer:
 
     def _seal(self, local: DurableTier | None, pieces: list[Piece]) -> None:
         if local:  # With no room even for the record, the receipts beside the images vouch for the step.
-            extra = self._agent.ledger.is_extra(pieces[0].snapshot, "local")
-            with_room(self._agent, local, partial(local.commit, [p.receipt for p in pieces], extra=extra))
+            ledger, snapshot = self._agent.ledger, pieces[0].snapshot
+            extra, not_finite = ledger.is_extra(snapshot, "local"), ledger.not_finite(snapshot)
+            commit = partial(local.commit, [p.receipt for p in pieces], extra=extra, not_finite=not_finite)
+            with_room(self._agent, local, commit)
         with self._agent.change() as ledger:
             ledger.sealed(pieces)
             self.commits += 1

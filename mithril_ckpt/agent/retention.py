@@ -61,7 +61,8 @@ class Retention:
     ) -> tuple[set[SnapshotId], bool]:
         """Each node prunes its own folder. It never needs the root, whose outage it must outlast."""
         is_final = self._agent.ledger.finals().__contains__
-        committed, _, expired = _list_steps(local, job, keep=job.settings.keep, is_final=is_final)
+        keep = job.settings.keep_local or job.settings.keep
+        committed, _, expired = _list_steps(local, job, keep=keep, is_final=is_final)
         in_use = self._agent.ledger.in_use()
         if not committed:  # Steps only pass through so far, and the next will need the parts of the last.
             local.sweep_parts()
@@ -126,12 +127,15 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
         local.sweep_parts()
         deleted.add(snapshot)
         if snapshot not in unfinished:
-            notice = f"{local.where} has room for fewer steps than `keep`, so older ones are deleted early."
+            option = "keep_local" if agent.job and agent.job.settings.keep_local else "keep"
+            notice = (
+                f"{local.where} has room for fewer steps than `{option}`, so older ones are deleted early."
+            )
             agent.health.report("local", MAKING_ROOM, StorageError(notice, transient=True))
 
 
 def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:
-    """Steps that will never be complete here, and complete ones but the tip."""
+    """Steps that will never be complete here, and complete ones but the tip and the newest healthy one."""
     if not (job := agent.job_writing_to(local)):
         return set(), set()
     committed, started, expired = _list_steps(local, job, keep=1, is_final=lambda _: True)
@@ -151,6 +155,13 @@ def _list_steps(
     started = {snapshot for snapshot in local.started() if snapshot.epoch <= epoch}
     claim_of = {epoch: job.claim}.get
     expired = history.expired(
-        committed, started, claim_of, keep=keep, epochs=[epoch], is_extra=local.is_extra, is_final=is_final
+        committed,
+        started,
+        claim_of,
+        keep=keep,
+        epochs=[epoch],
+        is_extra=local.is_extra,
+        is_final=is_final,
+        marks_of=local.marks,
     )
     return committed, started, set(expired)

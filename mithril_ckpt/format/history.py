@@ -20,16 +20,21 @@ crash, stored at a stop or at `close`, pinned or flushed.
     An unfinished step             May be a scheduled one on its way, so it stays as long as that would;
                                    but only until the tip is more than `keep` epochs later
     A pinned step                  Stays in the root, as do the multiples of `keep_every` in the lineage
+    The newest healthy step        Stays, as do unfinished ones after it: one may be about to take its place
+    A best step                    Stays in the root: the best of the lineage, and the best of all steps
 """
 
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice, takewhile
 
+from mithril_ckpt.format.marks import Marks, winners
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 
 ClaimOf = Callable[[int], Claim | None]
 """The claim of an epoch, or None if it cannot be read."""
+MarksOf = Callable[[SnapshotId], Marks | None]
+"""None for a snapshot whose records are gone."""
 
 
 def rollback_target(
@@ -80,6 +85,18 @@ def has_gone_back_to(step: int, tip: SnapshotId, claim_of: ClaimOf) -> bool:
     return False
 
 
+def best_steps(
+    snapshots: Collection[SnapshotId], present: Collection[SnapshotId], marks_of: MarksOf
+) -> set[SnapshotId]:
+    """By the latest snapshot's `keep_best`. A rollback loses neither the best, nor the best in reach."""
+    latest = next(filter(None, map(marks_of, sorted(snapshots, reverse=True))), None)
+    if not latest or not latest.best:
+        return set()
+    steps = {snapshot: marks for snapshot in snapshots if (marks := marks_of(snapshot))}
+    within_reach = {snapshot: steps[snapshot] for snapshot in present if snapshot in steps}
+    return {*winners(latest.best, steps), *winners(latest.best, within_reach)}
+
+
 def expired(
     committed: Collection[SnapshotId],
     unfinished: Collection[SnapshotId],
@@ -91,8 +108,10 @@ def expired(
     epochs: Collection[int] = (),
     is_extra: Callable[[SnapshotId], bool] = lambda _: False,
     is_final: Callable[[SnapshotId], bool] = lambda _: False,
+    marks_of: MarksOf = lambda _: Marks(),
+    keeps_best: bool = False,
 ) -> list[SnapshotId]:
-    """What a tier may delete, oldest first. `is_extra` may read a record, so it is asked only as needed."""
+    """What a tier may delete, oldest first. `is_extra` and `marks_of` read records, so only as needed."""
     present = lineage(committed, claim_of, epochs)
     if keep is None or len(present) < keep:
         return []
@@ -111,4 +130,9 @@ def expired(
         # An unfinished snapshot must not push a committed one of the same step out of the lineage.
         lasting = {*present, *lineage({*present, *older}, claim_of)}
         older -= {snapshot for snapshot in lasting if snapshot.step % keep_every == 0}
-    return sorted(older.difference(exempt))
+    if not (older := older.difference(exempt)):
+        return []
+    healthy = next((s for s in present if (marks := marks_of(s)) and not marks.not_finite), None)
+    if healthy != tip:
+        older -= {healthy, *(s for s in older.difference(committed) if healthy is None or s > healthy)}
+    return sorted(older - best_steps(committed, present, marks_of) if keeps_best else older)

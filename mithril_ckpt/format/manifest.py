@@ -113,6 +113,7 @@ class Manifest(_Checksums, dict=True):
     outlines: list[Count] = []
     contents: list[Count] = []
     revision: Count = 0
+    first_settings: Raw = Raw(b"null")  # The optimizers' settings that the run's script built them with.
 
     @cached_property
     def index(self) -> dict[Path, int]:
@@ -161,6 +162,7 @@ def encode_manifest(
     parts: SharedParts = (),
     *,
     has_fingerprints: bool = False,
+    first_settings: object = None,
 ) -> bytes:
     """`entries` and `values` are JSON already, because the first rarely changes between steps."""
     fields = {
@@ -176,7 +178,8 @@ def encode_manifest(
         "contents": contents,
         "revision": REVISION,
     }
-    return msgspec.json.encode(fields | {"parts": parts} if parts else fields)
+    optional = {"parts": parts, "first_settings": first_settings}
+    return msgspec.json.encode(fields | {name: value for name, value in optional.items() if value})
 
 
 _Record = TypeVar("_Record", bound=_Checksums)

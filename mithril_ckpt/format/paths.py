@@ -37,6 +37,10 @@ def claim(epoch: int) -> str:
     return f"{EPOCHS}/{epoch}/{NODE}"
 
 
+def closing(epoch: int) -> str:
+    return f"{EPOCHS}/{epoch}/closed/{NODE}"
+
+
 def commit(snapshot: SnapshotId) -> str:
     return f"{COMMITS}/{_name(snapshot)}/{NODE}"
 

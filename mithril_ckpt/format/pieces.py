@@ -11,6 +11,7 @@ from typing import Annotated, NamedTuple
 from msgspec import Meta, Struct
 
 from mithril_ckpt.errors import Damaged
+from mithril_ckpt.format.metrics import Best, StoredMetrics
 
 PAGE_BYTES = 4096
 MAX_BLOCK_BYTES = 256 << 10
@@ -129,6 +130,9 @@ class Receipt(Struct, frozen=True, omit_defaults=True):
     # Only rank 0's are read. Earlier releases repeat them in every receipt.
     members: tuple[Count, ...] = ()
     parts: SharedParts = ()  # They follow the bytes of `geometry`.
+    not_finite: str = ""  # The key of a trained tensor that has NaN or infinity in this piece.
+    metrics: StoredMetrics = ()  # Only rank 0 has these, and the job's `keep_best`.
+    best: Best | None = None
 
     def __post_init__(self) -> None:
         if self.parts:

@@ -44,6 +44,13 @@ class Commit(Struct, frozen=True, omit_defaults=True):
 
     receipts: Annotated[list[Receipt], Meta(min_length=1)]
     extra: bool = False  # No schedule asked this tier for it, so it takes no scheduled step's place.
+    not_finite: str = ""  # On the local tier, where the receipt that says so may be another node's.
+
+
+class Closing(Struct, frozen=True):
+    """An epoch's job closed at this snapshot, and had not been told to stop."""
+
+    snapshot: SnapshotId
 
 
 class Pin(Struct, frozen=True):

@@ -136,7 +136,7 @@ class Transport(CheckpointTransport):  # type: ignore[misc]
         image, crcs = private_memory(geometry.image_bytes), np.empty(geometry.blocks, np.uint32)
         for batch in (capture.eager, capture.deferred):
             self._copier.start(batch, image, geometry.block_bytes, crcs, background=False).wait()
-        manifest, outline, balance = capture.describe(image, crcs)
+        manifest, outline, balance, _ = capture.describe(image, crcs)
         snapshot = SnapshotId(0, 0, step)
         receipt = Receipt(_RUN, snapshot, 0, 1, geometry, len(manifest), crc32c(manifest), outline, balance)
         with self._lock:

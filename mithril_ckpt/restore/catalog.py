@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import chain
 
@@ -13,6 +13,8 @@ from msgspec import Struct
 
 from mithril_ckpt.errors import CheckpointError, Damaged, StepNotFound, StorageError, name_ranks, warn
 from mithril_ckpt.format import history
+from mithril_ckpt.format.marks import Marks
+from mithril_ckpt.format.metrics import Metric, metrics_in
 from mithril_ckpt.format.parity import MAX_NODES, Parity, ParityGroup
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim
@@ -27,11 +29,16 @@ _COORDINATOR_PATIENCE_S = 2.0
 
 @dataclass(frozen=True)
 class Step:
-    """A step that can be restored. `tiers` each hold all of it; if none does, they hold it between them."""
+    """A step that can be restored. `tiers` each hold all of it; if none does, they hold it between them.
+
+    It is `healthy` unless its trained parameters or optimizer state have NaN or infinity.
+    """
 
     step: int
     epoch: int
     tiers: tuple[str, ...]
+    healthy: bool = True
+    metrics: dict[str, Metric] = field(default_factory=dict, hash=False)
 
 
 class Choice(Struct, frozen=True):
@@ -136,9 +143,14 @@ class Catalog:
         """The snapshots that a restore can choose from, newest first. A rollback hides the later ones."""
         return history.lineage(self.snapshots(), self.claim_of, self.epochs)
 
-    def next_claim(self, token: str, snapshot: SnapshotId | None, *, asked: bool) -> Claim:
-        """It repeats the mark of a rollback that it resumes from, since local tiers read no other claim."""
-        rollback = snapshot is not None and (asked or snapshot == self._rollback_target())
+    def next_claim(
+        self, token: str, snapshot: SnapshotId | None, *, asked: bool, back: bool = False
+    ) -> Claim:
+        """It repeats the mark of a rollback that it resumes from, since local tiers read no other claim.
+
+        A job goes `back` when it passes over steps that are not healthy.
+        """
+        rollback = snapshot is not None and (asked or back or snapshot == self._rollback_target())
         return Claim(self.run or token, self.highest_epoch + 1, token, snapshot, rollback, asked)
 
     def repeated_rollback(self, claim: Claim) -> str:
@@ -242,7 +254,16 @@ class Catalog:
         return tuple(tier for tier in TIERS if ranks[tier]) if self._is_whole(snapshot) else ()
 
     def steps(self, snapshots: Iterable[SnapshotId]) -> list[Step]:
-        return [Step(s.step, s.epoch, tiers) for s in sorted(snapshots) if (tiers := self.tiers(s))]
+        tiers = {snapshot: found for snapshot in sorted(snapshots) if (found := self.tiers(snapshot))}
+        marked = zip(tiers, self.root.at_once(self.marks, list(tiers)), strict=True)
+        return [Step(s.step, s.epoch, tiers[s], not m.not_finite, metrics_in(m.metrics)) for s, m in marked]
+
+    def marks(self, snapshot: SnapshotId) -> Marks:
+        """Of a snapshot that has `tiers`, or has been chosen. The root remembers what it had to read."""
+        receipts = self._receipts.get(snapshot, {})
+        ordered = [receipts[rank] for rank in sorted(receipts)]
+        stored = self.root.marks(snapshot) if snapshot in self.committed and not whole(ordered) else None
+        return stored or Marks.of(ordered)
 
     def _rollback_target(self) -> SnapshotId | None:
         return history.rollback_target(self.snapshots(), self.claim_of, self.epochs)

@@ -12,50 +12,57 @@ import secrets
 import time
 import zlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from msgspec import Struct, msgpack, structs
 
-from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StateMismatch, StorageError, warn
+from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StorageError, warn
+from mithril_ckpt.format.marks import Marks
+from mithril_ckpt.format.metrics import Metric, metrics_in
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.format.tree import Path
-from mithril_ckpt.options import count
+from mithril_ckpt.options import count, flag
 from mithril_ckpt.restore.catalog import Catalog, Choice, ask_coordinator
 from mithril_ckpt.restore.handout import Handout
+from mithril_ckpt.restore.health import HealthCheck
+from mithril_ckpt.restore.in_place import Planner
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.planning.live_base import Residue, settle
-from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
+from mithril_ckpt.restore.planning.plan import RestorePlan
 from mithril_ckpt.restore.pool import Pool, complete, pays
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.layout import BoxKey
-from mithril_ckpt.state.place import Place
 from mithril_ckpt.storage.retry import while_backing_off
 from mithril_ckpt.wire.messages import Node
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.replicas import Replicas
 
-Planner = Callable[[SavedState, Choice], RestorePlan]
-_Request = tuple[int | str | None, int | None]  # A step or the name of a pin, and an epoch.
+_Request = tuple[int | str | None, int | None, bool]  # A step or the name of a pin, an epoch, and `healthy`.
 _UNSETTLED = "residues"  # A key in the store, while some rank has any.
 
 
 @dataclass(frozen=True)
 class Restored:
-    """`bytes_by_tier` counts what this rank read, and gives 0 for a tier that it did not use."""
+    """`bytes_by_tier` counts what this rank read, and gives 0 for a tier that it did not use.
+
+    `healthy` and `metrics` are the step's, as in `Checkpointer.steps`.
+    """
 
     step: int
     epoch: int
     bytes_by_tier: dict[str, int]
     seconds: float
     skipped: list[str]
+    healthy: bool = True
+    metrics: dict[str, Metric] = field(default_factory=dict)
 
 
 class _BytesByTier(dict[str, int]):
@@ -63,29 +70,6 @@ class _BytesByTier(dict[str, int]):
 
     def __missing__(self, tier: str) -> int:
         return 0
-
-
-def in_place(
-    state: MutableMapping[Any, Any], place: Place, *, replica: int | None = None, strict: bool = True
-) -> Planner:
-    """Plans a restore into live objects, from the saved rank that corresponds to this one if there is one."""
-
-    def planner(saved: SavedState, choice: Choice) -> RestorePlan:
-        world, members, size = len(choice.receipts), choice.receipts[0].members, len(place.ranks)
-        plan = partial(plan_restore, state, saved, place, strict=strict)
-        if replica is None and not place.joined:
-            return plan(source_rank=place.local_rank if world == size else None)
-        known = members or (0,)
-        if replica not in known and not place.joined:
-            raise StateMismatch(f"{choice.snapshot} has replicas {list(known)}, and not replica {replica}")
-        if not members and world != size:  # A job without replicas is dealt out by rank.
-            return plan(source_rank=None)
-        saved_size = world // len(known)
-        rank = (known.index(replica) if replica in known else 0) * saved_size + place.local_rank
-        stand_in = replica not in known or place.local_rank >= saved_size
-        return plan(source_rank=rank if saved_size == size else None, stand_in=stand_in, namesake=rank)
-
-    return planner
 
 
 class Decision(Struct, frozen=True):
@@ -101,6 +85,12 @@ class Decision(Struct, frozen=True):
     handout: Handout | None = None
     survey: str = ""  # The name of the handout's pages, if they are in the replicas' store.
     is_pooled: bool = False
+    is_healthy: bool = True  # Filled in from the choice, before that is replaced by its handout.
+    caution: str = ""  # The warning about steps with NaN or infinity.
+
+    def without_choice(self, **changes: Any) -> "Decision":
+        is_healthy = not Marks.of(self.choice.receipts).not_finite if self.choice else self.is_healthy
+        return structs.replace(self, choice=None, is_healthy=is_healthy, **changes)
 
 
 @dataclass(frozen=True)
@@ -118,7 +108,14 @@ class Restorer:
     """One call's restore, on the calling thread of each rank. It owns the faults met so far."""
 
     def __init__(
-        self, sources: Sources, agreement: Agreement, copier: Copier, step: object, epoch: object
+        self,
+        sources: Sources,
+        agreement: Agreement,
+        copier: Copier,
+        step: object,
+        epoch: object,
+        *,
+        healthy: object = False,
     ) -> None:
         self._addresses: dict[str, Node] = {}  # Those that came with a choice, which spare a look at all.
         listed: Any = sources.others
@@ -128,6 +125,8 @@ class Restorer:
         self._heard_all = False  # In the last survey.
         self._step = step if step is None or isinstance(step, str) else count(step, "step", 0)
         self._epoch = None if epoch is None else count(epoch, "epoch", 1)
+        self._healthy = flag(healthy, "healthy")
+        self._request: _Request = self._step, self._epoch, self._healthy
         self._faults: list[str] = []
         self.wrote = False  # Whether the state has been touched.
         self._untouched: set[str] = set()  # What the last attempt that wrote left alone.
@@ -164,8 +163,11 @@ class Restorer:
             snapshot, (bytes_by_tier, skipped) = decision.choice.snapshot, outcome
             if decision.passed_over:
                 warn(f"restored the older {snapshot}, because {'; and '.join(decision.passed_over)}")
+            if decision.caution:
+                warn(decision.caution)
             seconds = time.perf_counter() - started_s
-            return decision, Restored(snapshot.step, snapshot.epoch, bytes_by_tier, seconds, skipped)
+            marks = decision.is_healthy, metrics_in(decision.choice.receipts[0].metrics)
+            return decision, Restored(snapshot.step, snapshot.epoch, bytes_by_tier, seconds, skipped, *marks)
 
     def _agree_on_next(
         self, decisions: Iterator[Decision], among: Among | None
@@ -176,16 +178,16 @@ class Restorer:
         def decide(requests: list[_Request]) -> Decision:
             nonlocal choice
             if len(asked := sorted(set(requests), key=str)) > 1:
-                raise InvalidArgument(f"the ranks asked for different (step, epoch): {asked}")
+                raise InvalidArgument(f"the ranks asked for different (step, epoch, healthy): {asked}")
             choice, handout = (decision := next(decisions)).choice, decision.handout
             if choice and not handout and agreement.size > 1:
                 handout = Handout.of(choice, self._sources.others, agreement)
             if among and among.pool and (known := handout.first if handout else choice):
                 is_pooled = pays(among.pool, known.receipts[0], known.holders[0])
                 decision = structs.replace(decision, is_pooled=is_pooled)
-            return structs.replace(decision, choice=None, handout=handout)
+            return decision.without_choice(handout=handout)
 
-        decision = agreement.agree((self._step, self._epoch), decide, (_Request, Decision), "call restore")
+        decision = agreement.agree(self._request, decide, (_Request, Decision), "call restore")
         if choice or not (handout := decision.handout):
             return structs.replace(decision, choice=choice), None
         pages = among.replicas.survey_pages(decision.survey) if among and decision.survey else agreement
@@ -203,7 +205,13 @@ class Restorer:
             yield decision
             if not is_own:
                 self._forget_attempt()
-        elif has_saved and running and isinstance(step, int) and self._epoch in (None, running.epoch):
+        elif (
+            has_saved
+            and running
+            and isinstance(step, int)
+            and self._epoch in (None, running.epoch)
+            and not self._healthy
+        ):
             node = None if among.replica is None else replicas.coordinator_for(among.replica)
             if found := node and ask_coordinator(node, replicas.secret, running, step):
                 self._addresses.update((home.name, home) for home in found[1])
@@ -231,9 +239,9 @@ class Restorer:
                 name = secrets.token_hex(8)
                 handout = Handout.of(own.choice, self._sources.others, replicas.survey_pages(name))
                 own = structs.replace(own, handout=handout, survey=name)
-            return zlib.compress(msgpack.encode(structs.replace(own, choice=None)), 1)
+            return zlib.compress(msgpack.encode(own.without_choice()), 1)
 
-        packed = replicas.survey_once(repr((self._step, self._epoch)), survey, self._agreement.beat)
+        packed = replicas.survey_once(repr(self._request), survey, self._agreement.beat)
         if isinstance(own, CheckpointError):
             raise own
         if own or not packed:
@@ -248,6 +256,7 @@ class Restorer:
     def _decisions(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Decision]:
         token, sources, where = secrets.token_hex(16), self._sources, self._sources.root.where
         tried: set[SnapshotId] = set()
+        health = HealthCheck(insists=self._healthy)
         while True:
             # Surveyed again after each failed read: a newer step may have taken that one's place.
             catalog = Catalog.survey(sources)
@@ -257,13 +266,16 @@ class Restorer:
             candidates = [s for s in catalog.candidates(self._step, self._epoch) if s not in tried]
             if not candidates and not tried:
                 yield Decision(None, claim(None))
+            if health.passed_over and not self._faults and (begun or not candidates):
+                raise health.error(catalog)
             if begun and tried:
                 raise Damaged(
                     f"the last restore read other keys from {begun}, but these cannot be read from it: "
                     f"{self._faults[0]}. Restore all keys in one call, or give each call an older step."
                 )
             if not candidates or len(tried) > 1000:
-                asked = "every checkpoint" if self._step is None else f"step {self._step}"
+                every = "every healthy checkpoint" if health.passed_over else "every checkpoint"
+                asked = every if self._step is None else f"step {self._step}"
                 raise Damaged(f"{asked} of {where} is damaged: {'; and '.join(self._faults[:3])}")
             for snapshot in [begun] if begun else candidates:
                 tried.add(snapshot)
@@ -272,9 +284,17 @@ class Restorer:
                 except Damaged as error:
                     self._faults.append(str(error))
                     continue
+                if health.refuses(catalog, snapshot):
+                    continue
                 passed_over = tuple(self._faults[:3]) if snapshot < max(tried) else ()
-                repeated = catalog.repeated_rollback(running or claim(snapshot))
-                yield Decision(choice, claim(snapshot), catalog.inherited(snapshot), passed_over, repeated)
+                own, caution = (
+                    claim(snapshot, back=bool(health.passed_over)),
+                    health.caution(catalog, snapshot),
+                )
+                repeated = catalog.repeated_rollback(running or own)
+                yield Decision(
+                    choice, own, catalog.inherited(snapshot), passed_over, repeated, caution=caution
+                )
                 break
 
     def _attempt(

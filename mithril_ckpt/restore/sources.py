@@ -56,6 +56,7 @@ class Sources:
     secret: str = ""
     others_may_be_dead: bool = False
     timeout_s: float = 30.0
+    guest: bool = False  # Outside the job: see `AgentTier`.
     idle: IdleConnections = field(default_factory=IdleConnections)
 
     def insist(self, attempt: Callable[[], T]) -> T:
@@ -76,7 +77,12 @@ class Sources:
         if name not in self.others:
             return []
         connect = partial(Channel.dial, self.others[name], self.secret, self.timeout_s)
-        return [("peer" if tier == "memory" else "local", AgentTier(name, connect, tier, self.idle))]
+        return [
+            (
+                "peer" if tier == "memory" else "local",
+                AgentTier(name, connect, tier, self.idle, guest=self.guest),
+            )
+        ]
 
     def cheapest_first(self, holders: Sequence[Holder], run: str) -> Iterator[tuple[TierName, ReadableTier]]:
         """The root comes last even if it was not seen to hold the piece: an upload may have ended since."""

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from typing import Self, TypeVar
 
 from mithril_ckpt.errors import CheckpointError, Fenced, SnapshotDropped, Timeout
+from mithril_ckpt.format.marks import fault_of
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.save.interrupts import interruptible_condition, uninterrupted
 from mithril_ckpt.threads import background
@@ -210,8 +211,11 @@ class AgentSession:
         """Hand the granted slot back, with the step in it or with the reason why not."""
         with self._sending:
             with self.changed:
-                failure = m.SnapshotStatus(tracked.status.snapshot, failed=frozenset(m.TIERS), reason=dropped)
-                self._learn(merge(tracked.status, failure) if dropped else tracked.status)
+                failed, fault = frozenset(m.TIERS if dropped else ()), fault_of(held.receipt) if held else ""
+                news = m.SnapshotStatus(
+                    tracked.status.snapshot, failed=failed, reason=dropped, not_finite=fault
+                )
+                self._learn(merge(tracked.status, news) if dropped or fault else tracked.status)
                 tracked.held, tracked.base, self.granted, self._wants_slot = held, base, None, False
                 self.changed.notify_all()
             self._send(m.Filled(tracked.status, held), [base.fd] if base else [])

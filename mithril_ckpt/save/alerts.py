@@ -1,4 +1,4 @@
-"""What a trainer tells its user of failing tiers, slow tiers and lost steps. Each thing is said once."""
+"""What a trainer says of failing or slow tiers, and of lost or unhealthy steps. Each thing is said once."""
 
 from mithril_ckpt.errors import SnapshotDropped, StorageError, warn
 from mithril_ckpt.format.pieces import SnapshotId
@@ -48,6 +48,7 @@ class Alerts:
         self._slow: set[TierName] = set()
         # The newest steps that the local tier has lost, and has completed.
         self._passed_local = self._reached_local = SnapshotId(0, 0, 0)
+        self._unhealthy = self._healthy = SnapshotId(0, 0, 0)  # The newest of each.
 
     def check(self) -> None:
         """Raise if this process may not go on saving; warn once of each outage."""
@@ -88,8 +89,27 @@ class Alerts:
         tracked.warned = True
         return None if tracked.abandoned or tracked.raised else dropped(tracked, tier)
 
+    def review_health(self) -> None:
+        """Warn of the first in each series of steps that have NaN or infinity."""
+        first = None
+        with self._session.changed:
+            for snapshot, tracked in self._session.steps.items():
+                if tracked.status.not_finite and snapshot > self._unhealthy:
+                    if self._healthy > self._unhealthy or snapshot.epoch != self._unhealthy.epoch:
+                        first = first or tracked.status
+                    self._unhealthy = snapshot
+                elif "memory" in tracked.status.complete and not tracked.status.not_finite:
+                    self._healthy = max(self._healthy, snapshot)
+        if first:
+            warn(
+                f"{first.snapshot} has NaN or infinity in {first.not_finite}. It is saved, and marked as not "
+                "healthy; so are any like it that follow, without another warning. The last healthy step is "
+                "kept, and restore(state, healthy=True) goes back to it."
+            )
+
     def review(self) -> None:
         """Say which steps were lost, and have the session forget those that need nothing more."""
+        self.review_health()
         with self._session.changed:
             losses = [loss for tracked in self._session.steps.values() if (loss := self._news_of(tracked))]
             self._session.forget_settled()

@@ -35,7 +35,7 @@ class SaveHandle:
 
     def __init__(self, pending: PendingSnapshot | Skipped, waiter: Waiter, options: Options) -> None:
         self._pending, self._tracked, self._waiter = pending, pending.tracked, waiter
-        self._timed, self._durable = options.timed, options.durable
+        self._bound_late, self._durable = options.bound_late, options.durable
         self._saver = threading.get_ident()
 
     @property
@@ -82,14 +82,14 @@ class SaveHandle:
         return tier
 
     def _awaited(self, wanted: TierName | None) -> TierName:
-        """The tier to wait for next. Timed schedules choose their steps as those complete in memory."""
+        """The tier to wait for next. Timed schedules and `keep_best` are heard from as a step completes."""
         status = self._tracked.status
         undecided = "memory" not in status.complete
         if wanted is None:
-            return "memory" if undecided and self._timed else self._slowest_owed()
+            return "memory" if undecided and self._bound_late else self._slowest_owed()
         if wanted in status.bound:
             return wanted
-        if undecided and wanted in self._timed:
+        if undecided and wanted in self._bound_late:
             return "memory"
         if wanted in self._durable:
             cure = "see its schedule, or pass durable=True"

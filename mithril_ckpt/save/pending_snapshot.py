@@ -17,6 +17,8 @@ from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.threads import background
 from mithril_ckpt.wire.messages import HeldPiece, SnapshotStatus
 
+_LONGEST_KEY = 300  # In a receipt.
+
 
 class PendingSnapshot:
     """Owns the running copy. The training thread, a handle's or a background one may finish it; one does."""
@@ -126,7 +128,9 @@ class PendingSnapshot:
                 for copy in reversed(copies):
                     copy.wait()
                 if not failure:
-                    manifest, outline, balance = capture.describe(memory[: capture.slot_bytes], crcs, base)
+                    manifest, outline, balance, not_finite = capture.describe(
+                        memory[: capture.slot_bytes], crcs, base
+                    )
                     receipt = self._sign(
                         geometry=capture.geometry,
                         manifest_bytes=len(manifest),
@@ -134,6 +138,7 @@ class PendingSnapshot:
                         outline=outline,
                         balance=balance,
                         parts=capture.parts,
+                        not_finite=not_finite[:_LONGEST_KEY],
                     )
                     held = HeldPiece(receipt, manifest, self._slot, region.id if region else None)
             except Exception as error:

@@ -1,17 +1,19 @@
 """Takes a state into a slot and hands it to the agent, step after step."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
 import torch
 
 from mithril_ckpt.errors import CheckpointError, OutOfMemory, SnapshotDropped, warn
+from mithril_ckpt.format.metrics import StoredMetrics
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
 from mithril_ckpt.save.agent_session import AgentSession, Tracked
 from mithril_ckpt.save.alerts import Alerts, dropped
+from mithril_ckpt.save.best_steps import BestSteps
 from mithril_ckpt.save.frozen_base import BaseKeeper
 from mithril_ckpt.save.handle import SaveHandle, Skipped
 from mithril_ckpt.save.interrupts import uninterrupted
@@ -21,6 +23,7 @@ from mithril_ckpt.save.publisher import Publisher
 from mithril_ckpt.save.waiter import Waiter
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capture
+from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.shared_memory import Region, slot_bytes_for
 from mithril_ckpt.wire.messages import SnapshotStatus, TierName
 from mithril_ckpt.world.world import World
@@ -35,8 +38,13 @@ class Writer:
     It belongs to the training thread. Only `note_quiet` and `close(elsewhere=True)` are for other threads.
     """
 
-    def __init__(self, session: AgentSession, world: World, copier: Copier, options: Options) -> None:
+    def __init__(
+        self, session: AgentSession, world: World, root: Root, copier: Copier, options: Options
+    ) -> None:
         self._session, self._world, self._copier, self._options = session, world, copier, options
+        self._root = root
+        self._best = BestSteps(root, options.keep_best) if options.keep_best else None
+        self._last_metrics: tuple[int, StoredMetrics] = -1, ()  # With their step.
         self.alerts = Alerts(session, options)
         self.waiter = Waiter(session, options, self.alerts)
         self.bases = BaseKeeper(session, copier)
@@ -88,18 +96,20 @@ class Writer:
         elif not capture.devices <= self._devices:
             self._pin(capture.devices)
 
-    def save(self, step: int, capture: Capture, *, durable: bool) -> SaveHandle:
+    def save(self, step: int, capture: Capture, metrics: StoredMetrics, *, durable: bool) -> SaveHandle:
         world, job = self._world, self._world.job
         assert job
         snapshot = SnapshotId(*job.term, step)
-        in_ram: set[TierName] = {"memory", "peer"} if job.peers else {"memory"}
-        scheduled = self._options.scheduled(step, durable=durable and not world.ends_early)
-        status = SnapshotStatus(
-            snapshot, self._options.bound(step, durable=durable) | in_ram, scheduled=scheduled
-        )
         place = world.place
-        members = world.replicas.members if world.replicas and place.rank == 0 else ()
-        sign = partial(Receipt, job.claim.run, snapshot, place.rank, place.world, members=members)
+        if world.replicas and not metrics and step == self._last_metrics[0]:
+            metrics = self._last_metrics[1]  # A new generation saves the step again.
+        self._last_metrics = step, metrics
+        best = self._best if self._best and place.rank == 0 and self._best.wins(snapshot, metrics) else None
+        bound: set[TierName] = {"memory", "peer"} if job.peers else {"memory"}
+        bound.update(self._options.bound(step, durable=durable), ["remote"] if best else [])
+        scheduled = self._options.scheduled(step, durable=durable and not world.ends_early)
+        status = SnapshotStatus(snapshot, frozenset(bound), scheduled=scheduled)
+        sign = self._signer(job.claim.run, snapshot, metrics)
         base = self.bases.keep(capture.declared, step, in_full=durable)
         slot = self._take_slot()
         # If pinning it failed before, that may work by now.
@@ -122,7 +132,20 @@ class Writer:
         self.bytes_saved += capture.slot_bytes
         handle = SaveHandle(pending, self.waiter, self._options)
         self.waiter.add_handle(handle, pending.tracked)
+        if best:
+            best.sent(metrics, pending.tracked)
         return handle
+
+    def _signer(self, run: str, snapshot: SnapshotId, metrics: StoredMetrics) -> Callable[..., Receipt]:
+        """What completes this rank's receipt, once the copy has ended."""
+        world, place = self._world, self._world.place
+        members = world.replicas.members if world.replicas and place.rank == 0 else ()
+        sign = partial(Receipt, run, snapshot, place.rank, place.world, members=members)
+        if world.dated:  # It would drop the marks, and its copy of a receipt would then match no other.
+            if metrics:
+                warn(f"steps are saved without their metrics, since keeping them {world.needs_upgrade()}")
+            return lambda not_finite, **fields: sign(**fields)
+        return partial(sign, metrics=metrics, best=self._options.keep_best) if place.rank == 0 else sign
 
     def skip(self, step: int, reason: str) -> SaveHandle:
         """For a replica group that has found its state unfit to be saved."""
@@ -170,7 +193,18 @@ class Writer:
         self.alerts.review()
         self.bases.check_last_steps()
         self.close()
+        if self._world.place.rank == 0 and newest and newest.status.final and not newest.abandoned:
+            self._note_closed(newest.status.snapshot)
         return rescue, next(filter(None, losses), None)
+
+    def _note_closed(self, snapshot: SnapshotId) -> None:
+        assert self._world.job
+        try:
+            self._root.note_closed(self._world.job.claim, snapshot)
+        except CheckpointError as error:
+            warn(f"followers will not learn that the run has ended, and wait until their timeout: {error}")
+        if self._best:
+            self._best.warn_if_never_given()
 
     def close(self, *, elsewhere: bool = False) -> None:
         """Let go of the state. `elsewhere` is for a thread other than the one that trains."""

@@ -48,6 +48,7 @@ class Described(NamedTuple):
     manifest: bytes
     outline: int
     balance: int
+    not_finite: str = ""  # The path of the first trained tensor that has NaN or infinity in this image.
 
 
 class Taken(Protocol):
@@ -65,8 +66,15 @@ class Capture:
     """
 
     def __init__(
-        self, walk: Walk, found: FoundTensors, layout: Layout, place: Place, guesses: Unchanged | None
+        self,
+        walk: Walk,
+        found: FoundTensors,
+        layout: Layout,
+        place: Place,
+        guesses: Unchanged | None,
+        first_settings: object,
     ) -> None:
+        self._first_settings = first_settings
         self._tree, self._replicated, self._layout, self._place = walk.tree, walk.replicated, layout, place
         self.geometry, self.devices, self.shared_bytes = layout.geometry, layout.devices, layout.shared_bytes
         self.optimizers, self.classes = walk.optimizers, walk.classes
@@ -132,6 +140,7 @@ class Capture:
             contents,
             self.parts,
             has_fingerprints=layout.has_fingerprints,
+            first_settings=self._first_settings,
         )
         if len(manifest) > MAX_MANIFEST_BYTES:
             raise UnsupportedState(
@@ -154,6 +163,7 @@ class Capturer:
         self.place, self.overlap, self._guesses = place, overlap, guesses
         self._unstored = unstored or Unstored()
         self._declared: tuple[list[int], list[int]] = [], []  # By the walk that the layout was made for.
+        self.first_settings: object = None  # For each manifest. It is replaced, and never changed in place.
         self._meshes = Meshes(place)
         self._memos: dict[Any, Any] = {}
         self._layout: Layout | None = None
@@ -197,4 +207,4 @@ class Capturer:
                         f"{show(path)} holds a {kind.__name__}, which the state did not lead to at restore. "
                         f"For a restart to find that class, {classes.cure_for(kind.__name__)}."
                     )
-        return Capture(walk, found, layout, self.place, guesses)
+        return Capture(walk, found, layout, self.place, guesses, self.first_settings)

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
+from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Commit
 from mithril_ckpt.storage.parallel import in_parallel
@@ -35,6 +36,7 @@ class DurableTier(Tier):
         self.sweeper = PartSweeper(store, self.notices)
         self._has_groups = False
         self._scheduled: set[SnapshotId] = set()  # Seen not to be extra, which then never changes.
+        self._marks: dict[SnapshotId, Marks] = {}  # Of committed snapshots.
         # By folder: the piece whose `put` failed there, and the chunks that it had staged.
         self._unfinished: dict[str, tuple[Receipt, set[int]]] = {}
 
@@ -67,7 +69,10 @@ class DurableTier(Tier):
         return [name for name in found if name is not None]
 
     def committed(self) -> list[SnapshotId]:
-        return sorted(self.names(paths.COMMITS, paths.parse_snapshot))
+        found = self.names(paths.COMMITS, paths.parse_snapshot)
+        for gone in set(self._marks).difference(found):
+            self._marks.pop(gone, None)
+        return sorted(found)
 
     def is_committed(self, snapshot: SnapshotId) -> bool:
         return paths.NODE in self.store.children(paths.commit(snapshot).rpartition("/")[0])
@@ -172,7 +177,7 @@ class DurableTier(Tier):
         """Delete the shared parts that no step needs, and return them. Safe beside any writer."""
         return self.sweeper.sweep() if self.sweeper.may_have_work else []
 
-    def commit(self, receipts: Iterable[Receipt], *, extra: bool = False) -> None:
+    def commit(self, receipts: Iterable[Receipt], *, extra: bool = False, not_finite: str = "") -> None:
         """An `extra` record replaces no other: its writer may just not know the step's schedule."""
         ordered = sorted(receipts, key=lambda receipt: receipt.rank)
         snapshot = ordered[0].snapshot
@@ -181,19 +186,38 @@ class DurableTier(Tier):
         self.make_groups(ordered[0].run)
         self.store.put(f"{paths.snapshot_folder(snapshot)}/{paths.NODE}", records.EMPTY_GROUP)
         write = self.store.create if extra else self.store.put
-        write(paths.commit(snapshot), records.encode_group(Commit(ordered, extra)))
+        write(paths.commit(snapshot), records.encode_group(Commit(ordered, extra, not_finite)))
 
     def is_extra(self, snapshot: SnapshotId) -> bool:
         """Whether the commit record says that no schedule asked for the step. A damaged one does not."""
         if snapshot in self._scheduled:
             return False
         try:
-            commit = self.record(paths.commit(snapshot), Commit)
+            commit = self._commit_of(snapshot)
         except Damaged:
             return False
         if commit and not commit.extra:
             self._scheduled.add(snapshot)
         return commit is None or commit.extra  # One that was deleted just now must take no step's place.
+
+    def marks(self, snapshot: SnapshotId) -> Marks | None:
+        """Of a committed snapshot, read once. None if it has been deleted, or no record of it is intact."""
+        try:
+            if snapshot not in self._marks:
+                self._commit_of(snapshot)
+        except Damaged:
+            keys = [
+                f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}" for rank in sorted(self._ranks(snapshot))
+            ]
+            loose = list(filter(None, self.at_once(lambda key: self.intact_record(key, Receipt), keys)))
+            return self._marks.setdefault(snapshot, Marks.of(loose)) if loose else None
+        return self._marks.get(snapshot)
+
+    def _commit_of(self, snapshot: SnapshotId) -> Commit | None:
+        if commit := self.record(paths.commit(snapshot), Commit):
+            marks = Marks.of(commit.receipts)
+            self._marks[snapshot] = marks._replace(not_finite=marks.not_finite or commit.not_finite)
+        return commit
 
     def has_group(self, snapshot: SnapshotId) -> bool:
         """A snapshot's Zarr group is written just before its commit record, and deleted after all else."""

@@ -59,7 +59,10 @@ class IdleConnections:
 
 
 class AgentTier:
-    """Reads the slots or the local tier of a node through its agent. Any thread may use it."""
+    """Reads the slots or the local tier of a node through its agent. Any thread may use it.
+
+    A `guest` is outside the job. It changes nothing in the agent, which may reuse a slot while it reads.
+    """
 
     # More than the cores only contend for the GIL.
     read_threads = min(4, max(2, len(os.sched_getaffinity(0))))
@@ -72,8 +75,9 @@ class AgentTier:
         idle: IdleConnections | None = None,
         *,
         by_agent: bool = False,
+        guest: bool = False,
     ) -> None:
-        self._by_agent = by_agent
+        self._by_agent, self._guest = by_agent or guest, guest
         self.where = f"the {'memory' if tier == 'memory' else 'local tier'} of node {node}"
         self._connect, self._tier, self._idle = connect, tier, idle or IdleConnections()
 
@@ -84,7 +88,8 @@ class AgentTier:
         return holdings
 
     def open(self, receipt: Receipt) -> Reader:
-        return _AgentReader(self._connect, m.Open(receipt, self._tier), self.where, self._idle, self._let_go)
+        request = m.Open(receipt, self._tier, self._guest)
+        return _AgentReader(self._connect, request, self.where, self._idle, self._let_go)
 
     def _let_go(self, channel: Channel) -> None:
         """Of a connection that is between requests."""

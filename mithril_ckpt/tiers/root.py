@@ -11,7 +11,7 @@ from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, StepNotFound, 
 from mithril_ckpt.format import history, paths, records
 from mithril_ckpt.format.events import Page
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
-from mithril_ckpt.format.records import Claim, Commit, Pin, Run
+from mithril_ckpt.format.records import Claim, Closing, Commit, Pin, Run
 from mithril_ckpt.storage.locations import open_store, store_at
 from mithril_ckpt.storage.store import Store
 from mithril_ckpt.tiers.durable import DurableTier
@@ -128,6 +128,15 @@ class Root(DurableTier):
         except (Damaged, Fenced):
             return Claim(claim.run, claim.epoch + 1, "unknown", None)
 
+    def note_closed(self, claim: Claim, snapshot: SnapshotId) -> None:
+        self.check_run(claim.run, claim.epoch)
+        self.store.put(paths.closing(claim.epoch), records.encode_group(Closing(snapshot)))
+
+    def closed_at(self, epoch: int) -> SnapshotId | None:
+        """The last snapshot of that epoch's job, if it closed for good, and was not told to stop."""
+        closing = self.intact_record(paths.closing(epoch), Closing)
+        return closing.snapshot if closing else None
+
     def write_page(self, page: Page) -> None:
         """Store a page of the event log, unless its run is not there or is being deleted."""
 
@@ -185,6 +194,8 @@ class Root(DurableTier):
             epochs=[claimed for claimed in stepless if claimed <= epoch],
             is_extra=self.is_extra,
             is_final=is_final,
+            marks_of=self.marks,
+            keeps_best=True,
         )
 
     def resumed_after(self, epoch: int) -> set[SnapshotId]:

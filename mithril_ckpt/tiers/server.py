@@ -31,7 +31,7 @@ class PieceServer:
         elif isinstance(request, m.Open):
             self.close()
             self._receipt, self.reader = request.receipt, self._open_piece(request)
-            if isinstance(reader := self.reader, SlotReader) and channel.is_local:
+            if isinstance(reader := self.reader, SlotReader) and channel.is_local and not request.guest:
                 descriptors = [reader.region.fd, *(part.region.fd for part in reader.parts)]
                 channel.send(m.Opened(reader.region.id, [part.offset for part in reader.parts]), descriptors)
             else:

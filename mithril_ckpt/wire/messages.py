@@ -17,7 +17,7 @@ Tiers = frozenset[TierName]
 MAX_SLOTS = 64
 # What an agent can do. Each level has all of the one before.
 SHARES_PARTS = 2  # And knows parity, and a single slot.
-SCALES = 3  # Keeps other replicas' private state, and needs to know only its neighbours.
+SCALES = 3  # Keeps other replicas' private state, needs to know only its neighbours, and knows marks.
 ABILITY = SCALES
 NumaNode = Annotated[int, Meta(ge=-1, le=1 << 20)] | None
 Port = Annotated[int, Meta(ge=0, le=65535)]
@@ -50,6 +50,7 @@ class AgentSettings(Struct, frozen=True):
     remote_interval_s: float | None = None
     parity_group: Annotated[int, Meta(ge=2, le=128)] | None = None
     one_slot: bool = False
+    keep_local: Positive | None = None  # None: as `keep`.
 
     def __repr__(self) -> str:
         """Without the credentials, since crash reporters print local variables."""
@@ -103,6 +104,7 @@ class SnapshotStatus(Struct, frozen=True, omit_defaults=True):
     reason: str = ""
     scheduled: Tiers = frozenset()  # Of `bound`, those where it counts towards `keep`. Elsewhere it is extra.
     final: bool = False  # The job closed at this step, and had not been told to stop.
+    not_finite: str = ""  # Where a rank has NaN or infinity. Known to all by the time that it is complete.
 
     @property
     def pending(self) -> Tiers:
@@ -358,6 +360,7 @@ class Surveyed(Message):
 class Open(Message):
     receipt: Receipt
     tier: Literal["memory", "local"]
+    guest: bool = False  # It gets no descriptor, and its lease ends as soon as a trainer needs the slot.
 
 
 class Opened(Message):

@@ -71,4 +71,7 @@ class StatusTable:
 def merge(a: SnapshotStatus, b: SnapshotStatus) -> SnapshotStatus:
     reason = min(filter(None, (a.reason, b.reason)), default="")
     tiers = a.bound | b.bound, a.complete | b.complete, a.failed | b.failed
-    return SnapshotStatus(a.snapshot, *tiers, reason, a.scheduled | b.scheduled, a.final or b.final)
+    not_finite = min(filter(None, (a.not_finite, b.not_finite)), default="")
+    return SnapshotStatus(
+        a.snapshot, *tiers, reason, a.scheduled | b.scheduled, a.final or b.final, not_finite
+    )

@@ -42,6 +42,7 @@ class World:
 
     def __init__(self, agreement: Agreement, agent: OwnAgent, root: Root, options: Options) -> None:
         self.agreement, self._agent, self._root, self._settings = agreement, agent, root, options.settings
+        self._recent_options = options.unknown_to_dated_agents()
         self._roster = call_roll(agreement, agent, options)
         self._ranks_here = self._roster.node(agent.address.node).ranks
         self.place = Place(agreement.ranks, agreement.rank)
@@ -73,10 +74,8 @@ class World:
         check = self._agent.check_not_abandoned
         roster = replicas.roster(settings, check) if replicas else self._roster
         self.dated = roster.dated
-        if self.dated and (settings.parity_group or settings.one_slot):
-            raise InvalidArgument(
-                f"{'slots=1' if settings.one_slot else 'parity_group'} {self.needs_upgrade()}"
-            )
+        if self.dated and self._recent_options:
+            raise InvalidArgument(f"{self._recent_options[0]} {self.needs_upgrade()}")
         known = self.replicas_claim() or self._next_claim
         claim = known and self._share(known)
         if not claim or claim != self.written_claim:

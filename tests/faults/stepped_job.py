@@ -71,7 +71,7 @@ def piece_with_a_part(step, rank):
     crcs = np.zeros(capture.nbytes // geometry.block_bytes, np.uint32)
     for batch in (capture.eager, capture.unchanged):
         _copier().start(batch, region.view, geometry.block_bytes, crcs, background=False).wait()
-    manifest, outline, balance = capture.describe(region.view, crcs)
+    manifest, outline, balance, _ = capture.describe(region.view, crcs)
     fields = geometry, len(manifest), crc32c(manifest), outline, balance
     receipt = Receipt("0" * 32, SnapshotId(1, 0, step), rank, WORLD, *fields, parts=capture.parts)
     assert [len(area.chunk_starts) for area in receipt.areas] == [1, 2]

@@ -31,7 +31,7 @@ def copy_out(capture):
 
 def piece_of(capture, place=ALONE):
     image, crcs = copy_out(capture)
-    manifest, outline, balance = capture.describe(image.data, crcs)
+    manifest, outline, balance, _ = capture.describe(image.data, crcs)
     receipt = Receipt(
         "0" * 32,
         SnapshotId(1, 0, 1),

@@ -469,6 +469,10 @@ class Ledger:
         """Whether the snapshot goes to this tier though no schedule asked for it."""
         return tier not in self.scheduled(snapshot)
 
+    def not_finite(self, snapshot: SnapshotId) -> str:
+        with self._lock:
+            return self.statuses[snapshot].not_finite
+
     def holds_up_others(self, snapshot: SnapshotId, tier: TierName) -> bool:
         with self._lock:
             return bool(self.owing(tier) - {snapshot})

@@ -1,0 +1,48 @@
+"""What a restore does about steps that have NaN or infinity: it passes over them, or warns of them."""
+
+from mithril_ckpt.errors import StepNotFound
+from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.restore.catalog import Catalog
+
+
+class HealthCheck:
+    """For one restore, on the rank that chooses. It owns the steps that were passed over, newest first."""
+
+    def __init__(self, *, insists: bool) -> None:
+        self._insists = insists
+        self.passed_over: dict[SnapshotId, str] = {}
+
+    def refuses(self, catalog: Catalog, snapshot: SnapshotId) -> bool:
+        if self._insists and (fault := catalog.marks(snapshot).not_finite):
+            self.passed_over[snapshot] = fault
+        return snapshot in self.passed_over
+
+    def caution(self, catalog: Catalog, chosen: SnapshotId) -> str:
+        """The warning that goes with this choice, if any."""
+        if fault := catalog.marks(chosen).not_finite:
+            return f"{chosen} has NaN or infinity in {fault}. {_way_out(catalog)}"
+        if not self.passed_over:
+            return ""
+        first, last = min(self.passed_over), max(self.passed_over)
+        later = f", and the later steps up to {last.step} are no better" if last != first else ""
+        return (
+            f"went back to {chosen}, the newest healthy one: step {first.step} has NaN or infinity in "
+            f"{self.passed_over[first]}{later}"
+        )
+
+    def error(self, catalog: Catalog) -> StepNotFound:
+        """For when there is nothing left to try."""
+        first = min(self.passed_over)
+        return StepNotFound(
+            f"{first} of {catalog.root.where} has NaN or infinity in {self.passed_over[first]}, and "
+            f"healthy=True refuses it. {_way_out(catalog)}"
+        )
+
+
+def _way_out(catalog: Catalog) -> str:
+    for snapshot in catalog.restorable():
+        if catalog.tiers(snapshot) and not catalog.marks(snapshot).not_finite:
+            return (
+                f"The newest healthy one is step {snapshot.step}, which restore(state, healthy=True) takes."
+            )
+    return "No step within reach is healthy."

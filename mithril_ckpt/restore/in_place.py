@@ -1,0 +1,42 @@
+"""Plans a restore into live objects."""
+
+from collections.abc import Callable, MutableMapping
+from functools import partial
+from typing import Any
+
+from mithril_ckpt.errors import StateMismatch
+from mithril_ckpt.restore.catalog import Choice
+from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
+from mithril_ckpt.restore.saved_state import SavedState
+from mithril_ckpt.state.place import Place
+
+Planner = Callable[[SavedState, Choice], RestorePlan]
+
+
+def in_place(
+    state: MutableMapping[Any, Any],
+    place: Place,
+    *,
+    replica: int | None = None,
+    strict: bool = True,
+    cast: bool = False,
+    hyperparameters: str = "saved",
+) -> Planner:
+    """Plans a restore into live objects, from the saved rank that corresponds to this one if there is one."""
+
+    def planner(saved: SavedState, choice: Choice) -> RestorePlan:
+        world, members, size = len(choice.receipts), choice.receipts[0].members, len(place.ranks)
+        plan = partial(plan_restore, state, saved, place, strict=strict)
+        if replica is None and not place.joined:
+            return plan(source_rank=place.local_rank if world == size else None)
+        known = members or (0,)
+        if replica not in known and not place.joined:
+            raise StateMismatch(f"{choice.snapshot} has replicas {list(known)}, and not replica {replica}")
+        if not members and world != size:  # A job without replicas is dealt out by rank.
+            return plan(source_rank=None)
+        saved_size = world // len(known)
+        rank = (known.index(replica) if replica in known else 0) * saved_size + place.local_rank
+        stand_in = replica not in known or place.local_rank >= saved_size
+        return plan(source_rank=rank if saved_size == size else None, stand_in=stand_in, namesake=rank)
+
+    return planner
