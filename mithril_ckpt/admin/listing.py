@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from math import prod
+from math import isfinite, prod
 from typing import Any
 
 from mithril_ckpt.admin.sources import node_tiers
 from mithril_ckpt.convert.contents import Contents, is_under, is_under_any
 from mithril_ckpt.convert.open_step import OpenStep, nbytes_of, path_name
 from mithril_ckpt.errors import Damaged, warn
-from mithril_ckpt.format import paths
+from mithril_ckpt.format import history, paths
 from mithril_ckpt.format.boxes import Patch
+from mithril_ckpt.format.marks import Marks
+from mithril_ckpt.format.metrics import metrics_in
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
 from mithril_ckpt.format.tree import SEQUENCES, Node, tag_of
 from mithril_ckpt.restore.catalog import Catalog
@@ -57,6 +59,10 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
             # Retention may have deleted it since the survey.
             lost = snapshot in catalog.committed and root.is_committed(snapshot)
             receipts, status = [], "damaged" if lost else "partial"
+        found = Marks.of(receipts)
+        if receipts:
+            marks[snapshot] = found
+        metrics = metrics_in(found.metrics)
         return {
             **identity(snapshot),
             "status": status,
@@ -65,10 +71,20 @@ def list_steps(catalog: Catalog, *, show_all: bool) -> list[dict[str, Any]]:
             "bytes": sum(r.nbytes + r.manifest_bytes for r in receipts) or None,
             "shared_bytes": shared_bytes(receipts) if receipts else None,
             "pins": pins.get(snapshot, []),
+            "healthy": not found.not_finite if receipts else None,
+            "not_finite": found.not_finite or None,
+            "metrics": {name: value if _is_json(value) else str(value) for name, value in metrics.items()},
         }
 
-    described = in_parallel(describe, sorted(snapshots), _READS_AT_ONCE)
+    marks: dict[SnapshotId, Marks] = {}
+    described = in_parallel(describe, ordered := sorted(snapshots), _READS_AT_ONCE)
+    best = history.best_steps(marks, restorable, marks.get)
+    described = [step | {"best": snapshot in best} for snapshot, step in zip(ordered, described, strict=True)]
     return [step for step in described if show_all or step["status"] != "partial" or step["pins"]]
+
+
+def _is_json(value: object) -> bool:
+    return not isinstance(value, float) or isfinite(value)
 
 
 def _pins(root: Root) -> dict[SnapshotId, list[str]]:

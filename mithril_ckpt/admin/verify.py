@@ -30,7 +30,7 @@ from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.pieces import Area, Receipt, SnapshotId, whole
-from mithril_ckpt.format.records import Claim, Commit, Run, StoredPart
+from mithril_ckpt.format.records import Claim, Closing, Commit, Run, StoredPart
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.chunks import StoreReader
@@ -105,6 +105,11 @@ def _check_run_records(root: Root, run: str, faults: list[str]) -> None:
             if claim is None or (claim.run, claim.epoch) != (run, epoch):
                 raise Damaged(f"{root.where}/{paths.claim(epoch)} is missing, or is another claim")
             _check_node(root, paths.claim(epoch))
+        with _noting(faults):
+            end = root.record(paths.closing(epoch), Closing)
+            if end and end.snapshot.epoch != epoch:
+                raise Damaged(f"{root.where}/{paths.closing(epoch)} is the record of another epoch")
+            _check_node(root, paths.closing(epoch), required=False)
     for name in root.names(paths.PINS, paths.parse_pin):
         with _noting(faults):
             snapshot = root.pinned(name)

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.coordinator_link import Downlinks
+from mithril_ckpt.agent.guests import GuestReader
 from mithril_ckpt.agent.health import Health
 from mithril_ckpt.agent.part_names import names_of
 from mithril_ckpt.agent.rules import memory_plan
@@ -209,7 +210,9 @@ class Agent:
         if request.tier == "local":
             return self.open_local(receipt)
         with self.lock:
-            if (piece := self.ledger.find(receipt)) and (reader := self.lease(piece)):
+            if (piece := self.ledger.find(receipt)) and piece.slot and request.guest:
+                return GuestReader(self, piece, piece.slot)
+            if piece and (reader := self.lease(piece)):
                 return reader
         raise Damaged(f"{receipt} is no longer in the memory of node {self.node}")
 

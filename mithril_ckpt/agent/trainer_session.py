@@ -248,7 +248,9 @@ class TrainerSession:
     def grant_slot(self) -> None:
         must_ask = self.job and self.job.settings.one_slot and not self._wants_slot
         if self._has_slots and self._granted is None and not must_ask:
-            self._granted, self._grant_sent = self._agent.ledger.pool.grant(self), False
+            # A trainer that names no member is of an earlier release, and would never ask.
+            evicts = self._wants_slot or self.member is None
+            self._granted, self._grant_sent = self._agent.ledger.pool.grant(self, evicts=evicts), False
 
     def _end_grant(self) -> Slot | None:
         slot, self._granted = self._granted, None

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules import stragglers
 from mithril_ckpt.format.events import Saved, Straggler, StragglerTotal, Trouble, Vitals
+from mithril_ckpt.format.metrics import metrics_in
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.storage.credentials import redact
 from mithril_ckpt.wire.messages import DURABLE, AgentEvents, SnapshotStatus, TierName
@@ -78,6 +79,7 @@ class VitalsSampler:
         self._latest: Saved | None = None
         self._newest: dict[str, Saved] = {}
         self._dropped: Trouble | None = None
+        self._not_finite: Trouble | None = None  # While the newest step is not healthy.
 
     def _catch_up(self) -> None:
         table, now_s = self._agent.ledger.statuses, time.time()
@@ -90,12 +92,21 @@ class VitalsSampler:
             for tier in status.complete:
                 if tier not in self._newest or status.snapshot > self._newest[tier].snapshot:
                     self._newest[tier] = saved
+            if "memory" in status.complete and self._newest["memory"] is saved:
+                self._note_health(status, now_s)
             if "memory" in status.failed - status.complete:
                 message = f"{status.snapshot} was dropped: {status.reason}"
                 self._dropped = Trouble(now_s, self._agent.node, "memory", message)
         self._version = table.version
         if len(self._saved_s) > _TIMES_KEPT:
             self._saved_s = {status.snapshot: self._saved_s.get(status.snapshot) for status in table}
+
+    def _note_health(self, newest: SnapshotStatus, now_s: float) -> None:
+        if not newest.not_finite:
+            self._not_finite = None
+        elif not self._not_finite:
+            message = f"since {newest.snapshot}, the steps have NaN or infinity, first in {newest.not_finite}"
+            self._not_finite = Trouble(now_s, self._agent.node, "memory", message)
 
     def _last_error(self) -> Trouble | None:
         agent = self._agent
@@ -104,7 +115,9 @@ class VitalsSampler:
         if faults:
             fault = faults[0]
             found = Trouble(time.time() - fault.age_s, fault.node, fault.tier, fault.message, ongoing=True)
-        elif past := [trouble for trouble in (agent.health.last_error, self._dropped) if trouble]:
+        elif past := [
+            trouble for trouble in (agent.health.last_error, self._dropped, self._not_finite) if trouble
+        ]:
             found = max(past, key=lambda trouble: trouble.at_s)
         else:
             return None
@@ -129,6 +142,9 @@ class VitalsSampler:
             held_bytes = agent.ledger.pool.held_bytes()
             faults, epoch = agent.health.of_job.faults, agent.job.claim.epoch if agent.job else None
             failures = {tier: agent.health.failures[tier] for tier in vitals.backlog_steps}
+            healthy = not self._not_finite if "memory" in vitals.newest else None
+            receipts = agent.coordinator.in_memory if agent.coordinator else []
+        given = metrics_in(next((receipt.metrics for receipt in receipts if receipt.rank == 0), ()))
         # A path may hold bytes that are not UTF-8, and the format may not.
         names = [os.fsencode(name).decode(errors="replace") for name in (agent.url, agent.node)]
 
@@ -155,6 +171,11 @@ class VitalsSampler:
         yield family("saved_step", "The last step saved.", latest)
         yield family("complete_step", "The newest step that is complete in the tier on all ranks.", steps)
         yield family("complete_step_timestamp_seconds", "When that step was saved.", times)
+        yield family("step_healthy", "0 while the newest complete step has NaN or infinity.", healthy)
+        numbers = {name: value for name, value in given.items() if not isinstance(value, str)}
+        yield family(
+            "step_metric", "A number that the newest complete step was saved with.", numbers, ["name"]
+        )
         yield family("backlog_steps", "Steps on their way to the tier.", tiers)
         yield family("outage_seconds", "How long the tier has been failing, on any node of the job.", outages)
         yield family("failures_total", "Failed attempts of this agent in the tier.", failures)

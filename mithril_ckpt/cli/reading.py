@@ -24,7 +24,7 @@ def ls(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.JsonOption = False,
 ) -> None:
-    """List a run's steps, oldest first, with their tiers and pins."""
+    """List a run's steps, oldest first, with their tiers, pins and metrics."""
     catalog = Catalog.survey(arguments.open_sources(root, storage_option, local_dir))
     steps = list_steps(catalog, show_all=show_all)
     if as_json:
@@ -34,14 +34,23 @@ def ls(
     else:
         shares = any(step["shared_bytes"] for step in steps)
         headings = "step", "epoch", "status", "tiers", "ranks", "size", *["shared"] * shares, "pins"
-        print_table(headings, (_step_row(step, shares) for step in steps))
+        names = list(dict.fromkeys(name for step in steps for name in step["metrics"]))
+        rows = ([*_step_row(step, shares), *(_metric(step, name) for name in names)] for step in steps)
+        print_table([*headings, *names], rows)
 
 
 def _step_row(step: dict[str, Any], shares: bool) -> list[object]:
     epoch = f"{step['epoch']} (generation {step['generation']})" if step["generation"] else step["epoch"]
     sizes = [size(step[key]) if step[key] else "" for key in ("bytes", *["shared_bytes"] * shares)]
     tiers, pins = ", ".join(step["tiers"]), ", ".join(step["pins"])
-    return [step["step"], epoch, step["status"], tiers, step["ranks"] or "", *sizes, pins]
+    words = [step["status"], *["not finite"] * (step["healthy"] is False), *["best"] * step["best"]]
+    status = ", ".join(words[1:] if words[:2] == ["ok", "not finite"] else words)
+    return [step["step"], epoch, status, tiers, step["ranks"] or "", *sizes, pins]
+
+
+def _metric(step: dict[str, Any], name: str) -> str:
+    value = step["metrics"].get(name, "")
+    return _cut(f"{value:.6g}" if isinstance(value, float) else str(value))
 
 
 def inspect(
@@ -84,6 +93,10 @@ def _brief(value: dict[str, Any]) -> str:
         text = json.dumps(value["value"], ensure_ascii=False)
     else:
         text = value.get("text", f"<{value['kind']}>")
+    return _cut(text)
+
+
+def _cut(text: str) -> str:
     return text if len(text) <= _VALUE_WIDTH else text[: _VALUE_WIDTH - 3] + "..."
 
 

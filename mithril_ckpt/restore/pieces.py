@@ -184,6 +184,8 @@ class Pieces:
 
     def _note_detours(self, rank: int, faults: _Faults) -> None:
         for source, error in faults:
+            if self._all.guest and source.name != "remote":
+                continue  # The job has moved on, and reused the slot or deleted the step.
             where = source.tier.where
             self.detours.setdefault(where, f"{self.choice.receipts[rank]} in {where}: {error}")
 

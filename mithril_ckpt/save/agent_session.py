@@ -174,7 +174,7 @@ class AgentSession:
             self.regions, self.reserved = {}, False
 
     def want_slot(self) -> None:
-        """With a single slot, which the agent then grants as soon as its step is safe elsewhere."""
+        """The agent holds a slot back until then if it is the only one, or if guests are reading it."""
         with uninterrupted(), self._sending:
             self._wants_slot = True
             self._send(m.WantSlot())

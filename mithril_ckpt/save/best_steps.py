@@ -5,6 +5,7 @@ is compared with those that are known to be healthy, and to be in the root or on
 costs an upload, and never a best step.
 """
 
+from collections.abc import Callable
 from contextlib import suppress
 from threading import Thread
 
@@ -23,8 +24,8 @@ _NAMES_SHOWN = 8
 class BestSteps:
     """Owns the scores to beat. It belongs to the training thread; another reads the root once in a job."""
 
-    def __init__(self, root: Root, best: Best) -> None:
-        self._root, self._best = root, best
+    def __init__(self, root: Root, best: Best, start: Callable[..., Thread | None] = background) -> None:
+        self._root, self._best, self._start = root, best, start
         self._term: tuple[int, int] | None = None
         self._reading: Thread | None = None
         self._earlier: list[float] = []  # Of the steps that this job descends from.
@@ -34,7 +35,7 @@ class BestSteps:
     def wins(self, snapshot: SnapshotId, metrics: StoredMetrics) -> bool:
         if (term := (snapshot.epoch, snapshot.generation)) != self._term:
             self._term, self._earlier, self._own = term, [], []
-            self._reading = background("mithril best steps", self._read, snapshot, self._earlier)
+            self._reading = self._start("mithril best steps", self._read, snapshot, self._earlier)
         self._note_names(metrics)
         if (own := score(self._best, metrics)) is None:
             return False

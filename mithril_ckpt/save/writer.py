@@ -25,7 +25,7 @@ from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.shared_memory import Region, slot_bytes_for
-from mithril_ckpt.wire.messages import SnapshotStatus, TierName
+from mithril_ckpt.wire.messages import SHARES_PARTS, SnapshotStatus, TierName
 from mithril_ckpt.world.world import World
 
 _STALL_WORTH_SAYING_S = 0.02
@@ -230,7 +230,7 @@ class Writer:
         session.check_not_abandoned()
         if session.granted is None:
             causes: list[TierName] = []
-            if self._options.slots == 1:
+            if session.ability >= SHARES_PARTS:
                 session.want_slot()
 
             def blocker() -> tuple[SnapshotId, TierName] | None:

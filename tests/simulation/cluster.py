@@ -23,7 +23,9 @@ from tests.simulation.doubles import (
     TierDouble,
     check_content,
 )
+from tests.simulation.guests import visit
 from tests.simulation.machines import BACK_OFF_TICKS, Machine
+from tests.simulation.marks import StepMarks
 from tests.simulation.referee import Referee
 from tests.simulation.trainers import Launch, Trainer
 
@@ -38,7 +40,13 @@ INCIDENTS = (
     *("full_disk", "stop_signal", "lost_rollback", "rollback_command", "crash_loop", "gpu_crash"),
 )
 LOSSES = ("group_loss", "encoding_loss", "loss_and_preemption") * 2
-FEATURES = ("parity", "one_slot", "parts")  # A schedule without any draws nothing for them.
+FEATURES = (
+    "parity",
+    "one_slot",
+    "parts",
+    "marks",
+    "guests",
+)  # A schedule without any draws nothing for them.
 _TICKS_LIMIT = 200_000
 
 
@@ -67,6 +75,7 @@ class Cluster:
         self.clock, self._log = Clock(rng, _TICKS_LIMIT), log
         self.changed = ConditionDouble(self.clock)
         self.seen, self.referee, self.root = Counter(), Referee(self), RootDouble(self)
+        self.marks = StepMarks(self) if "marks" in features else None
         self._configure(rng)
         self.machines_of, self.trainers = {}, []
         self.launch = self.claim = None
@@ -74,7 +83,7 @@ class Cluster:
         self.drops_next_copy = self.hurries = self.adopts = self._strikes_encoding = False
         self._incidents = rng.choices(incidents, k=rng.choice((1, 1, 1, 2, 2, 4)))
         self._steps_to_incident, self._final_steps = rng.randint(1, 3), rng.randint(1, 2)
-        if "parity" in features:  # Mostly once some step is protected.
+        if "parity" in features or self.marks:  # Mostly once some step is protected.
             self._steps_to_incident += rng.choice((0, self.slots, self.slots + 1))
         self._busy = self._restarting = False
         self._done = False
@@ -90,7 +99,7 @@ class Cluster:
         self.durable = ("local", "remote") if rng.random() < 0.5 else ("remote",)
         self.slots = 1 if "one_slot" in self.features else rng.choice((2, 3))
         timed = {t: rng.choice((30, 300)) for t in self.durable if self.slots > 2 and rng.random() < 0.5}
-        intervals = (1, 3, 7, 7) if group else (1, 1, 2, 3)  # Or a restore would seldom need parity.
+        intervals = (1, 3, 7, 7) if group or self.marks else (1, 1, 2, 3)  # Or those would seldom matter.
         self.every = {tier: rng.choice(intervals) for tier in self.durable if tier not in timed}
         self.settings = AgentSettings(
             local_dir="/nvme" if "local" in self.durable else None,
@@ -131,6 +140,8 @@ class Cluster:
         if step > launch.highest_step and launch.last_step is None:
             launch.highest_step = step
             self.log("step", step, "of", launch.job.term)
+            if "guests" in self.features and self.rng.random() < 0.6:
+                self.clock.start("guest", self, visit(self))
             if launch is not self.launch or launch.stays:
                 if self.rng.random() < 0.4:
                     launch.last_step = step
@@ -181,6 +192,8 @@ class Cluster:
             raise Violation(f"close() left {newest} out of the root")
         for snapshot in self.referee.pinned:
             self.referee.check_pin(snapshot)
+        if self.marks:
+            self.marks.check_end()
         yield from self._restore()
 
     def _restart(self, *, kill=True, rollback=False, in_place=False, owed=None):

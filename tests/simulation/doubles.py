@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from mithril_ckpt.agent.system import System
 from mithril_ckpt.errors import Damaged, Fenced, StorageError
 from mithril_ckpt.format import paths
+from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.format.records import Pin
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
@@ -178,7 +179,7 @@ class TierDouble(DurableTier):
     def __init__(self, cluster, where):
         self._cluster, self.where = cluster, where
         self.pieces, self.commits, self.groups = {}, {}, set()
-        self.extras = set()
+        self.extras, self.not_finite = set(), {}
         self.outages = 0
         self.room = math.inf  # For this many pieces.
         self.was_full = False
@@ -220,20 +221,27 @@ class TierDouble(DurableTier):
         self._cluster.referee.stored(self, receipt)
         self.call()
 
-    def commit(self, receipts, *, extra=False):
+    def commit(self, receipts, *, extra=False, not_finite=""):
         receipts = list(receipts)
         snapshot = receipts[0].snapshot
         self.call()
         self.groups.add(snapshot)
         self.call()
         if not (extra and snapshot in self.commits):
-            self.commits[snapshot] = receipts
+            self.commits[snapshot], self.not_finite[snapshot] = receipts, not_finite
             (self.extras.add if extra else self.extras.discard)(snapshot)
         self._cluster.referee.committed(self, receipts)
 
     def is_extra(self, snapshot):
         self.call()
         return snapshot in self.extras or snapshot not in self.commits
+
+    def marks(self, snapshot):
+        """At once, as it mostly is from the cache."""
+        if snapshot in self.commits:
+            marks = Marks.of(sorted(self.commits[snapshot], key=lambda receipt: receipt.rank))
+            return marks._replace(not_finite=marks.not_finite or self.not_finite[snapshot])
+        return None
 
     def has_group(self, snapshot):
         self.call()

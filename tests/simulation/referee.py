@@ -77,6 +77,17 @@ class Referee:
             raise Violation(f"{snapshot} is not protected again after its rebuild")
         cluster.seen["protected again"] += len(self._losses) > story.losses_before
 
+    def line(self):
+        """The steps of this run that were complete, and that the newest descends from. Oldest first."""
+        complete = sorted(snapshot for snapshot, story in self._stories.items() if story.complete)
+        line = complete[-1:]
+        for snapshot in reversed(complete[:-1]):
+            line += [snapshot] * self._leads_to(snapshot, line[-1])
+        return line[::-1]
+
+    def was_in_the_root(self, snapshot):
+        return snapshot in self._ever_committed[self._cluster.root]
+
     def count_losses(self):
         return len(self._losses)
 
@@ -233,6 +244,8 @@ class Referee:
         if tier.name == "local" and cluster.slots == 1 and self._rests_on_disks(snapshot):
             raise Violation(f"{snapshot} is deleted from {tier.where}, which its peers cannot do without")
         newer = [s for s in self._ever_committed[tier] if s > snapshot]
+        if cluster.marks and tier.name in story.complete and not self._is_abandoned(snapshot, self.rollbacks):
+            cluster.marks.deleting(tier, snapshot, [s for s in newer if self._leads_to(snapshot, s)], newer)
         for claim in self.rollbacks[-1:] if tier.name == "remote" else ():
             if (
                 claim.by_command

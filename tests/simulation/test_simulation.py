@@ -61,12 +61,16 @@ def test_no_schedule_breaks_a_guarantee():
 _OF_PARITY = (*LOSSES, "restored from parity", "rescued from parity", "uneven groups")
 _OF_ONE_SLOT = ("only slot reused", "agent_crash", "generation", "growth", "write to a full disk")
 _OF_PARTS = ("part sent", "part left out", "base found again")
+_OF_MARKS = ("last healthy step stored", "last healthy step rescued", "best step kept")
+_OF_GUESTS = ("guest evicted", "guest finished", "guest stopped")
 # What has to happen with these features.
 OUTCOMES = {
     "parity": (*_OF_PARITY, "loss in mid-encoding", "protected again"),
     "parity parts": (*_OF_PARITY, *_OF_PARTS),
     "one_slot parts": (*_OF_ONE_SLOT, *_OF_PARTS),
     "parity one_slot": (*_OF_PARITY, *_OF_ONE_SLOT, "restorable after its slot was reused"),
+    "marks guests": (*_OF_MARKS, *_OF_GUESTS),
+    "marks guests one_slot": (*_OF_MARKS, *_OF_GUESTS),
 }
 
 
@@ -195,6 +199,21 @@ def _keeping_every_part(pool, slot, piece, *args, fill=SlotPool.fill):
     vars(pool).setdefault("leaked", []).extend(piece.parts)
 
 
+def _completing_only(coordinator, news):
+    coordinator.statuses.merge(news)
+
+
+def _without_marks(*args, marks_of, expired=history.expired, **options):
+    def all_healthy(snapshot):
+        return (marks := marks_of(snapshot)) and marks._replace(not_finite="")
+
+    return expired(*args, marks_of=all_healthy, **options)
+
+
+def _never_evicting(pool, *args, grant=SlotPool.grant, **options):
+    return grant(pool, *args, evicts=False)
+
+
 # What is replaced, by what, the incident that shows it soonest, what the referee says, and any features.
 BROKEN_RULES = {
     "one rank completes a step": (Coordinator, "arrive", _miscounting, "outage", "never got there"),
@@ -282,6 +301,25 @@ BROKEN_RULES = {
     ),
     "a new agent gets no base": (Ledger, "replay", _replay_without_bases, "agent_crash", "no cause", "parts"),
     "parts are never freed": (SlotPool, "fill", _keeping_every_part, "pin", "never frees", "parts"),
+    "a bad step binds nothing": (
+        Coordinator,
+        "_complete",
+        _completing_only,
+        "cut_link",
+        "last healthy",
+        "marks",
+    ),
+    "a first bad step rescues nothing": (
+        Ledger,
+        "_rescue_last_healthy",
+        _nothing,
+        "generation",
+        "last healthy",
+        "marks",
+    ),
+    "retention ignores health": (history, "expired", _without_marks, "cut_link", "newest healthy", "marks"),
+    "retention ignores metrics": (history, "best_steps", lambda *_: set(), "cut_link", "the best", "marks"),
+    "a guest holds its slot": (SlotPool, "grant", _never_evicting, "cut_link", "stuck", "guests"),
 }
 BROKEN_STORE_RULES = {
     "a writer ignores notices": (StoredParts, "_take_down_notices", lambda *_: True, "has lost"),

@@ -7,6 +7,7 @@ from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.errors import Fenced, StorageError
 from mithril_ckpt.format.pieces import MAX_BLOCK_BYTES, Geometry, Receipt, SharedPart, SnapshotId
 from mithril_ckpt.save.agent_session import AgentSession
+from mithril_ckpt.save.best_steps import BestSteps
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.channel import ProtocolError
@@ -61,6 +62,7 @@ class _Connection:
         return self.up.closed
 
     def call(self, attach, kind):
+        self._session.member = m.Member("", 0) if "guests" in self._trainer.cluster.features else None
         return m.Attached(0, adopts=True, ability=m.ABILITY)
 
     def send(self, message, descriptors=()):
@@ -167,6 +169,9 @@ class Trainer:
         self.cluster, self.machine, self.rank, self.launch = cluster, machine, rank, launch
         self.alive, self.state, self._region = True, "training", None
         self._base = None
+        self._best = cluster.marks and BestSteps(
+            cluster.root, cluster.marks.best, lambda _, read, *a: read(*a)
+        )
         self.session = _SimulatedSession(self)
         self._changed = (self.session.changed,)
         launch.trainers.append(self)
@@ -237,6 +242,8 @@ class Trainer:
             receipt = Receipt(
                 job.claim.run, snapshot, self.rank, world, geometry, 1, 0, outline, 0, parts=(_BASE,) * shared
             )
+            if cluster.marks:
+                receipt = cluster.marks.put_on(receipt)
             if shared:
                 yield from self._keep_base(base_of(receipt))
             yield from self._take_slot()
@@ -273,7 +280,7 @@ class Trainer:
             self.cluster.seen["base found again"] += bool(self._base and not fresh)
 
     def _take_slot(self):
-        if self.cluster.slots == 1 and self.session.granted is None:
+        if (self.cluster.slots == 1 or "guests" in self.cluster.features) and self.session.granted is None:
             self.session.want_slot()
         return self._until(lambda: self.session.granted is not None)
 
@@ -282,7 +289,11 @@ class Trainer:
         session.forget_settled()
         bound = cluster.options.bound(snapshot.step, durable=False).union(m.TIERS[: 1 + bool(job.peers)])
         scheduled = cluster.options.scheduled(snapshot.step, durable=False)
+        wins = receipt.best and self._best.wins(snapshot, receipt.metrics)
+        bound |= {"remote"} if wins else set()
         tracked, slot = session.track(m.SnapshotStatus(snapshot, bound, scheduled=scheduled)), session.granted
+        if wins:
+            self._best.sent(receipt.metrics, tracked)
         region = self._region = session.regions[slot]
         if region.writer:
             raise Violation(f"rank {self.rank} was granted a slot that another process is writing")

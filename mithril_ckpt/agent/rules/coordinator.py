@@ -15,6 +15,9 @@ they reconnect, so a coordinator that dies loses nothing.
 
 A timed schedule picks a snapshot as that completes in memory, if the interval has passed and the tier has
 no other snapshot pending. A failing local tier gives up its pending one rather than hold the remote back.
+
+A snapshot that has NaN or infinity binds the healthy one before it for the root. Both that and a timed pick
+are announced together with the completion, since no agent frees a slot before it hears of a newer step.
 """
 
 from collections.abc import Collection
@@ -65,18 +68,17 @@ class Coordinator:
             )
         elif tier == "memory":
             self.in_memory = receipts
-            # Picked together with completion: no agent frees a slot before it hears of a newer one.
             due = self._due(now_s, failing)
-            self.statuses.merge(SnapshotStatus(snapshot, due, frozenset({tier}), scheduled=due))
+            self._complete(SnapshotStatus(snapshot, due, frozenset({tier}), scheduled=due))
         elif tier == "peer":
-            self.statuses.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
+            self._complete(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
         else:
             self.ready[snapshot, tier] = receipts
 
     def acknowledge(self, snapshot: SnapshotId, tier: TierName) -> None:
         self.ready.pop((snapshot, tier), None)
         self.progress += 1
-        self.statuses.merge(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
+        self._complete(SnapshotStatus(snapshot, complete=frozenset({"memory", tier})))
 
     def lags(self) -> tuple[Lag, ...]:
         """For each tier, who the oldest unfinished snapshot waits for. Drops tallies that have ended."""
@@ -89,6 +91,15 @@ class Coordinator:
                 missing = (rank for rank in range(self.world) if rank not in tally)
                 found.append(Lag(oldest, tier, tuple(islice(missing, RANKS_NAMED)), self.world - len(tally)))
         return tuple(found)
+
+    def _complete(self, news: SnapshotStatus) -> None:
+        known = self.statuses[news.snapshot]
+        if known.not_finite and not known.complete:
+            earlier = (s for s in self.statuses if s.snapshot < known.snapshot and self.job.wrote(s.snapshot))
+            last = max((s for s in earlier if s.complete), key=lambda s: s.snapshot, default=None)
+            if last and not last.not_finite:
+                self.statuses.merge(SnapshotStatus(last.snapshot, bound=frozenset({"remote"})))
+        self.statuses.merge(news)
 
     def _has_ended(self, snapshot: SnapshotId, tier: TierName) -> bool:
         status = self.statuses[snapshot]

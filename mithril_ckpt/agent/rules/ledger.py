@@ -31,9 +31,10 @@ For each durable tier, a piece is:
                                                this node has written its commit record
     waived  It will never be written there
 
-A *rescue* stores pieces without the coordinator, after a crash or when another job begins. The agent then
-looks whether the snapshot is whole, and may commit it (`tiers/rescue.py`). `settle` forgets a piece that has
-no slot, is owed nowhere, and about which the job expects no more news.
+A *rescue* stores pieces without the coordinator, after a crash or when another job begins. It also stores
+what a job resumed from, if that job's first step is not healthy. The agent then looks whether the snapshot is
+whole, and may commit it (`tiers/rescue.py`). `settle` forgets a piece that has no slot, is owed nowhere, and
+about which the job expects no more news.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -297,17 +298,27 @@ class Ledger:
     def _raise_floor(self, job: JobSpec) -> None:
         # One slot has no third snapshot to make room for, and hands its floor on to the next job.
         stands_still = self._floor_is_held and not self._one_slot
-        for status in self.statuses.since(self._floor_version):
-            if status.complete and job.wrote(status.snapshot):
-                self._newest = max(status.snapshot, self._newest or status.snapshot)
-                if self._safest in status.complete and not stands_still:
-                    self.floor = max(status.snapshot, self.floor or status.snapshot)
+        news = [s for s in self.statuses.since(self._floor_version) if s.complete and job.wrote(s.snapshot)]
+        is_first = not (self._newest and job.wrote(self._newest))
+        if news and is_first and min(news, key=lambda status: status.snapshot).not_finite:
+            self._rescue_last_healthy(job)
+        for status in news:
+            self._newest = max(status.snapshot, self._newest or status.snapshot)
+            if self._safest in status.complete and not stands_still:
+                self.floor = max(status.snapshot, self.floor or status.snapshot)
         if self.floor and job.peers:
             for piece in self.pieces.values():
                 overtaken = piece.snapshot < self.floor and self._is_current(piece)
                 if overtaken and "peer" in self.statuses[piece.snapshot].pending:
                     self.statuses.fail(piece.snapshot, ["peer"], "a newer step reached the peers first")
         self._floor_version = self.statuses.version
+
+    def _rescue_last_healthy(self, job: JobSpec) -> None:
+        """An earlier job saved it, so no coordinator counts it. In this epoch, it is one of those kept."""
+        held = {snapshot for snapshot in (*self.kept, self._newest) if snapshot}
+        wanted = {s for s in held if s.epoch == job.claim.epoch or s == job.claim.resumed_from}
+        healthy = {snapshot for snapshot in wanted if not self.statuses[snapshot].not_finite}
+        self.rescue(everything=True, only=[p for p in self.pieces.values() if p.snapshot in healthy])
 
     # Questions.
 

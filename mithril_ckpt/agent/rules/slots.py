@@ -13,6 +13,9 @@ Shared parts that lie apart from a slot belong to the pieces that refer to them,
     filling  Its owner is writing to it           `fill`                          held
                                                   The write or the owner fails    free
     held     Its piece is needed, or being read   Neither is true any more        free
+
+A *guest* is a reader from outside the job, and holds no slot: one that only guests read is free. But it is
+granted last, and to a trainer only once that asks. The guests are then evicted, and their checksums fail.
 """
 
 from collections.abc import Hashable, Iterator, Sequence
@@ -68,6 +71,12 @@ class Piece:
 
 
 @dataclass(eq=False)
+class Guest:
+    is_reading: bool = True  # It has asked for bytes since its slot was last passed over.
+    is_evicted: bool = False
+
+
+@dataclass(eq=False)
 class Slot:
     id: int
     nbytes: int
@@ -75,7 +84,8 @@ class Slot:
     owner: Hashable | None  # None once its writer or its job is gone.
     piece: Piece | None = None
     filling: bool = False
-    leases: int = 0  # Open readers.
+    leases: int = 0  # Open readers, but for guests.
+    guests: set[Guest] = field(default_factory=set)
     numa_node: int | None = None
     adopter: Hashable | None = None
 
@@ -166,11 +176,18 @@ class SlotPool:
                 adopted.append(slot)
         return adopted
 
-    def grant(self, owner: Hashable, nbytes: int = 0) -> Slot | None:
-        """Start filling the first free slot in turn that has room for `nbytes`."""
-        fitting = [slot for slot in self.owned(owner) if slot.nbytes >= nbytes]
-        if (slot := next(filter(self.is_free, in_turn(fitting)), None)) is None:
+    def grant(self, owner: Hashable, nbytes: int = 0, *, evicts: bool = True) -> Slot | None:
+        """Start filling the first free slot in turn that has room for `nbytes`, and no guest if possible."""
+        free = [slot for slot in in_turn(self.owned(owner)) if slot.nbytes >= nbytes and self.is_free(slot)]
+        slot = next((slot for slot in free if not slot.guests), None)
+        if not slot and evicts:
+            # Guests that have stopped go first. Then the latest to come, so that the others can finish.
+            slot = min(reversed(free), key=lambda one: any(g.is_reading for g in one.guests), default=None)
+        if not slot:
             return None
+        for passed_over in free:
+            for guest in passed_over.guests:
+                guest.is_reading = False
         self._empty(slot)
         slot.filling = True
         return slot
@@ -234,5 +251,7 @@ class SlotPool:
 
     @staticmethod
     def _empty(slot: Slot) -> None:
+        while slot.guests:
+            slot.guests.pop().is_evicted = True
         if slot.piece:
             slot.piece.slot, slot.piece.manifest, slot.piece.parts, slot.piece = None, b"", [], None

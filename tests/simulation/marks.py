@@ -1,0 +1,64 @@
+"""Gives steps their health and their metric, and checks what is kept for those, by rules of its own."""
+
+from itertools import pairwise
+
+from msgspec.structs import replace
+
+from mithril_ckpt.format.metrics import Best
+from tests.simulation.clock import Violation
+
+# After these, a step may be gone with its node, or be given up for a successor's sake.
+_EXCUSES = ("node_loss", "preemption", "takeover", "lost_rollback", "rollback_command", "fenced")
+_EXCUSES += ("group_loss", "encoding_loss", "loss_and_preemption", "loss_before_upload")
+
+
+class StepMarks:
+    def __init__(self, cluster):
+        self._cluster, self.best = cluster, Best("loss", count=cluster.rng.choice((1, 2)))
+        self._steps = {}  # By run and snapshot: the rank that has NaN or None, and the loss or None.
+
+    def put_on(self, receipt):
+        rng, key = self._cluster.rng, (receipt.run, receipt.snapshot)
+        if key not in self._steps:
+            faulty = rng.randrange(receipt.world) if rng.random() < 0.35 else None
+            self._steps[key] = faulty, rng.random() if rng.random() < 0.3 else None
+        faulty, loss = self._steps[key]
+        receipt = replace(receipt, not_finite="w" * (receipt.rank == faulty))
+        if receipt.rank:
+            return receipt
+        return replace(receipt, metrics=() if loss is None else (("loss", loss),), best=self.best)
+
+    def _is_healthy(self, snapshot):
+        return self._steps[self._cluster.launch.job.claim.run, snapshot][0] is None
+
+    def _loss(self, snapshot):
+        return self._steps[self._cluster.launch.job.claim.run, snapshot][1]
+
+    def deleting(self, tier, snapshot, descendants, newer):
+        """`newer` are the later steps that the tier has ever had, and `descendants` some of those."""
+        if descendants == newer and self._is_healthy(snapshot) and not any(map(self._is_healthy, newer)):
+            raise Violation(f"{snapshot}, the newest healthy step, is deleted from {tier.where}")
+
+    def check_end(self):
+        cluster, referee = self._cluster, self._cluster.referee
+        if any(cluster.seen[excuse] for excuse in _EXCUSES):
+            return
+        line = referee.line()
+        for step, following in pairwise(line):
+            if self._is_healthy(step) and not self._is_healthy(following):
+                self._check_stored(step, following)
+        if cluster.seen["rollback"]:
+            return  # Better steps, which are superseded now, may have displaced the line's.
+        scored = [step for step in line if self._is_healthy(step) and self._loss(step) is not None]
+        for step in sorted(scored, key=self._loss)[: self.best.count]:
+            if step not in cluster.root.commits:
+                raise Violation(f"{step} is among the best, and is not in the root")
+            cluster.seen["best step kept"] += step != line[-1]
+
+    def _check_stored(self, step, following):
+        cluster = self._cluster
+        same_job = (step.epoch, step.generation) == (following.epoch, following.generation)
+        if cluster.referee.was_in_the_root(step):
+            cluster.seen[f"last healthy step {'stored' if same_job else 'rescued'}"] += 1
+        else:
+            raise Violation(f"{step}, the last healthy step before {following}, never reached the root")
