@@ -56,12 +56,22 @@ def gather(
     keep: object = None,
     after: Gather | None = None,
     gates: tuple[object, ...] = (),
+    limits: _Array | None = None,
+    flags: _Array | None = None,
 ) -> Gather:
     """Start filling image[start:stop] and its `crcs` on `workers` pool threads (0: when waited for).
 
     `runs` has rows (address, position, nbytes); address 0 marks bytes that `after` or a device behind one of
     the `gates` puts there. Other bytes become zero. With `crcs=None`, it only copies the runs.
     `layouts` has a `struct layout` per strided run. `keep` is held until the gather has ended.
+    `limits` has a row (item_bytes, least) per run, as for `reaches`, and must not change meanwhile. A run's
+    byte in `flags` is set to 1 if it reaches its limit, and is otherwise left alone.
+    """
+
+def reaches(data: _Array, item_bytes: int, least: int, /) -> bool:
+    """Whether a float of that size has bits, less the sign, of at least `least`. Size 0 finds nothing.
+
+    For one-byte floats, a `least` above 127 is the one byte to find.
     """
 
 def scatter(

@@ -37,16 +37,39 @@ static void pack(uint8_t *target, const struct gather_run *run, int64_t at, int6
     }
 }
 
-static uint32_t put_run(const struct kernel *kernel, uint32_t state, uint8_t *target,
-                        const struct gather_run *run, int64_t at, int64_t nbytes) {
-    if (!run->source) return kernel->crc(state, target, (size_t)nbytes);
-    if (!run->layout) return kernel->copy(state, target, run->source + at, (size_t)nbytes);
-    uint8_t scratch[SCRATCH_BYTES];
-    for (int64_t done = 0; done < nbytes; done += SCRATCH_BYTES) {
-        int64_t n = min(nbytes - done, SCRATCH_BYTES);
-        pack(scratch, run, at + done, n);
-        state = kernel->copy(state, target + done, scratch, (size_t)n);
+/* Sums `source` and, unless `target` is NULL, copies it. Sets `found` if it reaches the limit. */
+static uint32_t put(const struct kernel *kernel, uint32_t state, uint8_t *target, const uint8_t *source,
+                    size_t nbytes, struct limit limit, bool *found) {
+    if (limit.item_bytes && !limit_is_one_byte(limit)) {
+        struct scan scan = scan_for(limit);
+        state = kernel->scan(state, target, source, nbytes, &scan);
+        *found |= scan_found(&scan);
+        return state;
     }
+    state = target ? kernel->copy(state, target, source, nbytes) : kernel->crc(state, source, nbytes);
+    *found |= limit_is_reached(limit, source, nbytes); /* While the source is in the cache. */
+    return state;
+}
+
+/* The run's bytes from the image position `at`. */
+static uint32_t put_run(const struct gather *gather, const struct kernel *kernel, uint32_t state,
+                        const struct gather_run *run, int64_t at, int64_t nbytes) {
+    const struct limit limit = gather->limits ? gather->limits[run - gather->runs] : (struct limit){0};
+    uint8_t *target = gather->image + at;
+    bool found = false;
+    if (!run->source) {
+        state = put(kernel, state, NULL, target, (size_t)nbytes, limit, &found);
+    } else if (!run->layout) {
+        state = put(kernel, state, target, run->source + (at - run->position), (size_t)nbytes, limit, &found);
+    } else {
+        uint8_t scratch[SCRATCH_BYTES];
+        for (int64_t done = 0; done < nbytes; done += SCRATCH_BYTES) {
+            int64_t n = min(nbytes - done, SCRATCH_BYTES);
+            pack(scratch, run, at - run->position + done, n);
+            state = put(kernel, state, target + done, scratch, (size_t)n, limit, &found);
+        }
+    }
+    if (found) atomic_store_explicit(&gather->flags[run - gather->runs], 1, memory_order_relaxed);
     return state;
 }
 
@@ -93,12 +116,19 @@ static void run_task(struct job *job, size_t task) {
             if (!gather->crcs && run->source && !run->layout)
                 kernel->move(gather->image + at, run->source + (at - run->position), (size_t)(until - at));
             else if (gather->crcs || run->source)
-                state = put_run(kernel, state, gather->image + at, run, at - run->position, until - at);
+                state = put_run(gather, kernel, state, run, at, until - at);
             if (until == run->position + run->nbytes) run++;
         }
         if (gather->crcs) gather->crcs[block] = ~state;
     }
     kernel_fence();
+}
+
+/* No float may be cut where a line, a block or the scratch buffer ends. */
+static bool can_scan(const struct gather *gather, const struct gather_run *run, struct limit limit) {
+    if (!limit.item_bytes) return true;
+    const uintptr_t edges = (uintptr_t)gather->image | (uintptr_t)(gather->block_bytes | run->position);
+    return limit_is_valid(limit) && edges % 8 == 0 && !(run->nbytes & (limit.item_bytes - 1));
 }
 
 const char *gather_prepare(struct gather *gather) {
@@ -113,6 +143,8 @@ const char *gather_prepare(struct gather *gather) {
         if (run->position < at || run->nbytes < 1 || run->nbytes > gather->stop - run->position)
             return "a run is empty, out of order, overlaps another or lies outside the range";
         if (run->layout && !layout_holds(run->layout, run->nbytes)) return "a layout does not match its run";
+        if (gather->limits && !can_scan(gather, run, gather->limits[i]))
+            return "a limit is malformed, or its run is not whole floats at a multiple of 8";
         at = run->position + run->nbytes;
     }
     const int64_t span = task_bytes(gather->block_bytes);

@@ -1,10 +1,11 @@
-/* Tensors -> image, with a CRC32C per block. */
+/* Tensors -> image, with a CRC32C per block and a scan for NaN and infinity. */
 #ifndef MITHRIL_GATHER_H
 #define MITHRIL_GATHER_H
 
 #include "gate.h"
 #include "layout.h"
 #include "pool.h"
+#include "scan.h"
 
 struct gather_run {
     const uint8_t *source; /* NULL: someone else puts these bytes in the image. */
@@ -20,6 +21,9 @@ struct gather {
     uint32_t *crcs;
     const struct gather_run *runs;
     size_t run_count;
+    /* Optional, with `crcs`, and one per run: what to look for, and a flag that is set if it is there. */
+    const struct limit *limits;
+    atomic_uchar *flags;
     struct job *after; /* Optional: a submitted job that must end first. */
     struct gate *const *gates;
     size_t gate_count;

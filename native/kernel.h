@@ -1,10 +1,13 @@
-/* CRC32C, alone or fused with a copy, and parity: one kernel per instruction set, chosen at run time. */
+/* CRC32C, alone or fused with a copy and a scan, and parity: one kernel per instruction set, chosen at run
+ * time. */
 #ifndef MITHRIL_KERNEL_H
 #define MITHRIL_KERNEL_H
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
+
+#include "scan.h"
 
 #define LINE_BYTES 64
 #define CRC_INITIAL 0xffffffffu
@@ -17,6 +20,10 @@ struct kernel {
     /* Reads the source once, so the checksum is that of the bytes stored even if the source changes.
      * The stores may bypass the cache: call kernel_fence() before another thread relies on them. */
     uint32_t (*copy)(uint32_t state, uint8_t *target, const uint8_t *source, size_t nbytes);
+    /* `copy`, or `crc` if `target` is NULL, which adds the bytes to `scan` as they pass. They are whole
+     * floats, and `target` is a multiple of 8. */
+    uint32_t (*scan)(uint32_t state, uint8_t *target, const uint8_t *source, size_t nbytes,
+                     struct scan *scan);
     /* The same stores with no checksum. */
     void (*move)(uint8_t *target, const uint8_t *source, size_t nbytes);
     /* target ^= factor * source, byte by byte in GF(2^8). They must not overlap. Needs no fence. */

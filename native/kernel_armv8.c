@@ -48,5 +48,5 @@ static bool supported(void) {
     return (getauxval(AT_HWCAP) & needed) == needed;
 }
 
-const struct kernel kernel_armv8 = {"armv8", supported, crc, copy, move, add_scaled};
+const struct kernel kernel_armv8 = {"armv8", supported, crc, copy, copy_and_scan, move, add_scaled};
 #endif

@@ -40,5 +40,5 @@ static inline TARGET vector look_up(vector table, vector indexes) {
 
 static bool supported(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("vpclmulqdq"); }
 
-const struct kernel kernel_avx2 = {"avx2", supported, crc, copy, move, add_scaled};
+const struct kernel kernel_avx2 = {"avx2", supported, crc, copy, copy_and_scan, move, add_scaled};
 #endif

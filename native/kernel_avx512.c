@@ -43,5 +43,5 @@ static bool supported(void) {
            __builtin_cpu_supports("vpclmulqdq");
 }
 
-const struct kernel kernel_avx512 = {"avx512", supported, crc, copy, move, add_scaled};
+const struct kernel kernel_avx512 = {"avx512", supported, crc, copy, copy_and_scan, move, add_scaled};
 #endif

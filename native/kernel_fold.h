@@ -1,4 +1,4 @@
-/* The body of every vector kernel: CRC32C by carry-less folding, with an optional copy.
+/* The body of every vector kernel: CRC32C by carry-less folding, with an optional copy and scan.
  *
  * A 128-bit lane that stands D bytes before another has the same effect on the CRC as the product of
  * its halves with two constants, XORed into that other lane. WAYS accumulators roll along the input
@@ -32,6 +32,17 @@
 #endif
 #define INLINE static inline __attribute__((always_inline)) TARGET
 
+/* Unsigned, since sums wrap, and x86 before AVX-512 has no signed shift of 64-bit words. */
+typedef uint64_t words __attribute__((vector_size(sizeof(vector))));
+
+/* What is done with each vector on its way. Inlining settles the flags, so no loop tests them. */
+struct pass {
+    bool stores, scans;
+    uint8_t *target;
+    const uint8_t *source;
+    words magnitudes, bias, sums; /* A `struct scan` in every word. */
+};
+
 INLINE uint32_t scalar(uint32_t state, const uint8_t *p, size_t nbytes) {
     for (; nbytes >= 8; p += 8, nbytes -= 8) {
         uint64_t word;
@@ -42,12 +53,13 @@ INLINE uint32_t scalar(uint32_t state, const uint8_t *p, size_t nbytes) {
     return state;
 }
 
-INLINE vector take(bool store, uint8_t *target, const uint8_t *source, size_t at) {
-    vector value = load(source + at);
-    if (store) {
+INLINE vector take(struct pass *pass, size_t at) {
+    vector value = load(pass->source + at);
+    if (pass->stores) {
         __asm__("" : VECTOR_REGISTER(value)); /* Or the compiler may load it again for the checksum. */
-        stream(target + at, value);
+        stream(pass->target + at, value);
     }
+    if (pass->scans) pass->sums |= ((words)value & pass->magnitudes) + pass->bias;
     return value;
 }
 
@@ -57,25 +69,24 @@ INLINE void prefetch(const uint8_t *source, size_t at) {
 
 /* Walks several pages side by side. The hardware prefetcher follows each page on its own, so this keeps
  * more reads in flight than one stream does, and memory latency is what limits a core. */
-INLINE uint32_t group(uint32_t state, bool store, uint8_t *target, const uint8_t *source, size_t start) {
+INLINE uint32_t group(uint32_t state, struct pass *pass, size_t start) {
     const vector line_keys = keys(KEYS_64);
     vector sums[GROUP_PAGES][LINE_VECTORS];
     UNROLL
     for (size_t page = 0; page < GROUP_PAGES; page++) {
         UNROLL
         for (size_t i = 0; i < LINE_VECTORS; i++)
-            sums[page][i] = take(store, target, source, start + page * PAGE_BYTES + i * sizeof(vector));
+            sums[page][i] = take(pass, start + page * PAGE_BYTES + i * sizeof(vector));
     }
     sums[0][0] = xor_state(sums[0][0], state);
     for (size_t line = start + LINE_BYTES; line < start + PAGE_BYTES; line += LINE_BYTES) {
         UNROLL
         for (size_t page = 0; page < GROUP_PAGES; page++) {
             const size_t at = line + page * PAGE_BYTES;
-            prefetch(source, at + GROUP_BYTES);
+            prefetch(pass->source, at + GROUP_BYTES);
             UNROLL
             for (size_t i = 0; i < LINE_VECTORS; i++)
-                sums[page][i] =
-                    fold(sums[page][i], line_keys, take(store, target, source, at + i * sizeof(vector)));
+                sums[page][i] = fold(sums[page][i], line_keys, take(pass, at + i * sizeof(vector)));
         }
     }
     vector sum = {0};
@@ -90,27 +101,26 @@ INLINE uint32_t group(uint32_t state, bool store, uint8_t *target, const uint8_t
     return scalar(0, (const uint8_t *)&sum, sizeof sum);
 }
 
-/* `nbytes` is a whole number of lines; with `store`, `target` starts on a line. */
-INLINE uint32_t lines(uint32_t state, bool store, uint8_t *target, const uint8_t *source, size_t nbytes) {
+/* `nbytes` is a whole number of lines; if the pass stores, its target starts on a line. */
+INLINE uint32_t lines(uint32_t state, struct pass *pass, size_t nbytes) {
     size_t at = 0;
-    const bool groups = !store || kernel_interleaves;
-    for (; groups && nbytes - at >= GROUP_BYTES; at += GROUP_BYTES)
-        state = group(state, store, target, source, at);
+    const bool groups = !pass->stores || kernel_interleaves;
+    for (; groups && nbytes - at >= GROUP_BYTES; at += GROUP_BYTES) state = group(state, pass, at);
     if (at == nbytes) return state;
 
     const vector vector_keys = keys(VECTOR_KEYS), step_keys = keys(STEP_KEYS);
-    vector sum = xor_state(take(store, target, source, at), state);
+    vector sum = xor_state(take(pass, at), state);
     if (nbytes - at >= STEP_BYTES) {
         vector sums[WAYS] = {sum};
         UNROLL
-        for (size_t i = 1; i < WAYS; i++) sums[i] = take(store, target, source, at + i * sizeof(vector));
+        for (size_t i = 1; i < WAYS; i++) sums[i] = take(pass, at + i * sizeof(vector));
         for (at += STEP_BYTES; nbytes - at >= STEP_BYTES; at += STEP_BYTES) {
             UNROLL
             for (size_t line = 0; line < STEP_BYTES; line += LINE_BYTES)
-                prefetch(source, at + line + PAGE_BYTES);
+                prefetch(pass->source, at + line + PAGE_BYTES);
             UNROLL
             for (size_t i = 0; i < WAYS; i++)
-                sums[i] = fold(sums[i], step_keys, take(store, target, source, at + i * sizeof(vector)));
+                sums[i] = fold(sums[i], step_keys, take(pass, at + i * sizeof(vector)));
         }
         sum = sums[0];
         UNROLL
@@ -118,32 +128,54 @@ INLINE uint32_t lines(uint32_t state, bool store, uint8_t *target, const uint8_t
     } else {
         at += sizeof(vector);
     }
-    for (; at < nbytes; at += sizeof(vector)) sum = fold(sum, vector_keys, take(store, target, source, at));
+    for (; at < nbytes; at += sizeof(vector)) sum = fold(sum, vector_keys, take(pass, at));
     return scalar(0, (const uint8_t *)&sum, sizeof sum);
 }
 
-static TARGET uint32_t crc(uint32_t state, const uint8_t *source, size_t nbytes) {
-    size_t body = nbytes - nbytes % LINE_BYTES;
-    state = lines(state, false, NULL, source, body);
-    return scalar(state, source + body, nbytes - body);
+/* Here and below, `scan` is NULL or known not to be. */
+INLINE uint32_t partial_line(uint32_t state, bool stores, uint8_t *target, const uint8_t *source, size_t at,
+                             size_t nbytes, struct scan *scan) {
+    if (!nbytes) return state;
+    const uint8_t *bytes = stores ? memcpy(target + at, source + at, nbytes) : source + at;
+    if (scan) scan_words(scan, bytes, nbytes);
+    return scalar(state, bytes, nbytes);
 }
 
-INLINE uint32_t partial_line(uint32_t state, uint8_t *target, const uint8_t *source, size_t nbytes) {
-    if (!nbytes) return state;
-    memcpy(target, source, nbytes);
-    return scalar(state, target, nbytes);
+INLINE uint32_t whole(uint32_t state, bool stores, uint8_t *target, const uint8_t *source, size_t nbytes,
+                      struct scan *scan) {
+    size_t head = stores ? -(uintptr_t)target % LINE_BYTES : 0;
+    if (head > nbytes) head = nbytes;
+    const size_t tail = (nbytes - head) % LINE_BYTES, body = nbytes - head - tail;
+    struct pass pass = {stores, scan != NULL, stores ? target + head : NULL, source + head, {0}, {0}, {0}};
+    if (scan) {
+        pass.magnitudes += scan->magnitudes;
+        pass.bias += scan->bias;
+    }
+    state = partial_line(state, stores, target, source, 0, head, scan);
+    state = lines(state, &pass, body);
+    for (size_t i = 0; scan && i < sizeof(words) / 8; i++) scan->sums |= pass.sums[i];
+    return partial_line(state, stores, target, source, head + body, tail, scan);
+}
+
+static TARGET uint32_t crc(uint32_t state, const uint8_t *source, size_t nbytes) {
+    return whole(state, false, NULL, source, nbytes, NULL);
 }
 
 static TARGET uint32_t copy(uint32_t state, uint8_t *target, const uint8_t *source, size_t nbytes) {
-    size_t head = -(uintptr_t)target % LINE_BYTES;
-    if (head > nbytes) head = nbytes;
-    size_t tail = (nbytes - head) % LINE_BYTES, body = nbytes - head - tail;
-    state = partial_line(state, target, source, head);
-    state = lines(state, true, target + head, source + head, body);
-    return partial_line(state, target + head + body, source + head + body, tail);
+    return whole(state, true, target, source, nbytes, NULL);
+}
+
+static TARGET uint32_t copy_and_scan(uint32_t state, uint8_t *target, const uint8_t *source, size_t nbytes,
+                                     struct scan *scan) {
+    struct scan own = *scan; /* No store to the target can reach this one. */
+    state = target ? whole(state, true, target, source, nbytes, &own)
+                   : whole(state, false, NULL, source, nbytes, &own);
+    scan->sums = own.sums;
+    return state;
 }
 
 static TARGET void move(uint8_t *target, const uint8_t *source, size_t nbytes) {
+    struct pass pass = {.stores = true, .target = target, .source = source};
     size_t at = -(uintptr_t)target % LINE_BYTES;
     if (at > nbytes) at = nbytes;
     memcpy(target, source, at);
@@ -154,14 +186,14 @@ static TARGET void move(uint8_t *target, const uint8_t *source, size_t nbytes) {
                 prefetch(source, line + page * PAGE_BYTES + GROUP_BYTES);
                 UNROLL
                 for (size_t i = 0; i < LINE_VECTORS; i++)
-                    take(true, target, source, line + page * PAGE_BYTES + i * sizeof(vector));
+                    take(&pass, line + page * PAGE_BYTES + i * sizeof(vector));
             }
         }
     }
     for (; nbytes - at >= LINE_BYTES; at += LINE_BYTES) {
         prefetch(source, at + PAGE_BYTES);
         UNROLL
-        for (size_t i = 0; i < LINE_VECTORS; i++) take(true, target, source, at + i * sizeof(vector));
+        for (size_t i = 0; i < LINE_VECTORS; i++) take(&pass, at + i * sizeof(vector));
     }
     memcpy(target + at, source + at, nbytes - at);
 }

@@ -39,6 +39,17 @@ static uint32_t copy(uint32_t state, uint8_t *target, const uint8_t *source, siz
     return state;
 }
 
+static uint32_t copy_and_scan(uint32_t state, uint8_t *target, const uint8_t *source, size_t nbytes,
+                              struct scan *scan) {
+    for (size_t done = 0; done < nbytes; done += CACHED_BYTES) {
+        size_t n = nbytes - done < CACHED_BYTES ? nbytes - done : CACHED_BYTES;
+        const uint8_t *bytes = target ? memcpy(target + done, source + done, n) : source + done;
+        state = crc(state, bytes, n);
+        scan_words(scan, bytes, n);
+    }
+    return state;
+}
+
 static void move(uint8_t *target, const uint8_t *source, size_t nbytes) { memcpy(target, source, nbytes); }
 
 static void add_scaled(uint8_t *restrict target, const uint8_t *restrict source, size_t nbytes,
@@ -54,4 +65,4 @@ static void add_scaled(uint8_t *restrict target, const uint8_t *restrict source,
 
 static bool supported(void) { return true; }
 
-const struct kernel kernel_portable = {"portable", supported, crc, copy, move, add_scaled};
+const struct kernel kernel_portable = {"portable", supported, crc, copy, copy_and_scan, move, add_scaled};

@@ -11,9 +11,6 @@
 #include "field.h"
 #include "kernel.h"
 
-/* Unsigned, since x86 before AVX-512 has no signed shift of 64-bit words. */
-typedef uint64_t words __attribute__((vector_size(sizeof(vector))));
-
 struct nibble_products {
     uint8_t low[16], high[16];
 };

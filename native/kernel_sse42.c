@@ -34,5 +34,5 @@ static inline TARGET vector look_up(vector table, vector indexes) { return _mm_s
 
 static bool supported(void) { return __builtin_cpu_supports("sse4.2") && __builtin_cpu_supports("pclmul"); }
 
-const struct kernel kernel_sse42 = {"sse42", supported, crc, copy, move, add_scaled};
+const struct kernel kernel_sse42 = {"sse42", supported, crc, copy, copy_and_scan, move, add_scaled};
 #endif

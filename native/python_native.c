@@ -21,7 +21,7 @@ typedef struct {
     PyObject_HEAD
     struct gather gather;
     bool submitted;
-    Py_buffer image, crcs;
+    Py_buffer image, crcs, limits, flags;
     PyObject *keep, *after, *gates;
     struct gather_run *runs;
     struct layout *layouts;
@@ -33,6 +33,8 @@ static PyTypeObject *gather_type;
 static void gather_release(Gather *self) {
     PyBuffer_Release(&self->image);
     PyBuffer_Release(&self->crcs);
+    PyBuffer_Release(&self->limits);
+    PyBuffer_Release(&self->flags);
     Py_CLEAR(self->keep);
     Py_CLEAR(self->after);
     Py_CLEAR(self->gates);
@@ -95,6 +97,21 @@ static bool read_runs(Gather *self, const Py_buffer *runs, const Py_buffer *layo
     return true;
 }
 
+static bool read_limits(Gather *self, PyObject *limits, PyObject *flags, PyObject *crcs) {
+    if (limits == Py_None && flags == Py_None) return true;
+    if (limits == Py_None || flags == Py_None || crcs == Py_None)
+        return refuse("a scan needs limits, flags and checksums");
+    if (PyObject_GetBuffer(limits, &self->limits, PyBUF_SIMPLE) < 0 ||
+        PyObject_GetBuffer(flags, &self->flags, PyBUF_WRITABLE) < 0 ||
+        !is_table(&self->limits, sizeof(struct limit), "limits"))
+        return false;
+    self->gather.limits = self->limits.buf;
+    self->gather.flags = self->flags.buf;
+    const size_t count = self->gather.run_count;
+    return ((size_t)self->limits.len == count * sizeof(struct limit) && (size_t)self->flags.len == count) ||
+           refuse("there must be a limit and a flag per run");
+}
+
 static bool read_order(Gather *self, PyObject *after, PyObject *gates) {
     if (after != Py_None) {
         if (Py_TYPE(after) != gather_type || pool_inherited(&((Gather *)after)->gather.job))
@@ -128,15 +145,16 @@ static bool read_image(Gather *self, PyObject *image, PyObject *crcs) {
 }
 
 static PyObject *py_gather(PyObject *module, PyObject *args, PyObject *kwargs) {
-    static char *names[] = {"image",   "start",   "stop", "block_bytes", "crcs",  "runs",
-                            "layouts", "workers", "keep", "after",       "gates", NULL};
+    static char *names[] = {"image", "start", "stop",  "block_bytes", "crcs",  "runs", "layouts", "workers",
+                            "keep",  "after", "gates", "limits",      "flags", NULL};
     PyObject *image, *crcs, *keep = Py_None, *after = Py_None, *gates = NULL;
+    PyObject *limits = Py_None, *flags = Py_None;
     long long start, stop, block_bytes;
     Py_buffer runs, layouts;
     int workers;
-    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OLLLOy*y*i|OOO!", names, &image, &start, &stop,
+    if (!PyArg_ParseTupleAndKeywords(args, kwargs, "OLLLOy*y*i|OOO!OO", names, &image, &start, &stop,
                                      &block_bytes, &crcs, &runs, &layouts, &workers, &keep, &after,
-                                     &PyTuple_Type, &gates))
+                                     &PyTuple_Type, &gates, &limits, &flags))
         return NULL;
     Gather *self = (Gather *)PyType_GenericAlloc(gather_type, 0);
     if (self) {
@@ -144,8 +162,8 @@ static PyObject *py_gather(PyObject *module, PyObject *args, PyObject *kwargs) {
         self->gather.start = start;
         self->gather.stop = stop;
         self->gather.block_bytes = block_bytes;
-        self->submitted = read_runs(self, &runs, &layouts) && read_order(self, after, gates) &&
-                          read_image(self, image, crcs);
+        self->submitted = read_runs(self, &runs, &layouts) && read_limits(self, limits, flags, crcs) &&
+                          read_order(self, after, gates) && read_image(self, image, crcs);
         if (self->submitted)
             pool_submit(&self->gather.job, workers);
         else
@@ -268,6 +286,20 @@ static PyObject *py_crc32c(PyObject *module, PyObject *args, PyObject *kwargs) {
     return PyLong_FromUnsignedLong(value);
 }
 
+static PyObject *py_reaches(PyObject *module, PyObject *args) {
+    Py_buffer data;
+    long long item_bytes, least;
+    if (!PyArg_ParseTuple(args, "y*LL", &data, &item_bytes, &least)) return NULL;
+    const struct limit limit = {item_bytes, least};
+    const bool valid = (limit_is_valid(limit) && (!item_bytes || data.len % item_bytes == 0)) ||
+                       refuse("the limit is malformed, or the data is not whole floats");
+    PyThreadState *released = data.len > KEEP_GIL_BYTES ? PyEval_SaveThread() : NULL;
+    const bool found = valid && limit_is_reached(limit, data.buf, (size_t)data.len);
+    if (released) PyEval_RestoreThread(released);
+    PyBuffer_Release(&data);
+    return valid ? PyBool_FromLong(found) : NULL;
+}
+
 static bool can_add(const Py_buffer *target, const Py_buffer *source) {
     if (target->len != source->len) {
         PyErr_Format(PyExc_ValueError, "the target has %zd bytes and the source has %zd", target->len,
@@ -364,6 +396,7 @@ static PyMethodDef functions[] = {
     {"memory_file", py_memory_file, METH_VARARGS, NULL},
     {"open_process", py_open_process, METH_VARARGS, NULL},
     {"prefer_node", py_prefer_node, METH_VARARGS, NULL},
+    {"reaches", py_reaches, METH_VARARGS, NULL},
     {"scatter", py_scatter, METH_VARARGS, NULL},
     {"verify", py_verify, METH_VARARGS, NULL},
     {0},

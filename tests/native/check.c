@@ -2,6 +2,7 @@
  *
  *   check crc            for each kernel, prints "kernel offset length crc" for slices of standard input
  *   check parity         compares each kernel's add_scaled with long multiplication, and prints its name
+ *   check scan           moves one faulty float through each kernel's scan, and prints its name
  *   check plans [best]   runs seeded random plans against plain models, on each kernel or the best
  *
  * Every buffer is allocated at its exact size, so that AddressSanitizer sees one byte too many. */
@@ -89,6 +90,48 @@ static void check_parity(void) {
         for (size_t nbytes = 0; nbytes < 100000; nbytes += nbytes < 400 ? 1 : nbytes + 1) {
             check_add_scaled(kernel_at(k), nbytes, 1);
             check_add_scaled(kernel_at(k), nbytes, below(256));
+        }
+        puts(kernel_at(k)->name);
+    }
+}
+
+static void put_float(uint8_t *p, int64_t item_bytes, uint64_t bits) {
+    memcpy(p, &bits, item_bytes); /* Every CPU that runs this is little-endian. */
+}
+
+/* All floats are just below the limit, with either sign, except that the one at `faulty` is on it. */
+static void check_scan_of(const struct kernel *kernel, struct limit limit, int64_t count, int64_t step) {
+    const int64_t size = limit.item_bytes, nbytes = count * size, from = below(64), to = 8 * below(8);
+    const uint64_t sign = (uint64_t)1 << (8 * size - 1);
+    uint8_t *source = malloc(from + nbytes), *target = malloc(to + nbytes), *floats = source + from;
+    for (int64_t i = 0; i < count; i++)
+        put_float(floats + i * size, size, (limit.least - 1) | sign * below(2));
+    for (int64_t faulty = count; faulty >= 0; faulty -= faulty == count ? 1 : step) {
+        if (faulty < count) put_float(floats + faulty * size, size, limit.least | sign * below(2));
+        struct scan copied = scan_for(limit), summed = copied;
+        const uint32_t state = kernel->crc(CRC_INITIAL, floats, nbytes);
+        assert(kernel->scan(CRC_INITIAL, target + to, floats, nbytes, &copied) == state);
+        assert(kernel->scan(CRC_INITIAL, NULL, floats, nbytes, &summed) == state);
+        kernel_fence();
+        assert(memcmp(target + to, floats, nbytes) == 0);
+        assert(scan_found(&copied) == (faulty < count) && scan_found(&summed) == (faulty < count));
+        if (faulty < count) put_float(floats + faulty * size, size, limit.least - 1);
+    }
+    free(source);
+    free(target);
+}
+
+static void check_scan(void) {
+    const struct limit limits[] = {{1, 0x7c}, {2, 0x7f80}, {4, 0x7f800001}, {8, 0x7ff0000000000000}};
+    for (size_t k = 0; kernel_at(k); k++) {
+        for (size_t i = 0; i < sizeof limits / sizeof *limits; i++) {
+            const int64_t size = limits[i].item_bytes;
+            for (int64_t count = 1; count * size < 800; count += 1 + count / 2)
+                check_scan_of(kernel_at(k), limits[i], count, 1);
+            for (int order = 0; order < 2; order++) {
+                kernel_interleaves = order;
+                check_scan_of(kernel_at(k), limits[i], 17000 / size, 272 / size);
+            }
         }
         puts(kernel_at(k)->name);
     }
@@ -191,6 +234,14 @@ static void check_gather(void) {
     second.runs = landed;
     second.after = &first.job;
     last->crcs = crcs;
+    struct limit limits[MAX_RUNS];
+    atomic_uchar flags[MAX_RUNS] = {0};
+    for (size_t i = 0; i < sample.count; i++) { /* Noise reaches some of these, and misses others. */
+        const struct limit choices[] = {{0, 0}, {1, 0x7f}, {1, 0x80}, {2, 0x7ff0}, {4, 0x7fff0000}};
+        limits[i] = choices[below(sample.runs[i].nbytes % 4 ? 3 : 5)];
+    }
+    last->limits = limits;
+    last->flags = flags;
     assert(!gather_prepare(&first) && !gather_prepare(&second));
     pool_submit(&first.job, below(3));
     if (last == &second) pool_submit(&second.job, below(3));
@@ -201,6 +252,8 @@ static void check_gather(void) {
     for (int64_t i = 0; i < blocks; i++)
         assert(crcs[i] ==
                ~kernel_current()->crc(CRC_INITIAL, first.image + i * first.block_bytes, first.block_bytes));
+    for (size_t i = 0; i < sample.count; i++)
+        assert(flags[i] == limit_is_reached(limits[i], first.image + landed[i].position, landed[i].nbytes));
     pthread_join(helper, NULL);
     check_scatter(&sample, crcs);
     free(first.image);
@@ -261,6 +314,7 @@ static void *check_plans(void *first_seed) {
 int main(int argc, char **argv) {
     if (strcmp(argv[1], "crc") == 0) return print_crcs(), 0;
     if (strcmp(argv[1], "parity") == 0) return check_parity(), 0;
+    if (strcmp(argv[1], "scan") == 0) return check_scan(), 0;
     for (uintptr_t k = 0; kernel_at(k) && (argc < 3 || k < 1); k++) {
         pthread_t other;
         assert(kernel_select(kernel_at(k)->name));

@@ -64,6 +64,19 @@ def test_an_unknown_kernel_is_refused():
         ({"layouts": np.array([[1, *[1] * 18]])}, "names no run"),
         ({"layouts": np.array([[0, *[1] * 18]])}, "does not match"),
         ({"after": object()}, "must be a gather"),
+        ({"limits": np.array([[4, 1]])}, "needs limits, flags"),
+        ({"limits": np.array([[4, 1]]), "flags": bytearray(1), "crcs": None}, "needs limits, flags"),
+        ({"limits": np.array([[4, 1]]), "flags": bytearray(2)}, "per run"),
+        ({"limits": np.array([[3, 1]]), "flags": bytearray(1)}, "malformed"),
+        ({"limits": np.array([[2, 1 << 15]]), "flags": bytearray(1)}, "malformed"),
+        (
+            {"limits": np.array([[4, 1]]), "flags": bytearray(1), "runs": np.array([[1, 0, 6]])},
+            "whole floats",
+        ),
+        (
+            {"limits": np.array([[4, 1]]), "flags": bytearray(1), "runs": np.array([[1, 2, 8]])},
+            "whole floats",
+        ),
     ],
 )
 def test_gather_refuses_a_bad_plan_before_writing(change, message):
@@ -74,6 +87,12 @@ def test_gather_refuses_a_bad_plan_before_writing(change, message):
         _native.gather(image, **plan | change)
     assert image == b"x" * 8192
     image.clear()  # Fails if the buffer is still held.
+
+
+@pytest.mark.parametrize(("nbytes", "item_bytes", "least"), [(6, 4, 1), (8, 3, 1), (8, 4, 0), (8, 1, 256)])
+def test_reaches_refuses_a_limit_that_does_not_fit(nbytes, item_bytes, least):
+    with pytest.raises(ValueError, match="malformed"):
+        _native.reaches(bytes(nbytes), item_bytes, least)
 
 
 def test_a_child_forked_in_mid_copy_can_copy_and_exit():

@@ -38,7 +38,7 @@ def test_under_address_and_undefined_behaviour_sanitizers(tmp_path):
     flags = ["-O1", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     program = compile_c(tmp_path / "check", *flags, *SOURCES)
     assert kernels_matching_google(program) == run(program, "plans") == _native.kernels()
-    assert run(program, "parity") == _native.kernels()
+    assert run(program, "parity") == run(program, "scan") == _native.kernels()
 
 
 def test_under_thread_sanitizer(tmp_path):
@@ -62,7 +62,7 @@ def test_on_arm(tmp_path):
     program = compile_c(tmp_path / "check", "-O3", "-static", *SOURCES, compiler="aarch64-linux-gnu-gcc")
     assert kernels_matching_google(emulator, program) == ["armv8", "portable"]
     assert run(emulator, program, "plans") == ["armv8", "portable"]
-    assert run(emulator, program, "parity") == ["armv8", "portable"]
+    assert run(emulator, program, "parity") == run(emulator, program, "scan") == ["armv8", "portable"]
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates older x86 CPUs")
