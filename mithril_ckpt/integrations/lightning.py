@@ -16,11 +16,12 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint, early_stopping
 from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStrategy, launchers
 
-from mithril_ckpt.checkpointer import Checkpointer
+from mithril_ckpt.checkpointer import Checkpointer, options_of
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.integrations.framework_checks import Framework, own
 from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, checked_frozen_base
 from mithril_ckpt.integrations.lightning_checkpoint import FitState
+from mithril_ckpt.integrations.lightning_metrics import FitMetrics
 from mithril_ckpt.integrations.lightning_position import DataPosition
 from mithril_ckpt.integrations.lightning_stopping import FitStopper
 from mithril_ckpt.integrations.loader_workers import LOADERS
@@ -40,16 +41,17 @@ _LIGHTNING = Framework(
             CHECKPOINT_HYPER_PARAMS_TYPE hparams on_load_checkpoint strict_loading""",
         "lightning.pytorch:Trainer": """._accelerator_connector ._checkpoint_connector ._logger_connector
             _run_stage ._signal_connector current_epoch early_stopping_callbacks .fit_loop global_step
-            lightning_module model optimizers save_checkpoint .should_stop strategy training validating
-            world_size""",
+            is_global_zero lightning_module model optimizers save_checkpoint .should_stop strategy training
+            validating world_size""",
         "lightning.pytorch.callbacks:EarlyStopping": ".stopping_reason",
         "lightning.pytorch.callbacks:LearningRateFinder": "._early_exit",
         "lightning.pytorch.callbacks.early_stopping:EarlyStoppingReason": "NOT_STOPPED",
         "lightning.pytorch.loops:_EvaluationLoop": "._combined_loader on_iteration_done setup_data",
         "lightning.pytorch.loops:_FitLoop": """._combined_loader ._data_fetcher _load_combined_loader_states
             .epoch_loop on_iteration_done on_save_checkpoint""",
-        "lightning.pytorch.loops:_TrainingEpochLoop": """_num_ready_batches_reached _should_accumulate advance
-            .batch_progress on_iteration_done on_run_start reset run .val_loop""",
+        "lightning.pytorch.loops:_TrainingEpochLoop": """_num_ready_batches_reached _should_accumulate
+            _should_check_val_fx advance .batch_progress on_iteration_done on_run_start reset restarting run
+            .val_loop""",
         "lightning.pytorch.loops.fetchers": "_DataFetcher",
         "lightning.pytorch.loops.fetchers:_DataLoaderIterDataFetcher": ".iterator_wrapper",
         "lightning.pytorch.loops.fetchers:_PrefetchDataFetcher": ".batches .done .fetched",
@@ -87,7 +89,8 @@ class MithrilCheckpoint(Checkpoint):
 
     Args:
         root: The run. Lightning starts torch.distributed inside `fit`, so the Checkpointer is opened there.
-        every_n_train_steps: Save at multiples of this `global_step`. The end of the fit is saved as well.
+        every_n_train_steps: Save at multiples of this `global_step`. The end of the fit is saved as well,
+            and so is a step whose validation logs the metric of `keep_best`.
         resume_from: A step or a pin's name; by default the newest step.
         frozen_base: True promises that the parameters that need no gradient never change, as `FrozenBase`
             does. "fingerprint" also leaves them out of the steps, as its `store=False` does.
@@ -177,23 +180,24 @@ class _Fit(ExitStack):
         self._checkpointer = self.enter_context(checkpointer)
         self._stopper = self.enter_context(FitStopper(checkpointer, trainer))
         self._state = FitState(trainer, callback, checkpointer, frozen_base)
+        self._metrics = FitMetrics(trainer, options_of(checkpointer))
         self._saved_step = 0
         self._stop_is_held = False
         self._resuming: dict[str, Any] | None = None
         fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
 
-        def unless_tuning(wrapper: Any, original: Callable[..., None], *args: Any) -> None:
+        def unless_tuning(wrapper: Any, original: Callable[..., Any], *args: Any) -> Any:
             """The tuner runs its trials in the same loop, with the callbacks set aside."""
             if any(each is callback for each in trainer.callbacks):
-                wrapper(original, *args)
-            else:
-                original(*args)
+                return wrapper(original, *args)
+            return original(*args)
 
         for loop, name, wrapper in (
             (fit_loop, "_load_combined_loader_states", self._before_iterator),
             (epoch_loop, "reset", self._reset_epoch),
             (epoch_loop, "on_run_start", self._start_epoch),
             (epoch_loop, "advance", self._advance),
+            (epoch_loop, "_should_check_val_fx", self._metrics.validation_is_due),
             (epoch_loop, "run", self._run_epoch),
         ):
             self.wrap(loop, name, partial(unless_tuning, wrapper))
@@ -209,7 +213,7 @@ class _Fit(ExitStack):
         metrics = dict(trainer._logger_connector._callback_metrics)
         data = PerRank({"position": self._position.describe(), "metrics": metrics})
         state = {**self._state.live(), "lightning": self._state.describe(mid_epoch), "data": data}
-        self._checkpointer.save(trainer.global_step, state)
+        self._checkpointer.save(trainer.global_step, state, metrics=self._metrics.of_step())
         self._saved_step = trainer.global_step
 
     def take_over_first_stage(self, step: int | str | None) -> None:
@@ -286,17 +290,20 @@ class _Fit(ExitStack):
 
     def _run_epoch(self, original: Callable[[Any], None], fetcher: Any) -> None:
         original(fetcher)
+        self._metrics.end_epoch()
         # Stopped by max_steps or a timer. Lightning now ends the epoch, but a longer fit must finish it.
         if not fetcher.done and not self._trainer.fit_loop.epoch_loop._num_ready_batches_reached():
             self.save(mid_epoch=True)
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
-        # Both are true only right after an optimizer step, so no accumulated gradient is ever left behind.
+        # Each is true only right after an optimizer step, so no accumulated gradient is ever left behind.
         preempted = self._stopper.is_due(self._trainer.global_step)
-        if preempted or self._trainer.global_step // self._every != self._saved_step // self._every:
+        is_due = self._trainer.global_step // self._every != self._saved_step // self._every
+        if self._metrics.needs_save() or preempted or is_due:
             self.save(mid_epoch=True)
         if preempted:
             self._stopper.leave_fit()
+        self._metrics.begin_batch()
         original(fetcher)
         # A stop waits for the optimizer's step, or a resume would skip the batches since the last one.
         stopping = self._trainer.should_stop or self._stop_is_held

@@ -15,12 +15,13 @@ import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, trainer_callback
 from transformers import trainer as stock
 
-from mithril_ckpt.checkpointer import Checkpointer
+from mithril_ckpt.checkpointer import Checkpointer, options_of
 from mithril_ckpt.errors import InvalidArgument, StateMismatch, StepNotFound
 from mithril_ckpt.integrations.framework_checks import Framework, own
 from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared, checked_frozen_base
 from mithril_ckpt.integrations.loader_workers import LOADERS, has_started, start_persistent
 from mithril_ckpt.integrations.stopping import EXIT_STATUS, Stopper
+from mithril_ckpt.integrations.transformers_metrics import SaveAfterEpochEnd, StepMetrics
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.save.handle import SaveHandle
@@ -39,9 +40,11 @@ _TRANSFORMERS = Framework(
         "transformers:Trainer": """._eval_dataloaders .accelerator add_callback .args .callback_handler
             .control .eval_dataset get_eval_dataloader .is_deepspeed_enabled .is_fsdp_xla_enabled
             is_world_process_zero .lr_scheduler .model .model_wrapped .optimizer .state store_flos""",
-        "transformers:TrainerControl": "should_save should_training_stop",
-        "transformers:TrainerState": "best_global_step epoch global_step max_steps stateful_callbacks",
-        "transformers:TrainingArguments": "device load_best_model_at_end world_size",
+        "transformers:TrainerControl": "should_epoch_stop should_save should_training_stop",
+        "transformers:TrainerState": """best_global_step epoch global_step is_world_process_zero
+            .log_history max_steps stateful_callbacks""",
+        "transformers:TrainingArguments": """device eval_strategy greater_is_better load_best_model_at_end
+            metric_for_best_model world_size""",
         "transformers.trainer": "TRAINER_STATE_NAME",
         "transformers.trainer_callback": "ExportableState",
         "transformers.trainer_callback:CallbackHandler": ".callbacks pop_callback .train_dataloader",
@@ -62,19 +65,6 @@ _ACCELERATE = Framework(
 
 class _FellBack(Exception):
     """The step that the loop was set up for turned out damaged, and an older one was restored."""
-
-
-class _SaveAfterEpochEnd(TrainerCallback):
-    """Holds the save of an epoch's last step until the epoch has ended, since a resume starts at the next."""
-
-    _is_held = False
-
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._is_held = control.should_save and state.epoch % 1 == 0
-        control.should_save = control.should_save and not self._is_held
-
-    def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        control.should_save, self._is_held = control.should_save or self._is_held, False
 
 
 class _AfterTrainBegin(TrainerCallback):
@@ -99,7 +89,8 @@ class MithrilTrainer(Trainer):
     ...     MithrilTrainer(model, args, train_dataset=data, checkpointer=ckpt).train()
 
     Args:
-        checkpointer: Its `keep` takes the place of `save_total_limit`.
+        checkpointer: Its `keep` takes the place of `save_total_limit`. With `keep_best`, a step whose
+            evaluation gives that metric is saved too.
         extra_state: More to save and restore in place, such as `{"ema": averaged_model}`.
         resume_from: A step or a pin's name; by default the newest step.
         frozen_base: True promises that the parameters that need no gradient never change, as `FrozenBase`
@@ -115,7 +106,7 @@ class MithrilTrainer(Trainer):
         frozen_base: FrozenBaseOption = False,
         **kwargs: Any,
     ) -> None:
-        _TRANSFORMERS.check(MithrilTrainer, _SaveAfterEpochEnd, _AfterTrainBegin)
+        _TRANSFORMERS.check(MithrilTrainer, SaveAfterEpochEnd, StepMetrics, _AfterTrainBegin)
         _ACCELERATE.check()
         LOADERS.check()
         if not isinstance(checkpointer, Checkpointer):
@@ -131,7 +122,9 @@ class MithrilTrainer(Trainer):
             raise InvalidArgument(
                 "MithrilTrainer cannot read DeepSpeed's or FSDP1's shards. Use DDP or FSDP2."
             )
-        self.add_callback(_SaveAfterEpochEnd())
+        self._epoch_end, self._metrics = SaveAfterEpochEnd(), StepMetrics(options_of(checkpointer).keep_best)
+        self.add_callback(self._epoch_end)
+        self.add_callback(self._metrics)
         self.restored: Restored | None = None
         self._stopper: Stopper | None = None  # While `train` runs.
         self._last_save: SaveHandle | None = None
@@ -139,6 +132,7 @@ class MithrilTrainer(Trainer):
         self._saved_step = -1
         self._best_step: int | None = None
         self._position: dict[str, Any] | None = None  # Restored, and not yet applied.
+        self._held_position: dict[int, dict[str, Any]] = {}  # By step, from before an epoch's early end.
         self._fetch_rng: dict[str, Any] | None = None
         self._to_replay = 0
         self._stopped_early = False
@@ -161,7 +155,7 @@ class MithrilTrainer(Trainer):
         found = {"trainer": OWN_OR_FIRST}
         self.restored = self._checkpointer.restore(found, self._resume_from)
         self._stand_in, self._position, self._saved_step, self._best_step = None, None, -1, None
-        self._stopped_early = False
+        self._stopped_early, self._held_position = False, {}
         if self.restored is None:
             folder = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
             return super().train(folder, *args, **kwargs)
@@ -187,6 +181,21 @@ class MithrilTrainer(Trainer):
         scaler = getattr(self.accelerator, "scaler", None)
         return live | ({"scaler": scaler} if scaler else {}) | dict(self._extra_state)
 
+    def _determine_best_metric(self, metrics: dict[str, Any], trial: Any) -> Any:
+        """A subclass's `evaluate` may return more than it has logged."""
+        self._metrics.note(self.state.global_step, metrics)
+        return super()._determine_best_metric(metrics, trial)
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        """Called after each step, and again after each epoch."""
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+        step = self.state.global_step
+        if self._epoch_end.is_waiting:
+            # A longer run goes on with this epoch, as if it had not been evaluated here.
+            self._held_position = {step: self._describe_position()} if self.state.epoch % 1 else {}
+        elif self._metrics.needs_save(self.state, self._any_rank):
+            self._save_checkpoint(self.model, None)
+
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         is_best = self.args.load_best_model_at_end and self.state.best_global_step == self.state.global_step
         self._save_step(is_best=is_best, durable=self.control.should_training_stop)
@@ -202,15 +211,7 @@ class MithrilTrainer(Trainer):
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
         if is_best:
             self._best_step = step
-        loader = self.callback_handler.train_dataloader
-        evaluated = getattr(self, "_eval_dataloaders", {})  # Those with persistent workers.
-        position = {
-            "rng": RNG().state_dict(),
-            "fetch_rng": self._fetch_rng,
-            "evaluation_workers": [name for name, each in evaluated.items() if has_started(_inner(each))],
-        }
-        if _keeps_place(loader):
-            position["loader"] = loader.state_dict()
+        position = self._held_position.get(step) or self._describe_position()
         counters = [each.early_stopping_patience_counter for each in self._early_stoppers()]
         trainer = {
             "state": json.dumps(vars(self.state)).encode(),
@@ -219,10 +220,22 @@ class MithrilTrainer(Trainer):
             "impatience": max(counters, default=0),
         }
         state = {**self._live_state(), "trainer": trainer, "data": PerRank(position)}
-        self._last_save = self._checkpointer.save(step, state, durable=durable)
+        metrics = self._metrics.of_step(self.state)
+        self._last_save = self._checkpointer.save(step, state, durable=durable, metrics=metrics)
         self._saved_step = step
         if self._best_step != previous_best:
             self._pin_best(previous_best)
+
+    @own
+    def _describe_position(self) -> dict[str, Any]:
+        loader = self.callback_handler.train_dataloader
+        evaluated = getattr(self, "_eval_dataloaders", {})  # Those with persistent workers.
+        position = {
+            "rng": RNG().state_dict(),
+            "fetch_rng": self._fetch_rng,
+            "evaluation_workers": [name for name, each in evaluated.items() if has_started(_inner(each))],
+        }
+        return position | ({"loader": loader.state_dict()} if _keeps_place(loader) else {})
 
     @own
     def _pin_best(self, previous: int | None) -> None:
