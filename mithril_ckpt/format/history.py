@@ -21,20 +21,22 @@ crash, stored at a stop or at `close`, pinned or flushed.
                                    but only until the tip is more than `keep` epochs later
     A pinned step                  Stays in the root, as do the multiples of `keep_every` in the lineage
     The newest healthy step        Stays, as do unfinished ones after it: one may be about to take its place
-    A best step                    Stays in the root: the best of the lineage, and the best of all steps
+    A best step                    Stays in the root: the best of the lineage, and the best of all steps.
+                                   So does an unfinished one that may be, for `keep` epochs or generations
 """
 
 from collections.abc import Callable, Collection, Iterable
 from itertools import islice, takewhile
 
 from mithril_ckpt.format.marks import Marks, winners
+from mithril_ckpt.format.metrics import Best
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 
 ClaimOf = Callable[[int], Claim | None]
 """The claim of an epoch, or None if it cannot be read."""
 MarksOf = Callable[[SnapshotId], Marks | None]
-"""None for a snapshot whose records are gone."""
+"""Of an unfinished snapshot, what rank 0's receipt says. None if there is no record to go by."""
 
 
 def rollback_target(
@@ -89,12 +91,25 @@ def best_steps(
     snapshots: Collection[SnapshotId], present: Collection[SnapshotId], marks_of: MarksOf
 ) -> set[SnapshotId]:
     """By the latest snapshot's `keep_best`. A rollback loses neither the best, nor the best in reach."""
-    latest = next(filter(None, map(marks_of, sorted(snapshots, reverse=True))), None)
-    if not latest or not latest.best:
+    if not (best := _rule_of(snapshots, marks_of)):
         return set()
     steps = {snapshot: marks for snapshot in snapshots if (marks := marks_of(snapshot))}
     within_reach = {snapshot: steps[snapshot] for snapshot in present if snapshot in steps}
-    return {*winners(latest.best, steps), *winners(latest.best, within_reach)}
+    return {*winners(best, steps), *winners(best, within_reach)}
+
+
+def _rule_of(snapshots: Collection[SnapshotId], marks_of: MarksOf) -> Best | None:
+    return next(filter(None, map(marks_of, sorted(snapshots, reverse=True))), Marks()).best
+
+
+def _may_become_best(snapshot: SnapshotId, present: list[SnapshotId], marks_of: MarksOf, keep: int) -> bool:
+    """After a crash, agents store their newest step first. A better one may still be on its way."""
+    tip = present[0]
+    is_recent = (tip.epoch - snapshot.epoch or tip.generation - snapshot.generation) <= keep
+    if not is_recent or not (best := _rule_of(present, marks_of)):
+        return False
+    steps = {one: marks for one in (*present, snapshot) if (marks := marks_of(one))}
+    return snapshot not in steps or snapshot in winners(best, steps)
 
 
 def expired(
@@ -135,4 +150,7 @@ def expired(
     healthy = next((s for s in present if (marks := marks_of(s)) and not marks.not_finite), None)
     if healthy != tip:
         older -= {healthy, *(s for s in older.difference(committed) if healthy is None or s > healthy)}
-    return sorted(older - best_steps(committed, present, marks_of) if keeps_best else older)
+    if keeps_best:
+        older -= best_steps(committed, present, marks_of)
+        older -= {s for s in older.difference(committed) if _may_become_best(s, present, marks_of, keep)}
+    return sorted(older)

@@ -199,10 +199,15 @@ class AgentSession:
             return self.steps[max(steps)] if steps else None
 
     def forget_settled(self) -> None:
-        """Forget the steps that are in no slot, and on the way to no tier."""
+        """Forget the steps that are in no slot, and on the way to no tier.
+
+        Not the newest complete one: the next may bind it for the root, so a new agent must hear of it.
+        """
         with self.changed:
+            newest = self.latest("memory")
             for snapshot, tracked in list(self.steps.items()):
-                if not tracked.awaited and not (tracked.held and tracked.held.slot):
+                may_be_bound = tracked is newest and not tracked.abandoned
+                if not (tracked.awaited or may_be_bound or (tracked.held and tracked.held.slot)):
                     del self.steps[snapshot]
 
     def fill(

@@ -201,17 +201,18 @@ class DurableTier(Tier):
         return commit is None or commit.extra  # One that was deleted just now must take no step's place.
 
     def marks(self, snapshot: SnapshotId) -> Marks | None:
-        """Of a committed snapshot, read once. None if it has been deleted, or no record of it is intact."""
+        """From its commit record, which is read once. Without one, from rank 0's receipt if that is here."""
+        ranks = [0]
         try:
-            if snapshot not in self._marks:
-                self._commit_of(snapshot)
+            if marks := self._marks.get(snapshot) or (
+                self._commit_of(snapshot) and self._marks.get(snapshot)
+            ):
+                return marks
         except Damaged:
-            keys = [
-                f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}" for rank in sorted(self._ranks(snapshot))
-            ]
-            loose = list(filter(None, self.at_once(lambda key: self.intact_record(key, Receipt), keys)))
-            return self._marks.setdefault(snapshot, Marks.of(loose)) if loose else None
-        return self._marks.get(snapshot)
+            ranks = sorted(self._ranks(snapshot))
+        keys = [f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}" for rank in ranks]
+        loose = list(filter(None, self.at_once(lambda key: self.intact_record(key, Receipt), keys)))
+        return Marks.of(loose) if loose else None
 
     def _commit_of(self, snapshot: SnapshotId) -> Commit | None:
         if commit := self.record(paths.commit(snapshot), Commit):

@@ -241,7 +241,8 @@ class TierDouble(DurableTier):
         if snapshot in self.commits:
             marks = Marks.of(sorted(self.commits[snapshot], key=lambda receipt: receipt.rank))
             return marks._replace(not_finite=marks.not_finite or self.not_finite[snapshot])
-        return None
+        first = self.pieces.get(snapshot, {}).get(0)
+        return first and Marks.of([first])
 
     def has_group(self, snapshot):
         self.call()

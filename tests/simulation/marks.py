@@ -58,7 +58,7 @@ class StepMarks:
     def _check_stored(self, step, following):
         cluster = self._cluster
         same_job = (step.epoch, step.generation) == (following.epoch, following.generation)
-        if cluster.referee.was_in_the_root(step):
+        if cluster.referee.was_sent_to_the_root(step):  # Retention may delete it for a later healthy one.
             cluster.seen[f"last healthy step {'stored' if same_job else 'rescued'}"] += 1
         else:
             raise Violation(f"{step}, the last healthy step before {following}, never reached the root")

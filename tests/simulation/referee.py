@@ -79,7 +79,9 @@ class Referee:
 
     def line(self):
         """The steps of this run that were complete, and that the newest descends from. Oldest first."""
-        complete = sorted(snapshot for snapshot, story in self._stories.items() if story.complete)
+        complete = sorted(
+            s for s, story in self._stories.items() if story.complete or self.was_in_the_root(s)
+        )
         line = complete[-1:]
         for snapshot in reversed(complete[:-1]):
             line += [snapshot] * self._leads_to(snapshot, line[-1])
@@ -87,6 +89,10 @@ class Referee:
 
     def was_in_the_root(self, snapshot):
         return snapshot in self._ever_committed[self._cluster.root]
+
+    def was_sent_to_the_root(self, snapshot):
+        story = self._stories[snapshot]
+        return all(story.reached["remote"][rank] for rank in range(story.world))
 
     def count_losses(self):
         return len(self._losses)

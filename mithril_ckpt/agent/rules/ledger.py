@@ -593,4 +593,6 @@ class Ledger:
         owed = self.owed(piece)
         # A broken disk must not keep a new job from the slots of steps that are in the root.
         for_disk = "local" in owed and ("local" in self._bound(piece) or "remote" not in piece.done)
-        return for_disk or ("remote" in owed and "local" not in piece.done)
+        # What a disk had of a step that failed there may have gone before the step was bound for the root.
+        on_disk = "local" in piece.done and "local" not in self.statuses[piece.snapshot].failed
+        return for_disk or ("remote" in owed and not on_disk)
