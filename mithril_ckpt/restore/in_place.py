@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 from mithril_ckpt.errors import StateMismatch
+from mithril_ckpt.options import flag
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
@@ -23,10 +24,11 @@ def in_place(
     hyperparameters: str = "saved",
 ) -> Planner:
     """Plans a restore into live objects, from the saved rank that corresponds to this one if there is one."""
+    flag(cast, "cast")
 
     def planner(saved: SavedState, choice: Choice) -> RestorePlan:
         world, members, size = len(choice.receipts), choice.receipts[0].members, len(place.ranks)
-        plan = partial(plan_restore, state, saved, place, strict=strict)
+        plan = partial(plan_restore, state, saved, place, strict=strict, cast=cast)
         if replica is None and not place.joined:
             return plan(source_rank=place.local_rank if world == size else None)
         known = members or (0,)

@@ -12,6 +12,7 @@ from mithril_ckpt import _cuda, _native
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.format.byte_runs import Crcs, clip
 from mithril_ckpt.snapshot.backends import Transfer, UploadPlan
+from mithril_ckpt.snapshot.casting import Cast
 from mithril_ckpt.snapshot.copy_plan import Table
 from mithril_ckpt.snapshot.devices import Devices
 from mithril_ckpt.tiers.shared_memory import Region
@@ -20,6 +21,8 @@ from mithril_ckpt.tiers.shared_memory import Region
 # while the next ones are being read. Pinning the window itself would cost more than this copy.
 BOUNCE_BUFFERS = 8
 BOUNCE_BYTES = 16 << 20
+_CAST_BYTES = 2 << 20  # Converted at a time, so that they are still in the cache for their checksums.
+_NO_CRC = np.zeros(1, np.uint32)
 _ON_HOST = -1
 _THREADS = 1  # For one window. A restore has several in hand, each on the thread that read it.
 
@@ -34,13 +37,21 @@ class _Bounce:
 class TensorSink:
     """Writes into contiguous tensors on any devices, behind the work on the creator's current streams."""
 
-    def __init__(self, targets: Sequence[torch.Tensor], devices: Devices) -> None:
+    def __init__(self, given: Sequence[torch.Tensor | Cast], devices: Devices) -> None:
+        self._casts = {number: one for number, one in enumerate(given) if isinstance(one, Cast)}
+        targets = [one.tensor if isinstance(one, Cast) else one for one in given]
         located = devices.runtime.locate(targets)
         if not located.contiguous.all():
             raise InvalidArgument("A sink's targets must be contiguous.")
         self._targets, self._devices = list(targets), devices
-        self._addresses, self._sizes = located.addresses, located.sizes
-        self._table = np.stack((self._addresses, self._sizes), axis=1)
+        self._addresses = located.addresses
+        self._table = np.stack((self._addresses, located.sizes), axis=1)
+        self._as_saved = self._table.copy()  # With no address for a cast, whose runs are then only checked.
+        self._is_cast = np.zeros(len(targets), bool)
+        for number, cast in self._casts.items():
+            self._as_saved[number] = 0, cast.tensor.numel() * cast.saved.itemsize
+            self._is_cast[number] = True
+        self._sizes = self._as_saved[:, 1]
         groups = devices.split(targets, located)
         self._streams = {device: devices.runtime.current_stream(device) for device in groups}
         self._places = np.full(len(targets), _ON_HOST)
@@ -65,9 +76,8 @@ class TensorSink:
         if not crcs.flags.aligned:
             crcs = crcs.copy()
         try:
-            if not self._streams:
-                return _native.scatter(window, window_start, block_bytes, crcs, runs, self._table, _THREADS)
-            return self._scatter_in_parts(window, window_start, runs.reshape(-1, 4), block_bytes, crcs)
+            scatter = self._scatter_and_cast if self._casts else self._scatter
+            return scatter(window, window_start, runs.reshape(-1, 4), block_bytes, crcs)
         except ValueError as error:
             raise InvalidArgument(
                 f"Cannot restore from image bytes {window_start} to {window_start + window.nbytes}: {error}."
@@ -82,9 +92,69 @@ class TensorSink:
         if self._failure:
             raise CheckpointError(self._failure)
 
-    def _scatter_in_parts(
+    def _scatter_and_cast(
         self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: Crcs
     ) -> list[int]:
+        window = window.cast("B")
+        self._check(runs, window_start, len(window), block_bytes)
+        is_cast, bad = self._is_cast[runs[:, 0]], set()
+        if not is_cast.all():
+            bad.update(self._scatter(window, window_start, runs[~is_cast], block_bytes, crcs))
+            runs = runs[is_cast]
+        part_bytes = max(block_bytes, _CAST_BYTES - _CAST_BYTES % block_bytes)
+        for at in range(0, len(window), part_bytes):
+            bad.update(self._cast(window[at : at + part_bytes], window_start + at, runs, block_bytes, crcs))
+        return sorted(bad)
+
+    def _cast(self, part: memoryview, start: int, runs: Table, block_bytes: int, crcs: Crcs) -> list[int]:
+        """The check comes last, so it also catches a slot that was reused while it was being converted."""
+        runs, origin = clip(runs, start, start + len(part)), _native.address(part) - start
+        numbers = set(runs[:, 0].tolist())
+        overflowed = [
+            number for number in numbers if self._convert(number, runs[runs[:, 0] == number], origin)
+        ]
+        bad = _native.scatter(part, start, block_bytes, crcs, runs, self._as_saved, _THREADS)
+        if overflowed and bad:  # Only the good blocks count, and those will not come again.
+            for at in range(0, len(part), block_bytes):
+                if (start + at) // block_bytes not in bad:
+                    bad += self._cast(part[at : at + block_bytes], start + at, runs, block_bytes, crcs)
+        else:
+            for number in overflowed:
+                self._casts[number].overflowed = True
+        return bad
+
+    def _convert(self, number: int, runs: Table, origin: int) -> bool:
+        """One target's runs, from an image that would begin at the address `origin`. True on an overflow."""
+        cast, place = self._casts[number], self._places[number]
+        old, new = cast.saved.itemsize, cast.tensor.element_size()
+        if (runs[:, 1:] % old).any():
+            raise ValueError("a run splits an element")
+        _, offset, first, nbytes = runs[0].tolist()
+        if len(runs) == 1 and place == _ON_HOST:
+            destination = int(self._addresses[number]) + offset // old * new
+            return cast.convert(origin + first, destination, nbytes // old)
+        # A shard's rows are many and short, so all that they span is converted in one call, and then copied.
+        count = (int((runs[:, 2] + runs[:, 3]).max()) - first) // old
+        runs[:, 2] -= first
+        runs[:, 1:] = runs[:, 1:] // old * new
+        bounce = self._bounces.get()
+        try:
+            self._make_ready(bounce, count * new)
+            converted = bounce.memory[: count * new]
+            overflowed = cast.convert(origin + first, _native.address(converted), count)
+            if place == _ON_HOST:
+                _native.scatter(converted, 0, len(converted), _NO_CRC, runs, self._table, _THREADS)
+            else:
+                self._upload(list(self._streams)[place], runs, bounce)
+        finally:
+            self._bounces.put(bounce)
+        return overflowed
+
+    def _scatter(
+        self, window: memoryview, window_start: int, runs: Table, block_bytes: int, crcs: Crcs
+    ) -> list[int]:
+        if not self._streams:
+            return _native.scatter(window, window_start, block_bytes, crcs, runs, self._table, _THREADS)
         window = window.cast("B")
         self._check(runs, window_start, len(window), block_bytes)
         part_bytes = max(block_bytes, BOUNCE_BYTES - BOUNCE_BYTES % block_bytes)

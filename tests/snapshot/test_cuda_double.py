@@ -15,6 +15,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.errors import CheckpointError, CheckpointWarning, InvalidArgument, SnapshotDropped
 from mithril_ckpt.snapshot import devices
 from mithril_ckpt.snapshot.backends import TorchBackend, UploadPlan
+from mithril_ckpt.snapshot.casting import Cast
 from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
 from mithril_ckpt.snapshot.copy_plan import locate, make_plan
 from mithril_ckpt.snapshot.runtime import Runtime
@@ -234,6 +235,22 @@ def test_a_restore_follows_earlier_work_and_a_rewrite_wins(gpu):
     restoring.finish()
     gpu.streams[GPU].advance()
     assert all(map(torch.equal, targets, image.batch.tensors))
+
+
+@both_copy_paths
+def test_a_cast_goes_up_converted_from_pinned_memory(gpu):
+    image = Image([torch.randn(n) for n in (700_001, 5, 3000, 40_000, 7, 100_000, 9)])
+    dtypes = [torch.bfloat16, torch.float64, torch.float32] * 2 + [torch.float16]
+    wanted = [tensor.to(dtype) for tensor, dtype in zip(image.batch.tensors, dtypes, strict=True)]
+    targets = spread(gpu, list(map(torch.zeros_like, wanted)))
+    casts = [one if one.dtype == torch.float32 else Cast(one, torch.float32) for one in targets]
+    restoring = Copier(runtime=gpu).sink(casts)
+    image.expected[900_000] ^= 1
+    assert image.scatter(restoring) == [900_000 // BLOCK_BYTES]
+    image.expected[900_000] ^= 1
+    assert image.scatter(restoring) == []
+    restoring.finish()
+    assert all(map(torch.equal, targets, wanted)) and not gpu.count("pageable copies")
 
 
 @both_copy_paths

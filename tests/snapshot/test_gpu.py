@@ -8,6 +8,7 @@ import torch
 
 import mithril_ckpt as mc
 from mithril_ckpt.snapshot.backends import PIN_BYTES
+from mithril_ckpt.snapshot.casting import Cast
 from mithril_ckpt.snapshot.copier import Copier, describe_copy_paths
 from mithril_ckpt.snapshot.copy_plan import Batch
 from mithril_ckpt.snapshot.runtime import Runtime
@@ -64,6 +65,16 @@ def test_round_trip(everywhere):
     assert image.scatter(sink) == []
     sink.finish()
     assert list(map(bytes_of, targets)) == list(map(bytes_of, originals))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_cast_equals_torchs_on_the_device(dtype):
+    image = Image([torch.randn(n) for n in (5, 30_000_001, 1000)])
+    targets = [torch.empty(t.shape, dtype=dtype, device=GPU) for t in image.batch.tensors]
+    sink = Copier().sink([Cast(target, torch.float32) for target in targets])
+    assert image.scatter(sink) == []
+    sink.finish()
+    assert all(map(torch.equal, targets, (t.to(GPU).to(dtype) for t in image.batch.tensors)))
 
 
 @pytest.mark.parametrize("own_stream", [False, True])

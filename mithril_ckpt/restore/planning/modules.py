@@ -18,7 +18,7 @@ from mithril_ckpt.restore.planning.load_hooks import keep_module
 from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, UNEXPECTED, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
-from mithril_ckpt.restore.planning.targets import difference
+from mithril_ckpt.restore.planning.targets import difference, dtype_difference
 from mithril_ckpt.state.markers import undeclared
 from mithril_ckpt.state.modules import (
     ModuleSurvey,
@@ -31,7 +31,7 @@ from mithril_ckpt.state.modules import (
 from mithril_ckpt.state.optimizers import unheld
 from mithril_ckpt.state.plain_values import decode_whole
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
-from mithril_ckpt.state.tensors import DTYPE_NAMES, TORCH_DTYPES, is_dtensor
+from mithril_ckpt.state.tensors import TORCH_DTYPES, is_dtensor
 
 _RESIZABLE = Mode(hint=True, module=True)
 # In the key of a bitsandbytes value that is JSON in a tensor, whose length depends on the weights.
@@ -116,12 +116,16 @@ def plan_gradients(planner: BasePlanner, live: Any, item: Item) -> Any:
         else:
             entry, gradient = planner.targets.entry(child), parameter.grad
             dtype = getattr(parameter, "grad_dtype", parameter.dtype) or TORCH_DTYPES.get(entry.dtype)
-            if why := difference(torch.empty(parameter.shape, dtype=dtype, device="meta"), entry):
+            if why := difference(
+                torch.empty(parameter.shape, dtype=dtype, device="meta"), entry, planner.targets.cast
+            ):
                 planner.mismatch(child.path, why, None)
                 continue
-            usable = gradient is not None and not difference(gradient, entry)
+            usable = (
+                gradient is not None and gradient.dtype == dtype and not difference(gradient, entry, True)
+            )
             if not usable or not planner.targets.fill(gradient, child, entry, tied=False):
-                gradient = planner.targets.make(child, entry, parameter.device, parameter)
+                gradient = planner.targets.make(child, entry, parameter.device, parameter, dtype=dtype)
             gradients.append((parameter, gradient))
     for part in saved:
         planner.mismatch((*item.path, part), UNEXPECTED, None)
@@ -174,7 +178,7 @@ def _layer_of(part: Part) -> str:
 def fits(planner: BasePlanner, live: Any, item: Item) -> bool:
     if item.node != TENSOR or not torch.is_tensor(live) or is_lazy(live):
         return True
-    return not difference(live, planner.targets.entry(item))
+    return not difference(live, planner.targets.entry(item), planner.targets.cast)
 
 
 class _ModuleLoader:
@@ -287,11 +291,11 @@ class _ModuleLoader:
         self.names = ModuleSurvey(module).parameter_names
         planner.renamed |= (doubts - saved.keys()) - set(missing)
         refused = dict.fromkeys(missing, MISSING) | dict.fromkeys(unexpected, UNEXPECTED)
-        for part in [p for p in saved if p in doubts and p in after]:  # torch casts, and we do not.
+        for part in [p for p in saved if p in doubts and p in after]:  # torch casts unasked.
             if saved[part].node == TENSOR and torch.is_tensor(after[part]):
                 entry = planner.targets.entry(saved[part])
-                if DTYPE_NAMES[after[part].dtype] != entry.dtype:
-                    planner.mismatch(saved[part].path, str(difference(after[part], entry)), None)
+                if why := dtype_difference(after[part].dtype, entry, planner.targets.cast):
+                    planner.mismatch(saved[part].path, why, None)
         for key, why in refused.items():
             path = (*self._path, key)
             if survey.overrides_load:  # It has chosen to go on without them.

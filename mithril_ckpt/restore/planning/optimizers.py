@@ -1,4 +1,4 @@
-"""Plans the restore of optimizers, by parameter name, without a dummy step and without a cast."""
+"""Plans the restore of optimizers, by parameter name, without a dummy step and in the saved dtypes."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -94,6 +94,9 @@ def _make(
 ) -> torch.Tensor:
     """New state lives where its parameter does, and is sharded and ordered as it is unless it was not."""
     settings = children(group.node, group.path)
+    make = partial(
+        planner.targets.make, item, entry, dtype=planner.targets.state_dtype(parameter, item, entry)
+    )
     if not is_lazy(parameter):
         if not is_wrapper(parameter):
             check_storable(local_tensor(parameter, item.path), item.path)
@@ -103,11 +106,11 @@ def _make(
         if follows:
             own_order = entry.own_order or entry.shape != parameter.shape
             own_order |= is_plain and settings.get("fused") is not True and planner.targets.knows_order(item)
-            return planner.targets.make(item, entry, parameter.device, parameter, saved_order=own_order)
+            return make(parameter.device, parameter, saved_order=own_order)
     if entry.shape:
-        return planner.targets.make(item, entry, parameter.device)
+        return make(parameter.device)
     on_device = entry.device != "cpu" or settings.get("fused") is True or settings.get("capturable") is True
-    return planner.targets.make(item, entry, parameter.device if on_device else torch.device("cpu"))
+    return make(parameter.device if on_device else torch.device("cpu"))
 
 
 def _misfit(planner: BasePlanner, real: Optimizer, parameter: Any, state: Item) -> str | None:
@@ -183,16 +186,15 @@ def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Ite
             why = f"is in the checkpoint, but not in the optimizer{cure}"
             planner.mismatch((*path, "state", name), why, None)
     name_of = dict(zip(map(id, parameters), names, strict=True))
-    loads = [_plan_part(planner, part, saved, name_of) for part in parts]
+    by_name = dict(zip(names, parameters, strict=True))
+    loads = [plan_other_params(planner, by_name, saved.other_params)] if saved.other_params else []
+    loads += [_plan_part(planner, part, saved, name_of) for part in parts]
     if not merged and _has_moved_groups(reals, name_of, saved):
         planner.warnings.append(
             f"{show(path)} has its parameter groups in another order than was saved. They got their own "
             "settings, but a scheduler goes by position: build the groups in the saved order."
         )
-    by_name = dict(zip(names, parameters, strict=True))
-    if saved.other_params:
-        loads.insert(0, plan_other_params(planner, by_name, saved.other_params))
-    elif saved.is_plain or not planner.items.saved.manifest(item.rank).revision:
+    if not saved.other_params and (saved.is_plain or not planner.items.saved.manifest(item.rank).revision):
         held = {one for _, own in modules for one in own}
         held |= frozen(reals) - {id(one) for name, one in by_name.items() if name in saved.states}
         unsaved = [name for name, one in by_name.items() if type(name) is int and id(one) not in held]

@@ -22,6 +22,7 @@ from mithril_ckpt.restore.planning.planned import AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, NO_EXAMPLE
 from mithril_ckpt.restore.planning.saved_items import Item, Items
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, Selection, WithOptionalKey, plan_selection
+from mithril_ckpt.restore.planning.targets import CASTABLE
 from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.classes import Classes, cure_for, short_name
@@ -37,7 +38,7 @@ class RestorePlan:
     """Nothing is written until the bytes of `reads` land in `targets`; a plan may simply be dropped."""
 
     def __init__(self, planner: ValuePlanner, complete: Callable[[], Any]) -> None:
-        self.targets: list[torch.Tensor] = planner.targets.tensors
+        self.targets: list[Any] = planner.targets.tensors
         self.reads: dict[int, Runs] = planner.targets.reads.tables()
         self.common = planner.targets.common  # Targets that `reads` fill only in part.
         self.skipped: list[str] = planner.skipped + list(map(label, planner.mismatches))
@@ -60,6 +61,11 @@ class RestorePlan:
         result = self._complete()
         for action in self._planner.last:
             action()
+        if overflowed := self._planner.targets.overflowed():
+            warn(
+                f"cast=True made infinity or NaN of finite values in {_paths(overflowed)}, since they are "
+                "too large for the live dtype. Give those tensors a dtype with more range, such as bfloat16."
+            )
         for message in self._planner.warnings:
             warn(message)
         return result
@@ -109,6 +115,7 @@ def plan_restore(
     *,
     source_rank: int | None,
     strict: bool = True,
+    cast: bool = False,
     stand_in: bool = False,
     namesake: int | None = None,
 ) -> RestorePlan:
@@ -129,7 +136,7 @@ def plan_restore(
         planner = ValuePlanner(Items(saved, source_rank), place, stand_in, namesake)
         planner.targets.yielding, planner.classes = yielding, classes
         planner.targets.shared, planner.targets.examples = shared, examples
-        planner.targets.share = saved.share
+        planner.targets.share, planner.targets.cast = saved.share, cast
         with planner.rehearsals:
             complete = _plan_state(planner, state)
         overlapping = planner.targets.overlapping()
@@ -219,8 +226,11 @@ def _paths(paths: Collection[Path]) -> str:
 def _mismatches(mismatches: dict[Path, str]) -> str:
     differing = [path for path, why in mismatches.items() if why == DIFFERS]  # A wrong base has hundreds.
     lines = [f"{show(path)} {why}" for path, why in mismatches.items() if why != DIFFERS]
+    castable = sum(CASTABLE in line for line in lines)
+    cure = f" (cast=True converts floating dtypes, and so mends {castable} of these)" if castable else ""
+    lines = [line.replace(CASTABLE, "") for line in lines]
     others = f" (and so do {_paths(differing[1:])})" if differing[1:] else ""
-    return _some([f"{show(path)} {DIFFERS}{others}" for path in differing[:1]] + lines, "; ")
+    return _some([f"{show(path)} {DIFFERS}{others}" for path in differing[:1]] + lines, "; ") + cure
 
 
 def _no_such_key(items: Items) -> str:

@@ -18,24 +18,39 @@ from mithril_ckpt.restore.planning.planned import AfterRead
 from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.restore.pool import Common
 from mithril_ckpt.restore.saved_state import SavedState
+from mithril_ckpt.snapshot.casting import FLOATS, Cast
 from mithril_ckpt.state import tensors
 from mithril_ckpt.state.meshes import cuts_of, local_patches, spans_at
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
 from mithril_ckpt.state.tensors import DTYPE_NAMES, PLAIN, TORCH_DTYPES, is_dtensor, local_tensor, order_of
 
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_COUNTERS = ("mu_product", "mu", "eta")  # In torch.optim, beside "step".
+CASTABLE = " (cast=True converts it)"
 
 
-def difference(live: torch.Tensor, entry: Entry) -> str | None:
+def can_cast(dtype: torch.dtype, entry: Entry) -> bool:
+    return dtype in FLOATS and TORCH_DTYPES.get(entry.dtype) in FLOATS
+
+
+def difference(live: torch.Tensor, entry: Entry, cast: bool | None = None) -> str | None:
+    """`cast` is the restore's, or None where no cast is possible."""
     if live.layout is not torch.strided:
         return f"has the layout {live.layout}, but a dense tensor was saved"
     if type(live) not in PLAIN and is_wrapper(live) and not _holds_one(live):
         return f"is a {type(live).__name__} of several parts, but a plain tensor was saved"
     if live.shape != entry.shape:
         return f"has the shape {tuple(live.shape)}, but {entry.shape} was saved"
-    if DTYPE_NAMES[live.dtype] != entry.dtype:
-        return f"is {DTYPE_NAMES[live.dtype]}, but {entry.dtype} was saved"
-    return None
+    return dtype_difference(live.dtype, entry, cast)
+
+
+def dtype_difference(dtype: torch.dtype, entry: Entry, cast: bool | None) -> str | None:
+    if DTYPE_NAMES[dtype] == entry.dtype or (cast and can_cast(dtype, entry)):
+        return None
+    why = f"is {DTYPE_NAMES[dtype]}, but {entry.dtype} was saved"
+    if cast:
+        return f"{why} (cast=True converts only between floating dtypes)"
+    return why + CASTABLE if cast is False and can_cast(dtype, entry) else why
 
 
 def _holds_one(wrapper: Any) -> bool:
@@ -89,7 +104,10 @@ class Targets:
     """Owns a plan's `reads`, and the `tensors` that they fill, so that no memory is written twice."""
 
     def __init__(self, saved: SavedState) -> None:
-        self.tensors: list[torch.Tensor] = []
+        self.tensors: list[Any] = []  # With `cast`, a `Cast` stands for each that was saved in another dtype.
+        self.cast = False
+        self._saved_dtypes: dict[int, str] = {}  # With `cast`, by id of the live tensors that are filled.
+        self._casts: list[tuple[Path, Cast]] = []
         self.reads = Reads()
         # With a share, the reads bring only that much of the `common` tensors.
         self.share: Share | None = None
@@ -120,6 +138,20 @@ class Targets:
             raise malformed(item.path, f"its entry is {entry.dtype}")
         return entry
 
+    def state_dtype(self, parameter: Any, item: Item, entry: Entry) -> torch.dtype | None:
+        """For a tensor of optimizer state: its parameter's, if it is to be cast along with that.
+
+        Counters are not, nor is state that had another dtype than its parameter, such as fp32 moments.
+        """
+        is_counter = not entry.shape and (item.path[-1] in _COUNTERS or parameter.ndim > 0)
+        followed = self._saved_dtypes.get(id(parameter), entry.dtype) == entry.dtype
+        follows = self.cast and followed and not is_counter and item.path[-1] != "step"
+        return parameter.dtype if follows and can_cast(parameter.dtype, entry) else None
+
+    def overflowed(self) -> list[Path]:
+        """After the bytes have landed, the tensors that had values too large for their new dtype."""
+        return [path for path, cast in self._casts if cast.overflowed]
+
     def knows_order(self, item: Item) -> bool:
         """Before revision 1, an entry without an order may have had any."""
         return self._saved.manifest(item.rank).revision > 0
@@ -148,13 +180,15 @@ class Targets:
             return False
 
     def fill(self, live: Any, item: Item, entry: Entry, *, tied: bool = True) -> bool:
-        """Read into `live`, whose shape and dtype match.
+        """Read into `live`, in which `difference` finds none.
 
         False, and nothing planned, if its memory already takes another saved tensor and it is not `tied`.
         """
         path, local, patches = item.path, live, None
         if self.yielding and not tied and path in self.yielding:
             return False
+        if self.cast:
+            self._saved_dtypes[id(live)] = entry.dtype
         if type(live) not in PLAIN:
             local = local_tensor(live, path)
             if is_dtensor(live):
@@ -248,7 +282,7 @@ class Targets:
         filled. If not, filling one would spoil the other, which then gets a tensor of its own. An entry says
         only that it overlapped some other, and an old one not even that, so the values settle it on landing.
         """
-        saved, result = self.make(item, entry, torch.device("cpu")), [live]
+        saved, result = self.make(item, entry, torch.device("cpu"), dtype=live.dtype), [live]
 
         def trial() -> None:
             start, stop = live.data_ptr(), live.data_ptr() + tensors.extent_of(live)
@@ -277,34 +311,46 @@ class Targets:
         return set(map(id, self._written + self._left)) - masters
 
     def _read(self, target: torch.Tensor, rank: int, entry: Entry, patches: list[Patch] | None) -> None:
-        number = len(self.tensors)
+        number, item_bytes = len(self.tensors), ITEM_BYTES[entry.dtype]
         self.tensors.append(target)
+        if self.cast and can_cast(target.dtype, entry) and DTYPE_NAMES[target.dtype] != entry.dtype:
+            self.tensors[-1] = Cast(target, TORCH_DTYPES[entry.dtype])
+            self._casts.append((entry.path, self.tensors[-1]))
         if patches is None and entry.spread is None and entry.boxes:
-            self.reads.single[rank] += (number, 0, entry.boxes[0].position, target.nbytes)
+            self.reads.single[rank] += (number, 0, entry.boxes[0].position, target.numel() * item_bytes)
             return
-        shape, item_bytes = tuple(target.shape), ITEM_BYTES[entry.dtype]
+        shape = tuple(target.shape)
         patches = [_whole(shape)] if patches is None else patches
         if self.share and target.numel() and self._saved.is_common(rank, entry):
-            form = entry.path, entry.dtype, shape, patches, self._saved.spread(rank, entry)
+            form = entry.path, DTYPE_NAMES[target.dtype], shape, patches, self._saved.spread(rank, entry)
             (start, stop), patches = self.share.clip(entry.shape, entry.line, entry.nbytes, shape, patches)
-            own = start * item_bytes, stop * item_bytes
+            own = start * target.element_size(), stop * target.element_size()
             self.common.append(Common((entry.line, json.encode(form)), target, own))
         for patch in patches:
             for holder, box in self._saved.boxes(rank, entry, patch):
                 self.reads.add(holder, box, number, shape, patch, item_bytes)
 
     def make(
-        self, item: Item, entry: Entry, device: torch.device, like: Any = None, *, saved_order: bool = False
+        self,
+        item: Item,
+        entry: Entry,
+        device: torch.device,
+        like: Any = None,
+        *,
+        saved_order: bool = False,
+        dtype: torch.dtype | None = None,
     ) -> torch.Tensor:
         """A new tensor, whole and in its saved order; or with the shards and the order of `like`.
 
-        Tensors that were saved as aliases of each other come back as one object.
+        Tensors that were saved as aliases of each other come back as one object. `dtype` is a wish, which
+        counts only if the entry may be cast to it.
         """
         stored = self._saved.stored(item.rank, entry)
-        key = (id(stored), device, like._spec.placements if is_dtensor(like) else None)
+        if not (dtype and self.cast and can_cast(dtype, entry)):
+            dtype = torch.uint8 if entry.dtype == "bytes" else TORCH_DTYPES.get(entry.dtype)
+        key = (id(stored), device, dtype, like._spec.placements if is_dtensor(like) else None)
         if key in self._made:
             return self._made[key]
-        dtype = torch.uint8 if entry.dtype == "bytes" else TORCH_DTYPES.get(entry.dtype)
         if dtype is None:
             raise UnsupportedFormat(
                 f"{show(item.path)} is {entry.dtype}, which this torch lacks; upgrade torch"

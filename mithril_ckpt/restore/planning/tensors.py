@@ -12,10 +12,11 @@ from mithril_ckpt.restore.planning.live_values import holds, is_data, is_in_use
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import NO_EXAMPLE, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
-from mithril_ckpt.restore.planning.targets import difference
+from mithril_ckpt.restore.planning.targets import CASTABLE, can_cast, difference
+from mithril_ckpt.snapshot.casting import FLOATS
 from mithril_ckpt.state.plain_values import decode_whole
 from mithril_ckpt.state.sparse_and_quantized import put_together
-from mithril_ckpt.state.tensors import NUMPY_DTYPES, is_dtensor
+from mithril_ckpt.state.tensors import NUMPY_DTYPES, TORCH_DTYPES, is_dtensor
 
 CPU = torch.device("cpu")
 _NUMPY_NAMES = {dtype.name for dtype in NUMPY_DTYPES}
@@ -24,10 +25,15 @@ _NUMPY_NAMES = {dtype.name for dtype in NUMPY_DTYPES}
 def plan_tensor(planner: BasePlanner, live: Any, item: Item, mode: Mode) -> Any:
     targets = planner.targets
     entry, is_loose = targets.entry(item), mode.hint and not mode.module
-    if why := difference(live, entry):
+    cast = targets.cast
+    if cast and mode.make:  # Optimizer state follows its parameter, whatever the optimizer holds now.
+        cast = targets.state_dtype(mode.parameter, item, entry) == live.dtype
+        if not cast and targets.state_dtype(mode.parameter, item, entry):
+            return mode.make(item, entry)
+    if why := difference(live, entry, cast):
         if not mode.hint or (is_dtensor(live) and mode.make is None):
             return planner.mismatch(item.path, why + advice(live, mode), live)
-    elif is_loose and (home := targets.home_of(item, entry)) is not None:
+    elif is_loose and (home := targets.home_of(item, entry)) is not None and home.dtype == live.dtype:
         if not isinstance(live, torch.nn.Parameter) and not is_dtensor(live):
             return home
         targets.fill(live, item, entry)
@@ -37,12 +43,14 @@ def plan_tensor(planner: BasePlanner, live: Any, item: Item, mode: Mode) -> Any:
     elif targets.shared and item.path in targets.shared:
         if entry.overlaps or not targets.knows_order(item):
             return targets.fill_if_harmless(live, item, entry)
-        return targets.make(item, entry, live.device)
+        return targets.make(item, entry, live.device, dtype=live.dtype)
     elif targets.fill(live, item, entry, tied=mode.module):
         return live
     elif mode.make is None:
-        return targets.make(item, entry, live.device, live, saved_order=targets.knows_order(item))
-    return mode.make(item, entry) if mode.make else targets.make(item, entry, live.device)
+        return targets.make(
+            item, entry, live.device, live, saved_order=targets.knows_order(item), dtype=live.dtype
+        )
+    return mode.make(item, entry) if mode.make else targets.make(item, entry, live.device, dtype=live.dtype)
 
 
 def _is_unfit(planner: BasePlanner, hint: Any, item: Item, entry: Entry, mode: Mode) -> bool:
@@ -63,15 +71,21 @@ def plan_array(planner: BasePlanner, live: Any, item: Item, mode: Mode) -> Any:
     if not mode.hint and not isinstance(live, torch.Tensor) and holds(live, is_data):
         return planner.mismatch(item.path, f"is a {type(live).__name__}, but a tensor was saved", live)
     if isinstance(live, np.ndarray) and not mode.hint:  # No guard sees an object write to its array.
-        if (live.shape, live.dtype.name) != (entry.shape, entry.dtype):
+        dtype = TORCH_DTYPES.get(live.dtype.name)
+        is_castable = live.shape == entry.shape and dtype is not None and can_cast(dtype, entry)
+        if (live.shape, live.dtype.name) != (entry.shape, entry.dtype) and not (
+            is_castable and planner.targets.cast
+        ):
             why = f"is {live.dtype} of shape {live.shape}, but {entry.dtype} of {entry.shape} was saved"
+            why += CASTABLE * is_castable
             return planner.mismatch(item.path, why + advice(live, mode), live)
         if (planned := _into_array(planner, live, item, entry)) is not None:
             return planned
     if item.node[0] == "numpy":
         if entry.dtype not in _NUMPY_NAMES:
             raise malformed(item.path, f"NumPy has no {entry.dtype}")
-        return planner.targets.make(item, entry, CPU).numpy()
+        dtype = TORCH_DTYPES.get(live.dtype.name) if isinstance(live, np.ndarray) else None
+        return planner.targets.make(item, entry, CPU, dtype=dtype).numpy()
     return mode.make(item, entry) if mode.make else _new_tensor(planner, live, item, entry, mode)
 
 
@@ -81,7 +95,7 @@ def _into_array(planner: BasePlanner, live: Any, item: Item, entry: Entry) -> An
         return None
     if live.flags.aligned and all(stride > 0 and not stride % live.itemsize for stride in live.strides):
         return live if planner.targets.fill(torch.from_numpy(live), item, entry, tied=False) else None
-    scratch = planner.targets.make(item, entry, CPU)
+    scratch = planner.targets.make(item, entry, CPU, dtype=TORCH_DTYPES[live.dtype.name])
 
     def copy() -> Any:
         np.copyto(live, scratch.numpy())
@@ -100,7 +114,7 @@ def _new_tensor(planner: BasePlanner, live: Any, item: Item, entry: Entry, mode:
         if len(planner.place.ranks) > 1:
             return planner.mismatch(item.path, NO_EXAMPLE, live)
     if isinstance(live, torch.Tensor):
-        return targets.make(item, entry, live.device)
+        return targets.make(item, entry, live.device, dtype=live.dtype)
     on_gpu = entry.device == "cuda" and torch.cuda.is_available()
     return targets.make(item, entry, torch.device("cuda", torch.cuda.current_device()) if on_gpu else CPU)
 
@@ -115,8 +129,11 @@ def plan_composite(planner: BasePlanner, live: Any, item: Item, mode: Mode) -> A
     in_place = isinstance(live, torch.Tensor) and not mode.hint
     if in_place:
         kind = "quantized" if live.is_quantized else str(live.layout).removeprefix("torch.")
-        if (own := [kind, live.dtype, live.shape]) != saved:
-            return planner.mismatch(item.path, f"is {own}, but {saved} was saved", live)
+        is_castable = [kind, live.shape] == saved[::2] and live.dtype in FLOATS and saved[1] in tuple(FLOATS)
+        if (own := [kind, live.dtype, live.shape]) != saved and not (is_castable and planner.targets.cast):
+            return planner.mismatch(
+                item.path, f"is {own}, but {saved} was saved{CASTABLE * is_castable}", live
+            )
     planned = planner.plan(ABSENT, inside, HINT)
     if len(planner.mismatches) > known:
         return live
@@ -128,6 +145,8 @@ def plan_composite(planner: BasePlanner, live: Any, item: Item, mode: Mode) -> A
             raise malformed(item.path, error) from None
         if not in_place:
             return tensor
+        if tensor.dtype != live.dtype:
+            tensor = tensor.to(live.dtype)
         with torch.no_grad():
             if live.layout not in (torch.strided, torch.sparse_coo):
                 live.resize_as_sparse_(tensor.to(live.device))

@@ -38,6 +38,8 @@ def plan_unstored(planner: BasePlanner, live: Any, item: Item, mode: Mode) -> An
         return plan(planner, live, item, mode._replace(hint=False))
     entry = planner.targets.entry(item)
     if why := difference(live, entry):
+        if planner.targets.cast and not difference(live, entry, True):
+            why += " (store=False kept only its fingerprint, which cannot be cast)"
         return planner.mismatch(item.path, why, live)
     planner.targets.leave(live, item, entry)
     return live

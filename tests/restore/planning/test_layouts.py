@@ -61,6 +61,19 @@ def test_random_layouts(data, shape):
             assert_same(live[key]._local_tensor, want[key]._local_tensor)
 
 
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(st.data(), st.lists(st.sampled_from([0, 1, 3, 8, 23]), max_size=3))
+def test_a_cast_at_random_layouts(data, shape):
+    whole = torch.arange(1, prod(shape) + 1).view(shape) / 7
+    images = save_ranks(states({"a": whole, "b": whole.half()}, *data.draw(layouts(len(shape)))))
+    wholes, layout = {"a": whole.bfloat16(), "b": whole.half().double()}, data.draw(layouts(len(shape)))
+    zeros = states({key: torch.zeros_like(one) for key, one in wholes.items()}, *layout)
+    for rank, (live, want) in enumerate(zip(zeros, states(wholes, *layout), strict=True)):
+        images.restore(live, place_of(rank, len(zeros)), cast=True)
+        for key in wholes:
+            assert_same(live[key]._local_tensor, want[key]._local_tensor)
+
+
 def replica_states(wholes, layout, replicas):
     """With each rank's place."""
     for replica in range(replicas):
@@ -78,13 +91,16 @@ def test_the_shares_of_any_replicas_make_up_the_whole(data, shape, before, now):
     wholes, zeros = ({"a": one, "b": one.double() / 2} for one in (whole, 0 * whole))
     images = Images([piece(*one) for one in replica_states(wholes, data.draw(layouts(len(shape))), before)])
     receipts = [replace(receipt, members=tuple(range(before))) for receipt in images.receipts]
-    layout, summed = data.draw(layouts(len(shape))), {}
+    layout, summed, cast = data.draw(layouts(len(shape))), {}, data.draw(st.booleans())
+    if cast:
+        wholes["b"], zeros["b"] = wholes["b"].bfloat16(), zeros["b"].bfloat16()
     for live, place in replica_states(zeros, layout, now):
         saved = SavedState(receipts, images.manifest, share=Share(place.replica_index, now))
-        plan = plan_restore(live, saved, place, source_rank=None)
+        plan = plan_restore(live, saved, place, source_rank=None, cast=cast)
         images.read(plan.targets, plan.reads)
         read = sum(runs[:, 3].sum() for runs in plan.reads.values())
-        assert read == sum(stop - start for _, _, (start, stop) in plan.common)
+        shrunk = {torch.int32: 1, torch.float64: 1, torch.bfloat16: 4}
+        assert read == sum((stop - start) * shrunk[one.dtype] for _, one, (start, stop) in plan.common)
         for name, tensor, own in plan.common:
             total = summed.setdefault(place.local_rank, {}).setdefault(name, torch.zeros_like(tensor))
             bytes_of(total)[slice(*own)] += bytes_of(tensor)[slice(*own)]
