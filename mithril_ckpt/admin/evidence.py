@@ -1,13 +1,14 @@
-"""All that this machine can see of a run: the root's event log, and what its own agents say. Reads only."""
+"""All that this machine can see of a run: the root's event log, and what agents say. Reads only."""
 
 import time
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from mithril_ckpt.errors import CheckpointError, Damaged
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.events import Page
+from mithril_ckpt.restore.served_job import ServedJob
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.local_agents import Address, agents
 from mithril_ckpt.wire.messages import AgentEvents, GetEvents
@@ -21,6 +22,7 @@ class Evidence:
     pages: list[Page]
     agents: dict[str, AgentEvents]  # By node.
     gaps: list[str]  # What could not be seen, in words.
+    silent: list[str] = field(default_factory=list)  # Nodes of a served job.
 
     @cached_property
     def epoch(self) -> int:
@@ -43,6 +45,8 @@ def ask_agents(url: str) -> dict[str, AgentEvents]:
 def gather(root: Root, *, last_epochs: int | None = None) -> Evidence:
     """Leftovers of a deleted run, in the root or in an agent, are left out."""
     live = ask_agents(root.where)
+    if served := ServedJob.of(root):
+        live |= served.ask_each(lambda channel: channel.call(GetEvents(), AgentEvents), but=live)
     epochs = root.epochs()
     run = root.run_id(epochs, root.committed())
     wanted = set(epochs[-last_epochs:] if last_epochs else epochs)
@@ -68,4 +72,7 @@ def gather(root: Root, *, last_epochs: int | None = None) -> Evidence:
             f"The event log has nothing on epoch{'s' * (len(missing) > 1)} {listed}: it was off, the root "
             "was failing, or the node was lost within a second."
         )
-    return Evidence(time.time(), pages, {n: found for n, found in live.items() if found.run == run}, gaps)
+    silent = [name for name in served.nodes if name not in live] if served else []
+    return Evidence(
+        time.time(), pages, {n: found for n, found in live.items() if found.run == run}, gaps, silent
+    )

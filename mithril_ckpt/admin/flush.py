@@ -1,7 +1,7 @@
-"""Copies a step to the root from this machine's tiers, for `mithril flush` and `mithril pin`.
+"""Copies a step to the root from the tiers within reach, for `mithril flush` and `mithril pin`.
 
-Neither claims an epoch, so neither fences a live run. A machine may hold only its own ranks' pieces of a
-step, which is then partial here.
+Neither claims an epoch, so neither fences a live run. Unless the job has `serve=True`, a machine may reach
+only its own ranks' pieces of a step, which is then partial here.
 
     Asked for   Within reach            flush
     any step    all of it               copies what the root lacks, and commits

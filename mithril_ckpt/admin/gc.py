@@ -1,6 +1,6 @@
 """Decides what `mithril gc` may delete from a root, and deletes it.
 
-A job on another machine may be writing there. gc cannot see that job and takes no lock, so each rule must
+A job on another machine may be writing there. gc may not see that job and takes no lock, so each rule must
 hold beside one. It touches only files that the engine names, and judges a step by the first row that fits:
 
     The step                                                        Verdict
@@ -8,13 +8,14 @@ hold beside one. It touches only files that the engine names, and judges a step 
     is committed, and --keep, --keep-every or a pin keeps it        stays
     is pinned, or the newest epoch resumed from it and has no step  spared
     is committed                                                    expired
-    is in the memory of an agent on this machine                    spared: it may be on its way
+    is in the memory of an agent within reach                       spared: it may be on its way
     is newer than every committed step                              spared: it may yet be completed
     can be restored without a commit record, and is within --keep   spared
     is any other                                                    unfinished
 
 A shared part goes if no step that stays or is spared needs it. A temporary file goes unless it lies in an
-uncommitted or expired step or in such a part, whose verdict it shares.
+uncommitted or expired step or in such a part, whose verdict it shares. So does the record of where a job
+served, once another job has the run.
 
 An unfinished step looks just like a slow upload: after a crash, agents store their newest step first and
 older ones after it. So gc looks twice, a grace period apart, and spares a step whose list of files has
@@ -35,6 +36,7 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.storage.store import final_name, is_temporary
+from mithril_ckpt.tiers import serving
 from mithril_ckpt.tiers.notices import LIFE_S
 from mithril_ckpt.tiers.stored_parts import files_of
 
@@ -121,7 +123,7 @@ def _find(catalog: Catalog, keep: int | None, keep_every: int | None) -> Garbage
     garbage.parts = sorted(root.sweeper.unused(garbage.part_files, {*garbage.expired, *garbage.unfinished}))
     in_parts = {key for part in garbage.parts for key in garbage.part_files[part]}
     loose = (key for snapshot, key in temporary if snapshot is None or snapshot in lasting)
-    garbage.temporary = [key for key in loose if key not in in_parts]
+    garbage.temporary = [key for key in loose if key not in in_parts] + serving.outdated(root)
     return garbage
 
 
@@ -136,6 +138,9 @@ def _is_ours(key: str) -> bool:
             return paths.is_part(name) and paths.written_in_part("/".join(rest))
         case [paths.EPOCHS, name, paths.NODE]:
             return paths.parse_epoch(name) is not None
+        case [paths.EPOCHS, name, _, paths.NODE]:
+            epoch, record = paths.parse_epoch(name), final_name(key)
+            return bool(epoch and (record == paths.closing(epoch) or paths.parse_serving(record)))
         case [paths.COMMITS, name, paths.NODE]:
             return paths.parse_snapshot(name) is not None
         case [paths.PINS, name, paths.NODE]:

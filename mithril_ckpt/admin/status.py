@@ -1,7 +1,7 @@
 """What each tier holds now, and the work that a loss would cost.
 
 A tier's newest step comes from the best witness at hand: its own commit records if they can be listed from
-here ("storage"), else an agent on this machine ("agent"), else what the job last wrote to the root ("log").
+here ("storage"), else an agent within reach ("agent"), else what the job last wrote to the root ("log").
 """
 
 import os
@@ -14,7 +14,7 @@ from typing import Literal
 
 from mithril_ckpt.admin.evidence import Evidence, ask_agents, gather
 from mithril_ckpt.admin.goodput import GoodputAccount, SlowReplica, account
-from mithril_ckpt.admin.sources import require_run
+from mithril_ckpt.admin.sources import not_answering, require_run
 from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import history
 from mithril_ckpt.format.events import Mark, Page, Saved, Trouble, Vitals
@@ -46,6 +46,20 @@ class Risk:
 
 
 @dataclass(frozen=True)
+class NodeStatus:
+    writers: int
+    step: int | None  # The last one that it knows to be saved.
+    backlog_steps: dict[str, int]  # By tier.
+    error: str | None  # Of its own, that goes on.
+
+    @classmethod
+    def of(cls, name: str, vitals: Vitals) -> "NodeStatus":
+        step, error = vitals.latest.snapshot.step if vitals.latest else None, vitals.last_error
+        own = f"{error.tier}: {error.message}" if error and error.ongoing and error.node == name else None
+        return cls(vitals.writers, step, vitals.backlog_steps, own)
+
+
+@dataclass(frozen=True)
 class RunStatus:
     root: str
     state: str  # One of running, closed, interrupted and unknown.
@@ -57,6 +71,7 @@ class RunStatus:
     last_error: Trouble | None
     unseen: list[str]
     stragglers: list[SlowReplica]  # Of the last epoch.
+    nodes: dict[str, NodeStatus | None]  # None for one of a served job that does not answer.
 
 
 def survey(root: Root, local_dirs: Sequence[str] = ()) -> RunStatus:
@@ -120,10 +135,13 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
     latest = max(known, key=lambda saved: (saved.snapshot.epoch, saved.snapshot.step), default=None)
     latest = latest and _dated(latest, pages)
 
-    if not live and running and vitals:
+    if evidence.silent:
+        unseen.append(not_answering(evidence.silent))
+    elif not live and running and vitals:
         unseen.append(
             "This machine has no agent of the running job, so what is marked 'log' is as the job wrote "
-            f"it {now_s - vitals.at_s:.0f} s ago. Run this on one of its nodes for the present."
+            f"it {now_s - vitals.at_s:.0f} s ago. For the present, run this on one of its nodes, or give the "
+            "job serve=True."
         )
     elif not live and state != "closed":
         unseen.append(
@@ -131,7 +149,9 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
             "memory or on their disks. Less may be at risk than is shown."
         )
     elif live and not running and "peer" in newest:
-        unseen.append("Memory and peer are as the job last reported them. Other nodes were not asked.")
+        unseen.append(
+            "Memory and peer are as the job last reported them. `mithril ls` asks what is held now."
+        )
 
     def risk(survivors: Sequence[str]) -> Risk:
         held = [(tier, saved) for tier in survivors if (saved := newest.get(tier))]
@@ -153,7 +173,20 @@ def assess(where: str, evidence: Evidence, stored: dict[str, SnapshotId | None])
     step = latest.snapshot.step if latest else None
     at_risk = {loss: risk(survivors) for loss, survivors in _SURVIVORS.items()}
     agents, slow = sorted(evidence.agents), last.stragglers if last else []
-    return RunStatus(where, state, detail, step, agents, tiers, at_risk, error, unseen, slow)
+    nodes = {name: NodeStatus.of(name, evidence.agents[name].vitals) for name in agents}
+    return RunStatus(
+        where,
+        state,
+        detail,
+        step,
+        agents,
+        tiers,
+        at_risk,
+        error,
+        unseen,
+        slow,
+        {**nodes, **dict.fromkeys(evidence.silent)},
+    )
 
 
 def _freshest(evidence: Evidence) -> tuple[Vitals | None, bool]:

@@ -6,6 +6,7 @@ import os
 import sys
 import threading
 import traceback
+from collections.abc import Callable
 from contextlib import closing
 from typing import NoReturn
 
@@ -16,6 +17,8 @@ from mithril_ckpt.agent.heartbeats import HeartbeatServer
 from mithril_ckpt.agent.lifetime import Lifetime
 from mithril_ckpt.agent.listeners import Listeners, serve_metrics
 from mithril_ckpt.agent.private_keeper import PrivateKeeper
+from mithril_ckpt.agent.readers import Readers
+from mithril_ckpt.agent.step_news import StepNews
 from mithril_ckpt.agent.successor_check import SuccessorCheck
 from mithril_ckpt.agent.system import start_thread
 from mithril_ckpt.agent.trainer_session import TrainerSession
@@ -67,13 +70,15 @@ class Daemon:
         if metrics := metrics_address():
             start_thread("metrics", serve_metrics, self.events.sampler, agent.health, metrics)
         self.workers = DurableWorkers(agent, self.successor_check)
-        self.listeners, self.lifetime = Listeners(listener, self._serve), Lifetime(self, resident)
+        self.step_news = StepNews(agent)
+        self.listeners = Listeners(listener, self._serve, Readers(agent, self._serve))
+        self.lifetime = Lifetime(self, resident)
 
-    def _serve(self, channel: Channel) -> None:
+    def _serve(self, channel: Channel, receive: Callable[[Channel], m.Message] = Channel.receive) -> None:
         with closing(PieceServer(channel, self.agent.list_pieces, self.agent.open_piece)) as pieces:
             try:
                 while True:
-                    message = channel.receive()
+                    message = receive(channel)
                     try:
                         self._answer(channel, pieces, message)
                     except CheckpointError as error:
@@ -87,6 +92,8 @@ class Daemon:
         match message:
             case m.Survey() | m.Open() | m.Release() | m.ReadManifest() | m.NameParts() | m.Read():
                 pieces.answer(message)
+            case m.AwaitStep():
+                channel.send(self.step_news.answer(message))
             case m.Attach() if channel.is_local:
                 TrainerSession(agent, self, channel).run(message)
                 raise ConnectionAbortedError

@@ -1,4 +1,4 @@
-"""The sockets that an agent accepts on: a Unix one for its machine, TCP ones for other nodes and metrics."""
+"""The sockets that an agent accepts on: Unix for its machine, TCP for other nodes, readers and metrics."""
 
 import errno
 import os
@@ -13,13 +13,14 @@ from typing import NoReturn
 
 from mithril_ckpt.agent import log
 from mithril_ckpt.agent.health import Health
+from mithril_ckpt.agent.readers import Readers
 from mithril_ckpt.agent.system import OutOfThreads, needing_threads, start_thread, start_when_possible
 from mithril_ckpt.agent.vitals import VitalsSampler
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.agent_listener import Listener
-from mithril_ckpt.wire.channel import Channel
+from mithril_ckpt.wire.channel import Channel, on_failure
 from mithril_ckpt.wire.local_agents import peer_process
-from mithril_ckpt.wire.messages import Done, Failure, Listen
+from mithril_ckpt.wire.messages import FOR_READERS, Done, Failure, Listen
 
 _PAUSE_S = 0.1
 _METRICS_RETRY_S = 1.0
@@ -32,15 +33,16 @@ class Listeners:
     """Owns the sockets and the jobs' secrets, under a lock of its own. Any thread may call it.
 
     Each connection gets a thread, which calls `serve` once the other end has shown who it is. A link to the
-    coordinator gives its thread up once it is open: see `link_server.py`.
+    coordinator gives its thread up once it is open: see `link_server.py`. Readers from outside the job have
+    ports of their own, and `Readers` takes their connections.
     """
 
-    def __init__(self, unix: Listener, serve: Callable[[Channel], None]) -> None:
-        self._unix, self._serve = unix, serve
+    def __init__(self, unix: Listener, serve: Callable[[Channel], None], readers: Readers) -> None:
+        self._unix, self._serve, self._readers = unix, serve, readers
         self._lock = threading.RLock()
         self._accepting: socket.socket | None = None
         self._tcp: list[socket.socket] = []
-        self._ports: dict[str, int] = {}
+        self._ports: dict[tuple[str, bool], int] = {}  # By host, and whether it is for readers.
         self._secrets: list[str] = []
         self._handshakes = threading.Semaphore(_HANDSHAKES_AT_ONCE)
 
@@ -50,16 +52,17 @@ class Listeners:
             if self._unix.renew():
                 log.warning("the socket was removed, and has been made again")
             if self._accepting is not (sock := self._unix.socket):
-                start_thread("accept", self._accept, sock)
+                start_thread("accept", self._accept, sock, self._take)
                 self._accepting = sock
 
     def listen(self, request: Listen) -> int:
-        host = request.host
+        host, for_readers = request.host, request.secret.startswith(FOR_READERS)
         with self._lock:
-            others = [secret for secret in self._secrets if secret != request.secret]
-            self._secrets = [*others, request.secret][-_SECRETS_KEPT:]
-            if host in self._ports and request.port in (0, self._ports[host]):
-                return self._ports[host]
+            if not for_readers:
+                others = [secret for secret in self._secrets if secret != request.secret]
+                self._secrets = [*others, request.secret][-_SECRETS_KEPT:]
+            if (port := self._ports.get((host, for_readers))) and request.port in (0, port):
+                return port
             try:
                 listener = socket.create_server((host, request.port), family=_family(host), backlog=4096)
             except (OSError, TypeError) as error:  # The second is for a name that cannot be encoded.
@@ -67,13 +70,18 @@ class Listeners:
                     f"the agent of node {self._unix.address.node} cannot listen on {host}: {error}. Set "
                     "MITHRIL_HOST to an address of this machine that the other nodes can reach."
                 ) from None
-            port = self._ports[host] = int(listener.getsockname()[1])
+            port = self._ports[host, for_readers] = int(listener.getsockname()[1])
             self._tcp.append(listener)
-        start_when_possible("accept", self._accept, listener)
+        if for_readers:
+            self._readers.record.start()
+        start_when_possible(
+            "accept", self._accept, listener, self._readers.take if for_readers else self._take
+        )
         return port
 
     def exit(self, status: int, replacements: list[Channel]) -> NoReturn:
         """End the process. Its address goes to the first replacement that takes it, or is given up."""
+        self._readers.record.leave()
         with self._lock:
             for listener in self._tcp:  # The next agent must listen on the same ports.
                 listener.shutdown(socket.SHUT_RDWR)
@@ -86,7 +94,7 @@ class Listeners:
             sys.stderr.flush()
             os._exit(status)
 
-    def _accept(self, listener: socket.socket) -> None:
+    def _accept(self, listener: socket.socket, take: Callable[[Channel], None]) -> None:
         while True:
             try:
                 channel = Channel(listener.accept()[0])
@@ -96,15 +104,19 @@ class Listeners:
                 log.warning("cannot accept a connection: %s", error)
                 time.sleep(_PAUSE_S)
                 continue
-            if not channel.is_local:
-                self._handshakes.acquire()
             try:
-                start_thread("connection", self._admit, channel)
+                take(channel)
             except OutOfThreads as error:  # The caller tries again.
                 log.warning("cannot serve a connection: %s", error)
-                if not channel.is_local:
-                    self._handshakes.release()
                 channel.close()
+
+    def _take(self, channel: Channel) -> None:
+        if channel.is_local:
+            start_thread("connection", self._admit, channel)
+        else:
+            self._handshakes.acquire()
+            with on_failure(self._handshakes.release):
+                start_thread("connection", self._admit, channel)
 
     def _admit(self, channel: Channel) -> None:
         with closing(channel), suppress(OSError):

@@ -7,10 +7,11 @@ from typing import Annotated, Any
 
 import typer
 
-from mithril_ckpt.admin.sources import machine_sources
+from mithril_ckpt.admin.sources import existing_root, machine_sources
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.restore.sources import Sources
+from mithril_ckpt.tiers.root import Root
 
 RootArgument = Annotated[str, typer.Argument(metavar="ROOT", help="The run's folder or URL.")]
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON.")]
@@ -28,7 +29,7 @@ LocalDirs = Annotated[
     typer.Option(
         "--local-dir",
         metavar="FOLDER",
-        help="A trainer's local_dir; may be repeated. Those of this machine's running agents are found.",
+        help="A trainer's local_dir; may be repeated. Those of the agents within reach are found.",
     ),
 ]
 StepOption = Annotated[
@@ -73,6 +74,10 @@ def parse_step(text: str | None) -> int | str | None:
     if len(text) > len(str(MAX_STEP)):
         raise InvalidArgument(f"{text[:40]} is too large to be a step")
     return int(text)
+
+
+def open_root(root: str, storage_option: list[str] | None) -> Root:
+    return existing_root(root, parse_storage_options(storage_option))
 
 
 def open_sources(root: str, storage_option: list[str] | None, local_dir: list[str] | None = None) -> Sources:

@@ -13,7 +13,7 @@ from mithril_ckpt.admin.doctor import check_machine, check_storage
 from mithril_ckpt.admin.evidence import gather
 from mithril_ckpt.admin.goodput import GoodputAccount, SlowReplica, account
 from mithril_ckpt.admin.sources import machine_sources
-from mithril_ckpt.admin.status import RunStatus, survey
+from mithril_ckpt.admin.status import NodeStatus, RunStatus, survey
 from mithril_ckpt.admin.timeline import draw, headline
 from mithril_ckpt.admin.wording import LABELS, counted, duration, moment
 from mithril_ckpt.cli import arguments
@@ -24,6 +24,7 @@ from mithril_ckpt.storage.locations import canonical
 _LOSSES = {"process": "a process", "node": "a node", "cluster": "the cluster"}
 _INTERRUPTIONS_SHOWN = 20
 _STRAGGLERS_SHOWN = 10
+_NODES_SHOWN = 32
 
 
 def doctor(
@@ -82,6 +83,7 @@ def _show_status(found: RunStatus) -> None:
     print()
     print_table(("losing", "goes back to", "work at risk"), risks)
     print()
+    _show_nodes(found.nodes)
     _show_stragglers(found.stragglers)
     if error := found.last_error:
         ago = duration(max(0.0, time.time() - error.at_s))
@@ -91,6 +93,24 @@ def _show_status(found: RunStatus) -> None:
         say("Last error: none")
     for line in found.unseen:
         say(f"Not seen: {line}")
+
+
+def _show_nodes(nodes: dict[str, NodeStatus | None]) -> None:
+    """Those in trouble first."""
+    if len(nodes) < 2:
+        return
+    rows: list[tuple[object, ...]] = []
+    for name, node in sorted(nodes.items(), key=lambda pair: (bool(pair[1]), pair[1] and not pair[1].error)):
+        if node:
+            backlog = ", ".join(f"{tier} {steps}" for tier, steps in node.backlog_steps.items() if steps)
+            step = "none" if node.step is None else f"{node.step:,}"
+            rows.append((name, node.writers, step, backlog or "none", node.error or ""))
+        else:
+            rows.append((name, "-", "-", "-", "it does not answer"))
+    print_table(("node", "trainers", "last step", "backlog", "trouble"), rows[:_NODES_SHOWN])
+    if len(rows) > _NODES_SHOWN:
+        say(f"Those are {_NODES_SHOWN} of {len(rows):,} nodes; --json has all.")
+    print()
 
 
 def _show_stragglers(stragglers: list[SlowReplica]) -> None:
@@ -115,7 +135,7 @@ def report(
     as_json: arguments.JsonOption = False,
 ) -> None:
     """Show a run's goodput, its interruptions, and where the lost time went."""
-    store = arguments.open_sources(root, storage_option).root
+    store = arguments.open_root(root, storage_option)
     evidence = gather(store)
     found = account(evidence.pages, evidence.now_s)
     if found is None:

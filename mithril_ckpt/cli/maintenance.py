@@ -44,7 +44,7 @@ def unpin(
     as_json: arguments.JsonOption = False,
 ) -> None:
     """Remove a pin, which leaves its step to retention again."""
-    arguments.open_sources(root, storage_option).root.unpin(name)
+    arguments.open_root(root, storage_option).unpin(name)
     print_result(as_json, {"name": name}, f"Removed the pin {name}")
 
 
@@ -56,9 +56,10 @@ def flush(
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.JsonOption = False,
 ) -> None:
-    """Copy a step from this machine's memory or local tier to the root.
+    """Copy a step from memory or a local tier to the root.
 
-    For a step that is spread over several machines, run it on each of them with the same --step.
+    For a step that is spread over several machines, run it on each of them with the same --step. If the job
+    has serve=True, once is enough, on any machine.
     """
     sources, wanted = arguments.open_sources(root, storage_option, local_dir), arguments.parse_step(step)
     with progress_bar("flushing") as advance:

@@ -26,6 +26,7 @@ _IN_PIECE = rf"zarr\.json|manifest\.json|(c/|stored-|seat-){_NUMBER}"
 _WRITTEN = re.compile(rf"{_NOTICE_KEY.pattern}|{_USE.pattern}|zarr\.json|rank-{_NUMBER}/({_IN_PIECE})")
 _WRITTEN_IN_PART = re.compile(rf"{_NOTICE_KEY.pattern}|zarr\.json|{DAMAGE_MARK}|c/{_NUMBER}")
 _PAGE = re.compile(rf"e{_NUMBER}-([0-9a-f]{{16}})")
+_SERVING = re.compile(rf"{EPOCHS}/{_NUMBER}/serving-{_NUMBER}/zarr\.json")
 _MAX_PIN_BYTES = 200
 
 
@@ -39,6 +40,10 @@ def claim(epoch: int) -> str:
 
 def closing(epoch: int) -> str:
     return f"{EPOCHS}/{epoch}/closed/{NODE}"
+
+
+def serving(epoch: int, generation: int) -> str:
+    return f"{EPOCHS}/{epoch}/serving-{generation}/{NODE}"
 
 
 def commit(snapshot: SnapshotId) -> str:
@@ -144,6 +149,11 @@ def parse_rank(name: str) -> int | None:
 def parse_page(name: str) -> tuple[int, str] | None:
     match = _PAGE.fullmatch(name)
     return (int(match[1]), match[2]) if match else None
+
+
+def parse_serving(key: str) -> tuple[int, int] | None:
+    match = _SERVING.fullmatch(key)
+    return (int(match[1]), int(match[2])) if match else None
 
 
 def parse_pin(name: str) -> str | None:

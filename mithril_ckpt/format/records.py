@@ -9,7 +9,7 @@ from msgspec import Meta, Raw, Struct
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.errors import Damaged, UnsupportedFormat
 from mithril_ckpt.format.manifest import Versioned
-from mithril_ckpt.format.pieces import PartName, Receipt, RunId, SharedPart, SnapshotId
+from mithril_ckpt.format.pieces import Count, PartName, Receipt, RunId, SharedPart, SnapshotId
 
 # Only the records of a step with shared parts have version 2, so older releases read all others.
 VERSION = 2
@@ -51,6 +51,21 @@ class Closing(Struct, frozen=True):
     """An epoch's job closed at this snapshot, and had not been told to stop."""
 
     snapshot: SnapshotId
+
+
+class Serving(Struct, frozen=True):
+    """Where readers from outside find the agents of one generation of a job, and what they prove there."""
+
+    run: RunId
+    epoch: Count
+    generation: Count
+    token: str
+    # A name, a host and a port each, the coordinator's first. Only that one knows of all, and it may die.
+    nodes: Annotated[list[tuple[str, str, Annotated[int, Meta(ge=0, le=65535)]]], Meta(min_length=1)]
+
+    @property
+    def term(self) -> tuple[int, int]:
+        return self.epoch, self.generation
 
 
 class Pin(Struct, frozen=True):

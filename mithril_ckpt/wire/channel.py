@@ -191,6 +191,11 @@ class Channel:
             os.close(descriptor)
 
 
+def read_token(secret: str) -> str:
+    """What readers from outside a job prove. The job's secret cannot be worked out from it."""
+    return _mac(secret, b"read").hex()
+
+
 def _mac(secret: str, role: bytes, *nonces: bytes) -> bytes:
     return hmac.digest(secret.encode(), role + b"".join(nonces), "sha256")
 

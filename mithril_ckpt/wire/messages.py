@@ -15,10 +15,12 @@ TIERS: tuple[TierName, ...] = ("memory", "peer", "local", "remote")
 DURABLE: tuple[TierName, ...] = ("local", "remote")
 Tiers = frozenset[TierName]
 MAX_SLOTS = 64
+LONGEST_POLL_S = 5.0  # A reader that has died holds a thread of the agent for that long.
 # What an agent can do. Each level has all of the one before.
 SHARES_PARTS = 2  # And knows parity, and a single slot.
 SCALES = 3  # Keeps other replicas' private state, needs to know only its neighbours, and knows marks.
 ABILITY = SCALES
+FOR_READERS = "readers:"  # Before the secret in a `Listen`.
 NumaNode = Annotated[int, Meta(ge=-1, le=1 << 20)] | None
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Folder = Annotated[str, Meta(pattern=r"\A/[^\x00]*\Z")]
@@ -35,6 +37,7 @@ class Node(Struct, frozen=True):
     port: Port = 0
     ranks: tuple[int, ...] = ()
     ability: int = 1  # Of its agent.
+    for_readers: tuple[str, Port] | None = None  # With `serve=True`, its agent's second address.
 
 
 class AgentSettings(Struct, frozen=True):
@@ -92,6 +95,9 @@ class JobSpec(Struct, frozen=True):
 
     def wrote(self, snapshot: SnapshotId) -> bool:
         return (snapshot.epoch, snapshot.generation) == self.term
+
+    def serves_on(self, name: str) -> bool:
+        return any(node.name == name and node.for_readers for node in self.nodes)
 
 
 class SnapshotStatus(Struct, frozen=True, omit_defaults=True):
@@ -228,6 +234,8 @@ class Ping(Message):
 
 
 class Listen(Message):
+    """For the job's other nodes, or with `FOR_READERS`, on a port apart for readers from outside the job."""
+
     host: Annotated[str, Meta(min_length=1)]  # An empty one would mean every address.
     port: Port
     secret: str
@@ -355,6 +363,22 @@ class Survey(Message):
 
 class Surveyed(Message):
     holdings: Holdings
+
+
+class AwaitStep(Message):
+    """Answered by `NewestStep`, as soon as a snapshot after `after` is complete in memory."""
+
+    run: RunId
+    after: SnapshotId | None
+    timeout_s: Annotated[float, Meta(ge=0, le=LONGEST_POLL_S)]
+
+
+class NewestStep(Message):
+    """Without receipts at the timeout, and at once from an agent that `coordinates` no such job."""
+
+    coordinates: bool
+    receipts: list[Receipt] = []
+    nodes: tuple[Node, ...] = ()
 
 
 class Open(Message):

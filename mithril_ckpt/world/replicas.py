@@ -82,10 +82,8 @@ class Replicas:
     objection: Callable[[], str] = str  # Why the state as it is must not be saved, if there is a reason.
 
     @classmethod
-    def meet(
-        cls, given_store: Any, agreement: Agreement, session: OwnAgent, ranks: Sequence[int]
-    ) -> "Replicas":
-        """`ranks` are those of the replica on this node."""
+    def meet(cls, given_store: Any, agreement: Agreement, session: OwnAgent, here: Node) -> "Replicas":
+        """`here` is this node, with the ranks that the replica has on it."""
         if not isinstance(given_store, dist.Store | BoundedStore):
             raise InvalidArgument(
                 f"store must be a torch.distributed Store, not {type(given_store).__name__}"
@@ -104,9 +102,9 @@ class Replicas:
             raise InvalidArgument(f"the replicas at this store save to {theirs}, and this one to {url}")
         secret = store.compare_set("secret", "", secrets.token_hex(32)).decode()
         host = listen_host(store.raw, one_machine=not isinstance(inner, dist.TCPStore))
-        node = own_node(session, host, session.listen(host, secret))
-        if agreement.rank == ranks[0]:
-            line = msgspec.json.encode(msgspec.structs.replace(node, ranks=tuple(ranks))) + b"\n"
+        node = own_node(session, here.for_readers, host, session.listen(host, secret))
+        if agreement.rank == here.ranks[0]:
+            line = msgspec.json.encode(msgspec.structs.replace(node, ranks=here.ranks)) + b"\n"
             store.append(f"nodes/{agreement.token}", line)
             store.append("agents", line)
             store.add("met", 1)  # Its answer shows that the lines have landed.

@@ -11,13 +11,23 @@ import msgspec
 import torch.distributed as dist
 
 from mithril_ckpt.agent.rules.placement import neighbours, partners
-from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.errors import CheckpointError, InvalidArgument, warn
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import Options
 from mithril_ckpt.wire.local_agents import Address, namespace_id
-from mithril_ckpt.wire.messages import SCALES, SHARES_PARTS, AgentSettings, JobHealth, JobSpec, Message, Node
+from mithril_ckpt.wire.messages import (
+    FOR_READERS,
+    SCALES,
+    SHARES_PARTS,
+    AgentSettings,
+    JobHealth,
+    JobSpec,
+    Message,
+    Node,
+)
 from mithril_ckpt.world.agreement import Agreement
+from mithril_ckpt.world.own_addresses import own_addresses
 
 _LOOPBACK = "127.0.0.1"
 _EVERYONE = "roster"  # A key in the store.
@@ -81,8 +91,9 @@ class OwnAgent(Protocol):
     def tell(self, message: Message) -> None: ...
 
 
-def own_node(agent: OwnAgent, host: str = "", port: int = 0) -> Node:
-    return Node(agent.address.node, os.environ.get("MITHRIL_RACK", ""), host, port, ability=agent.ability)
+def own_node(agent: OwnAgent, for_readers: tuple[str, int] | None, host: str = "", port: int = 0) -> Node:
+    rack = os.environ.get("MITHRIL_RACK", "")
+    return Node(agent.address.node, rack, host, port, ability=agent.ability, for_readers=for_readers)
 
 
 def group_by_node(placed: Iterable[tuple[Node, Iterable[int]]]) -> tuple[Node, ...]:
@@ -119,6 +130,19 @@ def listen_host(store: Any, *, one_machine: bool) -> str:
     return str(address[0])
 
 
+def _host_for_readers(store: Any, *, one_machine: bool) -> str:
+    """As `listen_host`, but a job on one machine too takes an address that others can reach."""
+    if os.environ.get("MITHRIL_HOST") or not one_machine:
+        return listen_host(store, one_machine=one_machine)
+    if host := next(own_addresses(), None):
+        return host
+    warn(
+        "serve=True, but this machine has no address that others can reach, so it serves on loopback. If it "
+        "has one, set MITHRIL_HOST to it."
+    )
+    return _LOOPBACK
+
+
 def _machine() -> str:
     """Equal for processes that share a loopback interface."""
     with suppress(OSError):
@@ -127,7 +151,7 @@ def _machine() -> str:
 
 
 def call_roll(agreement: Agreement, session: OwnAgent, options: Options) -> Roster:
-    """Check that the ranks were given the same options, and open a port if they span nodes."""
+    """Check that the ranks were given the same options, and open a port if they span nodes or serve."""
     name, shared_options = session.address.node, options.shared()
 
     def count(answers: list[_Answer]) -> tuple[str, int, int]:
@@ -156,21 +180,29 @@ def call_roll(agreement: Agreement, session: OwnAgent, options: Options) -> Rost
     folder = session.address.stem.parent.stat()
     own = _Answer(name, _machine(), f"{folder.st_dev}:{folder.st_ino}", shared_options)
     secret, nodes, machines = agreement.agree(own, count, (_Answer, tuple[str, int, int]), what)
-    if nodes == 1:
-        return Roster.of(group_by_node([(own_node(session), range(agreement.size))]), secret)
+    if nodes == 1 and not options.serve:
+        return Roster.of(group_by_node([(own_node(session, None), range(agreement.size))]), secret)
+
+    def serve() -> tuple[str, int]:
+        host = _host_for_readers(agreement.store and agreement.store.raw, one_machine=machines == 1)
+        return host, session.listen(host, FOR_READERS + secret)
 
     def listen() -> Node:
+        for_readers = serve() if options.serve else None
+        if nodes == 1:
+            return own_node(session, for_readers)
         host = listen_host(agreement.store.raw, one_machine=machines == 1)
         if machines > 1 and host.startswith(("127.", "::1")):
             raise InvalidArgument(
                 f"node {name} would listen on {host}, which the job's other machines cannot reach. Set "
                 "MITHRIL_HOST to its address on the job's network."
             )
-        return own_node(session, host, session.listen(host, secret))
+        return own_node(session, for_readers, host, session.listen(host, secret))
 
     def hand_out(by_rank: list[Node]) -> list[Roster]:
         whole = Roster.of(group_by_node((node, [rank]) for rank, node in enumerate(by_rank)), secret)
-        agreement.put(_EVERYONE, msgspec.msgpack.encode(whole))
+        if nodes > 1:
+            agreement.put(_EVERYONE, msgspec.msgpack.encode(whole))
         abridged = whole.abridged(options.settings)
         return [abridged.get(node.name, whole) for node in by_rank]
 

@@ -44,7 +44,7 @@ class World:
         self.agreement, self._agent, self._root, self._settings = agreement, agent, root, options.settings
         self._recent_options = options.unknown_to_dated_agents()
         self._roster = call_roll(agreement, agent, options)
-        self._ranks_here = self._roster.node(agent.address.node).ranks
+        self._here = self._roster.node(agent.address.node)
         self.place = Place(agreement.ranks, agreement.rank)
         self.replicas: Replicas | None = None
         self.job: JobSpec | None = None
@@ -207,7 +207,7 @@ class World:
     ) -> None:
         known = self.replicas if self.replicas and self.replicas.given_store is store else None
         has_moved = self.replicas is not None and not known
-        met = known or Replicas.meet(store, self.agreement, self._agent, self._ranks_here)
+        met = known or Replicas.meet(store, self.agreement, self._agent, self._here)
         joined = met.join(replica, members, generation)
         if joined != self.replicas:
             before_change()
@@ -280,7 +280,7 @@ class World:
 
         def for_the_node() -> bytes:
             try:
-                data = once(store, key, for_the_job, self.place.world // len(self._ranks_here), check)
+                data = once(store, key, for_the_job, self.place.world // len(self._here.ranks), check)
             except StorageError:
                 if tried:
                     raise
@@ -295,7 +295,7 @@ class World:
         else:
             store, key = agreement.store, f"claimed/{known.token if known else 'first'}"
         try:
-            data = once(agreement.store, f"{key}/{self._ranks_here[0]}", for_the_node, agreement.size, check)
+            data = once(agreement.store, f"{key}/{self._here.ranks[0]}", for_the_node, agreement.size, check)
         except CheckpointError as error:
             if replicas or type(error) is not CheckpointError:
                 raise

@@ -110,7 +110,7 @@ def test_a_live_run_on_another_machine_is_unharmed(tmp_path, monkeypatch):
     root, failures, finished = tmp_path / "run", [], threading.Event()
     with mc.Checkpointer(root, keep=None) as ckpt:
         ckpt.save(1, state_at(1)).wait("remote")
-        monkeypatch.setattr("mithril_ckpt.admin.sources.agents", list)
+        monkeypatch.setattr("mithril_ckpt.restore.outside.agents", list)
 
         def train():
             try:
