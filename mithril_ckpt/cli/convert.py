@@ -1,10 +1,11 @@
-"""`mithril export` and `mithril import`. They import torch only once the command line has been checked."""
+"""`mithril cp`, `export` and `import`. The last two import torch, once the command line has been checked."""
 
 from enum import StrEnum
 from typing import Annotated
 
 import typer
 
+from mithril_ckpt.admin.copy import copy_step
 from mithril_ckpt.admin.listing import identity
 from mithril_ckpt.admin.sources import vacant_root
 from mithril_ckpt.admin.wording import counted, size
@@ -18,6 +19,33 @@ from mithril_ckpt.format.pieces import MAX_STEP
 
 Format = StrEnum("Format", "safetensors zarr dcp torch")
 Dtype = StrEnum("Dtype", "bfloat16 float16 float32 float64")
+
+
+def cp(
+    source: Annotated[str, typer.Argument(metavar="SRC", help="The run's folder or URL.")],
+    target: Annotated[str, typer.Argument(metavar="DST", help="The folder or URL of the new run.")],
+    step: arguments.StepOption = None,
+    epoch: arguments.EpochOption = None,
+    local_dir: arguments.LocalDirs = None,
+    storage_option: arguments.StorageOptions = None,
+    src_storage_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Like --storage-option, for SRC alone.")
+    ] = None,
+    dst_storage_option: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=VALUE", help="Like --storage-option, for DST alone.")
+    ] = None,
+    as_json: arguments.JsonOption = False,
+) -> None:
+    """Copy one step, with every rank's own state, to another root as a new run. Repeat it if it fails."""
+    wanted, for_both = arguments.parse_step(step), storage_option or []
+    options = arguments.parse_storage_options([*for_both, *(dst_storage_option or ())])
+    sources = arguments.open_sources(source, [*for_both, *(src_storage_option or ())], local_dir)
+    with stopping_cleanly(), progress_bar("copying") as advance:
+        done = copy_step(sources, wanted, epoch, target, options, advance)
+    result = {"root": done.root, **identity(done.copy), "ranks": done.ranks, "bytes": done.nbytes}
+    result["source"] = {"root": sources.root.where, **identity(done.source)}
+    line = f"Copied {done.source} ({counted(done.ranks, 'rank')}, {size(done.nbytes)}) to {done.root}"
+    print_result(as_json, result, line)
 
 
 def export(

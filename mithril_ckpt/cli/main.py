@@ -42,7 +42,7 @@ def demo() -> None:
 for _command in (  # In the order of --help.
     *(demo, health.doctor, health.status, health.report, reading.ls, reading.inspect, reading.verify),
     *(maintenance.pin, maintenance.unpin, maintenance.flush, maintenance.rollback, maintenance.gc),
-    *(convert.export, convert.import_, replicas.run, replicas.store),
+    *(convert.cp, convert.export, convert.import_, replicas.run, replicas.store),
     *(agents.agents, agents.agent, agents.wait, plan.plan, bench.bench),
 ):
     # Everything after the name of `run`'s script is the script's, even what looks like one of our options.

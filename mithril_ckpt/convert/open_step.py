@@ -29,7 +29,7 @@ Advance = Callable[[int, int], None]  # Of a progress bar: takes the bytes just 
 _TRIES_BESIDE_A_WRITER = 10
 
 
-def _find(catalog: Catalog, step: int | str | None, epoch: int | None) -> SnapshotId:
+def find_snapshot(catalog: Catalog, step: int | str | None, epoch: int | None) -> SnapshotId:
     """The snapshot that a request means. The newest is the newest that this machine can reach all of."""
     step = step if step is None or isinstance(step, str) else count(step, "step", 0)
     for snapshot in catalog.candidates(step, None if epoch is None else count(epoch, "epoch", 1)):
@@ -47,13 +47,13 @@ def with_snapshot(
 ) -> T:
     """Call `use` on the snapshot meant; on a newer one, if a live run replaced the newest under it."""
     catalog = Catalog.survey(sources)
-    snapshot = _find(catalog, step, epoch)
+    snapshot = find_snapshot(catalog, step, epoch)
     for _ in range(_TRIES_BESIDE_A_WRITER - 1):
         try:
             return use(catalog, snapshot)
         except Damaged:
             catalog = Catalog.survey(sources)
-            failed, snapshot = snapshot, _find(catalog, step, epoch)
+            failed, snapshot = snapshot, find_snapshot(catalog, step, epoch)
             if snapshot <= failed:
                 raise
     return use(catalog, snapshot)

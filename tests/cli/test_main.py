@@ -24,7 +24,9 @@ from tests.support.commands import (
 COMMANDS = [["ls"], ["inspect"], ["verify"], ["pin", "1", "x"], ["unpin", "x"], ["flush"], ["gc"]]
 
 
-@pytest.mark.parametrize("command", [*COMMANDS, ["export", "out"]], ids=lambda command: command[0])
+@pytest.mark.parametrize(
+    "command", [*COMMANDS, ["export", "out"], ["cp", "out"]], ids=lambda command: command[0]
+)
 def test_a_wrong_root_is_an_error(tmp_path, monkeypatch, command):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "runs" / "run-7").mkdir(parents=True)
@@ -64,7 +66,7 @@ def test_commands_without_tensors_never_import_torch_or_start_an_agent(tmp_path)
         assert mc.open_zarr(sys.argv[1])["model/w"][0] == 3
         assert "torch" not in sys.modules
     """
-    commands = json.dumps([*COMMANDS, ["export", "--help"]])
+    commands = json.dumps([*COMMANDS, ["export", "--help"], ["cp", str(tmp_path / "copy")]])
     subprocess.run([sys.executable, "-c", script, root, commands], check=True)
     assert local_agents.agents() == []
 

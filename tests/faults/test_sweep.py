@@ -1,16 +1,18 @@
-"""Fail each storage call of save, retention, rollback and restore: once, for good, and as a power cut."""
+"""Fail each storage call of save, retention, rollback, cp and restore: once, for good, and as a power cut."""
 
 import errno
 import math
 import os
 import random
 import re
+import warnings
 from contextlib import nullcontext, suppress
 from unittest import mock
 
 import pytest
 
 import mithril_ckpt as mc
+from mithril_ckpt.admin.copy import copy_step
 from mithril_ckpt.admin.gc import collect
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.records import Commit
@@ -77,6 +79,15 @@ def thinning(job):
     collect(sources(job.top, local=False), 1, None, delete=True, grace_s=0)
 
 
+def copying(job):
+    """`mithril cp` takes step 2, from the local tier and the root, to a new run in `top/copy`."""
+    copy_step(sources(job.top), 2, None, f"{job.top}/copy/run", {}, lambda *_: None)
+
+
+def copying_with_parts(job):
+    copying(job)
+
+
 STORIES = [
     new_run,
     resumed_run,
@@ -84,7 +95,14 @@ STORIES = [
     resumed_run_with_parts,
     *[rescue_of_many, new_run_with_parts, rescue_with_parts] * LONG,
 ]
-WITH_PARTS = [resumed_run_with_parts, new_run_with_parts, rescue_with_parts, mending, thinning]
+WITH_PARTS = [
+    resumed_run_with_parts,
+    new_run_with_parts,
+    rescue_with_parts,
+    mending,
+    thinning,
+    copying_with_parts,
+]
 
 
 def lasting_part(root):
@@ -94,7 +112,7 @@ def lasting_part(root):
 
 
 def tiers_in(top):
-    return list(map(Root.at, [top / "run", *top.glob("local/*")]))
+    return list(map(Root.at, [top / "run", *top.glob("local/*"), *top.glob("copy/run")]))
 
 
 class Bench:
@@ -120,6 +138,8 @@ class Bench:
                 root.store.put(key, bytes(len(root.store.get(key, 1 << 20))))
                 root.parts.mark_damaged(part)
             self._contents, self._promised = self.disk.after_power_cut(lambda: True), self.job.promised
+        if story in (copying, copying_with_parts):  # A store syncs its root's name only as it makes the root.
+            self._contents += (("copy", None), ("copy/run", None))
 
     def reset(self, on_promise=lambda: None, keep=1):
         lay_out(self.top, self._contents)
@@ -357,6 +377,49 @@ def test_a_gc_that_is_cut_short_harms_no_step_and_can_be_repeated(bench, record_
         bench.run()
         assert [snapshot.step for snapshot in Root.at(bench.top / "run").committed()] == [1, 3]
         assert len({chunk.parent for chunk in bench.top.glob("run/shared/*/c/*")}) == 3
+
+
+def copy_in(top):
+    """Only a root in which nothing was written may pass for a new run."""
+    where = sources(top / "copy", local=False)
+    with mock.patch.object(disk, "os", os):
+        is_committed, keys = where.root.committed(), where.root.store.walk("")
+        try:
+            _, step, warned = restore(where)
+        except mc.Damaged:
+            assert not is_committed
+            return "unfinished"
+    assert (step, warned) == (0 if all(map(is_temporary, keys)) else 2, [])
+    return "committed" if is_committed else "whole" if step else "nothing"
+
+
+@pytest.mark.parametrize("story", [copying, copying_with_parts])
+@pytest.mark.parametrize("for_good", [False, True])
+def test_a_copy_that_meets_a_failing_disk_is_finished_by_the_next(bench, record_property, tmp_path, for_good):
+    for index in sweep(bench, record_property):
+        last, number = (math.inf, errno.EIO) if for_good else (index, errno.ENOSPC)
+        bench.disk.error_for = lambda call, first=index, last=last, n=number: n * (first <= call <= last)
+        with (
+            pytest.raises(mc.StorageError) if for_good else suppress(mc.StorageError),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore", mc.CheckpointWarning)  # Of the source's other copy.
+            bench.run()
+        bench.disk.error_for = {}.get
+        copy_in(bench.top)
+        bench.run()
+        assert bench.leftovers() == []
+        lay_out(tmp_path / "cut", bench.disk.after_power_cut(lambda: False))
+        assert copy_in(tmp_path / "cut") == "committed"
+
+
+@pytest.mark.parametrize("story", [copying, *[copying_with_parts] * LONG])
+def test_a_copy_that_meets_a_power_cut_is_whole_or_starts_no_job(bench, tmp_path):
+    outcomes = set()
+    for contents, _ in bench.some(bench.power_cuts()):
+        lay_out(tmp_path / "cut", contents)
+        outcomes.add(copy_in(tmp_path / "cut"))
+    assert "unfinished" in outcomes and outcomes & {"whole", "committed"}
 
 
 UNSYNCED = {
