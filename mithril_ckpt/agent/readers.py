@@ -3,6 +3,7 @@
 They share nothing with the job's own nodes: not the port, the secret, or a turn at the handshake.
 """
 
+import socket
 import threading
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -19,6 +20,7 @@ from mithril_ckpt.wire.channel import Channel, ProtocolError, on_failure, read_t
 
 MAX_CONNECTIONS = 512
 _MAX_REQUEST_BYTES = 1 << 20
+_STOPPED_AFTER_MS = 60_000  # For a reader that takes no bytes, and so holds a buffer or a slot's pages.
 Serve = Callable[[Channel, Callable[[Channel], m.Message]], None]
 """Answers each request that its second argument takes from the channel."""
 
@@ -61,6 +63,7 @@ class Readers:
     def _admit(self, channel: Channel) -> None:
         with closing(channel), suppress(OSError):
             try:
+                channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STOPPED_AFTER_MS)
                 channel.admit(read_token(job.secret) for job in self._served())
                 with needing_threads():
                     self._serve(channel, partial(self._next_request, self._agent.ledger.run))

@@ -39,7 +39,8 @@ class ServingRecord:
     def leave(self) -> None:
         """As the agent exits. The record stays for the next agent, or after a crash for the other nodes'."""
         agent, job = self._agent, self._agent.job
-        if self._written and not agent.trainers and not (agent.orphaned and job and job.node_count > 1):
+        is_needed = agent.trainers or (agent.orphaned and job and job.node_count > 1)
+        if self._started.locked() and not is_needed:
             self._has_left = True
             with suppress(OutOfThreads):
                 start_thread("serving record", self._withdraw).join(_LEAVING_PATIENCE_S)
@@ -64,7 +65,8 @@ class ServingRecord:
 
     def _publish(self, root: Root, job: JobSpec, *, quietly: bool) -> bool:
         nodes = [(node.name, *node.for_readers) for node in job.nodes if node.for_readers]
-        record = Serving(job.claim.run, *job.term, read_token(job.secret), nodes)
+        marks = serving.identity(root, job.claim.epoch)
+        record = Serving(job.claim.run, *job.term, read_token(job.secret), marks, nodes)
         try:
             with self._writing, needing_threads():
                 if not self._has_left:

@@ -60,6 +60,7 @@ class Serving(Struct, frozen=True):
     epoch: Count
     generation: Count
     token: str
+    root: list[str]  # What tells the job's root from a copy of it.
     # A name, a host and a port each, the coordinator's first. Only that one knows of all, and it may die.
     nodes: Annotated[list[tuple[str, str, Annotated[int, Meta(ge=0, le=65535)]]], Meta(min_length=1)]
 

@@ -33,10 +33,18 @@ class ServedJob:
     @classmethod
     def of(cls, root: Root) -> "ServedJob | None":
         try:
-            return cls(record) if (record := serving.current(root)) else None
+            if not (record := serving.current(root)):
+                return None
         except (Damaged, UnsupportedFormat) as error:
-            warn(f"what the job holds on other machines is left out, since {error}")
-            return None
+            cause = str(error)
+        else:
+            if set(record.root).intersection(serving.identity(root, record.epoch)):
+                return cls(record)
+            cause = (
+                f"{root.where} looks like a copy of its root. If it is not, give the job's own path or URL."
+            )
+        warn(f"what the job holds on other machines is left out, since {cause}")
+        return None
 
     def dial(self, name: str, timeout_s: float) -> Channel:
         return Channel.dial(self.nodes[name], self._token, timeout_s)

@@ -4,9 +4,22 @@ Each generation has a key of its own, so that a slow writer never replaces a new
 newest counts, and only until another job claims the run.
 """
 
+import hashlib
+import os
+from contextlib import suppress
+
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.records import Serving
 from mithril_ckpt.tiers.root import Root
+
+
+def identity(root: Root, epoch: int) -> list[str]:
+    """A hash of its URL, and for a folder an inode, which is the same wherever a machine mounts it."""
+    marks = [hashlib.sha256(os.fsencode(root.where)).hexdigest()[:16]]
+    with suppress(OSError):
+        if root.where.startswith("/"):
+            marks.append(f"inode {os.stat(f'{root.where}/{paths.claim(epoch)}').st_ino}")
+    return marks
 
 
 def publish(root: Root, record: Serving) -> None:
