@@ -1,7 +1,8 @@
 """Copies tensors into an image, with a checksum per block.
 
 Host tensors are copied and summed in one pass by the native threads. Accelerators write straight into the
-image, and the same threads follow behind them, zeroing the padding and summing what has landed.
+image, and the same threads follow behind them, zeroing the padding and summing what has landed. The pass
+that sums a tensor also tests it against its limit, if the batch has limits.
 """
 
 import math
@@ -141,6 +142,7 @@ class Copier:
         The tensors may change once this returns or, with `background`, once `guard` or `wait` has.
         """
         gather = partial(_native.gather, memory, batch.start, batch.stop, block_bytes)
+        summing = partial(gather, limits=batch.limits, flags=batch.flags)
         located = self._devices.runtime.locate(batch.tensors, batch.rows)
         if not np.array_equal(located.sizes, batch.sizes):
             raise InvalidArgument("A tensor changed size while it was being saved. Resize it before save().")
@@ -149,7 +151,7 @@ class Copier:
         workers = max(1, self.threads // 2) if background else self.threads
         if not groups:
             plan = make_plan(batch.tensors, located, batch.offsets)
-            host = _copy_from_host(gather, plan, crcs, workers if background else 0)
+            host = _copy_from_host(summing, plan, crcs, workers if background else 0)
             copy = Copy(host, self.threads, self._devices, {}, host)
         else:
             transfers = {}
@@ -166,7 +168,7 @@ class Copier:
             host = _copy_from_host(gather, plan, None, workers if background else 0)
             # Runs without a source address: their bytes are in the image already, and are only summed.
             landed = np.stack((0 * batch.sizes, batch.offsets, batch.sizes), axis=1, dtype=np.int64)
-            checksum = partial(gather, crcs, landed, NO_LAYOUTS, workers, after=host)
+            checksum = partial(summing, crcs, landed, NO_LAYOUTS, workers, after=host)
             gates = tuple(transfer.gate() for transfer in transfers.values())
             checksums = checksum if None in gates else checksum(gates=gates)
             copy = Copy(host, self.threads, self._devices, transfers, checksums)

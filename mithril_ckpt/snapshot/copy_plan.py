@@ -18,6 +18,20 @@ NO_LAYOUTS: Table = np.empty((0, 3 + 2 * LAYOUT_MAX_DIMS), np.int64)
 HOST = 1 << 32  # The place of host tensors: DLPack's code for the CPU.
 # A view of a freed storage reports its offset as its address, so a low address earns a second look.
 _SUSPECT_BELOW = 1 << 36
+# By dtype: the bytes of one float, and the bits of infinity. NaN is whatever lies above that.
+_INFINITIES = {
+    name: bits
+    for names, bits in (
+        ("float8_e5m2", (1, 0x7C)),
+        ("float16 complex32", (2, 0x7C00)),
+        ("bfloat16 bcomplex32", (2, 0x7F80)),
+        ("float32 complex64", (4, 0x7F80 << 16)),
+        ("float64 complex128", (8, 0x7FF0 << 48)),
+    )
+    for name in names.split()
+}
+# These have no infinity.
+_NANS = {"float8_e4m3fn": 0x7F, "float8_e4m3fnuz": 0x80, "float8_e5m2fnuz": 0x80, "float8_e8m0fnu": 0xFF}
 
 
 @dataclass
@@ -33,6 +47,16 @@ class Batch:
     start: int
     stop: int
     rows: Table | None = None  # From a `TensorScan` of the tensors in this same save, if there was one.
+    limits: Table | None = None  # Per tensor, what `limit_for` gave.
+    flags: NDArray[np.uint8] | None = None  # Per tensor, set by the copy if it reaches its limit.
+
+
+def limit_for(dtype: str, *, infinity: bool) -> tuple[int, int]:
+    """What makes the native code find NaN in this dtype, and perhaps infinity. Zeros if it has neither."""
+    if dtype in _INFINITIES:
+        item_bytes, bits = _INFINITIES[dtype]
+        return item_bytes, bits if infinity else bits + 1
+    return (1, _NANS[dtype]) if dtype in _NANS else (0, 0)
 
 
 @dataclass

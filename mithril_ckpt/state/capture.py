@@ -16,6 +16,7 @@ from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_
 from mithril_ckpt.state import classes
 from mithril_ckpt.state.declared import DeclaredTensors
 from mithril_ckpt.state.found_tensors import FoundTensors
+from mithril_ckpt.state.health import HealthCheck
 from mithril_ckpt.state.layout import BoxKey, Layout, Sharing
 from mithril_ckpt.state.meshes import Meshes
 from mithril_ckpt.state.place import Place
@@ -72,6 +73,7 @@ class Capture:
         layout: Layout,
         place: Place,
         guesses: Unchanged | None,
+        health: HealthCheck,
         first_settings: object,
     ) -> None:
         self._first_settings = first_settings
@@ -82,6 +84,7 @@ class Capture:
         local, scan = layout.sources(found)
         self.eager, self.deferred = layout.eager.batch(local, scan), layout.deferred.batch(local, scan)
         self.unchanged = layout.unchanged.batch(local, scan) if layout.unchanged.indices else None
+        self._health, self._flags = health, health.attach((self.eager, self.deferred, self.unchanged))
         self.declared = DeclaredTensors(found, layout, local) if layout.promised.indices else None
         self.is_format_2 = bool(layout.parts) or layout.has_fingerprints
         self._guesses = guesses
@@ -147,14 +150,15 @@ class Capture:
                 f"the state's plain values take {len(values)} bytes, too many for a manifest; "
                 "keep bulk data in tensors or arrays"
             )
-        return Described(manifest, digest(msgspec.json.encode(sorted(outlines))), balance % (1 << 63))
+        outline = digest(msgspec.json.encode(sorted(outlines)))
+        return Described(manifest, outline, balance % (1 << 63), self._health.first_fault(self._flags, image))
 
 
 class Capturer:
     """Captures one rank's state, on the training thread. It runs no collective and changes nothing.
 
-    It owns what one save leaves for the next: the layout and the walk's memos. Neither holds a tensor.
-    Without `guesses`, its images have no shared parts and hold every tensor.
+    It owns what one save leaves for the next: the layout, its health check and the walk's memos. None
+    holds a tensor. Without `guesses`, its images have no shared parts and hold every tensor.
     """
 
     def __init__(
@@ -167,6 +171,8 @@ class Capturer:
         self._meshes = Meshes(place)
         self._memos: dict[Any, Any] = {}
         self._layout: Layout | None = None
+        self._health: HealthCheck | None = None
+        self._began_finite: dict[BoxKey, bool] = {}
         self._expected: set[type] | None = None
         self._expected_keys: set[Any] = set()  # The others are not restored, so they need no class.
 
@@ -199,6 +205,8 @@ class Capturer:
         if not layout or layout.sharing != sharing:
             layout = Layout(found, self.place, self.overlap, self._meshes, sharing)
         self._layout, self._memos, self._declared = layout, walk.memos, declared
+        if not (self._health and self._health.fits(walk, layout)):
+            self._health = HealthCheck(walk, layout, self._began_finite)
         if self._expected is not None:
             for kind in walk.classes.keys() - self._expected:
                 self._expected.add(kind)
@@ -207,4 +215,4 @@ class Capturer:
                         f"{show(path)} holds a {kind.__name__}, which the state did not lead to at restore. "
                         f"For a restart to find that class, {classes.cure_for(kind.__name__)}."
                     )
-        return Capture(walk, found, layout, self.place, guesses, self.first_settings)
+        return Capture(walk, found, layout, self.place, guesses, self._health, self.first_settings)

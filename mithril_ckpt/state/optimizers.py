@@ -2,6 +2,8 @@
 
 import sys
 from collections.abc import Sequence
+from itertools import chain
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,6 +16,7 @@ from mithril_ckpt.state.tensors import PLAIN, is_dtensor, numbers_in
 Name = str | int
 NAME_KEYS = ("params", "param_names")  # All else in a parameter group is a setting.
 OTHER_PARAMS = "other_params"  # The key in an optimizer's saved state for what `unheld` finds.
+learns = attrgetter("requires_grad")
 
 
 def unwrap(value: Any) -> list[Optimizer]:
@@ -133,11 +136,11 @@ def unheld(parameters: dict[Any, Any], held: Sequence[Any]) -> dict[Any, Any]:
     """Those of `parameters` that nothing in `held` is or shares memory with, such as master weights."""
     if _are_all_held(list(parameters.values()), held):
         return {}
-    ids, memory = set(map(id, held)), set(map(_memory_of, held))
+    ids, memory = set(map(id, held)), set(map(memory_of, held))
     return {
         name: parameter
         for name, parameter in parameters.items()
-        if id(parameter) not in ids and ((own := _memory_of(parameter)) not in memory or not (own and own[0]))
+        if id(parameter) not in ids and ((own := memory_of(parameter)) not in memory or not (own and own[0]))
     }
 
 
@@ -150,9 +153,15 @@ def frozen(optimizers: Sequence[Optimizer]) -> set[int]:
     for optimizer in optimizers:
         parameters = parameters_in([optimizer])
         fixed = [one for one in parameters if isinstance(one, torch.nn.Parameter) and not one.requires_grad]
-        if len(fixed) < len(parameters):
-            found.update(id(one) for one in fixed if not getattr(optimizer, "state", {}).get(one))
+        if 0 < len(fixed) < len(parameters):
+            found |= set(map(id, fixed)) - with_state([optimizer])
     return found
+
+
+def with_state(optimizers: Sequence[Optimizer]) -> set[int]:
+    """The ids of the parameters that they keep something for."""
+    states = chain.from_iterable(getattr(optimizer, "state", {}).items() for optimizer in optimizers)
+    return {id(parameter) for parameter, state in states if isinstance(state, torch.Tensor) or state}
 
 
 def _are_all_held(parameters: list[Any], held: Sequence[Any]) -> bool:
@@ -168,10 +177,10 @@ def _are_all_held(parameters: list[Any], held: Sequence[Any]) -> bool:
         return False
 
 
-def _memory_of(tensor: Any) -> tuple[int, int] | None:
+def memory_of(tensor: Any) -> tuple[int, int] | None:
     if is_dtensor(tensor):
         # A rank with an empty shard cannot compare addresses, and all ranks must come to one answer.
-        return None if has_empty_shards(tensor._spec) else _memory_of(tensor._local_tensor)
+        return None if has_empty_shards(tensor._spec) else memory_of(tensor._local_tensor)
     try:
         return tensor.data_ptr(), tensor.numel()
     except (RuntimeError, ValueError):  # Sparse, or lazy.

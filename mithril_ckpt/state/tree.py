@@ -12,7 +12,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
 from operator import is_
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -53,6 +53,8 @@ class Scope(NamedTuple):
 
 
 Origin = tuple[Path, Scope]  # Where in the state a tensor was found.
+# What lies under a path. The "_dict" kinds are state_dicts, told by their form.
+Content = Literal["module", "module_dict", "optimizer", "optimizer_dict", "gradients"]
 
 
 class Memo(NamedTuple):
@@ -97,6 +99,8 @@ class TreeBuilder(ABC):
         # The classes that a restore will have to find, each with the first path that needs it.
         self.classes: dict[type, Path] = {}
         self.taken_apart: list[Any] = []  # Tensors that are saved as their parts.
+        self.wholes: dict[Path, Any] = {}  # The outermost of those at each path.
+        self.contents: dict[Path, Content] = {}
         self._last = memos
 
     @abstractmethod
@@ -157,7 +161,7 @@ class TreeBuilder(ABC):
             raise UnsupportedState(
                 f"{show(path)} is a sparse tensor with bad indices ({fault}); build it anew"
             )
-        self.taken_apart.append(tensor)
+        self._note_whole(tensor, path)
         return ["composite", self._mapping(parts, path, scope._replace(optimizer_state=False))]
 
     def _subclass(self, tensor: Any, path: Path, scope: Scope) -> Node:
@@ -170,7 +174,7 @@ class TreeBuilder(ABC):
             if not sharded and is_bare and (lost := numbers_in(tensor)):
                 warn(f"{show(path)} is saved without its attributes {lost}; keep any that change elsewhere")
             return self._tensor(tensor, path, scope)
-        self.taken_apart.append(tensor)
+        self._note_whole(tensor, path)
         if sharded:
             own = scope._replace(holders=Holders(None, scope.holders.replicas))
             if scope.role == "replicated":
@@ -180,6 +184,10 @@ class TreeBuilder(ABC):
         inside = scope._replace(context=not scope.optimizer_state)
         parts = self._mapping(tensor_subclasses.unwrap(tensor), path, inside)
         return ["subclass", parts, classes.name_of(type(tensor))]
+
+    def _note_whole(self, tensor: Any, path: Path) -> None:
+        self.taken_apart.append(tensor)
+        self.wholes.setdefault(path, tensor)
 
     def _encode(self, encode: Any, value: Any, path: Path, what: str = "holds") -> Node:
         for one in value if isinstance(value, set | frozenset | tuple) else (value,):
@@ -255,6 +263,10 @@ class TreeBuilder(ABC):
         if len(path) >= MAX_DEPTH:
             raise _too_deep(path)
         keys, values = list(mapping), list(mapping.values())
+        if "param_groups" in mapping and "state" in mapping:
+            self.contents[(*path, "state")] = "optimizer_dict"
+        elif type(mapping) is OrderedDict and hasattr(mapping, "_metadata"):
+            self.contents.setdefault(path, "module_dict")
         # 1 == 1.0 == True, so a list of other keys could compare equal after a change.
         run = len(keys) >= _RUN_FROM and only_tensors(values) and set(map(type, keys)) <= {str, int}
         signature, mark = ("members", keys, scope), len(self.origins)

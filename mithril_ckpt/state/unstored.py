@@ -12,6 +12,7 @@ from collections.abc import Collection
 from mithril_ckpt.errors import warn
 from mithril_ckpt.format.tree import Part, Path, show
 from mithril_ckpt.state.found_tensors import FoundTensors
+from mithril_ckpt.state.optimizers import with_state
 from mithril_ckpt.state.walk import Walk
 
 
@@ -33,8 +34,7 @@ class Unstored:
 
     def choose(self, walk: Walk, found: FoundTensors) -> list[int]:
         """Of `walk.unstored`. Call it whenever a tensor may have been frozen or unfrozen."""
-        states = (getattr(optimizer, "state", {}) for optimizer in walk.optimizers)
-        stepped = {id(parameter) for state in states for parameter, own in state.items() if own}
+        stepped = with_state(walk.optimizers)
         needed, declared = set[Path](), set(walk.unstored)
         for index, (live, (path, _)) in enumerate(zip(found.live, found.origins, strict=True)):
             if path[0] in self._restored:

@@ -9,7 +9,6 @@ import copy
 import weakref
 from collections.abc import Iterable, Mapping
 from itertools import chain
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch.nn import Module, Parameter
@@ -26,8 +25,6 @@ from mithril_ckpt.state.optimizers import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.plain_values import encode_whole
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
-
-_learns = attrgetter("requires_grad")
 
 
 class Hidden:
@@ -48,6 +45,8 @@ class _Parameters(NamedTuple):
     order: list[int]
     # Those that the state_dict leaves out.
     unsaved: set[int]
+    # The keys of its buffers.
+    buffers: set[Any]
 
 
 def check_is_dict(state: object, kind: type) -> None:
@@ -88,6 +87,8 @@ class Walk(TreeBuilder):
         super().__init__(memos)
         self.optimizers: list[Optimizer] = []
         self.owned: set[int] = set()  # The ids of the tensors that those step.
+        self.held_optimizers: list[Optimizer] = []  # By objects that save them in their own way.
+        self.buffers: dict[Path, set[Any]] = {}  # Each module's, by key.
         self.declared: list[int] = []  # The indexes of the tensors that a `FrozenBase` says never change.
         self.unstored: list[int] = []  # Those of them that it says to keep only a fingerprint of.
         self._frozen_parts: set[int] = set()  # The indexes of what frozen quantized parameters are made of.
@@ -150,6 +151,7 @@ class Walk(TreeBuilder):
         if isinstance(value, RNG):
             return ["rng", Hidden(self._encode(encode_whole, value.state_dict(), path))]
         if isinstance(value, Gradients):
+            self.contents[path] = "gradients"
             gradients = {name: parameter.grad for name, parameter in parameters_of(value.model).items()}
             return self._mapping(gradients, path, scope)
         if isinstance(value, FrozenBase):
@@ -207,12 +209,13 @@ class Walk(TreeBuilder):
         self._names.append((path, memo.notes.names))
         self._scopes.update(memo.notes.scopes)
         self._unsaved |= memo.notes.unsaved
+        self.contents[path], self.buffers[path] = "module", memo.notes.buffers
         return memo.node
 
     def _survey(
         self, modules: list[Module], states: list[Mapping[Any, Any]], path: Path, scope: Scope
     ) -> tuple[Memo, bool]:
-        mark, parameters = len(self.origins), _Parameters({}, {}, [], set())
+        mark, parameters = len(self.origins), _Parameters({}, {}, [], set(), set())
         values: dict[Any, Any] = {}
         metadata: dict[Any, Any] = {}
         keys, nodes = [], []
@@ -240,6 +243,8 @@ class Walk(TreeBuilder):
                 nodes.append(self._visit(value, (*path, part_of(keys[-1])), own))
                 if found is not None and found.is_parameter:
                     self._note_frozen_parts(key, values, nodes[-1], first)
+                elif found is not None:
+                    parameters.buffers.add(key)
                 reusable &= nodes[-1] is TENSOR and found is not None and found.tensor_id == id(value)
             reusable &= survey.parameter_names.keys() <= set(map(id, state.values()))
             parameters.unsaved.update(i for i, name in survey.parameter_names.items() if name not in values)
@@ -261,6 +266,7 @@ class Walk(TreeBuilder):
 
     def _postpone(self, parts: list[Any], merged: bool, path: Path, scope: Scope) -> Node:
         node: list[Node] = ["optimizer"]
+        self.contents[path] = "optimizer"
         self._waiting.append((node, optimizers.all_parts(parts), merged, path, scope))
         return node
 
@@ -341,6 +347,7 @@ class Walk(TreeBuilder):
     def _add_other_params(self, node: list[Node], holder: Any, path: Path, scope: Scope) -> None:
         """To the node of an object that saves optimizers in its own way."""
         reals, state = optimizers.held_by(holder), node[1]
+        self.held_optimizers += reals
         ids = list(map(id, optimizers.parameters_in(reals)))
         loose = self._unheld(range(len(ids)), reals, ids)
         # The object saves its own modules, perhaps as copies.
@@ -365,7 +372,7 @@ class Walk(TreeBuilder):
             for name, parameter, one in zip(names, optimizers.parameters_in(reals), ids, strict=True)
             if one not in self._scopes or one in self._unsaved
         }
-        if not all(map(_learns, loose.values())):
+        if not all(map(optimizers.learns, loose.values())):
             idle = frozen(reals)
             loose = {name: parameter for name, parameter in loose.items() if id(parameter) not in idle}
         return unheld(loose, self.tensors + self.taken_apart)

@@ -443,6 +443,31 @@ def test_a_graph_that_is_captured_in_mid_copy_cannot_tear_it(gpu, tmp_path, monk
     assert mc.load(tmp_path, 1)["model"]["0"].unique().tolist() == [1]
 
 
+@both_copy_paths
+@pytest.mark.parametrize("infinity", [False, True])
+def test_nan_and_infinity_are_found_in_what_has_landed(gpu, infinity):
+    tensors = [torch.ones(shape).t() for _ in range(3) for shape in ((9,), (200_001,), (90, 70))]
+    for value, tensor in zip([torch.nan, torch.inf, 1, 1] * 2 + [torch.nan], tensors, strict=True):
+        tensor[(-1,) * tensor.ndim] = value
+    image = Image(spread(gpu, tensors))
+    copier = ready(gpu, image)
+    image.scan(infinity=infinity)
+    image.start(copier).wait()
+    assert image.is_right() and image.batch.flags.tolist() == [1, infinity, 0, 0] * 2 + [1]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_step_is_marked_by_what_the_device_held_at_its_save(gpu, tmp_path, monkeypatch, overlap):
+    monkeypatch.setattr("mithril_ckpt.checkpointer.Copier", partial(Copier, runtime=gpu))
+    weight = gpu.to_device(torch.zeros(1 << 18))
+    state = {"weight": weight, "optim": OptimizerDouble([weight], gpu)}
+    with pytest.warns(CheckpointWarning, match="weight"), mc.Checkpointer(tmp_path, overlap=overlap) as ckpt:
+        ckpt.save(0, state, durable=True).wait()
+        gpu.streams[GPU].enqueue(lambda data=weight.data: data[-1:].fill_(torch.nan))
+        ckpt.save(1, state, durable=True).wait()
+        assert [one.healthy for one in ckpt.steps()] == [True, False]
+
+
 def test_slots_go_on_the_numa_node_of_the_gpu(gpu, tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "_PCI_DEVICES", tmp_path)
     copier = Copier(runtime=gpu)

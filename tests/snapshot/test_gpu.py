@@ -175,6 +175,28 @@ def test_a_resumed_run_is_bit_identical(tmp_path, overlap, fused):
             assert bytes_of(resumed["model"].state_dict()[name]) == bytes_of(tensor) == bytes_of(loaded[name])
 
 
+@pytest.mark.parametrize("overlap", [False, True])
+def test_nan_and_an_overflow_on_the_device_mark_the_step(tmp_path, overlap):
+    state = make_state(1, fused=True)
+    train_step(state)
+    weight, bias = state["model"][0].weight, state["model"][3].bias
+    writes = [
+        (state["model"][1].running_var, torch.inf),
+        (weight.detach(), torch.nan),  # Copied directly.
+        (state["optim"].state[bias]["exp_avg_sq"], torch.inf),  # Packed by the kernel.
+    ]
+    with (
+        pytest.warns(mc.CheckpointWarning, match="0.weight"),
+        mc.Checkpointer(tmp_path, overlap=overlap) as ckpt,
+    ):
+        for step, (tensor, value) in enumerate(writes):
+            keep_busy(GPU, 0.1)
+            tensor.view(-1)[-1:].fill_(value)
+            ckpt.save(step, state, durable=True).wait()
+            tensor.view(-1)[-1:].fill_(1)
+        assert [one.healthy for one in ckpt.steps()] == [True, False, False]
+
+
 def test_an_overlapped_save_and_the_next_optimizer_step_do_not_wait_for_the_device(tmp_path):
     state = make_state(1, fused=True)
     with mc.Checkpointer(tmp_path / "run", overlap=True, slots=3) as ckpt:

@@ -25,7 +25,7 @@ from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, PerRank
 from mithril_ckpt.state.place import Place
 from tests.support.sameness import assert_same
-from tests.support.saved_images import Images, piece, save
+from tests.support.saved_images import Images, judge, piece, save
 
 WORLD = 4
 ALL = (0, 1, 2, 3)
@@ -465,6 +465,23 @@ def writes_through_a_dtensor_or_its_local_tensor_are_noticed():
         with torch.no_grad():
             write()
         assert capture.changed() == "state['m']['weight']"
+
+
+@case
+def an_overflow_is_named_by_the_rank_that_has_it_under_zero_and_fsdp():
+    capturer, state = Capturer(place_in(ALL), False), scheduled(1, ALL)
+    train(state, range(1))
+    assert judge(capturer.capture(state)) == ""
+    own = list(state["optim"].optim.state.values())[:1]
+    for moments in own:
+        moments["exp_avg_sq"].fill_(torch.inf)
+    assert judge(capturer.capture(state)).endswith("['exp_avg_sq']") == bool(own)
+    assert own or dist.get_rank()
+
+    net = sharded(Net(1), mesh_of(ALL))
+    net.out.bias.detach().fill_(torch.nan)
+    expected = "state['model']['out.bias']" if dist.get_rank() < 2 else ""
+    assert judge(capturer.capture({"model": net})) == expected
 
 
 @case

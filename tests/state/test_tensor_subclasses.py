@@ -12,6 +12,7 @@ from mithril_ckpt.state.capture import Capturer
 from tests.support.meshes import mesh_seen_by, wrap
 from tests.support.sameness import assert_same
 from tests.support.saved_images import ALONE, Images, piece_of, place_of, save, save_ranks
+from tests.support.subclasses import Scaled, scaled
 
 low_bit = pytest.importorskip("torchao.optim")
 quantization = pytest.importorskip("torchao.quantization")
@@ -35,32 +36,6 @@ def parts(value):
         return value.clone() if torch.is_tensor(value) else value
     names, context = value.__tensor_flatten__()
     return [type(value).__name__, context, [parts(getattr(value, name)) for name in names]]
-
-
-class Scaled(torch.Tensor):
-    """Codes with a scale for each row, and a context that is whatever it is given."""
-
-    @staticmethod
-    def __new__(cls, codes, scales, context=None):
-        return torch.Tensor._make_wrapper_subclass(cls, codes.shape, dtype=scales.dtype)
-
-    def __init__(self, codes, scales, context=None):
-        self.codes, self.scales, self.context = codes, scales, context
-
-    def __tensor_flatten__(self):
-        return ["codes", "scales"], self.context
-
-    @classmethod
-    def __tensor_unflatten__(cls, tensors, context, shape, stride):
-        return cls(tensors["codes"], tensors["scales"], context)
-
-    @classmethod
-    def __torch_dispatch__(cls, func, types, args=(), kwargs=None):
-        raise NotImplementedError(func)
-
-
-def scaled(context=None, rows=4):
-    return Scaled(torch.randint(99, (rows, 6), dtype=torch.int8), torch.randn(rows, 1), context)
 
 
 @pytest.mark.parametrize("route", ["restore", "load", "rollback"])

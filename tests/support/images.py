@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from mithril_ckpt._native import crc32c  # tests/native/ checks it against an independent library.
-from mithril_ckpt.snapshot.copy_plan import Batch
+from mithril_ckpt.snapshot.copy_plan import Batch, limit_for
+from mithril_ckpt.state.tensors import DTYPE_NAMES
 from mithril_ckpt.tiers.shared_memory import Region
 
 BLOCK_BYTES = 4096
@@ -66,6 +67,11 @@ class Image:
         for at in range(self.batch.start, self.batch.stop, BLOCK_BYTES):
             block = bytes(self.expected[at : at + BLOCK_BYTES])
             self.expected_crcs[at // BLOCK_BYTES] = crc32c(block)
+
+    def scan(self, *, infinity):
+        """Have the copy flag each tensor that holds NaN, or perhaps infinity."""
+        limits = [limit_for(DTYPE_NAMES[one.dtype], infinity=infinity) for one in self.batch.tensors]
+        self.batch.limits, self.batch.flags = np.array(limits), np.zeros(len(limits), np.uint8)
 
     def start(self, copier, *, background=True):
         return copier.start(self.batch, self.memory, BLOCK_BYTES, self.crcs, background=background)

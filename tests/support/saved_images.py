@@ -29,6 +29,15 @@ def copy_out(capture):
     return image, crcs
 
 
+def judge(capture):
+    """The path of its first trained tensor with NaN or infinity."""
+    image = np.full(capture.slot_bytes, 0xFF, np.uint8)  # NaN in every dtype, wherever nothing is written.
+    crcs = np.zeros(capture.nbytes // capture.geometry.block_bytes, np.uint32)
+    for batch in filter(None, (capture.eager, capture.deferred, capture.unchanged)):
+        Copier(1).start(batch, image.data, capture.geometry.block_bytes, crcs, background=False).wait()
+    return capture.describe(image.data, crcs).not_finite
+
+
 def piece_of(capture, place=ALONE):
     image, crcs = copy_out(capture)
     manifest, outline, balance, _ = capture.describe(image.data, crcs)
