@@ -14,8 +14,8 @@ hold beside one. It touches only files that the engine names, and judges a step 
     is any other                                                    unfinished
 
 A shared part goes if no step that stays or is spared needs it. A temporary file goes unless it lies in an
-uncommitted or expired step or in such a part, whose verdict it shares. So does the record of where a job
-served, once another job has the run.
+uncommitted or expired step or in such a part, whose verdict it shares. The record of where a job served
+goes once another job has the run.
 
 An unfinished step looks just like a slow upload: after a crash, agents store their newest step first and
 older ones after it. So gc looks twice, a grace period apart, and spares a step whose list of files has

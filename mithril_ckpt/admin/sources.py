@@ -18,7 +18,7 @@ from mithril_ckpt.wire.messages import TierName
 _NODES_NAMED = 16
 
 
-def machine_sources(
+def command_sources(
     root: str, options: Mapping[str, Any], local_dirs: Sequence[str], *, must_exist: bool = True
 ) -> Sources:
     """The root, the given local folders, and the tiers of this machine's agents and of a served job's."""

@@ -1,6 +1,7 @@
 """Admits readers from outside a job with `serve=True`, and holds them to reading.
 
-They share nothing with the job's own nodes: not the port, the secret, or a turn at the handshake.
+They share nothing with the job's own nodes: not the port, the secret, or a turn at the handshake. A token
+admits only while its job is the agent's.
 """
 
 import socket
@@ -64,27 +65,27 @@ class Readers:
         with closing(channel), suppress(OSError):
             try:
                 channel.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, _STOPPED_AFTER_MS)
-                channel.admit(read_token(job.secret) for job in self._served())
-                with needing_threads():
-                    self._serve(channel, partial(self._next_request, self._agent.ledger.run))
+                if job := self._served_job():
+                    channel.admit([read_token(job.secret)])
+                    with needing_threads():
+                        self._serve(channel, partial(self._next_request, job.claim.run))
             except CheckpointError as error:
                 channel.send(m.Failure.of(error))
             finally:
                 self._forget(channel)
 
-    def _next_request(self, run: str | None, channel: Channel) -> m.Message:
+    def _next_request(self, run: str, channel: Channel) -> m.Message:
         request = channel.receive(_MAX_REQUEST_BYTES)
-        if not run or not any(job.claim.run == run for job in self._served()):
+        if not (job := self._served_job()) or job.claim.run != run:
             raise ProtocolError("the job that was served has ended")
         with self._lock:
             if channel in self._connections:
                 self._connections[channel] = self._connections.pop(channel)
         return as_guest(request, run)
 
-    def _served(self) -> list[m.JobSpec]:
-        """The agent's job, if that serves. A token ends with its job."""
+    def _served_job(self) -> m.JobSpec | None:
         job = self._agent.job
-        return [job] if job and job.serves_on(self._agent.node) else []
+        return job if job and job.serves_on(self._agent.node) else None
 
     def _forget(self, channel: Channel) -> None:
         with self._lock:

@@ -51,14 +51,10 @@ class ServingRecord:
             with agent.lock:
                 while agent.job is done:
                     agent.downlinks.woken.wait()
-                job, root = agent.job_and_root()
+                job, root, coordinates = agent.job, agent.root, bool(agent.coordinator)
             if not job or not job.serves_on(job.nodes[0].name):
                 self._withdraw()
-            elif (
-                root
-                and job.nodes[0].name == agent.node
-                and not self._publish(root, job, quietly=failures > 0)
-            ):
+            elif root and coordinates and not self._publish(root, job, quietly=failures > 0):
                 back_off(failures := failures + 1)
                 continue
             done, failures = job, 0

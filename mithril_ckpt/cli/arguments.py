@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from mithril_ckpt.admin.sources import existing_root, machine_sources
+from mithril_ckpt.admin.sources import command_sources, existing_root
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.restore.sources import Sources
@@ -81,4 +81,4 @@ def open_root(root: str, storage_option: list[str] | None) -> Root:
 
 
 def open_sources(root: str, storage_option: list[str] | None, local_dir: list[str] | None = None) -> Sources:
-    return machine_sources(root, parse_storage_options(storage_option), local_dir or ())
+    return command_sources(root, parse_storage_options(storage_option), local_dir or ())

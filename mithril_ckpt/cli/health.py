@@ -12,7 +12,7 @@ import typer
 from mithril_ckpt.admin.doctor import check_machine, check_storage
 from mithril_ckpt.admin.evidence import gather
 from mithril_ckpt.admin.goodput import GoodputAccount, SlowReplica, account
-from mithril_ckpt.admin.sources import machine_sources
+from mithril_ckpt.admin.sources import command_sources
 from mithril_ckpt.admin.status import NodeStatus, RunStatus, survey
 from mithril_ckpt.admin.timeline import draw, headline
 from mithril_ckpt.admin.wording import LABELS, counted, duration, moment
@@ -56,7 +56,7 @@ def status(
 ) -> None:
     """Show each tier's newest step, and the work at risk if a process, a node or the cluster is lost now."""
     options = arguments.parse_storage_options(storage_option)
-    sources = machine_sources(root, options, local_dir or (), must_exist=False)
+    sources = command_sources(root, options, local_dir or (), must_exist=False)
     found = survey(sources.root, sources.local_dirs)
     if as_json:
         print_json(msgspec.to_builtins(found))

@@ -60,9 +60,8 @@ class OutsideSources(Sources):
             if tier == "memory":
                 found.append((tier, AgentTier(name, self.agents[name].connect, tier, self.idle, guest=True)))
         elif self.served and name in self.served.nodes and (not is_own_disk or name in self.far_nodes):
-            far = AgentTier(
-                name, partial(self.served.dial, name, self.timeout_s), tier, self.idle, guest=True
-            )
+            dial = partial(self.served.dial, name, self.timeout_s)
+            far = AgentTier(name, dial, tier, self.idle, guest=True)
             found.append(("peer" if tier == "memory" else tier, far))
         return found
 

@@ -26,6 +26,7 @@ from tests.support import rules
 from tests.support.agents import agent_of, eventually, is_running, kill
 from tests.support.commands import files_in, mithril_json
 from tests.support.runs import NEVER, flip_bit, open_run, restore_and_check, save_and_wait, save_steps
+from tests.support.s3 import SECRET_KEY
 from tests.support.serving import elsewhere, records_in, served
 
 RECEIPT = rules.receipt(1)
@@ -198,6 +199,30 @@ def test_a_copied_or_damaged_record_leads_nowhere_and_gc_takes_an_old_one(tmp_pa
         save_steps(ckpt, [1])
     mithril_json("gc", copy, "--delete", "--grace", 0)
     assert not records_in(copy)
+
+
+def test_a_record_that_cannot_be_written_holds_up_no_step_and_is_tried_again(tmp_path):
+    (in_the_way := tmp_path / "epochs/1/serving-0").parent.mkdir(parents=True)
+    in_the_way.touch()
+    with mc.Checkpointer(tmp_path, serve=True) as ckpt:
+        save_steps(ckpt, [1]).wait("remote")
+        assert (
+            "cannot find this job"
+            in eventually(lambda: mithril_json("status", tmp_path)["last_error"])["message"]
+        )
+        in_the_way.unlink()
+        served(tmp_path)
+
+
+def test_a_job_on_a_bucket_is_found_and_gives_no_credential_away(s3):
+    with mc.Checkpointer(s3.url, storage_options=s3.options, serve=True, remote_every=NEVER) as ckpt:
+        save_steps(ckpt, [1]).wait()
+        root, run = Root.at(s3.url, s3.options), world_of(ckpt).job.claim.run
+        with closing(eventually(lambda: ServedJob.of(root)).dial("a", 60)) as channel:
+            events = channel.call(m.GetEvents(), m.AgentEvents)
+            newest = channel.call(m.AwaitStep(run, None, 0), m.NewestStep)
+        assert events.pages and newest.receipts
+        assert SECRET_KEY.encode() not in msgspec.json.encode([events, newest, serving.current(root)])
 
 
 def test_waiting_followers_wake_only_for_a_step(tmp_path):
