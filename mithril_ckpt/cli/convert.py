@@ -7,15 +7,17 @@ import typer
 
 from mithril_ckpt.admin.copy import copy_step
 from mithril_ckpt.admin.listing import identity
-from mithril_ckpt.admin.sources import vacant_root
 from mithril_ckpt.admin.wording import counted, size
 from mithril_ckpt.cli import arguments
 from mithril_ckpt.cli.output import print_result, progress_bar
 from mithril_ckpt.cli.signals import stopping_cleanly
 from mithril_ckpt.convert.atomic_output import local_path
+from mithril_ckpt.convert.new_run import NewRun
 from mithril_ckpt.convert.open_step import open_step
 from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.format.pieces import MAX_STEP
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S
+from mithril_ckpt.tiers.root import Root
 
 Format = StrEnum("Format", "safetensors zarr dcp torch")
 Dtype = StrEnum("Dtype", "bfloat16 float16 float32 float64")
@@ -118,12 +120,19 @@ def import_(
 ) -> None:
     """Start a new run from a safetensors, torch.save or DCP checkpoint."""
     origin, options = local_path(source, "SOURCE"), arguments.parse_storage_options(storage_option)
-    target = vacant_root(root, options)
+    target = NewRun(
+        Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S), "mithril import", "Import into a new root."
+    )
+    target.check_vacant()
     from mithril_ckpt.convert.importing import read_foreign, save_as_run
+    from mithril_ckpt.convert.mapped_files import MappedFiles
 
-    with progress_bar("importing"):
-        kind, state = read_foreign(origin, key=key, strip_prefix=strip_prefix, trust_pickle=trust_pickle)
-        nbytes = save_as_run(state, target.where, step, options)
+    with stopping_cleanly(), progress_bar("importing") as advance:
+        files = MappedFiles()
+        kind, state = read_foreign(
+            origin, key=key, strip_prefix=strip_prefix, trust_pickle=trust_pickle, files=files
+        )
+        nbytes = save_as_run(state, files, target, step, advance)
     keys = list(map(str, state))
     what = f"{', '.join(keys[:10])} from {kind} ({size(nbytes)})"
     result = {"root": target.where, "step": step, "format": kind, "keys": keys, "bytes": nbytes}

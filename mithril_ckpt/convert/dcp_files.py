@@ -1,4 +1,4 @@
-"""Folders of torch.distributed.checkpoint (DCP), written and read by torch's own code in one process."""
+"""Folders of torch.distributed.checkpoint (DCP), written and read in one process."""
 
 import warnings
 from collections.abc import Iterator, Mapping
@@ -8,16 +8,19 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner import WriteItem
+from torch.distributed.checkpoint.utils import _create_file_view
 from torch.overrides import TorchFunctionMode
 
 from mithril_ckpt.convert.dcp_keys import nested
+from mithril_ckpt.convert.mapped_files import MappedFiles, Shard, has_our_byte_order
 from mithril_ckpt.convert.per_rank import NOTE, note_of
 from mithril_ckpt.convert.selection import ExportSelection, in_order, picklable
-from mithril_ckpt.errors import InvalidArgument, UnsupportedState
+from mithril_ckpt.errors import Damaged, InvalidArgument, UnsupportedState
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.restore.saved_state import SavedTensor
-from mithril_ckpt.state.tensors import order_of
+from mithril_ckpt.state.tensors import PLAIN, order_of
 
 
 class _LazyPlanner(dcp.DefaultSavePlanner):
@@ -94,21 +97,59 @@ def write_dcp(selection: ExportSelection, folder: Path) -> None:
         (folder / NOTE).write_text(note_of(private))
 
 
-def read_dcp(folder: Path) -> dict[Any, Any]:
-    """Unpickles, and so runs whatever the folder's author put there."""
+def read_dcp(folder: Path, files: MappedFiles | None = None) -> dict[Any, Any]:
+    """Unpickles, and so runs whatever the folder's author put there. Tensors stay in `files`, if they can."""
     reader = dcp.FileSystemReader(folder)
     metadata = reader.read_metadata()
-    flat: dict[str, Any] = {
-        name: torch.empty(stored.size, dtype=stored.properties.dtype)
-        if isinstance(stored, dcp.TensorStorageMetadata)
-        else None
-        for name, stored in metadata.state_dict_metadata.items()
-    }
+    mapped: dict[str, torch.Tensor] = {}
+    loaded: dict[str, Any] = {}
+    for name, stored in metadata.state_dict_metadata.items():
+        if not isinstance(stored, dcp.TensorStorageMetadata):
+            loaded[name] = None
+        elif files and (tensor := _mapped(folder, metadata, name, files)) is not None:
+            mapped[name] = tensor
+        else:
+            loaded[name] = torch.empty(stored.size, dtype=stored.properties.dtype)
     planner = dcp.DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
-    tensors = [name for name, value in flat.items() if value is not None]
+    tensors = [name for name, value in loaded.items() if value is not None]
     with _in_one_process(), _StrideRecorder() as orders:
-        dcp.load(flat, storage_reader=reader, planner=planner, no_dist=True)
+        dcp.load(loaded, storage_reader=reader, planner=planner, no_dist=True)
     for name in tensors:
-        flat[name] = in_order(flat[name], orders.of(flat[name]))
+        loaded[name] = in_order(loaded[name], orders.of(loaded[name]))
+    flat = {name: (mapped if name in mapped else loaded)[name] for name in metadata.state_dict_metadata}
     paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
     return nested(flat, paths)
+
+
+def _mapped(folder: Path, metadata: Any, name: str, files: MappedFiles) -> torch.Tensor | None:
+    """None for what only torch's reader can read, such as a compressed tensor."""
+    stored, shards = metadata.state_dict_metadata[name], list[Shard]()
+    for chunk in stored.chunks:
+        if chunk.sizes.numel():
+            tensor = _mapped_shard(folder, metadata.storage_data[MetadataIndex(name, chunk.offsets)], files)
+            if tensor is None or (tensor.shape, tensor.dtype) != (chunk.sizes, stored.properties.dtype):
+                return None
+            shards.append(Shard(tuple(chunk.offsets), tensor))
+    if not shards or sum(shard.tensor.numel() for shard in shards) != stored.size.numel():
+        return None
+    return shards[0].tensor if len(shards) == 1 else files.join(tuple(stored.size), shards)
+
+
+def _mapped_shard(folder: Path, place: Any, files: MappedFiles) -> torch.Tensor | None:
+    """Each is a `torch.save` file inside a larger one. A load to the meta device says where its bytes are."""
+    if getattr(place, "transform_descriptors", None):
+        return None
+    with open(path := folder / place.relative_path, "rb") as file:
+        archive: Any = _create_file_view(file, place.offset, place.length)
+        if not has_our_byte_order(archive):
+            return None
+        form = torch.load(archive, map_location="meta", weights_only=True)
+    if type(form) not in PLAIN or form.layout is not torch.strided or form.is_conj() or form.is_neg():
+        return None
+    if (offset := getattr(form.untyped_storage(), "_checkpoint_offset", None)) is None:
+        return None
+    start, nbytes = place.offset + offset, form.untyped_storage().nbytes()
+    if offset + nbytes > place.length:
+        raise Damaged(f"{path} is damaged: a tensor in it lacks some of its bytes")
+    memory = files.storage(path)[start : start + nbytes]
+    return torch.empty(0, dtype=form.dtype).set_(memory, form.storage_offset(), form.shape, form.stride())

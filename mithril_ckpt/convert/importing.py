@@ -1,4 +1,4 @@
-"""Reads safetensors, `torch.save` and DCP checkpoints into a state that a Checkpointer can save."""
+"""Reads safetensors, `torch.save` and DCP checkpoints into a state, and saves that as a new run."""
 
 import argparse
 import datetime
@@ -9,15 +9,19 @@ import re
 import zipfile
 from collections import OrderedDict
 from collections.abc import Mapping
+from contextlib import closing, nullcontext
 from pathlib import Path, PosixPath, PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
-from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.convert.extras import require
+from mithril_ckpt.convert.mapped_files import MappedFiles, has_our_byte_order
+from mithril_ckpt.convert.new_run import NewRun
+from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.convert.per_rank import NOTE, marked, paths_in
+from mithril_ckpt.convert.streamed_image import StreamedImage
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.state.classes import import_torchao, is_torchao
 from mithril_ckpt.state.markers import PerRank
@@ -38,11 +42,11 @@ _Foreign = tuple[str, Any, list[list[str]]]  # The format's name, the content, a
 
 
 def read_foreign(
-    source: Path, *, key: str | None, strip_prefix: str, trust_pickle: bool
+    source: Path, *, key: str | None, strip_prefix: str, trust_pickle: bool, files: MappedFiles | None = None
 ) -> tuple[str, dict[Any, Any]]:
-    """The format's name and the state. Files are mapped, not read, where their library can do that."""
+    """The format's name and the state. With `files`, its tensors stay there and only those can read them."""
     try:
-        kind, content, private = _read(source, trust_pickle)
+        kind, content, private = _read(source, trust_pickle, files)
     except CheckpointError:
         raise
     except Exception as error:  # Each library has its own ways to refuse a bad file.
@@ -61,15 +65,22 @@ def read_foreign(
     return kind, dict(_canonical(content if key is None else {key: content}, strip_prefix))
 
 
-def save_as_run(state: dict[Any, Any], root: str, step: int, options: Mapping[str, Any]) -> int:
-    """Returns the bytes saved."""
-    # Someone is waiting at a terminal, so a root that keeps failing is reported soon.
-    with Checkpointer(root, slots=2, max_outage=30, storage_options=options) as ckpt:
-        ckpt.save(step, state)
-        return int(ckpt.stats()["bytes_saved"])
+def save_as_run(state: dict[Any, Any], files: MappedFiles, new: NewRun, step: int, advance: Advance) -> int:
+    """Returns the bytes saved. It reads the tensors twice, since their checksums go before them."""
+
+    def half(nbytes: int, total_bytes: int) -> None:
+        advance(nbytes // 2, total_bytes)
+
+    with closing(StreamedImage(state, files)) as image, new.explaining_failure():
+        receipt = image.describe(step, half)
+        if receipt.not_finite:
+            warn(f"{receipt.not_finite} has NaN or infinity, so the step is marked as not finite")
+        content = f"step {step}, manifest {receipt.manifest_crc:08x}"
+        new.write(content, [receipt], lambda _: nullcontext(image), "the source, which has changed,", half)
+    return receipt.nbytes
 
 
-def _read(source: Path, trust_pickle: bool) -> _Foreign:
+def _read(source: Path, trust_pickle: bool, files: MappedFiles | None) -> _Foreign:
     if source.is_dir():
         if (source / ".metadata").is_file():
             if not trust_pickle:
@@ -80,11 +91,11 @@ def _read(source: Path, trust_pickle: bool) -> _Foreign:
             from mithril_ckpt.convert.dcp_files import read_dcp
 
             note = source / NOTE
-            return "dcp", read_dcp(source), paths_in(note.read_text() if note.exists() else None)
+            return "dcp", read_dcp(source, files), paths_in(note.read_text() if note.exists() else None)
         source = _entry_of(source)
     if source.name.endswith(".index.json"):
-        return _read_shards(source)
-    return _read_file(source)
+        return _read_shards(source, files)
+    return _read_file(source, files)
 
 
 def _entry_of(folder: Path) -> Path:
@@ -104,13 +115,13 @@ def _entry_of(folder: Path) -> Path:
     raise InvalidArgument(f"{folder} holds no safetensors, torch.save or DCP checkpoint")
 
 
-def _read_shards(index: Path) -> _Foreign:
+def _read_shards(index: Path, files: MappedFiles | None) -> _Foreign:
     weight_map: dict[str, str] = json.loads(index.read_bytes())["weight_map"]
     kind, shards, private = "safetensors", {}, []
     for name in dict.fromkeys(weight_map.values()):
         if "/" in name:
             raise Damaged(f"{index} names the shard {name!r}, which is not a file beside it")
-        kind, shards[name], own = _read_file(index.parent / name)
+        kind, shards[name], own = _read_file(index.parent / name, files)
         private += own
     for key, name in weight_map.items():
         if key not in shards[name]:
@@ -119,14 +130,15 @@ def _read_shards(index: Path) -> _Foreign:
     return kind, unlisted | {key: shards[name][key] for key, name in weight_map.items()}, private
 
 
-def _read_file(file: Path) -> _Foreign:
+def _read_file(file: Path, files: MappedFiles | None) -> _Foreign:
     """By its content: a suffix such as .bin or .ckpt says nothing."""
     if file.exists() and not file.is_file():
         raise InvalidArgument(f"{file} is not a regular file")
     with open(file, "rb") as stream:
         head = stream.read(9)
     if head[8:] == b"{" and not head.startswith(b"PK\3\4"):
-        return _read_safetensors(file)
+        with files.in_place_of_torchs() if files else nullcontext():
+            return _read_safetensors(file)
     if not head.startswith((b"PK\3\4", b"\x80")):
         raise Damaged(f"{file} is neither a safetensors file nor one from torch.save")
     try:
@@ -134,9 +146,14 @@ def _read_file(file: Path) -> _Foreign:
             mapped = zipfile.is_zipfile(file)
             if mapped and any(map(is_torchao, torch.serialization.get_unsafe_globals_in_checkpoint(file))):
                 import_torchao()
-            content = torch.load(
-                str(file) if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped
-            )
+            with (
+                files.in_place_of_torchs()
+                if files and mapped and has_our_byte_order(stream)
+                else nullcontext()
+            ):
+                content = torch.load(
+                    str(file) if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped
+                )
     except pickle.UnpicklingError as error:
         named = re.search(r"GLOBAL (\S+)", str(error))
         raise UnsupportedState(
