@@ -56,19 +56,24 @@ class StreamedImage:
     def close(self) -> None:
         self._copier.close()
 
+    def __getitem__(self, span: slice) -> memoryview:
+        """For `Capture.describe`, which looks again at optimizer state that may have begun at infinity."""
+        block_bytes = self._capture.geometry.block_bytes
+        start, stop = span.start - span.start % block_bytes, span.stop + -span.stop % block_bytes
+        return next(self.stream(start, stop))[span.start - start : span.stop - start]
+
     def _fill(self, memory: memoryview, start: int) -> Crcs:
         """With the image's whole blocks from `start` on. Returns their checksums."""
-        stop, block_bytes, tensors = (
-            start + len(memory),
-            self._capture.geometry.block_bytes,
-            self._batch.tensors,
-        )
-        crcs = np.empty(len(memory) // block_bytes, np.uint32)
+        batch, stop, block_bytes = self._batch, start + len(memory), self._capture.geometry.block_bytes
+        crcs, rows = np.empty(len(memory) // block_bytes, np.uint32), self._layout.touching(start, stop)
         with self._copying, ExitStack() as reads:
-            for index in self._layout.touching(start, stop):
-                one = self._layout.stored[index]
+            for row in rows:
+                one = self._layout.stored[row]
                 low, high = max(start - one.box.position, 0), min(stop - one.box.position, one.nbytes)
-                reads.enter_context(self._files.reading(tensors[index], low, high))
-            window = self._layout.window(tensors, start, stop)
+                reads.enter_context(self._files.reading(batch.tensors[row], low, high))
+            window = self._layout.window(batch.tensors, start, stop)
+            if batch.limits is not None and batch.flags is not None:
+                window.limits = batch.limits[rows.start : rows.stop]
+                window.flags = batch.flags[rows.start : rows.stop]
             self._copier.start(window, memory, block_bytes, crcs, background=False).wait()
         return crcs

@@ -102,6 +102,7 @@ def image_in(root):
 
 
 @pytest.mark.parametrize("kind", ["torch", "dcp"])
+@pytest.mark.filterwarnings("ignore:.*has NaN or infinity")  # Noise does.
 def test_the_windows_make_the_image_that_a_save_makes(sources, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(pieces, "MAX_CHUNK_BYTES", 5 * pieces.PAGE_BYTES)
     monkeypatch.setattr(mapped_files, "_LONGEST_ROW", 100)
@@ -111,6 +112,25 @@ def test_the_windows_make_the_image_that_a_save_makes(sources, tmp_path, monkeyp
     saved = save_once(tmp_path / "saved", read_dcp(source) if kind == "dcp" else torch.load(source), 0)
     assert len(list(piece_folder(saved, 0).glob("c/*"))) > 20
     assert image_in(tmp_path / "imported") == image_in(saved)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "is_fault"),
+    [("weight", "nan", True), ("exp_avg", "inf", True), ("bound", "inf", False), ("bound", "nan", True)],
+)
+def test_an_import_is_marked_as_a_save_would_be(tmp_path, monkeypatch, recwarn, name, value, is_fault):
+    monkeypatch.setattr(pieces, "MAX_CHUNK_BYTES", pieces.PAGE_BYTES)
+    tensors = {key: torch.ones(3001) for key in ("weight", "exp_avg", "bound")}
+    tensors[name][2000] = float(value)
+    model = {"mask": torch.full((9,), -torch.inf), "weight": tensors.pop("weight")}
+    state = {"model": model, "optim": {"state": {0: tensors}, "param_groups": [{"params": [0]}]}}
+    torch.save(state, tmp_path / "in.pt")
+    mithril("import", tmp_path / "in.pt", tmp_path / "imported")
+    assert any(f"{name!r}] has NaN" in str(warning.message) for warning in recwarn) == is_fault
+    mithril("cp", tmp_path / "imported", tmp_path / "copied")
+    roots = tmp_path / "imported", tmp_path / "copied", save_once(tmp_path / "saved", state)
+    (mark,) = {mithril_json("ls", root)[0]["not_finite"] for root in roots}
+    assert name in mark if is_fault else mark is None
 
 
 def test_a_file_of_the_other_byte_order_is_swapped(tmp_path):
