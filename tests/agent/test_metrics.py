@@ -32,7 +32,7 @@ def test_metrics_wait_for_their_port_and_listen_on_loopback_alone(tmp_path, monk
     monkeypatch.setenv("MITHRIL_METRICS", str(port))
     with taken, mc.Checkpointer(root, remote_every=2) as ckpt:
         save_steps(ckpt, [1, 2]).wait()
-        save_steps(ckpt, [3]).wait()
+        save_steps(ckpt, [3], metrics={'a "b"\n\\': 0.5, "note": "text"}).wait()
         assert "MITHRIL_METRICS" in eventually(lambda: mithril_json("status", root)["last_error"])["message"]
         taken.close()
         assert eventually(listeners) == [("127.0.0.1", port)]
@@ -46,6 +46,8 @@ def test_metrics_wait_for_their_port_and_listen_on_loopback_alone(tmp_path, monk
     assert values["mithril_backlog_steps", "remote"] == values["mithril_failures_total", "remote"] == 0
     assert values["mithril_held_bytes", None] == stats["slot_bytes"]
     assert values["mithril_stall_seconds_total", None] >= stats["save_seconds"]
+    (given,) = [sample for sample in samples if sample.name == "mithril_step_metric"]
+    assert (given.labels["name"], given.value, values["mithril_step_healthy", None]) == ('a "b"\n\\', 0.5, 1)
     manual = (Path(__file__).parents[2] / "docs/reference/monitoring.md").read_text()
     assert [name for name, _ in values if f"`{name}`" not in manual] == []
 

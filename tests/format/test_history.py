@@ -1,6 +1,8 @@
 from msgspec.structs import replace
 
 from mithril_ckpt.format.history import expired, has_gone_back_to, lineage
+from mithril_ckpt.format.marks import Marks
+from mithril_ckpt.format.metrics import Best
 from mithril_ckpt.format.records import Claim
 from tests.support.rules import RUN, snap
 
@@ -106,3 +108,32 @@ def test_keep_every_and_pins_hold_steps_but_not_superseded_ones():
 def test_an_unfinished_step_does_not_cost_a_committed_one_its_place():
     unfinished = steps(2, generation=1)
     assert expired([snap(2), snap(3, generation=1)], unfinished, claims(), keep=1, keep_every=2) == []
+
+
+def test_unfinished_steps_stay_while_one_may_be_the_last_healthy_one():
+    def gone(healthy):
+        def marks_of(snapshot):
+            return Marks("" if snapshot.step in healthy else "w on rank 0")
+
+        found = expired(steps(2, 3, 6, 7), steps(1, 4), claims(), keep=1, marks_of=marks_of)
+        return [snapshot.step for snapshot in found]
+
+    assert gone({2, 3, 6, 7}) == [1, 2, 3, 4, 6]
+    assert gone({2, 3}) == [1, 2, 6]
+    assert gone(set()) == [2, 3, 6]
+
+
+def test_an_unfinished_step_that_may_be_the_best_stays_for_as_many_restarts_as_keep():
+    losses = {1: 5.0, 2: 1.0, 3: 6.0, 9: 7.0}  # Rank 0 has yet to store step 4.
+
+    def marks_of(snapshot):
+        return (
+            Marks("", (("loss", losses[snapshot.step]),), Best("loss")) if snapshot.step in losses else None
+        )
+
+    def gone(epoch):
+        committed = [snap(1), snap(9, epoch)]
+        found = expired(committed, steps(2, 3, 4), claims(), keep=1, marks_of=marks_of, keeps_best=True)
+        return [snapshot.step for snapshot in found]
+
+    assert (gone(2), gone(3)) == ([3], [2, 3, 4])

@@ -43,12 +43,17 @@ class StepMarks:
         cluster, referee = self._cluster, self._cluster.referee
         if any(cluster.seen[excuse] for excuse in _EXCUSES):
             return
+        agent_died = cluster.seen["agent_crash"] or cluster.seen["agent_sigterm"]
+        if agent_died and (cluster.launches > 1 or cluster.seen["growth"]):
+            return  # It alone had some pieces.
         line = referee.line()
         for step, following in pairwise(line):
             if self._is_healthy(step) and not self._is_healthy(following):
                 self._check_stored(step, following)
         if cluster.seen["rollback"]:
             return  # Better steps, which are superseded now, may have displaced the line's.
+        if cluster.launches > cluster.settings.keep + 1:
+            return  # Retention waits no longer for an unfinished step.
         scored = [step for step in line if self._is_healthy(step) and self._loss(step) is not None]
         for step in sorted(scored, key=self._loss)[: self.best.count]:
             if step not in cluster.root.commits:

@@ -365,7 +365,7 @@ class Ledger:
         return "local" not in status.bound and "remote" in status.complete and snapshot != self._newest
 
     def next_write(self, tier: TierName, *, local_failing: bool = False) -> Piece | None:
-        """Oldest first; but a rescue or a preempted job may be cut short, so there the newest goes first."""
+        """Oldest first; but the newest healthy in a rescue or a preempted job, which may be cut short."""
         candidates = [p for p in self.pieces.values() if tier not in p.done and tier in self.owed(p)]
         if not candidates:
             return None
@@ -386,7 +386,7 @@ class Ledger:
                 or piece.snapshot <= max(backlog)
             ]
         if urgent := [piece for piece in candidates if self._is_urgent(piece)]:
-            return max(urgent, key=lambda piece: (piece.snapshot, piece.own))
+            return max(urgent, key=lambda p: (not self.statuses[p.snapshot].not_finite, p.snapshot, p.own))
         return min(candidates, key=lambda piece: piece.snapshot, default=None)
 
     def backlog(self) -> set[SnapshotId]:
@@ -500,7 +500,7 @@ class Ledger:
 
     def in_use_at_root(self, job: JobSpec) -> set[SnapshotId]:
         with self._lock:
-            return self._uploading(job) | self.owing("remote")
+            return self._uploading(job) | self.owing("remote") | self.uncommitted["remote"].keys()
 
     def spare(self, job: JobSpec, expired: set[SnapshotId], unfinished: set[SnapshotId]) -> set[SnapshotId]:
         """Those that a full disk can do without. None awaits upload, since nodes may share the folder."""
