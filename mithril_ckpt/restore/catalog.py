@@ -256,14 +256,14 @@ class Catalog:
     def steps(self, snapshots: Iterable[SnapshotId]) -> list[Step]:
         tiers = {snapshot: found for snapshot in sorted(snapshots) if (found := self.tiers(snapshot))}
         marked = zip(tiers, self.root.at_once(self.marks, list(tiers)), strict=True)
-        return [Step(s.step, s.epoch, tiers[s], not m.not_finite, metrics_in(m.metrics)) for s, m in marked]
+        found = ((snapshot, marks) for snapshot, marks in marked if marks)
+        return [Step(s.step, s.epoch, tiers[s], not m.not_finite, metrics_in(m.metrics)) for s, m in found]
 
-    def marks(self, snapshot: SnapshotId) -> Marks:
-        """Of a snapshot that has `tiers`, or has been chosen. The root remembers what it had to read."""
+    def marks(self, snapshot: SnapshotId) -> Marks | None:
+        """Of a snapshot that has `tiers`. None if retention has deleted it since the survey."""
         receipts = self._receipts.get(snapshot, {})
         ordered = [receipts[rank] for rank in sorted(receipts)]
-        stored = self.root.marks(snapshot) if snapshot in self.committed and not whole(ordered) else None
-        return stored or Marks.of(ordered)
+        return Marks.of(ordered) if whole(ordered) else self.root.committed_marks(snapshot)
 
     def _rollback_target(self) -> SnapshotId | None:
         return history.rollback_target(self.snapshots(), self.claim_of, self.epochs)

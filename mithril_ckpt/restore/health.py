@@ -1,6 +1,7 @@
 """What a restore does about steps that have NaN or infinity: it passes over them, or warns of them."""
 
 from mithril_ckpt.errors import StepNotFound
+from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.restore.catalog import Catalog
 
@@ -13,13 +14,13 @@ class HealthCheck:
         self.passed_over: dict[SnapshotId, str] = {}
 
     def refuses(self, catalog: Catalog, snapshot: SnapshotId) -> bool:
-        if self._insists and (fault := catalog.marks(snapshot).not_finite):
+        if self._insists and (fault := _fault_of(catalog, snapshot)):
             self.passed_over[snapshot] = fault
         return snapshot in self.passed_over
 
     def caution(self, catalog: Catalog, chosen: SnapshotId) -> str:
         """The warning that goes with this choice, if any."""
-        if fault := catalog.marks(chosen).not_finite:
+        if fault := _fault_of(catalog, chosen):
             return f"{chosen} has NaN or infinity in {fault}. {_way_out(catalog)}"
         if not self.passed_over:
             return ""
@@ -39,9 +40,13 @@ class HealthCheck:
         )
 
 
+def _fault_of(catalog: Catalog, chosen: SnapshotId) -> str:
+    return Marks.of(catalog.choose(chosen).receipts).not_finite
+
+
 def _way_out(catalog: Catalog) -> str:
     for snapshot in catalog.restorable():
-        if catalog.tiers(snapshot) and not catalog.marks(snapshot).not_finite:
+        if catalog.tiers(snapshot) and (marks := catalog.marks(snapshot)) and not marks.not_finite:
             return (
                 f"The newest healthy one is step {snapshot.step}, which restore(state, healthy=True) takes."
             )

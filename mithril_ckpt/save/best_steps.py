@@ -77,7 +77,9 @@ class BestSteps:
         root = self._root
         with suppress(CheckpointError):  # The agent reports an outage.
             line = history.lineage([first, *(s for s in root.committed() if s < first)], root.claim_of)
-            found = [marks.score(self._best) for marks in root.at_once(root.marks, line[1:]) if marks]
+            found = [
+                marks.score(self._best) for marks in root.at_once(root.committed_marks, line[1:]) if marks
+            ]
             scores += sorted(one for one in found if one is not None)[: self._best.count]
 
 

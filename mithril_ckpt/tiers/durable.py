@@ -200,16 +200,20 @@ class DurableTier(Tier):
             self._scheduled.add(snapshot)
         return commit is None or commit.extra  # One that was deleted just now must take no step's place.
 
-    def marks(self, snapshot: SnapshotId) -> Marks | None:
-        """From its commit record, which is read once. Without one, from rank 0's receipt if that is here."""
-        ranks = [0]
+    def committed_marks(self, snapshot: SnapshotId) -> Marks | None:
+        """From its commit record, which is read once. None if there is none."""
         try:
-            if marks := self._marks.get(snapshot) or (
-                self._commit_of(snapshot) and self._marks.get(snapshot)
-            ):
-                return marks
+            if snapshot not in self._marks:
+                self._commit_of(snapshot)
         except Damaged:
-            ranks = sorted(self._ranks(snapshot))
+            return self._loose_marks(snapshot, sorted(self._ranks(snapshot)))
+        return self._marks.get(snapshot)
+
+    def marks(self, snapshot: SnapshotId) -> Marks | None:
+        """Of an unfinished snapshot too, as far as rank 0's receipt tells."""
+        return self.committed_marks(snapshot) or self._loose_marks(snapshot, [0])
+
+    def _loose_marks(self, snapshot: SnapshotId, ranks: list[int]) -> Marks | None:
         keys = [f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}" for rank in ranks]
         loose = list(filter(None, self.at_once(lambda key: self.intact_record(key, Receipt), keys)))
         return Marks.of(loose) if loose else None

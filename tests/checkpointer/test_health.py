@@ -7,6 +7,9 @@ import pytest
 import torch
 
 import mithril_ckpt as mc
+from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.restore.sources import Sources
+from mithril_ckpt.tiers.root import Root
 from tests.support.agents import eventually
 from tests.support.commands import mithril, mithril_json
 from tests.support.runs import NEVER, close_run, committed, flip_bit, local_folder, open_run, piece_folder
@@ -141,3 +144,15 @@ def test_one_ranks_nan_marks_the_step_on_every_node(launch, tmp_path):
         eventually(lambda node=node: committed(local_folder(node)) == [3, 8, 9])
     assert ranks.call(_go_back) == [3, 3]
     ranks.call(close_run)
+
+
+def test_a_bad_step_that_retention_takes_during_a_listing_does_not_pass_for_healthy(tmp_path):
+    with mc.Checkpointer(tmp_path) as ckpt:
+        save(ckpt, [1])
+        save(ckpt, [2, 3], bad=True)
+    catalog = Catalog.survey(Sources(root := Root.at(tmp_path)))
+    root.uncommit(root.committed()[1])
+    assert [(step.step, step.healthy) for step in catalog.steps(catalog.restorable())] == [
+        (1, True),
+        (3, False),
+    ]

@@ -236,11 +236,14 @@ class TierDouble(DurableTier):
         self.call()
         return snapshot in self.extras or snapshot not in self.commits
 
-    def marks(self, snapshot):
+    def committed_marks(self, snapshot):
         """At once, as it mostly is from the cache."""
         if snapshot in self.commits:
             marks = Marks.of(sorted(self.commits[snapshot], key=lambda receipt: receipt.rank))
             return marks._replace(not_finite=marks.not_finite or self.not_finite[snapshot])
+        return None
+
+    def _loose_marks(self, snapshot, ranks):
         first = self.pieces.get(snapshot, {}).get(0)
         return first and Marks.of([first])
 
