@@ -256,8 +256,8 @@ class Catalog:
     def steps(self, snapshots: Iterable[SnapshotId]) -> list[Step]:
         tiers = {snapshot: found for snapshot in sorted(snapshots) if (found := self.tiers(snapshot))}
         marked = zip(tiers, self.root.at_once(self.marks, list(tiers)), strict=True)
-        found = ((snapshot, marks) for snapshot, marks in marked if marks)
-        return [Step(s.step, s.epoch, tiers[s], not m.not_finite, metrics_in(m.metrics)) for s, m in found]
+        known = ((snapshot, marks) for snapshot, marks in marked if marks)
+        return [Step(s.step, s.epoch, tiers[s], not m.not_finite, metrics_in(m.metrics)) for s, m in known]
 
     def marks(self, snapshot: SnapshotId) -> Marks | None:
         """Of a snapshot that has `tiers`. None if retention has deleted it since the survey."""
