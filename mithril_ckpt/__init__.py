@@ -22,6 +22,7 @@ from mithril_ckpt.errors import (
 
 if TYPE_CHECKING:
     from mithril_ckpt.checkpointer import Checkpointer
+    from mithril_ckpt.following import follow
     from mithril_ckpt.format.metrics import Best
     from mithril_ckpt.integrations.zarr_view import open_zarr
     from mithril_ckpt.loading import load, load_into
@@ -44,6 +45,7 @@ _HOMES = {
     "Replicated": "state.markers",
     "Restored": "restore.restorer",
     "SaveHandle": "save.handle",
+    "follow": "following",
     "load": "loading",
     "load_into": "loading",
     "open_zarr": "integrations.zarr_view",
@@ -76,6 +78,7 @@ __all__ = [
     "Timeout",
     "UnsupportedFormat",
     "UnsupportedState",
+    "follow",
     "load",
     "load_into",
     "open_zarr",

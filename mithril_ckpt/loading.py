@@ -1,15 +1,17 @@
-"""Read a run without an agent and without claiming it."""
+"""Read a step of a run without starting an agent, and without claiming the run."""
 
 import os
 from collections.abc import Iterable, Mapping, MutableMapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 
-from mithril_ckpt.errors import InvalidArgument, StepNotFound
+from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, wait_seconds
 from mithril_ckpt.restore.in_place import Planner, in_place
+from mithril_ckpt.restore.outside import outside_sources
 from mithril_ckpt.restore.planning.plan import plan_load
 from mithril_ckpt.restore.restorer import Restored, Restorer
 from mithril_ckpt.restore.sources import Sources
@@ -30,7 +32,8 @@ def load(
 ) -> dict[Any, Any]:
     """A step from `root` as nested dicts of whole CPU tensors, in this process alone.
 
-    `step` is a number or a pin's name; by default the newest. `keys` picks top-level keys.
+    `step` is a number or a pin's name; by default the newest in the root. A step that the root lacks is read
+    from the job's agents, if they are within reach. `keys` picks top-level keys.
     `timeout` is the longest wait for a service that throttles.
 
     >>> model.load_state_dict(mc.load("s3://bucket/run-7", keys=["model"])["model"])
@@ -75,13 +78,20 @@ def load_into(
 def _read(
     root: Root, agreement: Agreement, step: object, epoch: object, planner: Planner
 ) -> tuple[Restored, Any]:
-    with closing(Copier()) as copier:
-        restorer = Restorer(Sources(root), agreement, copier, step, epoch)
+    """From the root, and only if that lacks the step from the agents within reach as well."""
+
+    def read_from(sources: Sources) -> tuple[Restored, Any]:
+        restorer = Restorer(sources, agreement, copier, step, epoch)
         _, restored = restorer.run(planner)
-    if restored is None:
-        raise StepNotFound(
-            f"{root.where} holds no checkpoint. Check the path; steps that are only in memory or on a "
-            "local tier reach it at close() or with `mithril flush ROOT`, which needs --local-dir once the "
-            "agent has gone."
-        )
-    return restored, restorer.value
+        if restored is None:
+            raise StepNotFound(
+                f"{root.where} holds no checkpoint, and nor does any agent within reach. Check the path. A "
+                "job on other machines needs serve=True; steps on the local tier of an agent that has gone "
+                "need `mithril flush ROOT --local-dir FOLDER`."
+            )
+        return restored, restorer.value
+
+    with closing(Copier()) as copier:
+        with suppress(StepNotFound):
+            return read_from(Sources(root))
+        return read_from(agreement.all_or_none(partial(outside_sources, root), "look for agents", Damaged))

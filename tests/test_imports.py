@@ -14,7 +14,7 @@ ROWS = [
     "admin bench demo fleet integrations",
     "convert",
     "recovery",
-    "checkpointer loading",
+    "checkpointer following loading",
     "save",
     "restore",
     "world",

@@ -72,6 +72,9 @@ class _BytesByTier(dict[str, int]):
         return 0
 
 
+_Outcome = tuple[_BytesByTier, list[str]]  # With what was skipped.
+
+
 class Decision(Struct, frozen=True):
     """Rank 0's word on what to try next. No `choice` means a new run; it travels as a `handout`."""
 
@@ -160,14 +163,26 @@ class Restorer:
                     raise
                 self._faults.append(str(error))
                 continue
-            snapshot, (bytes_by_tier, skipped) = decision.choice.snapshot, outcome
             if decision.passed_over:
-                warn(f"restored the older {snapshot}, because {'; and '.join(decision.passed_over)}")
+                because = "; and ".join(decision.passed_over)
+                warn(f"restored the older {decision.choice.snapshot}, because {because}")
             if decision.caution:
                 warn(decision.caution)
-            seconds = time.perf_counter() - started_s
-            marks = decision.is_healthy, metrics_in(decision.choice.receipts[0].metrics)
-            return decision, Restored(snapshot.step, snapshot.epoch, bytes_by_tier, seconds, skipped, *marks)
+            return decision, _restored(decision.choice, decision.is_healthy, outcome, started_s)
+
+    def read(
+        self,
+        sources: Sources,
+        choice: Choice,
+        representatives: Callable[[], list[int]] | None,
+        planner: Planner,
+        is_healthy: bool,
+    ) -> Restored:
+        """One attempt at a choice that the ranks have agreed on, for a caller with its own way to choose."""
+        started_s, self._sources = time.perf_counter(), sources
+        outcome = self._attempt(choice, representatives, planner, None)
+        assert outcome
+        return _restored(choice, is_healthy, outcome, started_s)
 
     def _agree_on_next(
         self, decisions: Iterator[Decision], among: Among | None
@@ -303,7 +318,7 @@ class Restorer:
         representatives: Callable[[], list[int]] | None,
         planner: Planner,
         pool: Pool | None,
-    ) -> tuple[_BytesByTier, list[str]] | None:
+    ) -> _Outcome | None:
         """None if the replicas will not complete each other's reads."""
         if self.wrote:
             gc.collect()  # The last plan's new tensors, of which a GPU may have no room for two sets.
@@ -359,7 +374,8 @@ class Restorer:
                 return None
             self.shared_paths = saved.in_shared_parts(self._namesake)
         self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
-        for detour in pieces.detours.values():
+        # Nodes keep nothing for a guest, so a copy that goes in the middle of a read is no fault.
+        for detour in () if self._sources.guest else pieces.detours.values():
             warn(f"read from another copy instead of {detour}")
         return _BytesByTier(+pieces.bytes_by_tier), plan.skipped
 
@@ -372,6 +388,12 @@ class Restorer:
     def _shared_manifest(self, rank: int) -> bytes | None:
         agreement = self._agreement
         return agreement.peek(f"manifest/{rank}") if rank != agreement.rank else None
+
+
+def _restored(choice: Choice, is_healthy: bool, outcome: _Outcome, started_s: float) -> Restored:
+    snapshot, (bytes_by_tier, skipped) = choice.snapshot, outcome
+    seconds, metrics = time.perf_counter() - started_s, metrics_in(choice.receipts[0].metrics)
+    return Restored(snapshot.step, snapshot.epoch, bytes_by_tier, seconds, skipped, is_healthy, metrics)
 
 
 def _finish(plan: RestorePlan) -> Any:

@@ -3,13 +3,13 @@
 import shutil
 from contextlib import closing
 
-import pytest
 import torch
 
 import mithril_ckpt as mc
 from mithril_ckpt.tiers.root import Root, local_tier
 from tests.support.commands import attempt, flip_bit, make_run, mithril, mithril_json, sharded_run, state_at
 from tests.support.processes import Launcher
+from tests.support.runs import committed
 
 
 def drop_from_root(root, step):
@@ -69,10 +69,9 @@ def test_flush_gathers_a_step_from_several_agents_of_this_machine(tmp_path):
         launcher.job("ab").call(_save_to_memory, root)
         assert [(step["tiers"], step["ranks"]) for step in mithril_json("ls", root)] == [(["memory"], 2)]
         assert len({copy["where"] for copy in mithril_json("verify", root)["copies"]}) == 2
-        with pytest.raises(mc.StepNotFound):
-            mc.load(root)
+        assert committed(root) == []
         assert mithril_json("flush", root)["copied"]
-        assert mc.load(root)["rank"] == 0
+        assert committed(root) == [1] and mc.load(root)["rank"] == 0
 
 
 def test_each_machine_flushes_its_share_and_the_last_commits(tmp_path, tmp_path_factory):
