@@ -27,7 +27,8 @@ def command_sources(
     if must_exist:  # First, so that a mistyped root waits for no agent.
         require_run(store)
     # Nodes that are gone are named here. One that fails later must not be left out without a word.
-    sources = replace(outside_sources(store, folders), others_may_be_dead=False)
+    # On the job's own machine a command holds its slot, so that it can save a step from a fast job.
+    sources = replace(outside_sources(store, folders), others_may_be_dead=False, guest=False)
     if must_exist and (silent := sources.silent_nodes()):
         warn(not_answering(silent))
     return sources

@@ -12,6 +12,9 @@ Its threads share one `Agent`, under one lock. The decisions are in `rules/`.
     parity, rebuild                 parity            Read other nodes' slots into parity, or lost pieces
     TIER write, commit, retention   workers           Three for the local tier and three for the remote
     successor check                 successor_check   Asks the root whether another job has the run
+    reader                          readers           One for each connection from outside the job
+    serving record                  serving_record    Tells the root where a job with `serve=True` is
+    step news                       step_news         Wakes the followers that wait for a step
     event log, inquiry, metrics     event_log, listeners
 """
 

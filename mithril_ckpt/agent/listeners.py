@@ -20,7 +20,7 @@ from mithril_ckpt.errors import CheckpointError, InvalidArgument
 from mithril_ckpt.wire.agent_listener import Listener
 from mithril_ckpt.wire.channel import Channel, on_failure
 from mithril_ckpt.wire.local_agents import peer_process
-from mithril_ckpt.wire.messages import FOR_READERS, Done, Failure, Listen
+from mithril_ckpt.wire.messages import Done, Failure, Listen
 
 _PAUSE_S = 0.1
 _METRICS_RETRY_S = 1.0
@@ -56,7 +56,7 @@ class Listeners:
                 self._accepting = sock
 
     def listen(self, request: Listen) -> int:
-        host, for_readers = request.host, request.secret.startswith(FOR_READERS)
+        host, for_readers = request.host, request.for_readers
         with self._lock:
             if not for_readers:
                 others = [secret for secret in self._secrets if secret != request.secret]

@@ -11,6 +11,7 @@ from mithril_ckpt.format.pieces import SnapshotId, whole
 from mithril_ckpt.restore.catalog import Choice
 from mithril_ckpt.restore.served_job import PATIENCE_S, ServedJob
 from mithril_ckpt.restore.sources import Holder, Sources
+from mithril_ckpt.tiers.memory import MemoryTier
 from mithril_ckpt.tiers.peer import AgentTier
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import ReadableTier
@@ -58,12 +59,20 @@ class OutsideSources(Sources):
         found = super().tiers(holder, run) if is_own_disk else []
         if name in self.agents:
             if tier == "memory":
-                found.append((tier, AgentTier(name, self.agents[name].connect, tier, self.idle, guest=True)))
+                found.append((tier, self._memory_of(name)))
         elif self.served and name in self.served.nodes and (not is_own_disk or name in self.far_nodes):
             dial = partial(self.served.dial, name, self.timeout_s)
             far = AgentTier(name, dial, tier, self.idle, guest=True)
             found.append(("peer" if tier == "memory" else tier, far))
         return found
+
+    def _memory_of(self, name: str) -> ReadableTier:
+        """On this machine."""
+        if self.guest:
+            return AgentTier(name, self.agents[name].connect, "memory", self.idle, guest=True)
+        mapped = MemoryTier(self.agents[name].connect)
+        mapped.where = f"the memory of node {name}"
+        return mapped
 
     def coordinators(self) -> Iterator[Callable[[], Channel]]:
         """A way to each agent that may be the job's."""

@@ -114,14 +114,14 @@ class AgentSession:
 
     # Requests.
 
-    def listen(self, host: str, secret: str) -> int:
+    def listen(self, host: str, secret: str, *, for_readers: bool = False) -> int:
         while True:
             restarts = self.restarts
-            port = self._call(m.Listen(host, 0, secret), m.Listening).port
+            port = self._call(m.Listen(host, 0, secret, for_readers), m.Listening).port
             with self._sending:
                 if restarts == self.restarts:
-                    if m.Listen(host, port, secret) not in self._listens:
-                        self._listens.append(m.Listen(host, port, secret))
+                    if (again := m.Listen(host, port, secret, for_readers)) not in self._listens:
+                        self._listens.append(again)
                     return port
 
     def ping(self) -> None:

@@ -20,7 +20,6 @@ LONGEST_POLL_S = 5.0  # A reader that has died holds a thread of the agent for t
 SHARES_PARTS = 2  # And knows parity, and a single slot.
 SCALES = 3  # Keeps other replicas' private state, needs to know only its neighbours, and knows marks.
 ABILITY = SCALES
-FOR_READERS = "readers:"  # Before the secret in a `Listen`.
 NumaNode = Annotated[int, Meta(ge=-1, le=1 << 20)] | None
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Folder = Annotated[str, Meta(pattern=r"\A/[^\x00]*\Z")]
@@ -234,11 +233,10 @@ class Ping(Message):
 
 
 class Listen(Message):
-    """For the job's other nodes, or with `FOR_READERS`, on a port apart for readers from outside the job."""
-
     host: Annotated[str, Meta(min_length=1)]  # An empty one would mean every address.
     port: Port
     secret: str
+    for_readers: bool = False  # From outside the job. They get a port of their own.
 
 
 class Listening(Message):

@@ -16,16 +16,7 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.options import Options
 from mithril_ckpt.wire.local_agents import Address, namespace_id
-from mithril_ckpt.wire.messages import (
-    FOR_READERS,
-    SCALES,
-    SHARES_PARTS,
-    AgentSettings,
-    JobHealth,
-    JobSpec,
-    Message,
-    Node,
-)
+from mithril_ckpt.wire.messages import SCALES, SHARES_PARTS, AgentSettings, JobHealth, JobSpec, Message, Node
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.own_addresses import own_addresses
 
@@ -82,7 +73,7 @@ class OwnAgent(Protocol):
     health: JobHealth
     ability: int
 
-    def listen(self, host: str, secret: str) -> int: ...
+    def listen(self, host: str, secret: str, *, for_readers: bool = False) -> int: ...
     def begin(self, job: JobSpec, rank: int) -> None: ...
     def end_job(self, reason: str) -> None: ...
     def abandon(self, reason: str) -> None: ...
@@ -185,7 +176,7 @@ def call_roll(agreement: Agreement, session: OwnAgent, options: Options) -> Rost
 
     def serve() -> tuple[str, int]:
         host = _host_for_readers(agreement.store and agreement.store.raw, one_machine=machines == 1)
-        return host, session.listen(host, FOR_READERS + secret)
+        return host, session.listen(host, secret, for_readers=True)
 
     def listen() -> Node:
         for_readers = serve() if options.serve else None
