@@ -20,8 +20,9 @@ from mithril_ckpt.format.metrics import Best
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Step
-from mithril_ckpt.restore.in_place import in_place
+from mithril_ckpt.restore.in_place import check_choices, in_place
 from mithril_ckpt.restore.planning.live_values import part_for
+from mithril_ckpt.restore.planning.scripts import first_settings, note_built
 from mithril_ckpt.restore.pool import Pool
 from mithril_ckpt.restore.restored_keys import RestoredKeys
 from mithril_ckpt.restore.restorer import Among, Restored, Restorer
@@ -185,12 +186,14 @@ class Checkpointer:
             writer.alerts.check()
         writer.alerts.review()
         self._guesses.count_save()
+        self._capturer.first_settings = settings = first_settings(state)
         capture = self._capturer.capture(state)
         if not world.job:
             world.begin(lambda: claim_without_restore(self._sources(), world.agreement.token))
         if capture.is_format_2 and world.dated:
             warn(f"every step is saved in full, since sharing unchanged bytes {world.needs_upgrade()}")
             self._capturer = Capturer(world.place, self._options.overlap)
+            self._capturer.first_settings = settings
             capture = self._capturer.capture(state)
         writer.reserve(capture)
         handle = writer.save(step, capture, stored_metrics, durable=durable)
@@ -218,7 +221,9 @@ class Checkpointer:
         it, and a None takes whatever was saved. `epoch` reaches steps that a rollback superseded. After
         `join`, `replica` says whose private state to take; by default this one's. With `strict=False`,
         whatever does not match is left alone, named in a warning, and listed in the result's `skipped`.
-        `healthy=True` passes over steps that have NaN or infinity.
+        `healthy=True` passes over steps that have NaN or infinity. `cast=True` converts floating-point
+        tensors to the dtypes of the live ones. `hyperparameters="live"` keeps the script's optimizer
+        settings, and a schedule goes on from its saved position with the new base rate.
         """
         self._check_open()
         started_s, world, replicas = time.perf_counter(), self._world, self._world.replicas
@@ -230,6 +235,8 @@ class Checkpointer:
         if self._restored_keys.has_failed:
             gc.collect()  # That restore's new tensors, as between the attempts of one.
         replica = None if replica is None else count(replica, "replica", 0)
+        check_choices(world.agreement, cast, hyperparameters)
+        note_built(state)
         planner = in_place(
             state, world.place, replica=replica, strict=strict, cast=cast, hyperparameters=hyperparameters
         )

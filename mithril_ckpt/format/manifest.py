@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from functools import cached_property
 from math import prod
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -12,7 +12,7 @@ from msgspec import Meta, Raw, Struct
 from mithril_ckpt.errors import Damaged, UnsupportedFormat
 from mithril_ckpt.format.boxes import Spread, StoredShape
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES, MAX_STEP, Count, Geometry, SharedParts, check_parts
-from mithril_ckpt.format.tree import MAX_DEPTH, Node, Part, Path, children, show, tag_of
+from mithril_ckpt.format.tree import MAX_DEPTH, Node, Part, Path, children, label, show, tag_of
 
 # Only a manifest with shared parts or fingerprints has version 2, so older releases read all others.
 VERSION = 2
@@ -141,6 +141,18 @@ class Manifest(_Checksums, dict=True):
         if self.outlines and len(self.outlines) != len(top):
             raise _damaged("it does not have one outline per key")
         return top
+
+    def first_settings_of(self, path: Path, group: int) -> dict[str, Any] | None:
+        """Of one parameter group of the optimizer at `path`, if they are on record."""
+        groups = self._first_settings.get(label(path), [])
+        return groups[group] if group < len(groups) else None
+
+    @cached_property
+    def _first_settings(self) -> dict[str, list[dict[str, Any]]]:
+        try:
+            return msgspec.json.decode(self.first_settings, type=dict[str, list[dict[str, Any]]])
+        except (ValueError, RecursionError):  # The state is whole without them.
+            return {}
 
     @cached_property
     def outline_of(self) -> dict[Part, int]:

@@ -4,14 +4,31 @@ from collections.abc import Callable, MutableMapping
 from functools import partial
 from typing import Any
 
-from mithril_ckpt.errors import StateMismatch
+from mithril_ckpt.errors import InvalidArgument, StateMismatch
 from mithril_ckpt.options import flag
 from mithril_ckpt.restore.catalog import Choice
+from mithril_ckpt.restore.planning.hyperparameters import Hyperparameters
 from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.world.agreement import Agreement
 
 Planner = Callable[[SavedState, Choice], RestorePlan]
+
+
+def check_choices(agreement: Agreement, cast: object, hyperparameters: object) -> None:
+    """All ranks call it, and all raise. Ranks that chose differently would train on with different rates."""
+
+    def compare(choices: list[str]) -> None:
+        if len(firsts := {choice: rank for rank, choice in reversed(list(enumerate(choices)))}) > 1:
+            told = "; ".join(f"rank {firsts[one]} has {one}" for one in sorted(firsts, key=choices.index)[:4])
+            raise InvalidArgument(f"the ranks gave restore different options: {told}")
+
+    agreement.agree(
+        f"cast={cast!r}, hyperparameters={hyperparameters!r}", compare, (str, bool), "call restore"
+    )
+    if not isinstance(hyperparameters, str) or hyperparameters not in ("saved", "live"):
+        raise InvalidArgument(f'hyperparameters must be "saved" or "live", not {hyperparameters!r}')
 
 
 def in_place(
@@ -21,14 +38,20 @@ def in_place(
     replica: int | None = None,
     strict: bool = True,
     cast: bool = False,
-    hyperparameters: str = "saved",
+    hyperparameters: str | None = None,
 ) -> Planner:
-    """Plans a restore into live objects, from the saved rank that corresponds to this one if there is one."""
+    """Plans a restore into live objects, from the saved rank that corresponds to this one if there is one.
+
+    `hyperparameters` is None for a reader of another run: it takes the saved settings, with no warning.
+    """
     flag(cast, "cast")
+    chosen = Hyperparameters(
+        is_live=hyperparameters == "live", strict=strict, warns=hyperparameters == "saved"
+    )
 
     def planner(saved: SavedState, choice: Choice) -> RestorePlan:
         world, members, size = len(choice.receipts), choice.receipts[0].members, len(place.ranks)
-        plan = partial(plan_restore, state, saved, place, strict=strict, cast=cast)
+        plan = partial(plan_restore, state, saved, place, strict=strict, cast=cast, hyperparameters=chosen)
         if replica is None and not place.joined:
             return plan(source_rank=place.local_rank if world == size else None)
         known = members or (0,)

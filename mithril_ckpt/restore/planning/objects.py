@@ -1,6 +1,6 @@
 """Plans the restore of objects that have a `load_state_dict`, and hands modules and optimizers on."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,7 +10,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from mithril_ckpt.errors import warn
-from mithril_ckpt.format.tree import MAPPINGS, show, tag_of
+from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, show, tag_of
+from mithril_ckpt.restore.planning.hyperparameters import Source, plan_schedulers
 from mithril_ckpt.restore.planning.live_values import module_states
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.modules import fits, plan_base_only, plan_gradients, plan_modules
@@ -82,6 +83,7 @@ def _object(planner: BasePlanner, live: Any, item: Item) -> Any:
         stepped = plan_other_params(planner, fitting, saved)
         if misfits:
             planner.last.append(lambda: _warn_of_misfits(planner, live, saved))
+    load_state = _plan_settings(planner, live, item)
     known = len(planner.mismatches)
     planned = planner.plan(hint, item, HINT._replace(owner=live))
     if hint is ABSENT and len(planner.mismatches) > known:
@@ -97,10 +99,39 @@ def _object(planner: BasePlanner, live: Any, item: Item) -> Any:
             stepped()
             del state[OTHER_PARAMS]
         with _resuming(live, sets_rng=planner.sets_rng):
-            loading(item.path, live.load_state_dict, state, () if hint is ABSENT else planner.targets.guarded)
+            loading(item.path, load_state, state, () if hint is ABSENT else planner.targets.guarded)
         return live
 
     return AfterRead(load)
+
+
+def _plan_settings(planner: BasePlanner, live: Any, item: Item) -> Callable[[Any], object]:
+    """Its `load_state_dict`, and then whatever the schedulers or optimizers that it loads need."""
+    if (chosen := planner.hyperparameters) is None:
+        return live.load_state_dict  # type: ignore[no-any-return]
+    held = optimizers.held_by(live)
+    reals, settles, first = held if held and _has_groups(planner, item) else [], [], 0
+    for real in reals:  # It loads them in its own way, and so by position.
+        count, manifest = len(real.param_groups), planner.items.saved.manifest(item.rank)
+        sources = [Source(at, manifest.first_settings_of(item.path, first + at)) for at in range(count)]
+        settles.append(chosen.plan(item.path, real, sources, count))
+        first += count
+    load_and_fit = plan_schedulers(live, saves_optimizer=bool(reals))
+
+    def load(state: Any) -> None:
+        load_and_fit(state)
+        for settle in settles:
+            settle()
+
+    return load
+
+
+def _has_groups(planner: BasePlanner, item: Item, depth: int = 3) -> bool:
+    if tag_of(item.node) not in MAPPINGS | SEQUENCES:
+        return False
+    members = planner.items.members(item)
+    inside = (_has_groups(planner, one, depth - 1) for one in members.values())
+    return "param_groups" in members or (depth > 0 and any(inside))
 
 
 def _misfits(planner: BasePlanner, parameters: dict[Any, Any], saved: Item) -> set[Any]:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import count
+from itertools import count, islice
 from typing import Any
 
 import torch
@@ -14,13 +14,16 @@ from torch.optim import Optimizer
 
 from mithril_ckpt.format.manifest import Entry
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, children, part_of, show, tag_of
+from mithril_ckpt.restore.planning.hyperparameters import Hyperparameters, Source
 from mithril_ckpt.restore.planning.live_values import key_for, part_for
 from mithril_ckpt.restore.planning.load_guard import loading
 from mithril_ckpt.restore.planning.load_hooks import keep_attributes
 from mithril_ckpt.restore.planning.modules import unwrapped
+from mithril_ckpt.restore.planning.parameter_names import as_saved, left_out
 from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, AfterRead, Mode, resolve, resolve_all
 from mithril_ckpt.restore.planning.planner import MISSING, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.planning.setting_values import SCHEDULED
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.optimizers import NAME_KEYS, OTHER_PARAMS, frozen
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
@@ -30,11 +33,12 @@ from mithril_ckpt.state.tensors import check_storable, is_dtensor, local_tensor
 _MOMENTS = frozenset(
     {"exp_avg", "exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "sum", "ax", "prev"}
 )
-_SCHEDULED = frozenset({"initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"})
 _STALE = object()
 # State that tells torch's optimizers apart where their settings do not.
 _TELLTALES = dict.fromkeys(("Adam", "AdamW", "RAdam"), "exp_avg_sq") | {"Adamax": "exp_inf", "ASGD": "ax"}
 _TELLTALES |= {"NAdam": "mu_product", "RMSprop": "square_avg", "Adadelta": "acc_delta", "Adagrad": "sum"}
+# The state that a setting needs from the first step on. SGD makes its momentum when it finds none.
+_NEEDS = {"amsgrad": "max_exp_avg_sq", "centered": "grad_avg", "momentum": "momentum_buffer"}
 
 
 _Load = Callable[[], None]
@@ -53,6 +57,7 @@ class _Saved:
     is_plain: bool
     names: list[list[Part]] = field(default_factory=list)  # Of each group's parameters.
     groups_of: dict[Part, list[Item]] = field(default_factory=lambda: defaultdict(list))
+    left_out: set[int] = field(default_factory=set)  # The ids of the parameters that keep their own values.
 
 
 def _read(planner: BasePlanner, item: Item, live: Any) -> _Saved | None:
@@ -90,10 +95,9 @@ def _names(planner: BasePlanner, listed: Item, first: int) -> list[Part]:
 
 
 def _make(
-    planner: BasePlanner, parameter: Any, group: Item, is_plain: bool, item: Item, entry: Entry
+    planner: BasePlanner, parameter: Any, settings: dict[Any, Any], is_plain: bool, item: Item, entry: Entry
 ) -> torch.Tensor:
     """New state lives where its parameter does, and is sharded and ordered as it is unless it was not."""
-    settings = children(group.node, group.path)
     make = partial(
         planner.targets.make, item, entry, dtype=planner.targets.state_dtype(parameter, item, entry)
     )
@@ -113,7 +117,10 @@ def _make(
     return make(parameter.device if on_device else torch.device("cpu"))
 
 
-def _misfit(planner: BasePlanner, real: Optimizer, parameter: Any, state: Item) -> str | None:
+def _misfit(
+    planner: BasePlanner, real: Optimizer, parameter: Any, state: Item, kept: dict[Any, Any]
+) -> str | None:
+    """`kept` has the script's settings, if they are to stay."""
     if not type(real).__module__.startswith("torch.optim."):
         return None
     if is_lazy(parameter) or tag_of(state.node) not in MAPPINGS:
@@ -126,6 +133,9 @@ def _misfit(planner: BasePlanner, real: Optimizer, parameter: Any, state: Item) 
             shape = planner.items.saved.entry(state.rank, (*state.path, key)).shape
             if shape != parameter.shape:
                 return f"is for a parameter of shape {shape}, but this one has {tuple(parameter.shape)}"
+    for setting, key in _NEEDS.items() if nodes and kind != "SGD" else ():
+        if kept.get(setting) and key not in nodes:
+            return f"has no {key!r}, which the script's {setting}={kept[setting]} needs"
     return None
 
 
@@ -138,14 +148,14 @@ def _settings(
     if any(other != nodes[0] for other in nodes):
         return planner.mismatch(path, "joins parameters that were saved with different settings", {})
     defaults = set(getattr(real, "defaults", ()))  # A wrapper may have none.
-    absent, unknown = defaults - nodes[0].keys(), nodes[0].keys() - live.keys() - _SCHEDULED
+    absent, unknown = defaults - nodes[0].keys(), nodes[0].keys() - live.keys() - SCHEDULED
     if absent - {"differentiable"} and unknown:
         why = f"is of another kind of optimizer, with {sorted(absent)} and no {sorted(map(str, unknown))}"
         return planner.mismatch(path, why, {})
     members = {key_for(part, path): member for part, member in planner.items.members(groups[0]).items()}
     planned = {k: planner.plan(live.get(k, ABSENT), members[k], HINT) for k in members if k not in NAME_KEYS}
     # What the optimizer has noted in the group since, such as a step count, goes.
-    stale = live.keys() - {*members, *NAME_KEYS, *_SCHEDULED, *defaults}
+    stale = live.keys() - {*members, *NAME_KEYS, *SCHEDULED, *defaults}
     return planned | dict.fromkeys(stale, _STALE)
 
 
@@ -166,6 +176,9 @@ def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Ite
     if saved is None:
         return live
     reals = [real for part in parts for real in optimizers.unwrap(part)]
+    if chosen := planner.hyperparameters:
+        for real in reals:
+            chosen.look_at(real)  # Before a rehearsal can load anything.
     if not merged and not _loads_plainly(live) and planner.items.saved.read:
         _rehearse(planner, live, reals, saved)
     parameters = optimizers.parameters_in(reals)
@@ -175,10 +188,14 @@ def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Ite
         sizes = [len(group["params"]) for real in reals for group in real.param_groups]
         by_position = int in set(map(type, (*names, *saved.groups_of)))
         listed = [name for group in saved.names for name in group]
+        if not planner.strict:  # Equal numbers prove little where a layer may have taken another's place.
+            by_position &= not any(type(name) is not int and name in saved.groups_of for name in names)
         if (by_position or planner.are_renamed(names, listed)) and sizes == list(map(len, saved.names)):
             names = listed
         elif tag_of(item.node) == "merged" and not item.rivals:
             saved = _widen(planner, saved, item, live)
+        if not saved.groups_of.keys() >= set(names):
+            names = as_saved(planner, path, list(map(id, parameters)), names, list(saved.groups_of))
     if not merged:
         fewer = sum(len(real.param_groups) for real in reals) < len(saved.groups)
         cure = " (add its group, or first restore alone the key that adds it)" if fewer else ""
@@ -188,8 +205,13 @@ def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Ite
     name_of = dict(zip(map(id, parameters), names, strict=True))
     by_name = dict(zip(names, parameters, strict=True))
     loads = [plan_other_params(planner, by_name, saved.other_params)] if saved.other_params else []
+    saved.left_out = left_out(planner, path, by_name)
     loads += [_plan_part(planner, part, saved, name_of) for part in parts]
-    if not merged and _has_moved_groups(reals, name_of, saved):
+    sources = _sources(planner, reals, name_of, saved)
+    is_reordered = not merged and _is_reordered(sources, len(saved.groups))
+    if chosen:
+        loads += _plan_settings(chosen, reals, sources, saved, by_position=is_reordered or len(reals) > 1)
+    if is_reordered:
         planner.warnings.append(
             f"{show(path)} has its parameter groups in another order than was saved. They got their own "
             "settings, but a scheduler goes by position: build the groups in the saved order."
@@ -213,11 +235,48 @@ def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Ite
     return AfterRead(load)
 
 
-def _has_moved_groups(reals: list[Optimizer], name_of: dict[int, Part], saved: _Saved) -> bool:
-    if not saved.groups or "initial_lr" not in children(saved.groups[0].node, saved.groups[0].path):
-        return False  # No scheduler goes by their positions.
-    pairs = zip((group["params"] for real in reals for group in real.param_groups), saved.names, strict=False)
-    return any(name_of[id(first)] not in names for parameters, names in pairs for first in parameters[:1])
+def _sources(
+    planner: BasePlanner, reals: list[Optimizer], name_of: dict[int, Part], saved: _Saved
+) -> list[Source | None]:
+    """For each live group, the saved one that gives it its settings."""
+    sources: list[Source | None] = []
+    for index, group in enumerate(group for real in reals for group in real.param_groups):
+        found = next((one for p in group["params"] for one in saved.groups_of.get(name_of[id(p)], ())), None)
+        if not group["params"] and index < len(saved.groups) and not saved.names[index]:
+            found = saved.groups[index]
+        if found is None or (*saved.path, "param_groups", index) in planner.mismatches:
+            sources.append(None)
+            continue
+        position = int(found.path[-1])  # type: ignore[arg-type]
+        record = planner.items.saved.manifest(found.rank).first_settings_of(saved.path, position)
+        sources.append(Source(position, record, "initial_lr" in children(found.node, found.path)))
+    return sources
+
+
+def _is_reordered(sources: list[Source | None], saved_groups: int) -> bool:
+    """Whether scheduled groups have changed places, with none added or removed."""
+    positions = [source.position for source in sources if source and source.is_scheduled]
+    are_all = len(sources) == saved_groups and sorted(positions) == list(range(saved_groups))
+    return are_all and positions != sorted(positions)
+
+
+def _plan_settings(
+    chosen: Hyperparameters,
+    reals: list[Optimizer],
+    sources: list[Source | None],
+    saved: _Saved,
+    *,
+    by_position: bool,
+) -> list[_Load]:
+    """With `by_position`, the saved positions say nothing about those in a scheduler's lists."""
+    loads, remaining = [], iter(sources)
+    for real in reals:
+        own = list(islice(remaining, len(real.param_groups)))
+        count = len({group.path for group in saved.groups})
+        if by_position:
+            own, count = [one and one._replace(position=at) for at, one in enumerate(own)], len(own)
+        loads.append(chosen.plan(saved.path, real, own, count))
+    return loads
 
 
 def _rehearse(planner: BasePlanner, live: Any, reals: list[Optimizer], saved: _Saved) -> None:
@@ -291,6 +350,7 @@ def _plan_one(planner: BasePlanner, part: Any, saved: _Saved, name_of: dict[int,
     live_groups = [(real, group) for real in reals for group in real.param_groups]
     for index, ((real, group), packed) in enumerate(zip(live_groups, old["param_groups"], strict=True)):
         sources: dict[int, Item] = {}
+        script = group if planner.hyperparameters and planner.hyperparameters.is_live else {}
         for parameter, number in zip(group["params"], packed["params"], strict=True):
             name, kept = name_of[id(parameter)], old["state"].get(number, ABSENT)
             owners[number] = (real, parameter)
@@ -299,10 +359,13 @@ def _plan_one(planner: BasePlanner, part: Any, saved: _Saved, name_of: dict[int,
             if not found:
                 why = f"{MISSING} (put its module in the state too)" if type(name) is int else MISSING
                 states[number] = planner.mismatch((*path, "state", name), why, kept)
-            elif state is not None and (misfit := _misfit(planner, real, parameter, state)):
+            elif state is not None and (misfit := _misfit(planner, real, parameter, state, script)):
                 states[number] = planner.mismatch(state.path, misfit, kept)
+            elif state is not None and id(parameter) in saved.left_out:
+                states[number] = planner.mismatch(state.path, "is for a parameter that was left out", kept)
             elif state is not None:
-                make = partial(_make, planner, parameter, found[0], saved.is_plain)
+                placing = children(found[0].node, found[0].path) | script
+                make = partial(_make, planner, parameter, placing, saved.is_plain)
                 states[number] = planner.plan(kept, state, Mode(hint=True, make=make, parameter=parameter))
         if not group["params"] and index < len(saved.groups) and not saved.names[index]:
             sources[0] = saved.groups[index]

@@ -16,8 +16,10 @@ from torch.nn import Module
 from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, warn
 from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.tree import Path, label, show, tag_of
+from mithril_ckpt.restore.planning.hyperparameters import Hyperparameters
 from mithril_ckpt.restore.planning.live_base import DIFFERS, Comparison, compare
 from mithril_ckpt.restore.planning.live_values import holds, part_for
+from mithril_ckpt.restore.planning.parameter_names import note_new_modules
 from mithril_ckpt.restore.planning.planned import AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, NO_EXAMPLE
 from mithril_ckpt.restore.planning.saved_items import Item, Items
@@ -116,6 +118,7 @@ def plan_restore(
     source_rank: int | None,
     strict: bool = True,
     cast: bool = False,
+    hyperparameters: Hyperparameters | None = None,
     stand_in: bool = False,
     namesake: int | None = None,
 ) -> RestorePlan:
@@ -134,6 +137,7 @@ def plan_restore(
     while True:
         examples_known = bool(examples)
         planner = ValuePlanner(Items(saved, source_rank), place, stand_in, namesake)
+        planner.strict, planner.hyperparameters = strict, hyperparameters
         planner.targets.yielding, planner.classes = yielding, classes
         planner.targets.shared, planner.targets.examples = shared, examples
         planner.targets.share, planner.targets.cast = saved.share, cast
@@ -179,6 +183,7 @@ def _plan_state(planner: ValuePlanner, state: MutableMapping[Any, Any]) -> Calla
             planned[key] = planner.plan(live, item, mode)
         else:
             planner.mismatch((part,), _no_such_key(items), None)
+            note_new_modules(planner, live, (part,))
     if isinstance(state, WithOptionalKey):
         for path in [path for path in planner.mismatches if path[0] == state.key]:
             del planner.mismatches[path]

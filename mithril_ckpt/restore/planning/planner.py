@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, WRAPPERS, Part, Path, malformed, tag_of
+from mithril_ckpt.restore.planning.hyperparameters import Hyperparameters
 from mithril_ckpt.restore.planning.live_values import key_for
 from mithril_ckpt.restore.planning.planned import ABSENT, Mode
 from mithril_ckpt.restore.planning.saved_items import Item, Items
@@ -31,6 +32,8 @@ class BasePlanner(ABC):
         self.skipped: list[str] = []
         self.warnings: list[str] = []  # Given once the plan has been carried out.
         self.classes = Classes()
+        self.strict = True
+        self.hyperparameters: Hyperparameters | None = None  # Without, settings are loaded and no more.
         self.rehearsals = ExitStack()  # Closing it undoes them.
         # What the result does not say for itself, and a warning must.
         self.clashes: list[Path] = []  # Names that several pipeline stages gave other values.

@@ -1,0 +1,157 @@
+"""What the script built its optimizers with, and what the run was started with. Each manifest has the latter.
+
+A schedule changes a group's settings and a restore overwrites them, so they are noted when an optimizer is
+first seen. That is kept with the optimizer and not with a Checkpointer, which a process may open again.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.nn import Module
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mithril_ckpt.format.tree import Path, label
+from mithril_ckpt.restore.planning.live_values import part_for
+from mithril_ckpt.restore.planning.schedules import Changes, Schedule, optimizers_of, schedulers_in
+from mithril_ckpt.restore.planning.setting_values import SCHEDULED, Settings, are_same, base_settings
+from mithril_ckpt.state import optimizers
+from mithril_ckpt.state.markers import Merged, PerRank, Replicated
+from mithril_ckpt.state.tensors import PLAIN
+
+DEFAULTS = "defaults"  # In a group's record: the optimizer's own values for the settings that it lacks.
+_KERNELS = frozenset({"foreach", "fused", "capturable", "differentiable"})  # They change no result.
+_USUAL = frozenset({"lr", "weight_decay", "betas", "eps", "momentum", *SCHEDULED})
+_LEAVES = PLAIN | {type(None), bool, int, float, str}
+_LONG = 64  # A container with more members holds data, and no optimizer.
+_scripts: Any = WeakIdKeyDictionary()
+
+
+@dataclass
+class Group:
+    """One parameter group's base settings."""
+
+    built: Settings  # The script's, less those that a schedule may have changed before we saw them.
+    record: Settings  # Those, in the form for a manifest.
+    started: Settings  # The run's record.
+    left: Settings  # What the group had when it was first seen or last restored.
+    edits: Settings = field(default_factory=dict)  # What the script has set since it built them.
+
+
+class Script:
+    """What is known of one optimizer. It belongs to the thread that saves and restores."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self.defaults = base_settings(getattr(optimizer, "defaults", {}))
+        self.is_in_use = False  # Whether it has been saved or restored.
+        self.has_scheduler = False
+        self.changes: Changes | None = None  # Those of the last restore, until the next save.
+        self.schedules: Any = WeakIdKeyDictionary()  # A `Schedule` for each scheduler that was restored.
+        self._is_torchs = type(optimizer).__module__.startswith("torch.")
+        self._groups: dict[int, Group] = {}  # By id of the first parameter, since a load may replace a group.
+
+    @staticmethod
+    def of(optimizer: Optimizer) -> "Script":
+        script: Script = _scripts.get(optimizer) or _scripts.setdefault(optimizer, Script(optimizer))
+        return script
+
+    def is_setting(self, key: str) -> bool:
+        """For certain. Some optimizers keep their state beside their settings, as Prodigy does its `d`."""
+        return key in _USUAL or (self._is_torchs and key in self.defaults)
+
+    def groups(self, optimizer: Optimizer, *, late: bool = False) -> list[Group]:
+        """`late` says that training may have begun."""
+        found = []
+        for at, group in enumerate(optimizer.param_groups):
+            key = id(group["params"][0]) if group["params"] else at
+            if key not in self._groups:
+                self._groups[key] = self._first_seen(optimizer, group, late or self.is_in_use)
+            found.append(self._groups[key])
+        return found
+
+    def schedule(self, scheduler: Any) -> Schedule:
+        self.has_scheduler = True
+        known: Schedule = self.schedules.get(scheduler) or Schedule(scheduler)
+        self.schedules[scheduler] = known
+        return known
+
+    def _first_seen(self, optimizer: Optimizer, group: dict[str, Any], late: bool) -> Group:
+        now = base_settings(group)
+        built = {
+            key: value for key, value in now.items() if not late or self._is_as_built(optimizer, group, key)
+        }
+        # A schedule that fills a tensor changes the optimizer's default with it.
+        unsure = [key for key in now if key not in built and not _is_tensor(optimizer, key)]
+        record = {
+            key: value for key, value in built.items() if key not in _KERNELS and type(value) is not str
+        }
+        if defaults := {key: self.defaults[key] for key in unsure if key in self.defaults}:
+            record[DEFAULTS] = defaults
+        return Group(built, record, record, now)
+
+    def _is_as_built(self, optimizer: Optimizer, group: dict[str, Any], key: str) -> bool:
+        """A guess, for a script that saves without a restore. In doubt, a hand-written schedule set it."""
+        if "initial_lr" in group and self.is_setting(key):
+            return True
+        if key not in self.defaults or _is_tensor(optimizer, key):
+            return False
+        if are_same(base_settings({key: group[key]}).get(key), self.defaults[key]):
+            return True
+        values = [base_settings({key: one.get(key)}).get(key) for one in optimizer.param_groups]
+        has_default = any(are_same(value, self.defaults[key]) for value in values)
+        varies = key != "lr" and not all(are_same(value, values[0]) for value in values)
+        return self.is_setting(key) and (has_default or varies)
+
+
+def _is_tensor(optimizer: Optimizer, key: str) -> bool:
+    return type(getattr(optimizer, "defaults", {}).get(key)) in PLAIN
+
+
+def note_built(state: object) -> None:
+    """Before training begins, and before a restore can overwrite anything."""
+    for _, reals in _optimizers_in(state, ()):
+        for real in reals:
+            Script.of(real).groups(real)
+
+
+def first_settings(state: object) -> dict[str, list[Settings]]:
+    """For the manifest of a save: each optimizer's records, by its place in the state."""
+    found: dict[str, list[Settings]] = {}
+    for path, reals in _optimizers_in(state, ()):
+        records = found[label(path)] = []
+        for real in reals:
+            script = Script.of(real)
+            records += [group.started for group in script.groups(real, late=True)]
+            script.is_in_use = True
+            if script.changes:
+                script.changes = None
+                for schedule in script.schedules.values():
+                    schedule.forget_load()
+    return found
+
+
+def _optimizers_in(value: Any, path: Path) -> Iterator[tuple[Path, list[Optimizer]]]:
+    """It looks at no module and no long container, since every save calls it. It notes schedulers too."""
+    if isinstance(value, PerRank | Replicated):
+        yield from _optimizers_in(value.value, path)
+    elif isinstance(value, Merged):
+        if reals := [real for part in value.parts for real in optimizers.unwrap(part)]:
+            yield path, reals
+    elif isinstance(value, dict | list | tuple) or (not path and isinstance(value, Mapping)):
+        if not path or (len(path) < 4 and len(value) <= _LONG):
+            for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
+                if type(member) not in _LEAVES and not isinstance(member, Module):
+                    yield from _optimizers_in(member, (*path, part_for(key, path)))
+    elif path and (reals := optimizers.unwrap(value)):
+        yield path, reals
+    elif path:
+        for real in (real for one in (value, *schedulers_in(value)) for real in _scheduled_by(one)):
+            Script.of(real).has_scheduler = True
+        if not isinstance(value, LRScheduler) and (reals := optimizers.held_by(value)):
+            yield path, reals
+
+
+def _scheduled_by(value: Any) -> list[Optimizer]:
+    return optimizers_of(value) if isinstance(value, LRScheduler) else []
