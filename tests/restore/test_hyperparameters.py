@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -194,6 +195,28 @@ def test_a_hand_written_schedule_is_no_change(starts_with_restore, form):
     if starts_with_restore:
         (run := Run(lr=0.2, form=form)).restore(images, "live")
         assert run.settings()[::4] == pytest.approx([0.05, 0.025])
+
+
+def test_a_rollback_takes_a_hand_written_schedule_back_too():
+    run, steps = Run(), []
+    run.start()
+    for _ in range(3):
+        for group in run.optimizer.param_groups:
+            group |= {key: group[key] / 2 for key in ("lr", "weight_decay")}
+        steps.append((run.save(), run.settings()))
+    for images, due in steps:
+        run.restore(images, "live")
+        assert run.settings() == due
+    Run().restore(run.save(), "saved")
+
+
+@pytest.mark.parametrize("wrap", [lambda one: [one], mc.PerRank, lambda one: SimpleNamespace(inner=one)])
+def test_an_optimizer_is_on_record_wherever_it_is_in_the_state(wrap):
+    first, run = Run(), Run(lr=0.05)
+    for one in (first, run):
+        one.state["optim"] = wrap(one.optimizer)
+    with pytest.warns(mc.CheckpointWarning, match="lr=0.05 where the run was started with 0.1"):
+        run.restore(first.save(), "saved")
 
 
 @pytest.mark.parametrize("schedule", ["step", "one cycle", None])

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from mithril_ckpt.errors import warn
 from mithril_ckpt.format.tree import Path, show
 from mithril_ckpt.restore.planning.schedules import Changes, optimizers_of, schedulers_in
 from mithril_ckpt.restore.planning.scripts import DEFAULTS, Group, Script
@@ -60,6 +59,7 @@ class Hyperparameters:
     def __init__(self, *, is_live: bool, strict: bool, warns: bool) -> None:
         self.is_live, self._strict, self._warns = is_live, strict, warns
         self._before: dict[int, list[_Before]] = {}
+        self.warnings: list[str] = []  # For the end of the restore.
 
     def look_at(self, optimizer: Optimizer) -> list[_Before]:
         """Groups that a load hook adds are seen when they are there."""
@@ -78,8 +78,8 @@ class Hyperparameters:
 
         def settle() -> None:
             groups = [
-                _Restored(script, group, *rest)
-                for group, *rest in zip(optimizer.param_groups, before, sources, strict=False)
+                _Restored(script, group, old, source)
+                for group, old, source in zip(optimizer.param_groups, before, sources, strict=False)
             ]
             progress = next((one.progress for one in groups if one.progress is not None), None)
             for at, one in enumerate(groups):
@@ -95,7 +95,7 @@ class Hyperparameters:
                     changes.rebased[at] = one.ratio
                 one.known.left = base_settings(one.group)
             if self._warns and not script.is_in_use and any(one.overridden for one in groups):
-                warn(_overridden(path, groups))
+                self.warnings.append(_overridden(path, groups))
             script.is_in_use = changes.are_made = True
             _fit_schedules(optimizer)
 
@@ -105,24 +105,18 @@ class Hyperparameters:
 class _Restored:
     """One group just after its load, with what it had before."""
 
-    def __init__(self, script: Script, group: dict[str, Any], before: Any, source: Any) -> None:
+    def __init__(self, script: Script, group: dict[str, Any], before: _Before, source: Source | None) -> None:
         self._script, self.group, self._before, self.known = script, group, before, before.known
-        self.source: Source | None = source
+        self.source = source
         self._saved, self._rate = base_settings(group), plain(group.get("lr"))
         self.has_new_schedule = source and source.is_scheduled is False and "initial_lr" in before.values
         self._base: Any = self._saved.get("lr") if "initial_lr" in group else self._started("lr")
-        # The saved rate as a share of its base.
-        is_known = (
-            source
-            and not self.has_new_schedule
-            and is_number(self._base)
-            and is_number(self._rate)
-            and self._base
-        )
-        self.progress: float | None = self._rate / self._base if is_known else None
-        self.overridden: dict[str, tuple[Any, Any]] = {}
+        self.progress: float | None = None  # The saved rate as a share of its base.
+        if source and not self.has_new_schedule and is_number(self._base) and is_number(self._rate):
+            self.progress = self._rate / self._base if self._base else None
+        self.overridden: dict[str, tuple[Any, Any]] = {}  # The script's value, and the run's.
         self.is_rebased = False
-        self.ratio: float | None = None
+        self.ratio: float | None = None  # The new base rate over the saved one.
 
     def keep_saved(self) -> None:
         known, record = self.known, self.source and self.source.record
@@ -137,8 +131,8 @@ class _Restored:
         known, script, before = self.known, self._script, self._before
         has_base = "initial_lr" in before.values
         for key, value in before.base.items():
-            is_schedulers = key == "lr" and script.has_scheduler and not has_base
-            if script.is_setting(key) and not is_schedulers and not are_same(value, known.left.get(key)):
+            is_scheduled = key in known.moved or (key == "lr" and script.has_scheduler and not has_base)
+            if script.is_setting(key) and not is_scheduled and not are_same(value, known.left.get(key)):
                 known.edits[key] = value
         for key, value in (known.built | known.edits).items():
             started = _UNKNOWN if key in known.edits else self._started(key)
@@ -154,7 +148,7 @@ class _Restored:
 
     def join(self, progress: float | None) -> None:
         """A group that was not saved."""
-        self.known.started, base = self.known.record, self.known.built.get("lr")
+        self.known.started, base = self.known.record, self.known.built.get("lr", NOT_PLAIN)
         self.is_rebased = True
         if is_number(base) and progress is not None:
             self._put("lr", base * progress)
@@ -176,12 +170,11 @@ class _Restored:
 
     def _rebase(self, base: float, progress: float, *, is_literal: bool) -> None:
         is_scheduled = "initial_lr" in self.group or self._script.has_scheduler
-        rate = base if is_literal else base * (progress if self.progress is None else self.progress)
         if are_same(base, self._base if is_scheduled else self._rate):
             return  # Without a scheduler: the script has caught up with a rate that was lowered by hand.
         if "initial_lr" in self.group:
             self._put("initial_lr", base)
-        self._put("lr", rate)
+        self._put("lr", base if is_literal else base * (progress if self.progress is None else self.progress))
         self.is_rebased, self.ratio = True, base / self._base if self.progress is not None else None
 
     def _set(self, key: str, value: Any) -> None:

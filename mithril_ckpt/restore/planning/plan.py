@@ -68,7 +68,8 @@ class RestorePlan:
                 f"cast=True made infinity or NaN of finite values in {_paths(overflowed)}, since they are "
                 "too large for the live dtype. Give those tensors a dtype with more range, such as bfloat16."
             )
-        for message in self._planner.warnings:
+        chosen = self._planner.hyperparameters
+        for message in self._planner.warnings + (chosen.warnings if chosen else []):
             warn(message)
         return result
 

@@ -16,14 +16,17 @@ from torch.utils.weak import WeakIdKeyDictionary
 from mithril_ckpt.format.tree import Path, label
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.planning.schedules import Changes, Schedule, optimizers_of, schedulers_in
-from mithril_ckpt.restore.planning.setting_values import SCHEDULED, Settings, are_same, base_settings
+from mithril_ckpt.restore.planning.setting_values import SCHEDULED, Settings, are_same, base_settings, plain
 from mithril_ckpt.state import optimizers
+from mithril_ckpt.state.classes import fields_of
 from mithril_ckpt.state.markers import Merged, PerRank, Replicated
 from mithril_ckpt.state.tensors import PLAIN
+from mithril_ckpt.state.walk import is_instance, is_stateful
 
 DEFAULTS = "defaults"  # In a group's record: the optimizer's own values for the settings that it lacks.
 _KERNELS = frozenset({"foreach", "fused", "capturable", "differentiable"})  # They change no result.
 _USUAL = frozenset({"lr", "weight_decay", "betas", "eps", "momentum", *SCHEDULED})
+_HAND_SCHEDULED = ("lr", "weight_decay", "momentum")
 _LEAVES = PLAIN | {type(None), bool, int, float, str}
 _LONG = 64  # A container with more members holds data, and no optimizer.
 _scripts: Any = WeakIdKeyDictionary()
@@ -37,7 +40,14 @@ class Group:
     record: Settings  # Those, in the form for a manifest.
     started: Settings  # The run's record.
     left: Settings  # What the group had when it was first seen or last restored.
-    edits: Settings = field(default_factory=dict)  # What the script has set since it built them.
+    edits: Settings = field(default_factory=dict)  # What the script set just before a rollback.
+    moved: set[str] = field(default_factory=set)  # What the loop changes as it goes, as by a schedule.
+
+    def note_moves(self, group: dict[str, Any]) -> None:
+        """At a save, so it reads no tensor."""
+        for key in _HAND_SCHEDULED if "initial_lr" not in group else _HAND_SCHEDULED[1:]:
+            if type(value := group.get(key)) is float and value != self.left.get(key):
+                self.moved.add(key)
 
 
 class Script:
@@ -97,9 +107,9 @@ class Script:
             return True
         if key not in self.defaults or _is_tensor(optimizer, key):
             return False
-        if are_same(base_settings({key: group[key]}).get(key), self.defaults[key]):
+        if are_same(plain(group[key]), self.defaults[key]):
             return True
-        values = [base_settings({key: one.get(key)}).get(key) for one in optimizer.param_groups]
+        values = [plain(one.get(key)) for one in optimizer.param_groups[:_LONG]]
         has_default = any(are_same(value, self.defaults[key]) for value in values)
         varies = key != "lr" and not all(are_same(value, values[0]) for value in values)
         return self.is_setting(key) and (has_default or varies)
@@ -123,7 +133,9 @@ def first_settings(state: object) -> dict[str, list[Settings]]:
         records = found[label(path)] = []
         for real in reals:
             script = Script.of(real)
-            records += [group.started for group in script.groups(real, late=True)]
+            for known, group in zip(script.groups(real, late=True), real.param_groups, strict=True):
+                known.note_moves(group)
+                records.append(known.started)
             script.is_in_use = True
             if script.changes:
                 script.changes = None
@@ -144,14 +156,15 @@ def _optimizers_in(value: Any, path: Path) -> Iterator[tuple[Path, list[Optimize
             for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
                 if type(member) not in _LEAVES and not isinstance(member, Module):
                     yield from _optimizers_in(member, (*path, part_for(key, path)))
-    elif path and (reals := optimizers.unwrap(value)):
+    elif not path:
+        return  # It is no state, as the caller will say.
+    elif reals := optimizers.unwrap(value):
         yield path, reals
-    elif path:
-        for real in (real for one in (value, *schedulers_in(value)) for real in _scheduled_by(one)):
-            Script.of(real).has_scheduler = True
+    elif is_instance(value):
+        yield from _optimizers_in(fields_of(value), path)
+    elif is_stateful(value):
+        for scheduler in [value] if isinstance(value, LRScheduler) else schedulers_in(value):
+            for real in optimizers_of(scheduler):
+                Script.of(real).has_scheduler = True
         if not isinstance(value, LRScheduler) and (reals := optimizers.held_by(value)):
             yield path, reals
-
-
-def _scheduled_by(value: Any) -> list[Optimizer]:
-    return optimizers_of(value) if isinstance(value, LRScheduler) else []
