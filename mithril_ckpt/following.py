@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from msgspec import Struct
 
-from mithril_ckpt.errors import CheckpointError, Damaged, StorageError
+from mithril_ckpt.errors import CheckpointError, Damaged, StorageError, Timeout
 from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, flag, seconds
 from mithril_ckpt.restore.catalog import Choice
@@ -49,7 +49,8 @@ def follow(
     to begin, follows restarts and rollbacks, and ends after the last step of a job that closed. Every rank
     calls it, and gets the same steps. `cast` and `strict` are as in `load_into`.
 
-    `timeout` is the longest wait for a newer step. After its `Timeout`, the iterator can be asked again.
+    `timeout` is the longest wait for a newer step. A `Timeout` leaves the state as it was, and the iterator
+    can be asked again.
 
     >>> for restored in mc.follow({"model": model}, "s3://bucket/run-7"):
     ...     print(restored.step, evaluate(model))
@@ -99,9 +100,13 @@ class Follower(Iterator[Restored]):
             with while_backing_off(self._agreement.beat):
                 restored = self._read_next()
         except BaseException as error:
-            if self._restorer.wrote and isinstance(error, CheckpointError):
+            if not self._restorer.wrote:
+                raise
+            if isinstance(error, Timeout):  # Whoever catches that goes on with the state.
+                raise Damaged(f"{error} {_MIXED}") from None
+            if isinstance(error, CheckpointError):
                 error.args = (f"{error} {_MIXED}",)
-            elif self._restorer.wrote:
+            else:
                 error.add_note(_MIXED)
             raise
         if restored is None:

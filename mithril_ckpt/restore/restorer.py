@@ -320,7 +320,8 @@ class Restorer:
         pool: Pool | None,
     ) -> _Outcome | None:
         """None if the replicas will not complete each other's reads."""
-        if self.wrote:
+        # A guest's step may leave memory meanwhile, so it pays for this only where it may have to.
+        if self.wrote and (not self._sources.guest or self._copier.gpus_in_use()):
             gc.collect()  # The last plan's new tensors, of which a GPU may have no room for two sets.
         agreement = self._agreement
         shares = len(choice.receipts) == agreement.size > 1

@@ -20,8 +20,8 @@ from mithril_ckpt.tiers.tier import Unreachable
 from mithril_ckpt.wire.messages import DURABLE
 
 # The pause between two looks at the root is a share of the time waited so far.
-_PAUSE_SHARE, _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 0.2, 5.0
-_SHORTEST_POLL_S = 1.0  # At the coordinator, where a step ends the wait at once.
+_PAUSE_SHARE, _SHORTEST_PAUSE_S, _LONGEST_PAUSE_S = 0.25, 0.2, 2.0
+_SHORTEST_POLL_S, _LONGEST_POLL_S = 1.0, 5.0  # At the coordinator, where a step ends the wait at once.
 _MISSES_OF_THE_SLOW = 2  # In a row.
 _NO_RUN = "No run is there. Check the path; a job shows there from its first save."
 
@@ -60,23 +60,22 @@ class StepFinder:
         self._tries += 1
         while True:
             self._beat()
-            pause_s = self._pause_s()
+            pause_s = self._share_of_the_wait(_SHORTEST_PAUSE_S, _LONGEST_PAUSE_S)
             until_s = time.monotonic() + pause_s
             try:
-                choice = self._look(min(max(pause_s, _SHORTEST_POLL_S), self._left_s()))
-            except StorageError as error:
-                self._wait_out(error)
-            else:
+                choice = self._look(self._share_of_the_wait(_SHORTEST_POLL_S, _LONGEST_POLL_S))
                 self._outage = None
                 if choice and not self._passes_over(choice.snapshot):
                     if self._misses[choice.snapshot]:
-                        time.sleep(min(pause_s, self._left_s()))
+                        time.sleep(pause_s)
                     return choice
                 if self._has_ended():
                     return None
+            except StorageError as error:
+                self._wait_out(error)
             if not self._left_s():
                 raise self._timeout()
-            time.sleep(min(max(0.0, until_s - time.monotonic()), self._left_s()))
+            time.sleep(max(0.0, until_s - time.monotonic()))
 
     def took(self, snapshot: SnapshotId) -> None:
         self._taken = snapshot
@@ -161,16 +160,12 @@ class StepFinder:
 
     def _has_ended(self) -> bool:
         """Once a look has found nothing to read."""
-        closed = self._closed
-        if closed and self._is_newer(closed):
-            if closed in self._damaged:
-                raise Damaged(
-                    f"the run has ended, but its last step cannot be read: {self._damaged[closed]}."
-                )
-            # The job may have closed in the middle of the survey.
-            if not self._root.is_committed(closed):
-                raise Damaged(f"the run has ended, but its last, {closed}, is gone from {self._root.where}.")
-        return bool(closed and not self._is_newer(closed))
+        if not (closed := self._closed) or not self._is_newer(closed):
+            return bool(closed)
+        if closed not in self._damaged and self._root.is_committed(closed):
+            return False  # The job closed in the middle of the survey.
+        fault = self._damaged.get(closed, f"{closed} is gone from {self._root.where}")
+        raise Damaged(f"the run has ended, but its last step cannot be read: {fault}.")
 
     def _wait_out(self, error: StorageError) -> None:
         if not error.transient:
@@ -189,9 +184,9 @@ class StepFinder:
                 f"slots. The last fault: {self._fault}"
             )
 
-    def _pause_s(self) -> float:
+    def _share_of_the_wait(self, least_s: float, most_s: float) -> float:
         waited_s = time.monotonic() - self._started_s
-        return min(max(_PAUSE_SHARE * waited_s, _SHORTEST_PAUSE_S), _LONGEST_PAUSE_S)
+        return min(max(_PAUSE_SHARE * waited_s, least_s), most_s, self._left_s())
 
     def _left_s(self) -> float:
         return max(0.0, self._started_s + self._timeout_s - time.monotonic())

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import threading
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from torch import nn
@@ -44,7 +46,8 @@ PATIENCE_S = 60
 
 
 @pytest.fixture
-def root(tmp_path):
+def root(tmp_path, monkeypatch):
+    monkeypatch.setenv("MITHRIL_HOST", "127.0.0.1")
     return tmp_path / "run"
 
 
@@ -162,6 +165,28 @@ def test_a_none_takes_each_steps_value_and_a_mismatch_is_named(root):
             assert next(mc.follow({"absent": 0}, root, strict=False)).skipped == ["absent"]
 
 
+def test_it_casts_and_takes_a_step_that_is_not_healthy_without_a_warning(root):
+    model, reader = nn.Linear(4, 4), nn.Linear(4, 4, dtype=torch.bfloat16)
+    model.bias.data[0] = torch.inf
+    with pytest.warns(mc.CheckpointWarning, match="NaN or infinity"), mc.Checkpointer(root) as ckpt:
+        ckpt.save(1, {"model": model})
+    with pytest.raises(mc.StateMismatch, match="bfloat16"):
+        next(mc.follow({"model": reader}, root))
+    assert [restored.healthy for restored in mc.follow({"model": reader}, root, cast=True)] == [False]
+    assert torch.equal(reader.weight, model.weight.bfloat16())
+
+
+def test_the_examples_of_the_guide_run(root, monkeypatch):
+    guide = Path(__file__).parents[2] / "docs/guides/follow.md"
+    root.mkdir(), monkeypatch.chdir(root)
+    with mc.Checkpointer("runs/7") as ckpt:
+        ckpt.save(1, {"model": _model(1)})
+    used = []
+    for code in re.findall(r"```python\n(.*?)```", guide.read_text(), re.DOTALL):
+        exec(code, {"mc": mc, "model": _model(), "evaluate": used.append, "roll_out": used.append})
+    assert [torch.equal(model[0].weight, _model(1)[0].weight) for model in used] == [True, True]
+
+
 def test_it_follows_a_crash_a_stop_and_a_restart(root, launch):
     state, steps = follower(root)
     first = launch.process("a")
@@ -194,6 +219,18 @@ def _stop_on_a_signal(me, step):
     save_steps(me.ckpt, [step])
     assert me.ckpt.should_stop(step)
     me.ckpt.close()
+
+
+def test_another_machine_reads_a_lost_nodes_piece_from_its_peer(root, launch, tmp_path):
+    trainers = launch.job("ab")
+    trainers.call(open_run, root, remote_every=NEVER, serve=True)
+    trainers.call(_save_model, 1)
+    reader = launch.process(MITHRIL_SOCKET_DIR=str(tmp_path / "another machine"))
+    reader.call(_follow_model, root, None)
+    assert reader.call(_take_model) == (1, {"peer"})
+    trainers.call(_save_model, 2, "peer")
+    trainers[0].kill_node()  # The coordinator's.
+    assert reader.call(_take_model) == (2, {"peer"})
 
 
 def test_it_follows_a_rollback_in_the_job(root):
@@ -280,6 +317,24 @@ def _torn(me):
     return me.torn
 
 
+def _await_stop(reader):
+    eventually(lambda: psutil.Process(reader.pid).status() == psutil.STATUS_STOPPED)
+
+
+def test_if_one_ranks_read_is_overtaken_all_take_the_newer_step(root, launch, tmp_path):
+    readers = launch.job("xy", MITHRIL_SOCKET_DIR=str(tmp_path / "another machine"))
+    readers.call(_begin_follow, root, LARGE)
+    readers[1].call(_stop_in_the_next_read)
+    with mc.Checkpointer(root, remote_every=NEVER, slots=2, serve=True) as ckpt:
+        save_steps(ckpt, [1], LARGE).wait("memory")
+        for reader in readers:
+            reader.start(_take)
+        _await_stop(readers[1])
+        save_steps(ckpt, [2, 3], LARGE).wait("memory")
+        os.kill(readers[1].pid, signal.SIGCONT)
+        assert [(reader.result().step, reader.warnings) for reader in readers] == [(3, [])] * 2
+
+
 def test_followers_that_stop_or_die_in_mid_read_stall_no_save_and_yield_no_mix(root, launch):
     stopped, killed = readers = launch.process(), launch.process()
     with mc.Checkpointer(root, remote_every=NEVER, slots=2, timeout=PATIENCE_S, serve=True) as ckpt:
@@ -288,7 +343,7 @@ def test_followers_that_stop_or_die_in_mid_read_stall_no_save_and_yield_no_mix(r
             reader.call(_begin_follow, root, LARGE)
             reader.call(_stop_in_the_next_read)
             reader.start(_take)
-            eventually(lambda pid=reader.pid: ") T " in Path(f"/proc/{pid}/stat").read_text())
+            _await_stop(reader)
         save_steps(ckpt, range(3, 7), LARGE).wait("memory")
         killed.kill()
         save_steps(ckpt, [7], LARGE).wait("memory")
@@ -322,7 +377,7 @@ def test_a_follower_that_is_too_slow_takes_stored_steps_and_says_so_once(root, m
 
         state, steps = follower(root, LARGE, timeout=0)
         shutil.rmtree(root / "commits"), shutil.rmtree(root / "snapshots")
-        with pytest.warns(mc.CheckpointWarning), pytest.raises(mc.Timeout, match="parts of several steps"):
+        with pytest.warns(mc.CheckpointWarning), pytest.raises(mc.Damaged, match="parts of several steps"):
             next(steps)
         patch.undo()
         assert take(state, steps).step == saved[-1]
@@ -390,7 +445,7 @@ def test_an_idle_follower_looks_at_the_root_less_and_less_often(root, monkeypatc
     monkeypatch.setattr(step_finder, "time", ClockDouble())
     monkeypatch.setattr(Root, "committed", lambda root: looks.append(root) or real(root))
     with pytest.raises(mc.Timeout):
-        next(follower(root, timeout=600)[1])
+        next(follower(root, timeout=200)[1])
     assert 100 < len(looks) < 150
 
 
@@ -399,6 +454,7 @@ def _held(me):
     return len(os.listdir("/proc/self/fd")), threading.active_count(), len(gc.get_objects())
 
 
+@pytest.mark.long
 def test_nothing_is_held_between_steps_or_piles_up(root, launch, tmp_path):
     reader = launch.process(MITHRIL_SOCKET_DIR=str(tmp_path / "another machine"))
     reader.call(_begin_follow, root, 100)
@@ -425,12 +481,12 @@ def _shard(model, how):
     return parallelize_module(model, mesh, {"0": ColwiseParallel()})
 
 
-def _save_model(me, step):
-    me.ckpt.save(step, {"model": _shard(_model(step), "fsdp")}).wait("memory")
+def _save_model(me, step, tier="memory"):
+    me.ckpt.save(step, {"model": _shard(_model(step), "fsdp")}).wait(tier)
 
 
 def _follow_model(me, root, how):
-    me.model = _shard(_model(), how)
+    me.model = _shard(_model(), how) if how else _model()
     me.steps = mc.follow({"model": me.model}, root, timeout=PATIENCE_S)
 
 
