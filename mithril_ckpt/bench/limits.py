@@ -116,20 +116,20 @@ def transfers(bench: Bench, work: Workload, streams: Sequence[int]) -> list[Tria
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.settimeout(_TIMEOUT_S)
         address = ("127.0.0.1", int(bench.gather(listener.getsockname()[1])[0][1]))
-        for _ in range(max(streams)):
+        for _ in range(max(streams) if bench.rank < 2 else 0):
             link = listener.accept()[0] if bench.rank else socket.create_connection(address)
             links.append(bench.cleanup.enter_context(link))
     whole = [tensor.numpy().reshape(-1).view(np.uint8).data for tensor in work.tensors]
     parts = [one[at : at + _REQUEST_BYTES] for one in whole for at in range(0, len(one), _REQUEST_BYTES)]
     ends = np.cumsum([len(part) for part in parts])
-    target = huge_buffer(work.nbytes if bench.rank else 1)
+    target = huge_buffer(work.nbytes if bench.rank == 1 else 1)
 
     def move(count: int, stream: int) -> None:
         own = np.flatnonzero((ends - 1) * count // work.nbytes == stream).tolist()
         if bench.rank == 0:
             for index in own:
                 links[stream].sendall(parts[index])
-        elif own:
+        elif own and bench.rank == 1:
             rest = target[ends[own[0]] - len(parts[own[0]]) : ends[own[-1]]]
             while rest:
                 if not (received := links[stream].recv_into(rest, 0, socket.MSG_WAITALL)):

@@ -8,11 +8,13 @@ from mithril_ckpt.errors import InvalidArgument
 
 DEFAULT_ROWS = (
     *("snapshot", "overlap", "small", "disk", "restore", "peer", "remote", "training", "memory"),
-    *("frozen", "frozen-peer"),
+    *("frozen", "frozen-peer", "follow"),
 )
 ROWS = (*DEFAULT_ROWS, "parity")  # That one takes minutes, and more memory than any other.
 PARITY_NODES = 8
-NODES = {"peer": 2, "frozen-peer": 2, "parity": PARITY_NODES}  # The rows that play nodes, whatever the ranks.
+FOLLOWERS = 4
+# The rows that play nodes, whatever the ranks.
+NODES = {"peer": 2, "frozen-peer": 2, "follow": 1 + FOLLOWERS, "parity": PARITY_NODES}
 PARITY_SHRINKS_BY = 5
 MIXES = ("gpt2", "small", "large")
 GPT2_BYTES = 1_493_278_288  # GPT-2 small with its AdamW state.

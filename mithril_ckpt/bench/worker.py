@@ -13,13 +13,14 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from mithril_ckpt.bench import frozen_rows, parity_row, rows
+from mithril_ckpt.bench import follow_row, frozen_rows, parity_row, rows
 from mithril_ckpt.bench.harness import Bench
 from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.errors import CheckpointError
 
 _OTHER_ROWS = {
+    "follow": follow_row.follow,
     "frozen": frozen_rows.frozen,
     "frozen-peer": frozen_rows.frozen_peer,
     "parity": parity_row.parity,

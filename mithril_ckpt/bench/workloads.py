@@ -43,6 +43,12 @@ class Transformer(nn.Module):
         return nn.functional.cross_entropy((hidden @ self.tokens.weight.T).flatten(0, 1), tokens.flatten())
 
 
+def _unallocated_model(nbytes: int) -> Transformer:
+    """With AdamW's state it has that many bytes."""
+    with torch.device("meta"):
+        return Transformer(math.sqrt(nbytes / GPT2_BYTES))
+
+
 class Workload:
     """One rank's state. Its keys are this rank's own, as a pipeline stage's are, so nothing is replicated."""
 
@@ -54,7 +60,8 @@ class Workload:
         self.device = device
         self.state: dict[str, Any]
         if mix == "gpt2":
-            self._build_model(nbytes)
+            self.model = _unallocated_model(nbytes)
+            self._allocate()
             self.state = {f"model{rank}": self.model, f"optim{rank}": self.optimizer}
         else:
             count = _LARGE_TENSORS if mix == "large" else max(1, nbytes // SMALL_BYTES)
@@ -70,11 +77,6 @@ class Workload:
                 tensor.zero_()
             else:  # Positive, as second moments and step counts must be.
                 tensor.uniform_(*((1e-3, 2e-2) if tensor.ndim else (100, 1000)))
-
-    def _build_model(self, nbytes: int) -> None:
-        with torch.device("meta"):
-            self.model = Transformer(math.sqrt(nbytes / GPT2_BYTES))
-        self._allocate()
 
     def _allocate(self) -> None:
         """The model, and AdamW's state for the parameters that train."""
@@ -127,6 +129,21 @@ class Workload:
     def check(self, fingerprint: int, restorer: str) -> None:
         if self.fingerprint() != fingerprint:
             raise Damaged(f"{restorer} restored other values than were saved, so its time means nothing")
+
+
+class Weights(Workload):
+    """A model without its optimizer, as a follower asks for it."""
+
+    def __init__(self, model: Transformer) -> None:
+        self.model, self.tensors = model, [parameter.detach() for parameter in model.parameters()]
+        self.nbytes = sum(tensor.nbytes for tensor in self.tensors)
+
+    @classmethod
+    def blank(cls, nbytes: int) -> "Weights":
+        """For the model of a state of that size."""
+        weights = cls(_unallocated_model(nbytes).to_empty(device="cpu"))
+        weights._fill(blank=True)
+        return weights
 
 
 class FineTune(Workload):

@@ -20,7 +20,7 @@ from mithril_ckpt.errors import InvalidArgument, OutOfMemory, StorageError
 from tests.support.agents import eventually
 
 BENCH = [sys.executable, "-m", "mithril_ckpt", "bench"]
-ROWS = [row for row in DEFAULT_ROWS if "frozen" not in row]  # The others are in test_costs.py.
+ROWS = [row for row in DEFAULT_ROWS if not row.startswith(("frozen", "follow"))]  # See test_costs.py.
 
 
 def processes_in(folder):

@@ -48,6 +48,18 @@ def test_a_frozen_base_is_stored_sent_and_held_once(tmp_path):
     assert held.checks[0].value == declared / size and len(private) == 3 and min(private) > 0
 
 
+@pytest.mark.skipif(os.environ.get("MITHRIL_LONG") != "1", reason="it starts 5 processes with torch")
+@pytest.mark.long
+def test_a_follower_is_timed_for_the_models_bytes_alone(tmp_path):
+    found = measure(tmp_path, "--size=3MB", "--rows=follow")
+    delay, cost = found["follow"], found["follow-save"]
+    ours, *bare = delay.series
+    assert delay.nbytes == pytest.approx(1e6, rel=0.1) and min(ours.samples) > 0
+    assert [check.value for check in delay.checks] == [ours.median / one.median for one in bare]
+    alone, *followed = cost.series
+    assert [check.value for check in cost.checks] == [one.median - alone.median for one in followed]
+
+
 @pytest.mark.skipif(os.environ.get("MITHRIL_LONG") != "1", reason="it starts 8 trainers and 38 agents")
 @pytest.mark.long
 def test_parity_takes_less_memory_on_each_of_eight_nodes(tmp_path):
