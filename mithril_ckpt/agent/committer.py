@@ -51,7 +51,9 @@ class Committer:
         if local:  # With no room even for the record, the receipts beside the images vouch for the step.
             ledger, snapshot = self._agent.ledger, pieces[0].snapshot
             extra, not_finite = ledger.is_extra(snapshot, "local"), ledger.not_finite(snapshot)
-            commit = partial(local.commit, [p.receipt for p in pieces], extra=extra, not_finite=not_finite)
+            claim = job.claim if (job := self._agent.job) and job.claim.epoch == snapshot.epoch else None
+            receipts = [piece.receipt for piece in pieces]
+            commit = partial(local.commit, receipts, extra=extra, not_finite=not_finite, claim=claim)
             with_room(self._agent, local, commit)
         with self._agent.change() as ledger:
             ledger.sealed(pieces)

@@ -8,12 +8,14 @@ from mithril_ckpt.agent.health import OUT_OF_ROOM
 from mithril_ckpt.agent.retention import with_room
 from mithril_ckpt.agent.rules.slots import Guard, Piece
 from mithril_ckpt.agent.system import Task
-from mithril_ckpt.errors import Damaged, Fenced
+from mithril_ckpt.errors import CheckpointError, Damaged, Fenced
+from mithril_ckpt.format.pieces import SnapshotId, whole
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.tier import Reader, Tier, Unreadable, reading
-from mithril_ckpt.wire.messages import TierName
+from mithril_ckpt.wire.messages import JobSpec, TierName
 
 _BACKLOG_SHARE_OF_FREE_DISK = 0.1
+_FEW_RANKS = 16  # As many as one node may have.
 _REBUILD_ATTEMPTS = 3
 _READ_ATTEMPTS = 8
 _READ_ATTEMPTS_IF_TRANSIENT = 100  # About five minutes: the whole disk may be away, and come back.
@@ -29,9 +31,24 @@ class Flusher:
 
     def pick(self) -> Task | None:
         agent = self._agent
+        if self._tier == "remote" and (snapshot := agent.ledger.to_fetch) and agent.job:
+            return partial(self._look_on_disk, agent.job, agent.local, snapshot)
         piece = agent.ledger.next_write(self._tier, local_failing=agent.health.is_failing("local"))
         target = agent.local if self._tier == "local" else agent.root
         return (lambda: self._write(piece, target)) if piece and target else None
+
+    def _look_on_disk(self, job: JobSpec, local: DurableTier | None, snapshot: SnapshotId) -> None:
+        """A disk that fails now must not hold up the uploads of other steps."""
+        agent, receipts = self._agent, []
+        with suppress(CheckpointError):
+            if local and not ((marks := local.marks(snapshot)) and marks.not_finite):
+                receipts = local.receipts(job.claim.run, snapshot)
+        with agent.change() as ledger:
+            world = next((p.receipt.world for p in ledger.pieces.values() if job.wrote(p.snapshot)), 0)
+            if world and whole(receipts) and len(receipts) > _FEW_RANKS:  # Its nodes share the folder.
+                ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
+                receipts = [receipt for receipt in receipts if receipt.rank % world in ranks]
+            ledger.found_on_disk(snapshot, receipts)
 
     def _write(self, piece: Piece, target: DurableTier) -> None:
         agent, tier, lost, full = self._agent, self._tier, None, None

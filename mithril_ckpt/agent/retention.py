@@ -7,6 +7,7 @@ goes from the root, deals the pieces out among the nodes that it has links to, a
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.health import MAKING_ROOM
@@ -14,6 +15,7 @@ from mithril_ckpt.agent.system import Task
 from mithril_ckpt.errors import CheckpointError, StorageError
 from mithril_ckpt.format import history
 from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.format.records import Claim
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root, Share
@@ -61,8 +63,11 @@ class Retention:
     ) -> tuple[set[SnapshotId], bool]:
         """Each node prunes its own folder. It never needs the root, whose outage it must outlast."""
         is_final = self._agent.ledger.finals().__contains__
-        keep = job.settings.keep_local or job.settings.keep
-        committed, _, expired = _list_steps(local, job, keep=keep, is_final=is_final)
+        window = job.settings.keep_local
+        committed, _, expired, superseded = _list_steps(
+            local, job, keep=window or job.settings.keep, is_final=is_final
+        )
+        expired.update(superseded[:-window] if window else ())  # Or each rollback would add a window.
         in_use = self._agent.ledger.in_use()
         if not committed:  # Steps only pass through so far, and the next will need the parts of the last.
             local.sweep_parts()
@@ -121,7 +126,7 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
             except DiskFull as error:
                 full = StorageError(str(error), transient=True)
         unfinished, older = _spare(agent, local)
-        if (snapshot := min(unfinished - deleted or older - deleted, default=None)) is None:
+        if (snapshot := next((one for one in (*unfinished, *older) if one not in deleted), None)) is None:
             return full
         local.delete(snapshot)
         local.sweep_parts()
@@ -134,26 +139,41 @@ def with_room(agent: Agent, local: DurableTier, write: Callable[[], object]) -> 
             agent.health.report("local", MAKING_ROOM, StorageError(notice, transient=True))
 
 
-def _spare(agent: Agent, local: DurableTier) -> tuple[set[SnapshotId], set[SnapshotId]]:
-    """Steps that will never be complete here, and complete ones but the tip and the newest healthy one."""
+def _spare(agent: Agent, local: DurableTier) -> tuple[list[SnapshotId], list[SnapshotId]]:
+    """In the order in which they should go: steps that will never be complete here, and complete ones.
+
+    Of those the superseded go first. The tip and the newest healthy step stay.
+    """
     if not (job := agent.job_writing_to(local)):
-        return set(), set()
-    committed, started, expired = _list_steps(local, job, keep=1, is_final=lambda _: True)
-    epoch = job.claim.epoch
-    # Superseded steps too.
-    expired |= committed.difference(history.lineage(committed, {epoch: job.claim}.get, [epoch]))
-    spare = agent.ledger.spare(job, expired, started - committed)
-    return spare - committed, spare & committed
+        return [], []
+    steps = _list_steps(local, job, keep=1, is_final=lambda _: True)
+    expired = steps.expired.union(steps.superseded)
+    spare = agent.ledger.spare(job, expired, steps.started - steps.committed)
+    complete = sorted(
+        spare & steps.committed, key=lambda snapshot: (snapshot not in steps.superseded, snapshot)
+    )
+    return sorted(spare - steps.committed), complete
+
+
+class _LocalSteps(NamedTuple):
+    committed: set[SnapshotId]
+    started: set[SnapshotId]
+    expired: set[SnapshotId]  # Those that `keep` does not cover.
+    superseded: list[SnapshotId]  # Oldest first.
 
 
 def _list_steps(
     local: DurableTier, job: JobSpec, *, keep: int | None, is_final: Callable[[SnapshotId], bool]
-) -> tuple[set[SnapshotId], set[SnapshotId], set[SnapshotId]]:
-    """The committed steps, the started ones, and those that `keep` does not cover. None of a later epoch."""
+) -> _LocalSteps:
+    """None of a later epoch."""
     epoch = job.claim.epoch
     committed = {snapshot for snapshot in local.committed() if snapshot.epoch <= epoch}
     started = {snapshot for snapshot in local.started() if snapshot.epoch <= epoch}
-    claim_of = {epoch: job.claim}.get
+
+    def claim_of(wanted: int) -> Claim | None:
+        told = map(local.claim_told_by, sorted(s for s in committed if s.epoch == wanted))
+        return job.claim if wanted == epoch else next(filter(None, told), None)
+
     expired = history.expired(
         committed,
         started,
@@ -164,4 +184,5 @@ def _list_steps(
         is_final=is_final,
         marks_of=local.marks,
     )
-    return committed, started, set(expired)
+    superseded = committed.difference(history.lineage(committed, claim_of, [epoch]))
+    return _LocalSteps(committed, started, set(expired), sorted(superseded))

@@ -99,7 +99,13 @@ def best_steps(
 
 
 def _rule_of(snapshots: Collection[SnapshotId], marks_of: MarksOf) -> Best | None:
-    return next(filter(None, map(marks_of, sorted(snapshots, reverse=True))), Marks()).best
+    """The latest snapshot's. Until some step scores under it, as with a mistyped metric, the one before."""
+    known = filter(None, map(marks_of, sorted(snapshots, reverse=True)))
+    if not (latest := next(known, Marks())).best:
+        return None
+    steps = [latest, *known]
+    rules = dict.fromkeys(marks.best for marks in steps if marks.best)
+    return next((rule for rule in rules if any(m.score(rule) is not None for m in steps)), latest.best)
 
 
 def _may_become_best(snapshot: SnapshotId, present: list[SnapshotId], marks_of: MarksOf, keep: int) -> bool:

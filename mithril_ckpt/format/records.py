@@ -44,7 +44,9 @@ class Commit(Struct, frozen=True, omit_defaults=True):
 
     receipts: Annotated[list[Receipt], Meta(min_length=1)]
     extra: bool = False  # No schedule asked this tier for it, so it takes no scheduled step's place.
-    not_finite: str = ""  # On the local tier, where the receipt that says so may be another node's.
+    # On the local tier, which has neither the other nodes' receipts nor the root's claims.
+    not_finite: str = ""
+    claim: Claim | None = None
 
 
 class Closing(Struct, frozen=True):

@@ -25,10 +25,9 @@ class HealthCheck:
         if not self.passed_over:
             return ""
         first, last = min(self.passed_over), max(self.passed_over)
-        later = f", and the later steps up to {last.step} are no better" if last != first else ""
         return (
-            f"went back to {chosen}, the newest healthy one: step {first.step} has NaN or infinity in "
-            f"{self.passed_over[first]}{later}"
+            f"went back to {chosen}, the newest healthy one. The kept steps after it, up to {last.step}, "
+            f"have NaN or infinity: step {first.step} in {self.passed_over[first]}"
         )
 
     def error(self, catalog: Catalog) -> StepNotFound:

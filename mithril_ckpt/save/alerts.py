@@ -46,6 +46,8 @@ class Alerts:
         self._drops_in_a_row = 0
         self._outages: set[tuple[TierName, bool]] = set()
         self._slow: set[TierName] = set()
+        self._has_blamed_best = False
+        self._unmarked: str | None = ""  # A warning to give; None once it has been.
         # The newest steps that the local tier has lost, and has completed.
         self._passed_local = self._reached_local = SnapshotId(0, 0, 0)
         self._unhealthy = self._healthy = SnapshotId(0, 0, 0)  # The newest of each.
@@ -69,8 +71,15 @@ class Alerts:
                 self._outages.add((fault.tier, fault.pruning))
                 warn(f"{describe(fault)} {_outlook(fault)}")
 
-    def slow_tier(self, tier: TierName, waited_s: float) -> None:
-        if tier in self._options.every and tier not in self._slow:
+    def slow_tier(self, tier: TierName, waited_s: float, *, unscheduled: bool) -> None:
+        if unscheduled and tier == "remote":  # A best step, or just once the last healthy one.
+            if self._options.keep_best and not self._has_blamed_best:
+                self._has_blamed_best = True
+                warn(
+                    f"save() waited {waited_s:.2f} s for the upload of a step that keep_best picked. If that "
+                    "happens often, give its metric at fewer steps, or add a local_dir. This is said once."
+                )
+        elif tier in self._options.every and tier not in self._slow:
             self._slow.add(tier)
             warn(
                 f"save() waited {waited_s:.2f} s because the {tier} tier is slower than "
@@ -89,8 +98,16 @@ class Alerts:
         tracked.warned = True
         return None if tracked.abandoned or tracked.raised else dropped(tracked, tier)
 
+    def note_unmarked(self, warning: str) -> None:
+        """From any thread."""
+        if self._unmarked == "":
+            self._unmarked = warning
+
     def review_health(self) -> None:
         """Warn of the first in each series of steps that have NaN or infinity."""
+        if warning := self._unmarked:
+            self._unmarked = None
+            warn(warning)
         first = None
         with self._session.changed:
             for snapshot, tracked in self._session.steps.items():
@@ -103,8 +120,8 @@ class Alerts:
         if first:
             warn(
                 f"{first.snapshot} has NaN or infinity in {first.not_finite}. It is saved, and marked as not "
-                "healthy; so are any like it that follow, without another warning. The last healthy step is "
-                "kept, and restore(state, healthy=True) goes back to it."
+                "healthy; so are any like it that follow, without another warning. If the run has a healthy "
+                "step, the last one is kept, and restore(state, healthy=True) goes back to it."
             )
 
     def review(self) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -144,8 +145,16 @@ class Writer:
         if world.dated:  # It would drop the marks, and its copy of a receipt would then match no other.
             if metrics:
                 warn(f"steps are saved without their metrics, since keeping them {world.needs_upgrade()}")
-            return lambda not_finite, **fields: sign(**fields)
+            return partial(self._sign_without_marks, sign)
         return partial(sign, metrics=metrics, best=self._options.keep_best) if place.rank == 0 else sign
+
+    def _sign_without_marks(self, sign: Callable[..., Receipt], not_finite: str, **fields: Any) -> Receipt:
+        """On the thread that publishes the snapshot."""
+        if not_finite:
+            self.alerts.note_unmarked(
+                f"{not_finite} has NaN or infinity. Marking its steps {self._world.needs_upgrade()}"
+            )
+        return sign(**fields)
 
     def skip(self, step: int, reason: str) -> SaveHandle:
         """For a replica group that has found its state unfit to be saved."""
@@ -229,20 +238,22 @@ class Writer:
         session, started_s = self._session, time.perf_counter()
         session.check_not_abandoned()
         if session.granted is None:
-            causes: list[TierName] = []
+            causes: dict[TierName, bool] = {}  # With whether a step off the schedule was in the way.
             if session.ability >= SHARES_PARTS:
                 session.want_slot()
 
             def blocker() -> tuple[SnapshotId, TierName] | None:
                 if session.blocker and session.blocker[1] not in causes:
-                    causes.append(session.blocker[1])
+                    snapshot, tier = session.blocker
+                    step = session.steps.get(snapshot)
+                    causes[tier] = bool(step and not step.abandoned and tier not in step.status.scheduled)
                 return session.blocker
 
             self.waiter.until(lambda: session.check_not_abandoned() or session.granted is not None, blocker)
             waited_s = time.perf_counter() - started_s
             self.slot_wait_s += waited_s
             for tier in causes if waited_s > _STALL_WORTH_SAYING_S and self._options.slots > 1 else ():
-                self.alerts.slow_tier(tier, waited_s)
+                self.alerts.slow_tier(tier, waited_s, unscheduled=causes[tier])
         assert session.granted is not None
         return session.granted
 

@@ -8,7 +8,7 @@ from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId, whole
-from mithril_ckpt.format.records import Commit
+from mithril_ckpt.format.records import Claim, Commit
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.storage.retry import DiskFull
 from mithril_ckpt.storage.store import Store, final_name, is_temporary, nothing_in
@@ -37,6 +37,7 @@ class DurableTier(Tier):
         self._has_groups = False
         self._scheduled: set[SnapshotId] = set()  # Seen not to be extra, which then never changes.
         self._marks: dict[SnapshotId, Marks] = {}  # Of committed snapshots.
+        self._claims: dict[int, Claim] = {}  # By epoch, as commit records have told.
         # By folder: the piece whose `put` failed there, and the chunks that it had staged.
         self._unfinished: dict[str, tuple[Receipt, set[int]]] = {}
 
@@ -177,7 +178,14 @@ class DurableTier(Tier):
         """Delete the shared parts that no step needs, and return them. Safe beside any writer."""
         return self.sweeper.sweep() if self.sweeper.may_have_work else []
 
-    def commit(self, receipts: Iterable[Receipt], *, extra: bool = False, not_finite: str = "") -> None:
+    def commit(
+        self,
+        receipts: Iterable[Receipt],
+        *,
+        extra: bool = False,
+        not_finite: str = "",
+        claim: Claim | None = None,
+    ) -> None:
         """An `extra` record replaces no other: its writer may just not know the step's schedule."""
         ordered = sorted(receipts, key=lambda receipt: receipt.rank)
         snapshot = ordered[0].snapshot
@@ -186,7 +194,7 @@ class DurableTier(Tier):
         self.make_groups(ordered[0].run)
         self.store.put(f"{paths.snapshot_folder(snapshot)}/{paths.NODE}", records.EMPTY_GROUP)
         write = self.store.create if extra else self.store.put
-        write(paths.commit(snapshot), records.encode_group(Commit(ordered, extra, not_finite)))
+        write(paths.commit(snapshot), records.encode_group(Commit(ordered, extra, not_finite, claim)))
 
     def is_extra(self, snapshot: SnapshotId) -> bool:
         """Whether the commit record says that no schedule asked for the step. A damaged one does not."""
@@ -213,6 +221,11 @@ class DurableTier(Tier):
         """Of an unfinished snapshot too, as far as rank 0's receipt tells."""
         return self.committed_marks(snapshot) or self._loose_marks(snapshot, [0])
 
+    def claim_told_by(self, snapshot: SnapshotId) -> Claim | None:
+        """That of a committed snapshot's epoch, if a commit record here has it."""
+        self.committed_marks(snapshot)
+        return self._claims.get(snapshot.epoch)
+
     def _loose_marks(self, snapshot: SnapshotId, ranks: list[int]) -> Marks | None:
         keys = [f"{paths.piece_folder(snapshot, rank)}/{paths.NODE}" for rank in ranks]
         loose = list(filter(None, self.at_once(lambda key: self.intact_record(key, Receipt), keys)))
@@ -222,6 +235,7 @@ class DurableTier(Tier):
         if commit := self.record(paths.commit(snapshot), Commit):
             marks = Marks.of(commit.receipts)
             self._marks[snapshot] = marks._replace(not_finite=marks.not_finite or commit.not_finite)
+            self._claims.update({commit.claim.epoch: commit.claim} if commit.claim else {})
         return commit
 
     def has_group(self, snapshot: SnapshotId) -> bool:

@@ -44,6 +44,17 @@ def test_older_steps_make_room(tmp_path, small_disk, warned):
     assert "older ones are deleted early" in warning and (small_disk / "theirs").exists()
 
 
+def test_superseded_steps_make_room_before_the_one_that_a_rollback_went_to(tmp_path, small_disk, warned):
+    with mc.Checkpointer(
+        tmp_path / "run", local_dir=small_disk / "ckpt", remote_every=NEVER, keep_local=9
+    ) as ckpt:
+        save_steps(ckpt, [1], THIRD).wait("local")
+        for _ in range(4):
+            save_steps(ckpt, [2], THIRD).wait("local")
+            assert restore_and_check(ckpt, 1, size=THIRD).step == 1
+        assert committed(local_folder(small_disk / "ckpt")) == [1, 2, 2]
+
+
 @pytest.mark.parametrize("local_every", [1, NEVER])
 def test_with_no_room_training_goes_on_and_the_root_gets_every_step(
     tmp_path, small_disk, warned, local_every

@@ -10,6 +10,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.world.roster import Roster
 from tests.support.agents import eventually
 from tests.support.commands import mithril, mithril_json
 from tests.support.runs import NEVER, close_run, committed, flip_bit, local_folder, open_run, piece_folder
@@ -72,7 +73,7 @@ def test_a_restore_says_what_it_passes_over_and_what_it_takes(tmp_path):
             restore(ckpt, 3, healthy=True)
         with pytest.raises(mc.InvalidArgument, match="healthy must be True or False"):
             restore(ckpt, healthy="yes")
-        with pytest.warns(match=r"went back to step 2 .* step 3 has NaN .* up to 4"):
+        with pytest.warns(match=r"went back to step 2 .* up to 4, have NaN or infinity: step 3 in"):
             assert restore(ckpt, healthy=True).healthy
         assert len(warnings_of(save, ckpt, [3], bad=True)) == 1  # The same batch again.
         restore(ckpt, healthy=True)
@@ -156,3 +157,36 @@ def test_a_bad_step_that_retention_takes_during_a_listing_does_not_pass_for_heal
         (1, True),
         (3, False),
     ]
+
+
+def test_a_step_that_was_restored_from_the_disk_is_stored_if_the_next_is_bad(tmp_path):
+    root = tmp_path / "run"
+    with mc.Checkpointer(root, local_dir=tmp_path / "disk", keep_local=8, remote_every=NEVER) as ckpt:
+        save(ckpt, range(1, 9))
+        assert restore(ckpt, 2).bytes_by_tier.keys() == {"local"}
+        save(ckpt, [3, 4], bad=True)
+    assert committed(root) == [2, 4]
+
+
+def test_a_disk_does_not_take_a_superseded_step_for_the_last_healthy_one(tmp_path):
+    disk = tmp_path / "disk"
+    with mc.Checkpointer(tmp_path / "run", local_dir=disk, keep_local=4) as ckpt:
+        save(ckpt, range(1, 5))
+        restore(ckpt, 2)
+        save(ckpt, [5], bad=True)
+    with mc.Checkpointer(tmp_path / "run", local_dir=disk, keep_local=4) as ckpt:
+        restore(ckpt)
+        save(ckpt, range(6, 12), bad=True)
+    assert committed(local_folder(disk)) == [2, 8, 9, 10, 11]
+
+
+def test_beside_an_earlier_releases_agent_a_nan_is_still_warned_of(tmp_path, monkeypatch):
+    """The agent is this release's, and the roster only says otherwise."""
+    monkeypatch.setattr(Roster, "of", lambda nodes, secret: Roster(nodes, secret, dated="old"))
+    with mc.Checkpointer(tmp_path) as ckpt:
+        (told,) = warnings_of(save, ckpt, [1, 2], bad=True)
+        assert "['weight'] has NaN or infinity. Marking its steps needs a newer agent" in told
+    with mc.Checkpointer(tmp_path, keep_best=mc.Best("loss")) as ckpt:
+        ckpt.restore(state_at(0))
+        with pytest.raises(mc.InvalidArgument, match="keep_best needs a newer agent"):
+            save(ckpt, [3])

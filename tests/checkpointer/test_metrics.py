@@ -198,3 +198,24 @@ def test_keep_local_is_a_window_to_go_back_in_that_the_root_does_not_keep(tmp_pa
         save_steps(ckpt, [26, 27], size=64, salt=1).wait()
         assert [step.step for step in ckpt.steps()] == [25, 26, 27]
         assert restore_and_check(ckpt, size=64, salt=1).step == 27
+
+
+def test_going_back_again_and_again_leaves_at_most_two_windows(tmp_path):
+    with mc.Checkpointer(tmp_path / "run", local_dir=tmp_path / "disk", keep_local=4) as ckpt:
+        save_steps(ckpt, range(1, 5), size=64)
+        for _ in range(5):
+            restore_and_check(ckpt, 1, size=64)
+            save_steps(ckpt, range(2, 5), size=64)
+    assert len(committed(local_folder(tmp_path / "disk"))) == 8
+
+
+def test_a_mistyped_metric_costs_no_best_step(tmp_path):
+    with mc.Checkpointer(tmp_path, keep=1, keep_best=mc.Best("loss")) as ckpt:
+        save_losses(ckpt, {1: 1.0, 2: 2.0})
+    with (
+        pytest.warns(match="no save had"),
+        mc.Checkpointer(tmp_path, keep=1, keep_best=mc.Best("los")) as ckpt,
+    ):
+        restore_and_check(ckpt)
+        save_losses(ckpt, {3: 3.0, 4: 4.0})
+    assert committed(tmp_path) == [1, 4]

@@ -179,7 +179,7 @@ class TierDouble(DurableTier):
     def __init__(self, cluster, where):
         self._cluster, self.where = cluster, where
         self.pieces, self.commits, self.groups = {}, {}, set()
-        self.extras, self.not_finite = set(), {}
+        self.extras, self.not_finite, self._claims = set(), {}, {}
         self.outages = 0
         self.room = math.inf  # For this many pieces.
         self.was_full = False
@@ -221,7 +221,7 @@ class TierDouble(DurableTier):
         self._cluster.referee.stored(self, receipt)
         self.call()
 
-    def commit(self, receipts, *, extra=False, not_finite=""):
+    def commit(self, receipts, *, extra=False, not_finite="", claim=None):
         receipts = list(receipts)
         snapshot = receipts[0].snapshot
         self.call()
@@ -229,6 +229,7 @@ class TierDouble(DurableTier):
         self.call()
         if not (extra and snapshot in self.commits):
             self.commits[snapshot], self.not_finite[snapshot] = receipts, not_finite
+            self._claims.update({claim.epoch: claim} if claim else {})
             (self.extras.add if extra else self.extras.discard)(snapshot)
         self._cluster.referee.committed(self, receipts)
 

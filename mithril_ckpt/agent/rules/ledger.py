@@ -84,6 +84,7 @@ class Ledger:
         self.kept: set[SnapshotId] = set()
         # The ranks whose pieces of expired snapshots the coordinator has asked this node to delete.
         self.to_delete: list[tuple[SnapshotId, list[int]]] = []
+        self.to_fetch: SnapshotId | None = None  # To be rescued too, as far as the local tier has it.
         self._floor_is_held = False
         self._term: tuple[int, int] | None = None
         self._safest: TierName = "memory"
@@ -101,7 +102,7 @@ class Ledger:
         if run != self.run:
             self.run, self.job, self.floor, self.statuses = run, None, None, StatusTable()
             self._term, self._durable, self._last = None, frozenset(), None
-            self._newest = self._last_floor = None
+            self._newest = self._last_floor = self.to_fetch = None
             self.pieces.clear()
             self.staged.clear()
             self.uncommitted = {tier: {} for tier in DURABLE}
@@ -319,6 +320,18 @@ class Ledger:
         wanted = {s for s in held if s.epoch == job.claim.epoch or s == job.claim.resumed_from}
         healthy = {snapshot for snapshot in wanted if not self.statuses[snapshot].not_finite}
         self.rescue(everything=True, only=[p for p in self.pieces.values() if p.snapshot in healthy])
+        if "local" in self._durable:
+            self.to_fetch = job.claim.resumed_from
+
+    def found_on_disk(self, snapshot: SnapshotId, receipts: Iterable[Receipt]) -> None:
+        """The answer to `to_fetch`."""
+        if snapshot != self.to_fetch:
+            return
+        self.to_fetch = None
+        for receipt in receipts:
+            piece = self.pieces.setdefault((snapshot, receipt.rank), Piece(receipt, b"", None, False))
+            piece.done.add("local")
+            piece.rescue.add("remote")
 
     # Questions.
 
@@ -425,7 +438,7 @@ class Ledger:
 
     def rescuing(self) -> bool:
         owing = any(piece.rescue and self.owed(piece) for piece in self.pieces.values())
-        return owing or any(self.uncommitted.values())
+        return owing or any(self.uncommitted.values()) or bool(self.to_fetch)
 
     def arrivals(self, sent: set[Arrival]) -> list[tuple[Receipt, TierName]]:
         """What the coordinator has not been told yet, in order. Updates `sent`."""
