@@ -16,6 +16,7 @@ from mithril_ckpt._native import verify
 from mithril_ckpt.convert.new_run import NewRun
 from mithril_ckpt.convert.open_step import Advance, find_snapshot
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StepNotFound, StorageError, warn
+from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.restore.catalog import Catalog
@@ -91,6 +92,8 @@ def _copy(catalog: Catalog, snapshot: SnapshotId, new: NewRun, advance: Advance)
             yield _GoodBlocks(pieces, receipts[rank])
 
     copy = new.write(content, receipts, open_piece, catalog.root.where, advance)
+    if fault := Marks.of(receipts).not_finite:
+        warn(f"{snapshot} is not healthy: it has NaN or infinity in {fault}. See `mithril ls` for others.")
     nbytes = sum(receipt.nbytes + receipt.manifest_bytes for receipt in receipts)
     return Copied(snapshot, copy, new.where, len(receipts), nbytes)
 

@@ -13,6 +13,7 @@ Other content takes the next epoch, so two writers never mix their pieces in one
 """
 
 import secrets
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, cast
@@ -23,12 +24,15 @@ from mithril_ckpt._native import are_equal
 from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, InvalidArgument, StorageError
 from mithril_ckpt.format import paths, records
+from mithril_ckpt.format.events import Ending, Mark, Page, Start
 from mithril_ckpt.format.pieces import PAGE_BYTES, Receipt, SnapshotId
 from mithril_ckpt.format.records import Claim, Run
+from mithril_ckpt.options import log_interval_s
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.storage.store import Store
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import Reader, Scratch
+from mithril_ckpt.wire.local_agents import node_name
 
 
 class NewRun:
@@ -39,6 +43,7 @@ class NewRun:
         self._store = _ReadingBack(root.store)
         self._root = Root(cast(Store, self._store))
         self._is_unfinished = False
+        self._start, self._log_interval_s = Start(time.time()), log_interval_s()
 
     def check_vacant(self, content: str | None = None) -> Claim | None:
         """Returns the last claim, if there is one. A finished run may only be given its `content` again."""
@@ -93,7 +98,8 @@ class NewRun:
         self._check_claim(claim)
         if root.intact_record(paths.NODE, Run) not in (None, Run(claim.run)):  # Left by a deleted run.
             root.store.delete([paths.NODE])
-        root.note_closed(claim, snapshot)  # So that a follower waits for no other step.
+        if self._is_unfinished:
+            self._close(claim, snapshot)
         root.commit(signed)
         self._is_unfinished = False
         self._check_claim(claim)
@@ -118,6 +124,17 @@ class NewRun:
             if other.epoch <= claim.epoch:
                 root.delete(other)
         return claim, snapshot
+
+    def _close(self, claim: Claim, snapshot: SnapshotId) -> None:
+        """As a job does, so that a follower waits for no other step and `mithril status` for no writer."""
+        self._root.note_closed(claim, snapshot)
+        if self._log_interval_s:
+            now_s = max(time.time(), self._start.at_s)
+            names = claim.run, claim.epoch, claim.run[:16], node_name()
+            marks, ending = [Mark(snapshot.step, now_s, now_s - self._start.at_s)], Ending("closed", now_s)
+            self._root.write_page(
+                Page(*names, self._start, now_s, self._log_interval_s, marks, ending=ending)
+            )
 
     def _check_claim(self, claim: Claim) -> None:
         if self._root.successor(claim):

@@ -85,6 +85,7 @@ def test_each_stored_format_goes_over_byte_for_byte(tmp_path, source):
         )
         assert images_in(target / "shared").items() <= images_in(source / "shared").items()
         assert mithril_json("verify", target)["ok"] and Root.at(target).closed_at(1) == made
+        assert mithril_json("status", target)["state"] == "closed" and mithril("report", target)
     assert list(tmp_path.iterdir()) and files_in(source) == before
 
 

@@ -128,6 +128,7 @@ def test_an_import_is_marked_as_a_save_would_be(tmp_path, monkeypatch, recwarn, 
     mithril("import", tmp_path / "in.pt", tmp_path / "imported")
     assert any(f"{name!r}] has NaN" in str(warning.message) for warning in recwarn) == is_fault
     mithril("cp", tmp_path / "imported", tmp_path / "copied")
+    assert any("is not healthy" in str(warning.message) for warning in recwarn) == is_fault
     roots = tmp_path / "imported", tmp_path / "copied", save_once(tmp_path / "saved", state)
     (mark,) = {mithril_json("ls", root)[0]["not_finite"] for root in roots}
     assert name in mark if is_fault else mark is None
