@@ -44,7 +44,7 @@ _Foreign = tuple[str, Any, list[list[str]]]  # The format's name, the content, a
 def read_foreign(
     source: Path, *, key: str | None, strip_prefix: str, trust_pickle: bool, files: MappedFiles | None = None
 ) -> tuple[str, dict[Any, Any]]:
-    """The format's name and the state. With `files`, its tensors stay there and only those can read them."""
+    """The format's name and the state. With `files`, read its tensors only inside `files.reading`."""
     try:
         kind, content, private = _read(source, trust_pickle, files)
     except CheckpointError:
@@ -146,11 +146,8 @@ def _read_file(file: Path, files: MappedFiles | None) -> _Foreign:
             mapped = zipfile.is_zipfile(file)
             if mapped and any(map(is_torchao, torch.serialization.get_unsafe_globals_in_checkpoint(file))):
                 import_torchao()
-            with (
-                files.in_place_of_torchs()
-                if files and mapped and has_our_byte_order(stream)
-                else nullcontext()
-            ):
+            is_only_read = mapped and has_our_byte_order(stream)
+            with files.in_place_of_torchs() if files and is_only_read else nullcontext():
                 content = torch.load(
                     str(file) if mapped else stream, map_location="cpu", weights_only=True, mmap=mapped
                 )

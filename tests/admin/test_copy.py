@@ -20,11 +20,22 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.records import Commit
 from mithril_ckpt.storage.disk import DiskStore
 from mithril_ckpt.tiers.root import Root
+from tests.admin.test_other_machines import command, two_nodes
+from tests.admin.test_other_machines import machines as machines
 from tests.recovery.jobs import Job, until
 from tests.recovery.trainer import Script
 from tests.support import frozen
 from tests.support.commands import attempt, files_in, make_run, mithril, mithril_json, save_once, state_at
-from tests.support.runs import NEVER, Training, committed, flip_bit, local_folder, piece_folder
+from tests.support.runs import (
+    NEVER,
+    Training,
+    assert_holds,
+    committed,
+    flip_bit,
+    local_folder,
+    piece_folder,
+    save_and_wait,
+)
 from tests.support.s3 import moto_server
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -143,6 +154,14 @@ def test_a_step_and_its_shared_part_come_from_memory(tmp_path, declared):
         resumed.train(ckpt, [3])
     frozen.after(3).assert_equals(mc.load(target)["model"])
     assert frozen.shared_parts(target) == parts
+
+
+@pytest.mark.long
+def test_a_step_comes_from_the_memory_of_other_machines(tmp_path, machines):
+    root, target = tmp_path / "run", tmp_path / "copy"
+    two_nodes(machines, root, peers=0).call(save_and_wait, [1])
+    assert machines("c").call(command, "cp", root, target)["ranks"] == 2 and committed(root) == []
+    assert_holds(mc.load(target), 1)
 
 
 def test_each_block_comes_from_a_tier_in_which_it_is_good(tmp_path):
