@@ -1,7 +1,8 @@
 """Copies one step to another root as a new run, for `mithril cp`. No torch.
 
 Images and manifests go over byte for byte. Only the receipts change, which name the run and the snapshot.
-Nothing is written to the source, so a running job may drop the step under the copy:
+Nothing is written to the source, and only this machine's slots can be held. So a running job may drop the
+step under the copy:
 
     Asked for     Then
     a step        the copy fails, and says to pin it
@@ -9,7 +10,7 @@ Nothing is written to the source, so a running job may drop the step under the c
 """
 
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, NamedTuple
 
 from mithril_ckpt._native import verify
@@ -20,6 +21,7 @@ from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.restore.outside import OutsideSources
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
@@ -82,16 +84,22 @@ def _check_apart(catalog: Catalog, target: Root, options: Mapping[str, Any]) -> 
 
 
 def _copy(catalog: Catalog, snapshot: SnapshotId, new: NewRun, advance: Advance) -> Copied:
-    choice = catalog.choose(snapshot)
+    sources, choice, held = catalog.sources, catalog.choose(snapshot), dict[int, Pieces]()
     receipts, content = choice.receipts, f"{snapshot.epoch}.{snapshot.generation}.{snapshot.step}"
+    here = {("memory", node) for node in sources.agents} if isinstance(sources, OutsideSources) else set()
 
     @contextmanager
     def open_piece(rank: int) -> Iterator[Reader]:
         # One for each rank, so that the manifests and connections of a large job do not pile up.
-        with closing(Pieces(catalog.sources, choice)) as pieces:
+        with closing(held.get(rank) or Pieces(sources, choice)) as pieces:
             yield _GoodBlocks(pieces, receipts[rank])
 
-    copy = new.write(content, receipts, open_piece, catalog.root.where, advance)
+    with ExitStack() as leases:
+        for rank, holders in enumerate(choice.holders) if snapshot not in catalog.committed else ():
+            if here.intersection(holders):
+                held[rank] = leases.enter_context(closing(Pieces(sources, choice)))
+                held[rank].manifest_bytes(rank)  # Takes the lease, or the slot may go before its turn.
+        copy = new.write(content, receipts, open_piece, catalog.root.where, advance)
     if fault := Marks.of(receipts).not_finite:
         warn(f"{snapshot} is not healthy: it has NaN or infinity in {fault}. See `mithril ls` for others.")
     nbytes = sum(receipt.nbytes + receipt.manifest_bytes for receipt in receipts)

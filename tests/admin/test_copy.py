@@ -65,15 +65,15 @@ def assert_no_job_starts(root):
 
 @pytest.fixture
 def before_reading(monkeypatch):
-    """Has a call made once, when the copy has begun and has yet to read a chunk."""
-    calls, stream = [], copy._GoodBlocks.stream
+    """Has a call made once, when the copy has begun and has yet to read a piece."""
+    calls, begin = [], copy._GoodBlocks.__init__
 
     def interrupted(*args):
         if calls:
             calls.pop()()
-        return stream(*args)
+        begin(*args)
 
-    monkeypatch.setattr(copy._GoodBlocks, "stream", interrupted)
+    monkeypatch.setattr(copy._GoodBlocks, "__init__", interrupted)
     yield calls.append
     assert not calls
 
@@ -215,16 +215,23 @@ def test_a_killed_copy_goes_on_from_its_good_chunks(tmp_path, launch):
     assert files_in(target) == finished
 
 
-@pytest.mark.parametrize("remote_every", [1, 4], ids=["from the root", "from memory"])
-def test_a_step_that_a_running_job_drops_is_never_copied_short(tmp_path, before_reading, remote_every):
+def test_a_step_in_this_machines_memory_outlasts_a_fast_job(tmp_path, before_reading):
+    with mc.Checkpointer(tmp_path / "run", remote_every=NEVER) as ckpt:
+        ckpt.save(1, state_at(1)).wait("memory")
+        before_reading(lambda: [ckpt.save(step, state_at(step)).wait("memory") for step in range(2, 8)])
+        assert mithril_json("cp", tmp_path / "run", tmp_path / "copy")["step"] == 1
+    assert torch.equal(mc.load(tmp_path / "copy")["model"]["w"], state_at(1)["model"]["w"])
+
+
+def test_a_step_that_a_running_job_drops_is_never_copied_short(tmp_path, before_reading):
     root, target = tmp_path / "run", tmp_path / "copy"
 
     def train(*steps):
         for step in steps:
-            ckpt.save(step, state_at(step)).wait("memory" if step % remote_every else "remote")
-        until(lambda: all(s.step >= steps[0] for s in Root.at(root).started()), "retention")
+            ckpt.save(step, state_at(step)).wait("remote")
+        until(lambda: all(s.step == steps[-1] for s in Root.at(root).started()), "retention")
 
-    with mc.Checkpointer(root, keep=1, slots=2, remote_every=remote_every) as ckpt:
+    with mc.Checkpointer(root, keep=1, slots=2) as ckpt:
         train(1)
         before_reading(lambda: train(2, 3, 4, 5))
         outcome = attempt("cp", root, target, "--step", 1)
