@@ -137,20 +137,17 @@ def test_the_dcp_guide_saves_and_resumes():
 
 
 def test_the_lightning_guide_runs(run_apart):
-    run_apart(examples("lightning")[0])
-    assert committed("runs/lightning") == [10, 20]
+    first, *later = examples("lightning")
+    run_apart(first, *later, "assert checkpoint.restored.step == 20")
+    assert mc.load("runs/lightning")["optim"][0]["param_groups"][0]["lr"] == 1e-4
+    assert committed("runs/validated")[-2:] == [25, 30]
 
 
 def test_the_transformers_guide_runs_and_changes_the_rate(zygote, run_apart):
     zygote.load("mithril_ckpt.integrations.transformers", "transformers.models.gpt2.modeling_gpt2")
-    script, callback = examples("transformers")
-    run_apart(script)
-    assert committed("runs/trainer") == [10, 20]
-    longer = script.replace("max_steps=20", "max_steps=21, learning_rate=0.5").replace(
-        "checkpointer=ckpt).train()", "checkpointer=ckpt, callbacks=[UseScriptRate]).train()"
-    )
-    run_apart(callback, longer)
-    assert mc.load("runs/trainer")["optim"]["param_groups"][0]["initial_lr"] == 0.5
+    run_apart(*examples("transformers"))
+    assert mc.load("runs/trainer", 30)["optim"]["param_groups"][0]["initial_lr"] == 1e-5
+    assert committed("runs/evaluated")[-3:] == [10, 15, 20]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(PROJECT)))

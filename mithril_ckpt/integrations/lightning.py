@@ -8,6 +8,7 @@ repeats those. So the callback wraps the training loop, and saves just before a 
 import os
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +26,7 @@ from mithril_ckpt.integrations.lightning_metrics import FitMetrics
 from mithril_ckpt.integrations.lightning_position import DataPosition
 from mithril_ckpt.integrations.lightning_stopping import FitStopper
 from mithril_ckpt.integrations.loader_workers import LOADERS
+from mithril_ckpt.integrations.resume_options import ResumeOptions
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.state.markers import PerRank
@@ -41,8 +43,8 @@ _LIGHTNING = Framework(
             CHECKPOINT_HYPER_PARAMS_TYPE hparams on_load_checkpoint strict_loading""",
         "lightning.pytorch:Trainer": """._accelerator_connector ._checkpoint_connector ._logger_connector
             _run_stage ._signal_connector current_epoch early_stopping_callbacks .fit_loop global_step
-            is_global_zero lightning_module model optimizers save_checkpoint .should_stop strategy training
-            validating world_size""",
+            is_global_zero lightning_module lr_scheduler_configs model optimizers save_checkpoint
+            .should_stop strategy training validating world_size""",
         "lightning.pytorch.callbacks:EarlyStopping": ".stopping_reason",
         "lightning.pytorch.callbacks:LearningRateFinder": "._early_exit",
         "lightning.pytorch.callbacks.early_stopping:EarlyStoppingReason": "NOT_STOPPED",
@@ -94,6 +96,7 @@ class MithrilCheckpoint(Checkpoint):
         resume_from: A step or a pin's name; by default the newest step.
         frozen_base: True promises that the parameters that need no gradient never change, as `FrozenBase`
             does. "fingerprint" also leaves them out of the steps, as its `store=False` does.
+        healthy, strict, cast, hyperparameters: For the resume, as in `Checkpointer.restore`.
         options: Passed to `Checkpointer`.
     """
 
@@ -106,12 +109,17 @@ class MithrilCheckpoint(Checkpoint):
         every_n_train_steps: int = 1,
         resume_from: int | str | None = None,
         frozen_base: FrozenBaseOption = False,
+        healthy: bool = False,
+        strict: bool = True,
+        cast: bool = False,
+        hyperparameters: str = "saved",
         **options: Any,
     ) -> None:
         _LIGHTNING.check(MithrilCheckpoint)
         LOADERS.check()
         self._open = partial(Checkpointer, root, **options)
-        self._every, self._resume_from = count(every_n_train_steps, "every_n_train_steps", 1), resume_from
+        self._every = count(every_n_train_steps, "every_n_train_steps", 1)
+        self._resume = ResumeOptions(resume_from, healthy, strict, cast, hyperparameters)
         self._frozen_base = checked_frozen_base(frozen_base)
         self._fit: _Fit | None = None
         self.restored: Restored | None = None
@@ -123,14 +131,15 @@ class MithrilCheckpoint(Checkpoint):
                 "ModelParallelStrategy with fully_shard."
             )
         if stage == "fit" and not trainer.fast_dev_run:
-            self._fit = _Fit(trainer, self, self._open(), self._every, self._frozen_base)
+            self._fit = _Fit(trainer, self, self._open(), self._every, self._frozen_base, self._resume)
             self._fit.wrap(trainer, "_run_stage", partial(self._run_in_rank, trainer))
             if not any(getattr(each, "_early_exit", False) for each in trainer.callbacks):  # The Tuner's fit.
-                self._fit.take_over_first_stage(self._resume_from)
+                self._fit.take_over_first_stage()
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         def note(restored: Restored | None) -> None:
-            self.restored, self._resume_from = restored, None  # A second fit goes on from the first.
+            self.restored = restored
+            self._resume = replace(self._resume, step=None)  # A second fit goes on from the first.
 
         if self._fit:
             self._fit.take_over_second_stage(note)
@@ -174,12 +183,13 @@ class _Fit(ExitStack):
         checkpointer: Checkpointer,
         every: int,
         frozen_base: FrozenBaseOption,
+        resume: ResumeOptions,
     ) -> None:
         super().__init__()
         self._trainer, self._every, self._position = trainer, every, DataPosition(trainer)
         self._checkpointer = self.enter_context(checkpointer)
         self._stopper = self.enter_context(FitStopper(checkpointer, trainer))
-        self._state = FitState(trainer, callback, checkpointer, frozen_base)
+        self._state = FitState(trainer, callback, checkpointer, frozen_base, resume)
         self._metrics = FitMetrics(trainer, options_of(checkpointer))
         self._saved_step = 0
         self._stop_is_held = False
@@ -216,11 +226,11 @@ class _Fit(ExitStack):
         self._checkpointer.save(trainer.global_step, state, metrics=self._metrics.of_step())
         self._saved_step = trainer.global_step
 
-    def take_over_first_stage(self, step: int | str | None) -> None:
+    def take_over_first_stage(self) -> None:
         """Lightning's own reads `ckpt_path`, which counts only while the run is new."""
 
         def load(original: Callable[..., None], *args: Any) -> None:
-            if not self._state.load_modules(step):
+            if not self._state.load_modules():
                 original(*args)
 
         self.wrap(self._trainer._checkpoint_connector, "_restore_modules_and_callbacks", load)

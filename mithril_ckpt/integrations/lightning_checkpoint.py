@@ -5,13 +5,13 @@ weights. After `configure_optimizers` and `on_fit_start`, it loads the optimizer
 reshape the module and the optimizers all the way, so those are checked and filled in the second stage.
 """
 
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
-import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary, Timer
 from lightning.pytorch.strategies import DDPStrategy
@@ -19,30 +19,42 @@ from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.utils import prune
 
-from mithril_ckpt._native import crc32c
 from mithril_ckpt.checkpointer import Checkpointer
 from mithril_ckpt.errors import StateMismatch, StepNotFound, warn
 from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared
+from mithril_ckpt.integrations.lightning_hook_copies import (
+    SCALARS,
+    SavedWeights,
+    by_position,
+    fingerprint,
+    lenient_loads,
+    under_live_names,
+)
+from mithril_ckpt.integrations.lightning_optimizers import keeping_settings, note_settings
+from mithril_ckpt.integrations.resume_options import ResumeOptions
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
-from mithril_ckpt.restore.planning.unstored import NOT_STORED, BaseOnly, ChecksLater
+from mithril_ckpt.restore.planning.unstored import BaseOnly
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.state.markers import PerRank
-from mithril_ckpt.state.modules import ModuleSurvey, metadata_of
-from mithril_ckpt.state.tensors import PLAIN, is_dtensor
+from mithril_ckpt.state.modules import ModuleSurvey
+from mithril_ckpt.state.tensors import is_dtensor
 
 _HOOKS = ("on_save_checkpoint", "on_load_checkpoint", "on_fit_start")
-_SCALARS = (type(None), bool, int, float, str)
 
 
 class FitState:
     """Describes one fit for its saves, and owns what its resume carries from one stage to the next."""
 
     def __init__(
-        self, trainer: Trainer, callback: Callback, checkpointer: Checkpointer, frozen_base: FrozenBaseOption
+        self,
+        trainer: Trainer,
+        callback: Callback,
+        checkpointer: Checkpointer,
+        frozen_base: FrozenBaseOption,
+        resume: ResumeOptions,
     ) -> None:
-        self._frozen_base = frozen_base
+        self._frozen_base, self._resume = frozen_base, resume
         self._trainer, self._callback, self._checkpointer = trainer, callback, checkpointer
-        self._step: int | str | None = None
         self._first: Restored | None = None  # What the first stage read.
         self._hooks_see_tensors = False  # If they have seen that step's, no other step will do.
         self._checkpoint: dict[str, Any] = {}  # As the load hooks left it.
@@ -104,18 +116,17 @@ class FitState:
                     )
         return switched
 
-    def load_modules(self, step: int | str | None) -> bool:
+    def load_modules(self) -> bool:
         """The first stage. False if the run is new."""
         trainer, module = self._trainer, self._trainer.lightning_module
         # Sharded weights can only be filled in place, which Lightning also does ahead of the hooks.
         sharded = trainer.strategy.restore_checkpoint_after_setup or any(map(is_dtensor, module.parameters()))
-        self._step, self._hooks_see_tensors = step, not sharded and self._has_hooks()
+        self._hooks_see_tensors = not sharded and self._has_hooks()
         state = {"lightning": OWN_OR_FIRST}
-        if (
-            self._hooks_see_tensors
-        ):  # All of it, since what the hooks do cannot be undone if damage shows later.
-            state |= {"model": _SavedWeights(module), "optim": OWN_OR_FIRST, "data": PerRank(None)}
-        self._first = first = self._read(state, step)
+        if self._hooks_see_tensors:
+            # All of it, since what the hooks do cannot be undone if damage shows later.
+            state |= {"model": SavedWeights(module), "optim": OWN_OR_FIRST, "data": PerRank(None)}
+        self._first = first = self._read(state, self._resume.look)
         if first is None:
             return False
         self._pruned = state["lightning"].get("pruned", [])
@@ -129,6 +140,7 @@ class FitState:
         """The second stage. Gives the step and its keys, or None if the run is new."""
         trainer, module = self._trainer, self._trainer.lightning_module
         self._flags_at_start = {name: getattr(owner, field) for name, owner, field in _freeze_flags(module)}
+        note_settings(trainer)
         if self._first is None:
             return None
         if "model" not in self._edited:
@@ -141,7 +153,8 @@ class FitState:
         for name, owner, field in _freeze_flags(module):
             if name in switched:
                 setattr(owner, field, switched[name])
-        self._call(trainer._checkpoint_connector.restore_training_state)
+        with keeping_settings(trainer, self._checkpoint, self._resume):
+            self._call(trainer._checkpoint_connector.restore_training_state)
         self._checkpoint = {}
         return restored, state
 
@@ -173,24 +186,25 @@ class FitState:
 
     def _load_whole(self, saved: dict[str, Any], weights: Mapping[str, Any], optimizers: list[Any]) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module
-        checkpoint = self._begin(saved, _under_live_names(weights, module))
-        checkpoint["optimizer_states"] = list(map(_by_position, optimizers))
-        before = _fingerprint(checkpoint.get("state_dict")), _fingerprint(checkpoint["optimizer_states"])
+        checkpoint = self._begin(saved, under_live_names(weights, module))
+        checkpoint["optimizer_states"] = list(map(by_position, optimizers))
+        before = fingerprint(checkpoint.get("state_dict")), fingerprint(checkpoint["optimizer_states"])
         call._call_lightning_module_hook(trainer, "on_load_checkpoint", checkpoint)
         # A load hook that follows a save hook's edit is taken to undo it.
-        if "state_dict" in saved["weights_at"] and _fingerprint(checkpoint.get("state_dict")) != before[0]:
+        if "state_dict" in saved["weights_at"] and fingerprint(checkpoint.get("state_dict")) != before[0]:
             self._edited.add("model")
         if "state_dict" in checkpoint:
-            named = checkpoint | {"state_dict": _under_live_names(checkpoint["state_dict"], module)}
+            named = checkpoint | {"state_dict": under_live_names(checkpoint["state_dict"], module)}
             try:
-                trainer.strategy.load_model_state_dict(named, strict=module.strict_loading)
+                with self._loading():
+                    trainer.strategy.load_model_state_dict(named, strict=module.strict_loading)
                 self._has_weights = True
             except RuntimeError:  # The module may get its shape later, and then the second stage fills it.
                 if "model" in self._edited:
                     raise
         connector = trainer._checkpoint_connector
         self._call(connector.restore_datamodule, connector.restore_callbacks)
-        if _fingerprint(checkpoint.get("optimizer_states")) != before[1]:
+        if fingerprint(checkpoint.get("optimizer_states")) != before[1]:
             self._edited.add("optim")
         else:
             checkpoint["optimizer_states"] = []
@@ -214,34 +228,38 @@ class FitState:
 
     def _restore(self, state: dict[str, Any]) -> Restored | None:
         if not self._hooks_see_tensors or self._first is None:
-            return self._read(state, self._step)
+            return self._read(state, self._resume.restore)
         # To name a step is to roll back to it, so that is only for one that the first stage fell back to.
         template = dict(state)
         with suppress(StateMismatch):
-            if self._is_first(restored := self._read(state, self._step)):
+            if self._is_first(restored := self._read(state, self._resume.restore)):
                 return restored
         state.update(template)
-        return self._read(state, self._first.step, self._first.epoch)
+        named = replace(self._resume, step=self._first.step)
+        return self._read(state, partial(named.restore, epoch=self._first.epoch))
 
     def _is_first(self, restored: Restored | None) -> bool:
         first = self._first
         return bool(restored and first and (restored.step, restored.epoch) == (first.step, first.epoch))
 
-    def _read(
-        self, state: dict[str, Any], step: int | str | None, epoch: int | None = None
-    ) -> Restored | None:
+    def _read(self, state: dict[str, Any], stage: Callable[..., Restored | None]) -> Restored | None:
         trainer = self._trainer
         owners = [trainer.lightning_module, getattr(trainer, "datamodule", None), trainer.callbacks]
         wrapped = _StateWithOwners(state, owners)
-        restored = self._checkpointer.restore(wrapped, step, epoch=epoch)
+        restored = stage(self._checkpointer, wrapped)
         state.update(wrapped)
         return restored
 
     def _call(self, *stages: Callable[[], None]) -> None:
         """Methods of Lightning's connector, which take the checkpoint from a field."""
-        with patch.object(self._trainer._checkpoint_connector, "_loaded_checkpoint", self._checkpoint):
+        connector = self._trainer._checkpoint_connector
+        with patch.object(connector, "_loaded_checkpoint", self._checkpoint), self._loading():
             for stage in stages:
                 stage()
+
+    def _loading(self) -> AbstractContextManager[Any]:
+        filled_later = None if "model" in self._edited else self._trainer.lightning_module
+        return lenient_loads(filled_later) if self._resume.is_lenient else nullcontext()
 
 
 class _StateWithOwners(dict[str, Any]):
@@ -252,76 +270,10 @@ class _StateWithOwners(dict[str, Any]):
         self._owners = owners
 
 
-class _SavedWeights(ChecksLater):
-    """Takes a module's saved weights, whatever their keys and shapes, and leaves the module alone."""
-
-    def __init__(self, module: LightningModule) -> None:
-        self._module = module
-        self.saved: Any = None
-
-    def state_dict(self) -> dict[str, Any]:
-        """Copies of the tensors that a restore could not make by itself."""
-        canonical = ModuleSurvey(self._module).canonical
-        return {
-            canonical(key): value.clone()
-            for key, value in self._module.state_dict().items()
-            if torch.is_tensor(value) and type(value) not in PLAIN and not torch.nn.parameter.is_lazy(value)
-        }
-
-    def load_state_dict(self, saved: Any) -> None:
-        saved.update({key: value.cpu() for key, value in saved.items() if type(value) in PLAIN})
-        canonical = ModuleSurvey(self._module).canonical
-        live = {canonical(key): value for key, value in self._module.state_dict().items()}
-        for key in [key for key, value in saved.items() if value is NOT_STORED]:
-            if key in live:
-                saved[key] = live[key]
-            else:  # The module may get it later.
-                del saved[key]
-        self.saved = saved
-
-
-def _under_live_names(weights: Mapping[str, Any], module: LightningModule) -> Mapping[str, Any]:
-    """A step's keys lack what `torch.compile` and other wrappers add."""
-    canonical, live = ModuleSurvey(module).canonical, module.state_dict()
-
-    def renamed(saved: Mapping[str, Any], like: Mapping[str, Any]) -> OrderedDict[str, Any]:
-        names = {canonical(key): key for key in like}
-        return OrderedDict((names.get(canonical(key), key), value) for key, value in saved.items())
-
-    named = renamed(weights, live)
-    vars(named)["_metadata"] = renamed(metadata_of(weights), metadata_of(live))
-    return named
-
-
-def _by_position(saved: Any) -> Any:
-    """An optimizer's state as its own `state_dict` gives it."""
-    if not isinstance(saved, dict) or not saved.keys() >= {"state", "param_groups"}:
-        return saved
-    names = [name for group in saved["param_groups"] for name in group["params"]]
-    numbers = {name: number for number, name in enumerate(names)}
-    states = {numbers.get(name, name): state for name, state in saved["state"].items()}
-    groups = [group | {"params": [numbers[n] for n in group["params"]]} for group in saved["param_groups"]]
-    return saved | {"state": states, "param_groups": groups}
-
-
-def _fingerprint(value: Any) -> Any:
-    """Differs after any edit. A write through `.data` does not count as a tensor's new version."""
-    if isinstance(value, Mapping):
-        return {key: _fingerprint(member) for key, member in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(_fingerprint, value))
-    if not torch.is_tensor(value):
-        return value if type(value) in _SCALARS else id(value)
-    if type(value) not in PLAIN or value.layout is not torch.strided or value.is_quantized or value.is_meta:
-        return id(value), value._version
-    data = value.detach().cpu().resolve_conj().contiguous().view(-1)
-    return value.dtype, value.shape, data.numel() and crc32c(data.view(torch.uint8).numpy().data)
-
-
 def _is_plain(value: Any) -> bool:
     if type(value) is dict:
         return _is_plain(list(value.items()))
-    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in _SCALARS
+    return all(map(_is_plain, value)) if type(value) in (list, tuple) else type(value) in SCALARS
 
 
 def _owners_of_hyperparameters(trainer: Trainer) -> list[Any]:

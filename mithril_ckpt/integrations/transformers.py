@@ -6,8 +6,10 @@ A callback cannot resume a Trainer, so this overrides the private methods that w
 import json
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,12 +18,15 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, Traine
 from transformers import trainer as stock
 
 from mithril_ckpt.checkpointer import Checkpointer, options_of
-from mithril_ckpt.errors import InvalidArgument, StateMismatch, StepNotFound
+from mithril_ckpt.errors import CheckpointWarning, InvalidArgument, StateMismatch, StepNotFound
 from mithril_ckpt.integrations.framework_checks import Framework, own
 from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared, checked_frozen_base
 from mithril_ckpt.integrations.loader_workers import LOADERS, has_started, start_persistent
+from mithril_ckpt.integrations.resume_options import ResumeOptions
 from mithril_ckpt.integrations.stopping import EXIT_STATUS, Stopper
+from mithril_ckpt.integrations.transformers_best import BestStep
 from mithril_ckpt.integrations.transformers_metrics import SaveAfterEpochEnd, StepMetrics
+from mithril_ckpt.restore.planning.scripts import note_built
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.save.handle import SaveHandle
@@ -41,7 +46,7 @@ _TRANSFORMERS = Framework(
             .control .eval_dataset get_eval_dataloader .is_deepspeed_enabled .is_fsdp_xla_enabled
             is_world_process_zero .lr_scheduler .model .model_wrapped .optimizer .state store_flos""",
         "transformers:TrainerControl": "should_epoch_stop should_save should_training_stop",
-        "transformers:TrainerState": """best_global_step epoch global_step is_world_process_zero
+        "transformers:TrainerState": """best_global_step best_metric epoch global_step is_world_process_zero
             .log_history max_steps stateful_callbacks""",
         "transformers:TrainingArguments": """device eval_strategy greater_is_better load_best_model_at_end
             metric_for_best_model world_size""",
@@ -95,6 +100,7 @@ class MithrilTrainer(Trainer):
         resume_from: A step or a pin's name; by default the newest step.
         frozen_base: True promises that the parameters that need no gradient never change, as `FrozenBase`
             does. "fingerprint" also leaves them out of the steps, as its `store=False` does.
+        healthy, strict, cast, hyperparameters: For the resume, as in `Checkpointer.restore`.
     """
 
     def __init__(
@@ -104,6 +110,10 @@ class MithrilTrainer(Trainer):
         extra_state: MutableMapping[str, Any] | None = None,
         resume_from: int | str | None = None,
         frozen_base: FrozenBaseOption = False,
+        healthy: bool = False,
+        strict: bool = True,
+        cast: bool = False,
+        hyperparameters: str = "saved",
         **kwargs: Any,
     ) -> None:
         _TRANSFORMERS.check(MithrilTrainer, SaveAfterEpochEnd, StepMetrics, _AfterTrainBegin)
@@ -111,7 +121,8 @@ class MithrilTrainer(Trainer):
         LOADERS.check()
         if not isinstance(checkpointer, Checkpointer):
             raise InvalidArgument(f"checkpointer must be an mc.Checkpointer, not {checkpointer!r}")
-        self._checkpointer, self._resume_from = checkpointer, resume_from
+        self._checkpointer = checkpointer
+        self._resume = ResumeOptions(resume_from, healthy, strict, cast, hyperparameters)
         self._frozen_base = checked_frozen_base(frozen_base)
         self._extra_state = {} if extra_state is None else extra_state
         if taken := [key for key in _OWN_KEYS if key in self._extra_state]:
@@ -130,7 +141,7 @@ class MithrilTrainer(Trainer):
         self._last_save: SaveHandle | None = None
         self._stand_in: str | None = None  # The folder that the Trainer believes it resumes from.
         self._saved_step = -1
-        self._best_step: int | None = None
+        self._best = BestStep(checkpointer, pins=self.is_world_process_zero())
         self._position: dict[str, Any] | None = None  # Restored, and not yet applied.
         self._held_position: dict[int, dict[str, Any]] = {}  # By step, from before an epoch's early end.
         self._fetch_rng: dict[str, Any] | None = None
@@ -153,8 +164,8 @@ class MithrilTrainer(Trainer):
     @own
     def _resume_and_train(self, resume_from_checkpoint: str | bool | None, *args: Any, **kwargs: Any) -> Any:
         found = {"trainer": OWN_OR_FIRST}
-        self.restored = self._checkpointer.restore(found, self._resume_from)
-        self._stand_in, self._position, self._saved_step, self._best_step = None, None, -1, None
+        self.restored = self._resume.look(self._checkpointer, found)
+        self._stand_in, self._position, self._saved_step, self._best.pinned = None, None, -1, None
         self._stopped_early, self._held_position = False, {}
         if self.restored is None:
             folder = None if isinstance(resume_from_checkpoint, bool) else resume_from_checkpoint
@@ -202,20 +213,18 @@ class MithrilTrainer(Trainer):
 
     @own
     def _save_step(self, *, is_best: bool, durable: bool) -> None:
-        step, previous_best = self.state.global_step, self._best_step
+        step = self.state.global_step
         if step == self._saved_step:
             return
         self.store_flos()
         callbacks = (*self.callback_handler.callbacks, self.control)
         exportable = [each for each in callbacks if isinstance(each, trainer_callback.ExportableState)]
         self.state.stateful_callbacks = TrainerState(stateful_callbacks=exportable).stateful_callbacks
-        if is_best:
-            self._best_step = step
         position = self._held_position.get(step) or self._describe_position()
         counters = [each.early_stopping_patience_counter for each in self._early_stoppers()]
         trainer = {
             "state": json.dumps(vars(self.state)).encode(),
-            "best_step": self._best_step,
+            "best_step": step if is_best else self._best.pinned,
             "world": self.args.world_size,
             "impatience": max(counters, default=0),
         }
@@ -223,8 +232,8 @@ class MithrilTrainer(Trainer):
         metrics = self._metrics.of_step(self.state)
         self._last_save = self._checkpointer.save(step, state, durable=durable, metrics=metrics)
         self._saved_step = step
-        if self._best_step != previous_best:
-            self._pin_best(previous_best)
+        if is_best:
+            self._best.move_to(step)
 
     @own
     def _describe_position(self) -> dict[str, Any]:
@@ -236,17 +245,6 @@ class MithrilTrainer(Trainer):
             "evaluation_workers": [name for name, each in evaluated.items() if has_started(_inner(each))],
         }
         return position | ({"loader": loader.state_dict()} if _keeps_place(loader) else {})
-
-    @own
-    def _pin_best(self, previous: int | None) -> None:
-        """The new pin comes first, so that a crash never leaves the run without its best step."""
-        if self.is_world_process_zero() and self._best_step is not None:
-            with suppress(StepNotFound):  # Left by a line of steps that was rolled back.
-                self._checkpointer.unpin(f"best-{self._best_step}")
-            self._checkpointer.pin(self._best_step, f"best-{self._best_step}")
-            if previous is not None:
-                with suppress(StepNotFound):
-                    self._checkpointer.unpin(f"best-{previous}")
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         """The Trainer asks whether it has finished only after a step, so each start would train another."""
@@ -294,8 +292,7 @@ class MithrilTrainer(Trainer):
             self._last_save.wait()  # Here, where a signal cannot cut it short.
         if self._stopper and self._stopper.was_signalled():
             self._stop(self._stopper)
-        if self._best_step is not None:
-            self._checkpointer.restore({"model": self.model_wrapped}, f"best-{self._best_step}")
+        self._best.load(self.model_wrapped)
         return super()._finalize_training(*args, **kwargs)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
@@ -303,32 +300,45 @@ class MithrilTrainer(Trainer):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
         elif model is None and not ModuleSurvey(self.model).loads_plainly:
             # Its load hooks may add parameters, which the optimizer and DDP are about to be built from.
-            with suppress(StateMismatch):  # The next restore is the judge.
-                self._checkpointer.restore({"model": self.model, "trainer": OWN_OR_FIRST}, self._resume_from)
+            self._restore_weights(self.model)
+
+    @own
+    def _restore_weights(self, model: Any) -> None:
+        """Ahead of the rest, for hooks and callbacks to see. The next restore is the judge."""
+        with suppress(StateMismatch), warnings.catch_warnings(action="ignore", category=CheckpointWarning):
+            self._resume.restore(self._checkpointer, {"model": model, "trainer": OWN_OR_FIRST})
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        prepared = super()._prepare_for_training(*args, **kwargs)
+        note_built(self._live_state())  # A later start compares its script's settings with these.
+        return prepared
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        note_built(self._live_state())  # Before a folder's settings replace them.
         if checkpoint is None or checkpoint != self._stand_in:
             super()._load_optimizer_and_scheduler(checkpoint)
             return
         shutil.rmtree(checkpoint)  # It has been read, and a kill would leave it behind.
         self.callback_handler.pop_callback(_AfterTrainBegin)
         try:
-            self._restore()
+            self._restore(replace(self._resume, strict=True))
         except StateMismatch:  # Nothing was written, and a callback may yet give the model its shape.
-            self.add_callback(_AfterTrainBegin(self._restore))
+            if self._resume.is_lenient:
+                self._restore_weights(self._live_state()["model"])
+            self.add_callback(_AfterTrainBegin(lambda: self._restore(self._resume)))
 
     @own
-    def _restore(self) -> None:
+    def _restore(self, resume: ResumeOptions) -> None:
         """Everything is read in one call, so that all of it comes from the same step."""
         state = {**self._live_state(), "trainer": OWN_OR_FIRST, "data": PerRank(None)}
-        self.restored = self._checkpointer.restore(state, self._resume_from)
+        self.restored = resume.restore(self._checkpointer, state)
         if self.restored is None:
             raise StepNotFound("the run was deleted while it was being restored. Start again.")
         if self.restored.step != self.state.global_step:
             raise _FellBack(state["trainer"])
         self._extra_state.update((key, state[key]) for key in self._extra_state)
-        self._resume_from = None  # A second train() goes on from the first.
-        self._saved_step, self._best_step = self.restored.step, state["trainer"]["best_step"]
+        self._resume = replace(self._resume, step=None)  # A second train() goes on from the first.
+        self._saved_step = self.restored.step
         for early in self._early_stoppers():
             early.early_stopping_patience_counter = impatience = state["trainer"]["impatience"]
             self._stopped_early |= impatience >= max(1, early.early_stopping_patience)
@@ -336,8 +346,7 @@ class MithrilTrainer(Trainer):
             self._position = state["data"].value
             for name in state["data"].value.get("evaluation_workers", ()):
                 start_persistent(_inner(self._evaluation_loader(name)))
-        if self._best_step == self._saved_step:  # The job may have died between the save and the pin.
-            self._pin_best(None)
+        self._best.resume(self.restored, state["trainer"]["best_step"], self.state)
 
     @own
     def _evaluation_loader(self, name: str) -> Any:

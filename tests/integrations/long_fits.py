@@ -60,6 +60,20 @@ class WithLoadHook(Model):
         self.hook_saw = checkpoint["global_step"]
 
 
+class Averaged(Model):
+    def configure_callbacks(self):
+        return pl.callbacks.EMAWeightAveraging()
+
+
+class Editing(Model):
+    """Its hook edits the weights and the optimizer's state, so Lightning loads both."""
+
+    def on_load_checkpoint(self, checkpoint):
+        checkpoint["state_dict"]["net.0.bias"].zero_()
+        if not isinstance(self.extra, nn.Linear):
+            checkpoint["optimizer_states"][0]["state"][0]["exp_avg"].zero_()
+
+
 def fit(root, steps, *, kind="Model", model=None, trainer=None, **options):
     """Without a root, there is no MithrilCheckpoint."""
     world = int(os.environ.get("WORLD_SIZE", 1))

@@ -37,6 +37,9 @@ class Notes(TrainerCallback):
     def __init__(self, model, stop_after):
         self.model, self.stop_after, self.settings, self.first_weights = model, stop_after, {}, None
 
+    def on_train_begin(self, args, state, control, **_):
+        self.weights_at_begin = self.model.weights()
+
     def on_step_begin(self, args, state, control, optimizer, **_):
         self.model.step, (group, *_) = state.global_step + 1, optimizer.param_groups
         self.settings[self.model.step] = group["lr"], group["weight_decay"]
@@ -93,6 +96,7 @@ def train(folder, steps, *, model=None, dtype=None, args=None, adapter=None, fea
     return {
         "restored": getattr(trainer, "restored", None),
         "first_weights": notes.first_weights,
+        "weights_at_begin": notes.weights_at_begin,
         "weights": module.weights(),
         "settings": notes.settings,
         "best": trainer.state.best_global_step,

@@ -7,6 +7,7 @@ import torch
 
 import mithril_ckpt as mc
 from mithril_ckpt.tiers.root import Root
+from tests.recipes.jobs import only_when_long
 
 BEST_TWO = {"keep": 1, "remote_every": 1000}
 
@@ -117,11 +118,12 @@ def test_the_trainers_metrics_go_with_their_step_and_odd_ones_are_left_out(train
     assert (longer["restored"].step, longer["weights"]) == (8, stock["weights"])
 
 
-def test_the_trainer_saves_at_an_evaluation_for_keep_best_and_loads_that_best(train, tmp_path):
+@pytest.mark.parametrize("world", [1, pytest.param(2, marks=[pytest.mark.long, only_when_long])])
+def test_the_trainer_saves_at_an_evaluation_for_keep_best_and_loads_that_best(train, tmp_path, world):
     args = {"eval_strategy": "steps", "eval_steps": 2, "save_steps": 10, "load_best_model_at_end": True}
     root, options = tmp_path / "run", {"keep_best": mc.Best("eval_loss", count=2), **BEST_TWO}
-    train(2, tmp_path, 7, args=args, **options)
-    last, _ = train(2, tmp_path, 11, args=args, **options)
+    train(world, tmp_path, 7, args=args, **options)
+    last, *_ = train(world, tmp_path, 11, args=args, **options)
     assert having(root, "eval_loss") == {4: 0.25, 8: 0.125} and set(metrics_of(root)) == {4, 8, 11}
     assert (last["best"], list(Root.at(root, None).pins())) == (8, ["best-8"])
     assert (last["weights"], last["warnings"]) == (weights_at(root, 8), [])
