@@ -232,6 +232,7 @@ class Checkpointer:
         self._writer.hand_over()
         if world.job and not replicas and not self._session.error:
             self._writer.waiter.drain()
+            self._writer.alerts.review_health()
         if self._restored_keys.has_failed:
             gc.collect()  # That restore's new tensors, as between the attempts of one.
         replica = None if replica is None else count(replica, "replica", 0)
@@ -264,6 +265,9 @@ class Checkpointer:
             self._capturer.expect(state)
         if offer.repeated and not world.written_claim:  # A job that has saved goes back on purpose.
             warn(offer.repeated)
+        best = offer.choice and not world.has_begun and offer.choice.receipts[0].best
+        if best and not self._options.keep_best:
+            warn(f"the run was saved with keep_best={best}. Saving without it lets the best steps go.")
         world.resume(offer.claim, restored.step if restored else -1, offer.inherited)
         if offer.choice and not replicas:
             world.repair(offer.choice.receipts, offer.choice.holders, offer.choice.keepers)
@@ -391,6 +395,7 @@ class Checkpointer:
             rescue, loss = self._writer.finish()
             self._reporter.leaving(started_s)
             self._session.leave(rescue=rescue)
+            self._writer.note_closed()
             if loss:
                 raise loss
         finally:

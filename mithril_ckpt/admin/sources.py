@@ -74,11 +74,3 @@ def node_tiers(sources: Sources, run: str) -> list[tuple[TierName, ReadableTier]
         for holder in sources.holders()
         for _, tier in sources.tiers(holder, run)
     ]
-
-
-def vacant_root(root: str, options: Mapping[str, Any]) -> Root:
-    target = Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S)
-    # A claim is enough: its job may be training on other machines, and saving here would fence it.
-    if target.epochs() or target.committed() or target.started():
-        raise InvalidArgument(f"{target.where} already holds a run. Import into a new root.")
-    return target

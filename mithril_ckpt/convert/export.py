@@ -54,6 +54,8 @@ def export(
 
             write_dcp(selection, draft)
     selection.warn(kind)
+    if caution := step.caution():
+        warn(caution)
     return key, len(written), total_bytes
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import product
 from math import prod
 from typing import TypeVar
@@ -18,6 +19,7 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.tree import Part, Path
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.restore.health import HealthCheck
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
 from mithril_ckpt.restore.sources import Sources
@@ -104,6 +106,7 @@ class OpenStep:
     def __init__(self, catalog: Catalog, snapshot: SnapshotId) -> None:
         choice = catalog.choose(snapshot)
         self.snapshot, self.tiers = snapshot, catalog.tiers(snapshot)
+        self.caution = partial(HealthCheck(insists=False).caution, catalog, snapshot)
         self.pieces = Pieces(catalog.sources, choice)
         self.saved = SavedState(choice.receipts, self.pieces.manifest)
         try:

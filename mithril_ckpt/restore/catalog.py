@@ -214,6 +214,10 @@ class Catalog:
                 for group, held in self._parity[snapshot].items()
             ]
             return Choice([receipts[r] for r in ranks], [holders.get(r, []) for r in ranks], keepers)
+        claim = self.claim_of(snapshot.epoch) if snapshot not in self.committed else None
+        if claim and claim.token.startswith("mithril "):  # A command's token names it.
+            command = " ".join(claim.token.partition(":")[0].split()[:2])
+            raise Damaged(f"{snapshot} is not whole: `{command}` has not finished it. Run that command again")
         world = max((receipt.world for receipt in receipts.values()), default=0)
         if missing := [rank for rank in range(world) if rank not in receipts]:
             raise Damaged(f"{snapshot} is not whole: no tier has a piece from {name_ranks(missing)}")

@@ -202,18 +202,28 @@ class Writer:
         self.alerts.review()
         self.bases.check_last_steps()
         self.close()
-        if self._world.place.rank == 0 and newest and newest.status.final and not newest.abandoned:
-            self._note_closed(newest.status.snapshot)
+        if self._best and not self._world.ends_early:
+            self._best.warn_if_never_given()
         return rescue, next(filter(None, losses), None)
 
-    def _note_closed(self, snapshot: SnapshotId) -> None:
-        assert self._world.job
+    def note_closed(self) -> None:
+        """Tell followers of the last step, once it is stored, unless the job is to go on later."""
+        world, claim, newest = self._world, self._world.written_claim, self._session.latest("memory")
+        if (
+            world.place.rank
+            or world.ends_early
+            or not (claim and newest)
+            or (world.replicas and newest.abandoned)
+        ):
+            return
+        snapshot = newest.status.snapshot
         try:
-            self._root.note_closed(self._world.job.claim, snapshot)
+            # One that a restore has left behind is stored by a rescue, of which no word comes.
+            is_stored = "remote" in newest.status.complete or self._root.is_committed(snapshot)
+            if is_stored and snapshot.epoch == claim.epoch:
+                self._root.note_closed(claim, snapshot)
         except CheckpointError as error:
             warn(f"followers will not learn that the run has ended, and wait until their timeout: {error}")
-        if self._best:
-            self._best.warn_if_never_given()
 
     def close(self, *, elsewhere: bool = False) -> None:
         """Let go of the state. `elsewhere` is for a thread other than the one that trains."""

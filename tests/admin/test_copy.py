@@ -57,7 +57,7 @@ def images_in(folder):
 def assert_no_job_starts(root):
     assert mithril_json("ls", root) == []
     with mc.Checkpointer(root) as ckpt:
-        with pytest.raises(mc.Damaged):
+        with pytest.raises(mc.Damaged, match="`mithril cp` has not finished it"):
             ckpt.restore(state_at(0))
         with pytest.raises(mc.InvalidArgument, match="already holds"):
             ckpt.save(1, state_at(1))

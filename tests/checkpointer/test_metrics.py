@@ -219,3 +219,17 @@ def test_a_mistyped_metric_costs_no_best_step(tmp_path):
         restore_and_check(ckpt)
         save_losses(ckpt, {3: 3.0, 4: 4.0})
     assert committed(tmp_path) == [1, 4]
+
+
+def test_a_job_that_drops_keep_best_is_warned_before_it_saves(tmp_path):
+    with mc.Checkpointer(tmp_path, **BEST_TWO) as ckpt:
+        save_losses(ckpt, {1: 1.0})
+    with mc.Checkpointer(tmp_path) as ckpt, pytest.warns(match=r"saved with keep_best=Best\(metric='loss'"):
+        restore_and_check(ckpt)
+
+
+def test_a_job_that_ends_by_restoring_its_best_step_has_closed_all_the_same(tmp_path):
+    with mc.Checkpointer(tmp_path, **BEST_TWO) as ckpt:
+        save_losses(ckpt, {1: 1.0, 2: 2.0, 3: 3.0})
+        restore_and_check(ckpt, 1)
+    assert [restored.step for restored in mc.follow(state_at(0), tmp_path, timeout=30)] == [3]
