@@ -77,6 +77,8 @@ def describe_machine() -> dict[str, str]:
         "linux": platform.release().partition("-")[0],
         "python": platform.python_version(),
     }
+    with suppress(OSError):  # BBR paces loopback too, which can double the time of a transfer.
+        facts["tcp"] = Path("/proc/sys/net/ipv4/tcp_congestion_control").read_text().strip()
     for package in ("torch", "torch_checkpointing", "torchft"):
         with suppress(metadata.PackageNotFoundError):
             facts[package] = metadata.version(package)
