@@ -70,7 +70,7 @@ def test_the_long_run_is_followed_rolls_back_from_a_nan_and_keeps_its_best_steps
     assert ran.returncode == 0 and ran.stdout.endswith("the run has ended\n"), trainer + ran.stdout
 
     before, after = trainer.split("rolled back to step 24, and skipped batch 25\n")
-    assert "step 25: val_loss nan" in before and "step 25 has NaN or infinity in" in trainer
+    assert "step 25: val_loss nan" in before and "went back to step 24" in trainer
     losses = {
         (epoch, int(step)): float(loss)
         for epoch, log in enumerate((before, after), 1)
