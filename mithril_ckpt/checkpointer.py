@@ -20,7 +20,7 @@ from mithril_ckpt.format.metrics import Best
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.restore.catalog import Catalog, Step
-from mithril_ckpt.restore.in_place import check_choices, in_place
+from mithril_ckpt.restore.in_place import checked_hyperparameters, in_place
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.planning.scripts import first_settings, note_built
 from mithril_ckpt.restore.pool import Pool
@@ -236,12 +236,13 @@ class Checkpointer:
         if self._restored_keys.has_failed:
             gc.collect()  # That restore's new tensors, as between the attempts of one.
         replica = None if replica is None else count(replica, "replica", 0)
-        check_choices(world.agreement, cast, hyperparameters)
+        hyperparameters = checked_hyperparameters(hyperparameters)
         note_built(state)
         planner = in_place(
             state, world.place, replica=replica, strict=strict, cast=cast, hyperparameters=hyperparameters
         )
-        restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch, healthy=healthy)
+        alike = {"cast": cast, "hyperparameters": hyperparameters}  # Or ranks would train with other rates.
+        restorer = Restorer(self._sources(), world.agreement, self._copier, step, epoch, healthy, alike)
         newest = step is None and epoch is None
         begun = self._restored_keys.begun(state) if newest else None
         among = None

@@ -1,15 +1,14 @@
 """The code in the README and the guides runs, and links between pages lead somewhere."""
 
-import json
 import os
 import re
-from functools import partial
 from pathlib import Path
 
 import pytest
 import torch
 
 import mithril_ckpt as mc
+from tests.support.commands import mithril
 from tests.support.runs import Training, committed
 
 PROJECT = Path(__file__).parents[1]
@@ -108,25 +107,23 @@ def test_the_s3_guide_stores_its_last_step(s3, run_apart):
     assert committed(f"{s3.url}/run-7", s3.options)[-1] == 20
 
 
-def test_the_guide_to_going_back_hides_the_later_steps(capsys):
-    run_code(examples("go-back")[0])
-    offered = json.loads(capsys.readouterr().out)
-    assert {20, 45} <= set(offered) and 35 not in offered
-    assert mc.load("runs/spike")["weights"][0] == 20
+@pytest.mark.filterwarnings("ignore:.*NaN or infinity")
+def test_the_guide_to_going_back_skips_the_spike_and_the_nan():
+    names = run_code_of("docs/guides/go-back.md")
+    assert mc.load("runs/spike")["next_batch"] == 61 + 20 and committed("runs/spike") == [50, 60]
+    assert names["restored"].step == 3 and names["model"].weight.isfinite().all()
 
 
-@pytest.mark.parametrize(("example", "rate"), [(1, 0.5), (2, 0.5 * 0.9**2)], ids=["constant", "scheduled"])
-@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
-def test_the_learning_rate_can_be_changed_after_a_restore(example, rate):
-    old, new = Training(), Training()
-    for _ in range(4):
-        old.step()
-    with mc.Checkpointer("run") as ckpt:
-        ckpt.save(4, old.state)
-        schedule = partial(torch.optim.lr_scheduler.StepLR, step_size=2, gamma=0.9)
-        names = {"ckpt": ckpt, "state": new.state, "optimizer": new.optimizer, "make_scheduler": schedule}
-        run_code(examples("go-back")[example], new_lr=0.5, **names)
-    assert new.optimizer.param_groups[0]["lr"] == pytest.approx(rate)
+@pytest.mark.filterwarnings("ignore:.*NaN or infinity")
+def test_the_page_on_healthy_steps_runs():
+    run_code_of("docs/reference/health.md")
+    assert committed("run") == [1, 2]
+
+
+def test_the_guide_to_best_steps_shows_what_ls_does():
+    assert run_code_of("docs/guides/best-steps.md")["weights"][0] == 60
+    shown = (PROJECT / "docs/guides/best-steps.md").read_text().split("$ mithril ls runs/best\n")[1]
+    assert mithril("ls", "runs/best").split() == shown.partition("```")[0].split()
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")

@@ -19,11 +19,11 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.tree import Part, Path
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.catalog import Catalog
-from mithril_ckpt.restore.health import HealthCheck
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.saved_state import SavedState, SavedTensor
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
+from mithril_ckpt.restore.unhealthy_steps import UnhealthySteps
 
 T = TypeVar("T")
 ByteArray = NDArray[np.uint8]
@@ -106,7 +106,7 @@ class OpenStep:
     def __init__(self, catalog: Catalog, snapshot: SnapshotId) -> None:
         choice = catalog.choose(snapshot)
         self.snapshot, self.tiers = snapshot, catalog.tiers(snapshot)
-        self.caution = partial(HealthCheck(insists=False).caution, catalog, snapshot)
+        self.caution = partial(UnhealthySteps(insists=False).caution, catalog, snapshot)
         self.pieces = Pieces(catalog.sources, choice)
         self.saved = SavedState(choice.receipts, self.pieces.manifest)
         try:

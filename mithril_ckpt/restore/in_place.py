@@ -11,24 +11,14 @@ from mithril_ckpt.restore.planning.hyperparameters import Hyperparameters
 from mithril_ckpt.restore.planning.plan import RestorePlan, plan_restore
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.world.agreement import Agreement
 
 Planner = Callable[[SavedState, Choice], RestorePlan]
 
 
-def check_choices(agreement: Agreement, cast: object, hyperparameters: object) -> None:
-    """All ranks call it, and all raise. Ranks that chose differently would train on with different rates."""
-
-    def compare(choices: list[str]) -> None:
-        if len(firsts := {choice: rank for rank, choice in reversed(list(enumerate(choices)))}) > 1:
-            told = "; ".join(f"rank {firsts[one]} has {one}" for one in sorted(firsts, key=choices.index)[:4])
-            raise InvalidArgument(f"the ranks gave restore different options: {told}")
-
-    agreement.agree(
-        f"cast={cast!r}, hyperparameters={hyperparameters!r}", compare, (str, bool), "call restore"
-    )
-    if not isinstance(hyperparameters, str) or hyperparameters not in ("saved", "live"):
-        raise InvalidArgument(f'hyperparameters must be "saved" or "live", not {hyperparameters!r}')
+def checked_hyperparameters(given: object) -> str:
+    if not isinstance(given, str) or given not in ("saved", "live"):
+        raise InvalidArgument(f'hyperparameters must be "saved" or "live", not {given!r}')
+    return given
 
 
 def in_place(

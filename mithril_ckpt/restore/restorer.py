@@ -12,7 +12,7 @@ import secrets
 import time
 import zlib
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -29,7 +29,6 @@ from mithril_ckpt.format.tree import Path
 from mithril_ckpt.options import count, flag
 from mithril_ckpt.restore.catalog import Catalog, Choice, ask_coordinator
 from mithril_ckpt.restore.handout import Handout
-from mithril_ckpt.restore.health import HealthCheck
 from mithril_ckpt.restore.in_place import Planner
 from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.planning.live_base import Residue, settle
@@ -38,6 +37,7 @@ from mithril_ckpt.restore.pool import Pool, complete, pays
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.restore.transfer import transfer
+from mithril_ckpt.restore.unhealthy_steps import UnhealthySteps
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.layout import BoxKey
 from mithril_ckpt.storage.retry import while_backing_off
@@ -45,7 +45,6 @@ from mithril_ckpt.wire.messages import Node
 from mithril_ckpt.world.agreement import Agreement
 from mithril_ckpt.world.replicas import Replicas
 
-_Request = tuple[int | str | None, int | None, bool]  # A step or the name of a pin, an epoch, and `healthy`.
 _UNSETTLED = "residues"  # A key in the store, while some rank has any.
 
 
@@ -117,9 +116,10 @@ class Restorer:
         copier: Copier,
         step: object,
         epoch: object,
-        *,
         healthy: object = False,
+        alike: Mapping[str, object] = {},
     ) -> None:
+        """`alike` are the planner's options that all ranks must have in common."""
         self._addresses: dict[str, Node] = {}  # Those that came with a choice, which spare a look at all.
         listed: Any = sources.others
         self._sources = replace(sources, others=ChainMap(self._addresses, listed))
@@ -129,7 +129,8 @@ class Restorer:
         self._step = step if step is None or isinstance(step, str) else count(step, "step", 0)
         self._epoch = None if epoch is None else count(epoch, "epoch", 1)
         self._healthy = flag(healthy, "healthy")
-        self._request: _Request = self._step, self._epoch, self._healthy
+        asked = {"step": self._step, "epoch": self._epoch, "healthy": healthy, **alike}
+        self._request = ", ".join(f"{name}={value!r}" for name, value in asked.items())
         self._faults: list[str] = []
         self.wrote = False  # Whether the state has been touched.
         self._untouched: set[str] = set()  # What the last attempt that wrote left alone.
@@ -190,10 +191,13 @@ class Restorer:
         """With a way to the choice's representatives, on a rank that does not have all of it."""
         agreement, choice = self._agreement, None
 
-        def decide(requests: list[_Request]) -> Decision:
+        def decide(requests: list[str]) -> Decision:
             nonlocal choice
-            if len(asked := sorted(set(requests), key=str)) > 1:
-                raise InvalidArgument(f"the ranks asked for different (step, epoch, healthy): {asked}")
+            if len(asked := list(dict.fromkeys(requests))) > 1:
+                told = "; ".join(
+                    f"rank {agreement.ranks[requests.index(one)]} has {one}" for one in asked[:4]
+                )
+                raise InvalidArgument(f"the ranks asked for different restores: {told}")
             choice, handout = (decision := next(decisions)).choice, decision.handout
             if choice and not handout and agreement.size > 1:
                 handout = Handout.of(choice, self._sources.others, agreement)
@@ -202,7 +206,7 @@ class Restorer:
                 decision = structs.replace(decision, is_pooled=is_pooled)
             return decision.without_choice(handout=handout)
 
-        decision = agreement.agree(self._request, decide, (_Request, Decision), "call restore")
+        decision = agreement.agree(self._request, decide, (str, Decision), "call restore")
         if choice or not (handout := decision.handout):
             return structs.replace(decision, choice=choice), None
         pages = among.replicas.survey_pages(decision.survey) if among and decision.survey else agreement
@@ -256,7 +260,7 @@ class Restorer:
                 own = structs.replace(own, handout=handout, survey=name)
             return zlib.compress(msgpack.encode(own.without_choice()), 1)
 
-        packed = replicas.survey_once(repr(self._request), survey, self._agreement.beat)
+        packed = replicas.survey_once(self._request, survey, self._agreement.beat)
         if isinstance(own, CheckpointError):
             raise own
         if own or not packed:
@@ -271,7 +275,7 @@ class Restorer:
     def _decisions(self, running: Claim | None, begun: SnapshotId | None) -> Iterator[Decision]:
         token, sources, where = secrets.token_hex(16), self._sources, self._sources.root.where
         tried: set[SnapshotId] = set()
-        health = HealthCheck(insists=self._healthy)
+        unhealthy = UnhealthySteps(insists=self._healthy)
         while True:
             # Surveyed again after each failed read: a newer step may have taken that one's place.
             catalog = Catalog.survey(sources)
@@ -281,15 +285,15 @@ class Restorer:
             candidates = [s for s in catalog.candidates(self._step, self._epoch) if s not in tried]
             if not candidates and not tried:
                 yield Decision(None, claim(None))
-            if health.passed_over and not self._faults and (begun or not candidates):
-                raise health.error(catalog)
+            if unhealthy.passed_over and not self._faults and (begun or not candidates):
+                raise unhealthy.error(catalog)
             if begun and tried:
                 raise Damaged(
                     f"the last restore read other keys from {begun}, but these cannot be read from it: "
                     f"{self._faults[0]}. Restore all keys in one call, or give each call an older step."
                 )
             if not candidates or len(tried) > 1000:
-                every = "every healthy checkpoint" if health.passed_over else "every checkpoint"
+                every = "every healthy checkpoint" if unhealthy.passed_over else "every checkpoint"
                 asked = every if self._step is None else f"step {self._step}"
                 raise Damaged(f"{asked} of {where} is damaged: {'; and '.join(self._faults[:3])}")
             for snapshot in [begun] if begun else candidates:
@@ -299,12 +303,12 @@ class Restorer:
                 except Damaged as error:
                     self._faults.append(str(error))
                     continue
-                if health.refuses(catalog, snapshot):
+                if unhealthy.refuses(catalog, snapshot):
                     continue
                 passed_over = tuple(self._faults[:3]) if snapshot < max(tried) else ()
                 own, caution = (
-                    claim(snapshot, back=bool(health.passed_over)),
-                    health.caution(catalog, snapshot),
+                    claim(snapshot, back=bool(unhealthy.passed_over)),
+                    unhealthy.caution(catalog, snapshot),
                 )
                 repeated = catalog.repeated_rollback(running or own)
                 yield Decision(

@@ -12,7 +12,7 @@ from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.world.roster import Roster
 from tests.support.agents import eventually
-from tests.support.commands import attempt, mithril, mithril_json
+from tests.support.commands import mithril, mithril_json
 from tests.support.runs import NEVER, close_run, committed, flip_bit, local_folder, open_run, piece_folder
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*NaN or infinity")
@@ -82,10 +82,8 @@ def test_a_restore_says_what_it_passes_over_and_what_it_takes(tmp_path):
         assert len(warnings_of(save, ckpt, [4, 5], bad=True)) == 1
     with pytest.warns(match="step 5 .* has NaN"):
         mc.load(tmp_path)
-    assert (
-        "newest healthy one is step 3"
-        in attempt("export", tmp_path, tmp_path / "out.pt", "--format", "torch").err
-    )
+    with pytest.warns(match="newest healthy one is step 3"):
+        mithril("export", tmp_path, tmp_path / "out.pt", "--format", "torch")
 
 
 def test_a_run_with_no_healthy_step_is_not_taken_for_a_new_one(tmp_path):

@@ -105,8 +105,8 @@ def test_a_run_goes_on_with_other_layers(tmp_path, change):
 
 def differ(me, root):
     with mc.Checkpointer(root) as ckpt:
-        for options in ({"hyperparameters": "live"}, {"cast": True}, {"cast": "yes"}):
-            with pytest.raises(mc.InvalidArgument, match=r"different options: rank 0 has .*; rank 1 has"):
+        for options in ({"hyperparameters": "live"}, {"cast": True}, {"healthy": True}):
+            with pytest.raises(mc.InvalidArgument, match=r"different restores: rank 0 has .*; rank 1 has"):
                 ckpt.restore({}, **(options if dist.get_rank() else {}))
 
 

@@ -6,7 +6,7 @@ from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.restore.catalog import Catalog
 
 
-class HealthCheck:
+class UnhealthySteps:
     """For one restore, on the rank that chooses. It owns the steps that were passed over, newest first."""
 
     def __init__(self, *, insists: bool) -> None:
