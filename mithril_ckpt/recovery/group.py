@@ -57,6 +57,7 @@ class ReplicaGroup:
             None turns them all off.
         replace_slower_than: Give a spare the place of a replica that takes this many times as long for a step
             as the others. By default it is only named.
+        healthy, cast, hyperparameters: As in `Checkpointer.restore`, for the step that the group starts from.
     """
 
     def __init__(
@@ -73,10 +74,21 @@ class ReplicaGroup:
         resume_from: int | str | None = None,
         check_every: int | None = 100,
         replace_slower_than: float | None = None,
+        healthy: bool = False,
+        cast: bool = False,
+        hyperparameters: str = "saved",
     ) -> None:
         durations = spare_timeout, stuck_after, lease
+        resuming = {"healthy": healthy, "cast": cast, "hyperparameters": hyperparameters}
         self._settings = read_settings(
-            on_fault, min_replicas, save_every, *durations, resume_from, check_every, replace_slower_than
+            on_fault,
+            min_replicas,
+            save_every,
+            *durations,
+            resume_from,
+            check_every,
+            replace_slower_than,
+            resuming,
         )
         self._trained = trained = trained_in(state)
         if any(map(is_lazy, parameters_in(trained.optimizers))):

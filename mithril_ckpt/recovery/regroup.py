@@ -314,7 +314,7 @@ class Regroup:
             late = sorted(set(range(opening.policy.replicas)) - set(opening.members))
             for replica in late:
                 if not self._backups.holds(replica):
-                    theirs, absent = self._read(restored.step, replica, restored.epoch)
+                    theirs, absent = self._read(restored.step, replica, restored.epoch, resuming=True)
                     self._backups.keep_restored(
                         replica, absent, has_piece=bool(theirs and not theirs.skipped)
                     )
@@ -341,17 +341,20 @@ class Regroup:
         self._incarnation.join(seat.replica, opening.members, opening.generation)
 
     def _read(
-        self, step: int | str | None, replica: int, epoch: int | None = None
+        self, step: int | str | None, replica: int, epoch: int | None = None, *, resuming: bool
     ) -> tuple[Restored | None, Any]:
         """Also returns what the step has under `ABSENT_KEY`."""
         wanted = WithOptionalKey(self._state, ABSENT_KEY)
-        restored = self._ckpt.restore(wanted, step, epoch=epoch, replica=None if step is None else replica)
+        options = self._settings.resuming if resuming else {}
+        restored = self._ckpt.restore(
+            wanted, step, epoch=epoch, replica=None if step is None else replica, **options
+        )
         absent = wanted.pop(ABSENT_KEY)
         self._state.update(wanted)
         return restored, absent
 
     def _restore(self, step: int | str | None, replica: int, *, resuming: bool = False) -> Restored | None:
-        restored, absent = self._read(step, replica)
+        restored, absent = self._read(step, replica, resuming=resuming)
         if resuming and restored and restored.step and restored.skipped and replica not in (absent or {}):
             warn(
                 f"Step {restored.step} has no private state for rank {self._settings.rank} of replica "

@@ -2,17 +2,20 @@
 
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import Any
 
 import torch.distributed as dist
 
 from mithril_ckpt.errors import InvalidArgument, warn
-from mithril_ckpt.options import seconds
+from mithril_ckpt.options import flag, seconds
 from mithril_ckpt.recovery import libnccl
 from mithril_ckpt.recovery.rules.ballots import SLOW_FACTOR
 from mithril_ckpt.recovery.rules.membership import GroupPolicy
 from mithril_ckpt.recovery.store import parse_address
+from mithril_ckpt.restore.in_place import checked_hyperparameters
 
 _HOW = "Start the script with `mithril run`, or see docs/guides/replicas.md for a cluster."
 
@@ -27,6 +30,7 @@ class GroupSettings:
     stuck_after_s: float
     lease_s: float
     resume_from: int | str | None
+    resuming: Mapping[str, Any]  # Options for the restore at a start.
 
 
 def read_settings(
@@ -39,6 +43,7 @@ def read_settings(
     resume_from: int | str | None,
     check_every: int | None,
     replace_slower_than: float | None,
+    resuming: Mapping[str, Any],
 ) -> GroupSettings:
     if on_fault not in ("replace", "shrink"):
         raise InvalidArgument(f"on_fault is {on_fault!r}. Give 'replace' or 'shrink'.")
@@ -57,6 +62,9 @@ def read_settings(
         )
     if not (isinstance(resume_from, str | None) or (type(resume_from) is int and resume_from >= 0)):
         raise InvalidArgument(f"resume_from is {resume_from!r}. Give a step or a pin's name.")
+    for name in ("healthy", "cast"):
+        flag(resuming[name], name)
+    checked_hyperparameters(resuming["hyperparameters"])
     durations = {"spare_timeout": spare_timeout, "stuck_after": stuck_after, "lease": lease}
     spare_s, stuck_s, lease_s = [seconds(value, name) for name, value in durations.items()]
     store, count, seat = map(_variable, ("MITHRIL_STORE", "MITHRIL_REPLICAS", "MITHRIL_REPLICA"))
@@ -79,7 +87,15 @@ def read_settings(
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     policy = GroupPolicy(replicas, minimum, ranks, save_every, check_every, replace_slower_than)
     return GroupSettings(
-        store, policy, None if seat == "spare" else int(seat), rank, spare_s, stuck_s, lease_s, resume_from
+        store,
+        policy,
+        None if seat == "spare" else int(seat),
+        rank,
+        spare_s,
+        stuck_s,
+        lease_s,
+        resume_from,
+        resuming,
     )
 
 

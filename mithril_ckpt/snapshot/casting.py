@@ -22,7 +22,7 @@ class Cast:
 
     tensor: torch.Tensor
     saved: torch.dtype
-    overflowed: bool = False  # Whether a finite value became infinite or NaN.
+    overflowed: bool = False  # Whether a finite value became infinite or NaN, or was clamped.
 
     def convert(self, source: int, destination: int, count: int) -> bool:
         """Between two addresses on the host. True if a value overflowed."""
@@ -30,7 +30,10 @@ class Cast:
         torch._foreach_copy_(new.split(_SERIAL_ELEMENTS), old.split(_SERIAL_ELEMENTS))
         if torch.finfo(new.dtype).max >= torch.finfo(old.dtype).max or _is_surely_finite(new):
             return False
-        return bool((old.double().isfinite() & ~new.float().isfinite()).any())
+        wide, lost = old.double(), ~new.float().isfinite()
+        if new.dtype is torch.float8_e4m3fn:  # Which some versions of torch clamp to.
+            lost |= wide.abs() > torch.finfo(new.dtype).max
+        return bool((wide.isfinite() & lost).any())
 
 
 def _at(address: int, count: int, dtype: torch.dtype) -> torch.Tensor:

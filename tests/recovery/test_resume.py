@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+import mithril_ckpt as mc
 from mithril_ckpt.format.boxes import Share
 from mithril_ckpt.recovery import averaging
 from mithril_ckpt.recovery.averaging import LinkFailed
@@ -17,6 +18,7 @@ from tests.recipes.jobs import only_when_long
 from tests.recovery.jobs import Job, until
 from tests.recovery.trainer import Fault, Script
 from tests.support.runs import committed, flip_bit, piece_folder
+from tests.support.sameness import assert_same
 
 pytestmark = pytest.mark.usefixtures("sockets")
 SAVED = 4
@@ -180,3 +182,18 @@ def test_any_bytes_come_through_the_sums(monkeypatch, bucket_bytes):
 def test_words_that_are_lost_swapped_or_changed_are_noticed(spoil):
     with pytest.raises(LinkFailed, match="changed on their way"):
         gathered_by_hand(spoil)
+
+
+@pytest.mark.filterwarnings("ignore:.*NaN or infinity")
+def test_a_changed_script_resumes_from_the_last_healthy_step(first, tmp_path):
+    options = {"save_every": 2, "healthy": True, "cast": True, "hyperparameters": "live"}
+    script, root = copy_of(first, tmp_path, options=options, lr=0.02, dtype=torch.float64), tmp_path / "root"
+    with mc.Checkpointer(root) as ckpt:
+        ckpt.restore({})
+        ckpt.save(SAVED + 1, {"model": torch.nn.Parameter(torch.tensor(torch.nan))})
+    before, job = mc.load(root, SAVED, ["model"]), Job(script, spares=0).run()
+    assert job.code == 0 and len(shared(job)) == 1 and len(job.notes("gathered")) == 3
+    assert all("went back to step 4" in note["message"] for note in job.notes("warning"))
+    after = mc.load(root, keys=["model", "optim"])
+    assert_same(after["model"]["4.weight"], before["model"]["4.weight"].double())
+    assert after["optim"]["param_groups"][0]["lr"] == pytest.approx(0.02 * 0.99**SAVED)

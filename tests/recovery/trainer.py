@@ -92,6 +92,8 @@ class Script:
     broken_node: int | None = None
     # The loop itself saves the steps that this divides.
     own_saves: int | None = None
+    lr: float = 0.01
+    dtype: torch.dtype = torch.float32  # Only this one can train.
 
 
 class Batches:
@@ -117,8 +119,8 @@ def build_model():
     return nn.Sequential(nn.Linear(12, 33), nn.BatchNorm1d(33), nn.ReLU(), nn.Dropout(0.3), nn.Linear(33, 4))
 
 
-def build_state(model):
-    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+def build_state(model, lr=0.01):
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.99)
     return {
         "model": model,
@@ -344,7 +346,7 @@ class Trainer:
             raise OSError("scripted")
         # Only replica 0's weights count, so all others start with different ones.
         torch.manual_seed(0 if os.environ["MITHRIL_REPLICA"] == "0" or script.alike else os.getpid())
-        model = build_model().to("cuda" if script.device == "cuda" else "cpu")
+        model = build_model().to("cuda" if script.device == "cuda" else "cpu", script.dtype)
         if script.frozen:
             # Only where it is stored can one replica give another its base.
             is_given = script.frozen == "fingerprint" or os.environ["MITHRIL_REPLICA"] == "0"
@@ -357,7 +359,7 @@ class Trainer:
             dist.init_process_group("gloo")
             for module in (model[0], model[4], model):
                 fully_shard(module)
-        self.state = state = {**build_state(model), "counter": 0}
+        self.state = state = {**build_state(model, script.lr), "counter": 0}
         if script.early_changes:
             state["tokens"] = mc.Replicated(0)
         if script.frozen in ("stored", "fingerprint"):

@@ -154,6 +154,12 @@ def test_an_overflow_is_named_but_a_saved_infinity_is_not(value, dtype):
     assert live["large"][1].float().isinf()
 
 
+def test_a_value_too_large_for_a_float8_without_infinity_is_named():
+    live = {"w": torch.zeros(2, dtype=torch.float8_e4m3fn)}
+    with pytest.warns(mc.CheckpointWarning, match=r"finite values in state\['w'\]"):
+        save({"w": torch.tensor([1.0, 1e6])}).restore(live, cast=True)
+
+
 @pytest.mark.parametrize("really", [False, True])
 def test_only_good_blocks_can_overflow(really):
     image = Image([torch.cat([torch.ones(5000), torch.tensor([1e9 if really else 1.0])])])

@@ -4,6 +4,7 @@ import copy
 from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn, optim
@@ -197,17 +198,19 @@ def test_a_hand_written_schedule_is_no_change(starts_with_restore, form):
         assert run.settings()[::4] == pytest.approx([0.05, 0.025])
 
 
-def test_a_rollback_takes_a_hand_written_schedule_back_too():
-    run, steps = Run(), []
+@pytest.mark.parametrize("form", [float, np.float64, torch.tensor])
+def test_a_rollback_takes_a_hand_written_schedule_back_too(form):
+    run, steps = Run(form=form), []
     run.start()
     for _ in range(3):
         for group in run.optimizer.param_groups:
             group |= {key: group[key] / 2 for key in ("lr", "weight_decay")}
+            group["betas"] = (group["betas"][0] - 0.125, 0.999)
         steps.append((run.save(), run.settings()))
     for images, due in steps:
         run.restore(images, "live")
         assert run.settings() == due
-    Run().restore(run.save(), "saved")
+    Run(form=form).restore(run.save(), "saved")
 
 
 @pytest.mark.parametrize("wrap", [lambda one: [one], mc.PerRank, lambda one: SimpleNamespace(inner=one)])
@@ -331,6 +334,39 @@ def test_a_new_scheduler_begins_at_its_first_rate():
     with pytest.warns(mc.CheckpointWarning, match=r"state\['sched'\] is not in the checkpoint"):
         run.restore(saved_after(5), "saved", strict=False)
     assert run.train(6) == due_after(0, "chained")
+
+
+def test_a_warm_start_does_not_take_the_other_runs_record():
+    run = Run("plateau", lr=0.01)
+    run.start()
+    run.restore(saved_after(1, lr=0.1), None, keys=["model", "optim"])
+    for group in run.optimizer.param_groups:
+        group["lr"] /= 10
+    run.train(5)
+    for choice in ("live", "saved"):
+        (restarted := Run("plateau", lr=0.01)).restore(run.save(), choice)
+        assert restarted.settings() == run.settings()
+
+
+def test_live_says_so_when_it_cannot_tell_a_plateaus_cuts_from_a_new_rate():
+    (first := Run("plateau")).train(5)
+    (run := Run("plateau")).start()
+    with pytest.warns(mc.CheckpointWarning, match="goes on at lr=0.1 and not at the saved 0.025"):
+        run.restore(first.save(record=False), "live")
+
+
+def test_other_state_that_has_moved_as_far_as_the_rate_is_restored():
+    class Scaled(Handmade):
+        loss_scale = 1024.0
+
+        def state_dict(self):
+            return {key: value for key, value in vars(self).items() if key != "optimizer"}
+
+    first, run = Run(Scaled), Run(Scaled, lr=0.05)
+    first.state["sched"].loss_scale, run.state["sched"].loss_scale = 2048.0, 1024.0
+    first.start()
+    run.restore(first.save(), "live")
+    assert (run.state["sched"].loss_scale, run.state["sched"].peak) == (2048, 0.05)
 
 
 def test_the_guide_runs(tmp_path, monkeypatch):

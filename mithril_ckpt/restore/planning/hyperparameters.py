@@ -87,7 +87,7 @@ class Hyperparameters:
                     one.join(progress)
                 elif self.is_live:
                     one.take_script(1.0 if progress is None else progress)
-                else:
+                elif self._warns:  # Another run's record is not this one's.
                     one.keep_saved()
                 if one.has_new_schedule and (self.is_live or not self._strict):
                     one.start_new_schedule()
@@ -96,6 +96,7 @@ class Hyperparameters:
                 one.known.left = base_settings(one.group)
             if self._warns and not script.is_in_use and any(one.overridden for one in groups):
                 self.warnings.append(_overridden(path, groups))
+            self.warnings += [f"{show(path)} {one.guess}" for one in groups if one.guess][:1]
             script.is_in_use = changes.are_made = True
             _fit_schedules(optimizer)
 
@@ -116,6 +117,7 @@ class _Restored:
             self.progress = self._rate / self._base if self._base else None
         self.overridden: dict[str, tuple[Any, Any]] = {}  # The script's value, and the run's.
         self.is_rebased = False
+        self.guess = ""  # A warning that its rate rests on one.
         self.ratio: float | None = None  # The new base rate over the saved one.
 
     def keep_saved(self) -> None:
@@ -175,6 +177,13 @@ class _Restored:
         if "initial_lr" in self.group:
             self._put("initial_lr", base)
         self._put("lr", base if is_literal else base * (progress if self.progress is None else self.progress))
+        is_guess = self._script.has_scheduler and self.progress is None and not self.has_new_schedule
+        if is_guess and not is_literal and not are_same(plain(self.group["lr"]), self._rate):
+            self.guess = (
+                f"goes on at lr={_shown(plain(self.group['lr']))} and not at the saved {_shown(self._rate)}: "
+                "the step does not say what rate its schedule began at. If the script's rate is unchanged, "
+                'resume once without hyperparameters="live".'
+            )
         self.is_rebased, self.ratio = True, base / self._base if self.progress is not None else None
 
     def _set(self, key: str, value: Any) -> None:

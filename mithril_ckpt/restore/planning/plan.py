@@ -65,7 +65,7 @@ class RestorePlan:
             action()
         if overflowed := self._planner.targets.overflowed():
             warn(
-                f"cast=True made infinity or NaN of finite values in {_paths(overflowed)}, since they are "
+                f"cast=True overflowed on finite values in {_paths(overflowed)}, since they are "
                 "too large for the live dtype. Give those tensors a dtype with more range, such as bfloat16."
             )
         chosen = self._planner.hyperparameters

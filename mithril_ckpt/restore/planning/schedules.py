@@ -21,6 +21,7 @@ from mithril_ckpt.state import optimizers
 _BASES = ("base_lrs", "base_values")  # The second is timm's.
 # The rates that torch's schedulers are built with, and never change.
 _BOUNDS = frozenset({"eta_min", "default_min_lr", "min_lrs", "max_lrs", "base_momentums", "max_momentums"})
+_RATE_WORDS = frozenset({"lr", "lrs", "rate", "rates", "peak", "eta", "base"})
 _PER_GROUP = frozenset({*_BASES, "_last_lr", *(name for name in _BOUNDS if name.endswith("s"))})
 
 
@@ -41,7 +42,9 @@ class Changes:
 
 
 def optimizers_of(scheduler: Any) -> list[Optimizer]:
-    return optimizers.unwrap(getattr(scheduler, "__dict__", {}).get("optimizer"))
+    """None for an object that merely holds one, and cannot `step`."""
+    held = getattr(scheduler, "__dict__", {}).get("optimizer")
+    return optimizers.unwrap(held) if hasattr(type(scheduler), "step") else []
 
 
 def schedulers_in(holder: Any) -> list[Any]:
@@ -157,6 +160,8 @@ def _is_rate(scheduler: Any, name: str, own: Any, saved: Any, changes: Changes) 
     if isinstance(scheduler, LRScheduler) and name in _BOUNDS:
         return True
     if _is_torchs(scheduler) or name in _PER_GROUP or not (type(own) is type(saved) is float and saved):
+        return False
+    if _RATE_WORDS.isdisjoint(name.lower().split("_")):  # A loss scale may well have halved with the rate.
         return False
     return any(ratio and ratio != 1 and isclose(own / saved, ratio) for ratio in changes.rebased.values())
 

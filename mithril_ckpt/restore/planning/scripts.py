@@ -26,7 +26,7 @@ from mithril_ckpt.state.walk import is_instance, is_stateful
 DEFAULTS = "defaults"  # In a group's record: the optimizer's own values for the settings that it lacks.
 _KERNELS = frozenset({"foreach", "fused", "capturable", "differentiable"})  # They change no result.
 _USUAL = frozenset({"lr", "weight_decay", "betas", "eps", "momentum", *SCHEDULED})
-_HAND_SCHEDULED = ("lr", "weight_decay", "momentum")
+_HAND_SCHEDULED = ("lr", "weight_decay", "momentum", "betas")
 _LEAVES = PLAIN | {type(None), bool, int, float, str}
 _LONG = 64  # A container with more members holds data, and no optimizer.
 _scripts: Any = WeakIdKeyDictionary()
@@ -44,9 +44,13 @@ class Group:
     moved: set[str] = field(default_factory=set)  # What the loop changes as it goes, as by a schedule.
 
     def note_moves(self, group: dict[str, Any]) -> None:
-        """At a save, so it reads no tensor."""
+        """At a save, so it reads no tensor on a GPU."""
         for key in _HAND_SCHEDULED if "initial_lr" not in group else _HAND_SCHEDULED[1:]:
-            if type(value := group.get(key)) is float and value != self.left.get(key):
+            value = group.get(key)
+            parts = value if isinstance(value, tuple | list) else [value]
+            if all(getattr(one, "is_cpu", True) for one in parts) and not are_same(
+                plain(value), self.left.get(key)
+            ):
                 self.moved.add(key)
 
 
