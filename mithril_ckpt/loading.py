@@ -86,8 +86,8 @@ def _read(
         if restored is None:
             raise StepNotFound(
                 f"{root.where} holds no checkpoint, and nor does any agent within reach. Check the path. A "
-                "job on other machines needs serve=True; steps on the local tier of an agent that has gone "
-                "need `mithril flush ROOT --local-dir FOLDER`."
+                "job on other machines needs serve=True. Otherwise its steps reach the root at close() or "
+                "with `mithril flush ROOT` there, which needs --local-dir once the agent has gone."
             )
         return restored, restorer.value
 

@@ -106,7 +106,7 @@ class OpenStep:
     def __init__(self, catalog: Catalog, snapshot: SnapshotId) -> None:
         choice = catalog.choose(snapshot)
         self.snapshot, self.tiers = snapshot, catalog.tiers(snapshot)
-        self.caution = partial(UnhealthySteps(insists=False).caution, catalog, snapshot)
+        self.caution = partial(UnhealthySteps(insists=False).caution, catalog, choice)
         self.pieces = Pieces(catalog.sources, choice)
         self.saved = SavedState(choice.receipts, self.pieces.manifest)
         try:

@@ -303,12 +303,12 @@ class Restorer:
                 except Damaged as error:
                     self._faults.append(str(error))
                     continue
-                if unhealthy.refuses(catalog, snapshot):
+                if unhealthy.refuses(choice):
                     continue
                 passed_over = tuple(self._faults[:3]) if snapshot < max(tried) else ()
                 own, caution = (
                     claim(snapshot, back=bool(unhealthy.passed_over)),
-                    unhealthy.caution(catalog, snapshot),
+                    unhealthy.caution(catalog, choice),
                 )
                 repeated = catalog.repeated_rollback(running or own)
                 yield Decision(

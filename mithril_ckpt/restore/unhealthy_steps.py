@@ -3,7 +3,7 @@
 from mithril_ckpt.errors import StepNotFound
 from mithril_ckpt.format.marks import Marks
 from mithril_ckpt.format.pieces import SnapshotId
-from mithril_ckpt.restore.catalog import Catalog
+from mithril_ckpt.restore.catalog import Catalog, Choice
 
 
 class UnhealthySteps:
@@ -13,14 +13,15 @@ class UnhealthySteps:
         self._insists = insists
         self.passed_over: dict[SnapshotId, str] = {}
 
-    def refuses(self, catalog: Catalog, snapshot: SnapshotId) -> bool:
-        if self._insists and (fault := _fault_of(catalog, snapshot)):
-            self.passed_over[snapshot] = fault
-        return snapshot in self.passed_over
+    def refuses(self, choice: Choice) -> bool:
+        if self._insists and (fault := Marks.of(choice.receipts).not_finite):
+            self.passed_over[choice.snapshot] = fault
+        return choice.snapshot in self.passed_over
 
-    def caution(self, catalog: Catalog, chosen: SnapshotId) -> str:
+    def caution(self, catalog: Catalog, choice: Choice) -> str:
         """The warning that goes with this choice, if any."""
-        if fault := _fault_of(catalog, chosen):
+        chosen = choice.snapshot
+        if fault := Marks.of(choice.receipts).not_finite:
             return f"{chosen} has NaN or infinity in {fault}. {_way_out(catalog)}"
         if not self.passed_over:
             return ""
@@ -37,10 +38,6 @@ class UnhealthySteps:
             f"{first} of {catalog.root.where} has NaN or infinity in {self.passed_over[first]}, and "
             f"healthy=True refuses it. {_way_out(catalog)}"
         )
-
-
-def _fault_of(catalog: Catalog, chosen: SnapshotId) -> str:
-    return Marks.of(catalog.choose(chosen).receipts).not_finite
 
 
 def _way_out(catalog: Catalog) -> str:

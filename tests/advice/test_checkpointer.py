@@ -8,6 +8,7 @@ import warnings
 from contextlib import ExitStack, suppress
 from datetime import timedelta
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import psutil
@@ -19,6 +20,7 @@ import mithril_ckpt as mc
 from mithril_ckpt.format import paths
 from mithril_ckpt.restore import pinning
 from mithril_ckpt.save import agent_session
+from mithril_ckpt.tiers import serving
 from mithril_ckpt.tiers.root import Root
 from tests.advice.following import refused, stores
 from tests.support.agents import agent_of, eventually, freeze, kill
@@ -128,6 +130,12 @@ def test_a_used_root_is_restored_from_or_left_and_a_step_is_saved_again_after_a_
     assert mc.load("run", keys=["step"]) == {"step": 2}
 
 
+def load_elsewhere(root):
+    """With a socket folder of its own, as on another machine."""
+    with TemporaryDirectory() as sockets, patch.dict(os.environ, MITHRIL_SOCKET_DIR=sockets):
+        return mc.load(root)
+
+
 @pytest.mark.parametrize(
     ("advice", "follow"),
     [(r"at close\(\)", mc.Checkpointer.close), ("`mithril flush", lambda _: mithril("flush", "run"))],
@@ -137,9 +145,20 @@ def test_a_step_is_brought_to_the_root_for_load(advice, follow, local):
     with mc.Checkpointer("run", remote_every=NEVER, **local) as ckpt:
         save_steps(ckpt, [1]).wait()
         with refused(advice):
-            mc.load("run")
+            load_elsewhere("run")
         follow(ckpt)
-        assert_holds(mc.load("run"), 1)
+        assert_holds(load_elsewhere("run"), 1)
+
+
+def test_a_job_is_served_for_load(monkeypatch):
+    monkeypatch.setenv("MITHRIL_HOST", "127.0.0.1")
+    with mc.Checkpointer("run", remote_every=NEVER) as ckpt, refused("needs serve=True"):
+        save_steps(ckpt, [1]).wait()
+        load_elsewhere("run")
+    with mc.Checkpointer("served", remote_every=NEVER, serve=True) as ckpt:
+        save_steps(ckpt, [1]).wait()
+        eventually(lambda: serving.current(Root.at("served")))
+        assert_holds(load_elsewhere("served"), 1)
 
 
 def test_a_step_is_flushed_from_the_disk_of_a_node_that_restarted():
