@@ -306,10 +306,8 @@ class Restorer:
                 if unhealthy.refuses(choice):
                     continue
                 passed_over = tuple(self._faults[:3]) if snapshot < max(tried) else ()
-                own, caution = (
-                    claim(snapshot, back=bool(unhealthy.passed_over)),
-                    unhealthy.caution(catalog, choice),
-                )
+                own = claim(snapshot, back=bool(unhealthy.passed_over))
+                caution = unhealthy.caution(catalog, choice)
                 repeated = catalog.repeated_rollback(running or own)
                 yield Decision(
                     choice, own, catalog.inherited(snapshot), passed_over, repeated, caution=caution
@@ -379,8 +377,7 @@ class Restorer:
                 return None
             self.shared_paths = saved.in_shared_parts(self._namesake)
         self.value = agreement.all_or_none(partial(_finish, plan), "load its state", Damaged)
-        # Nodes keep nothing for a guest, so a copy that goes in the middle of a read is no fault.
-        for detour in () if self._sources.guest else pieces.detours.values():
+        for detour in pieces.detours.values():
             warn(f"read from another copy instead of {detour}")
         return _BytesByTier(+pieces.bytes_by_tier), plan.skipped
 

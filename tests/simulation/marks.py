@@ -48,7 +48,7 @@ class StepMarks:
             return  # It alone had some pieces.
         line = referee.line()
         for step, following in pairwise(line):
-            if self._is_healthy(step) and not self._is_healthy(following):
+            if self._is_healthy(step) and not self._is_healthy(following) and referee.was_complete(following):
                 self._check_stored(step, following)
         if cluster.seen["rollback"]:
             return  # Better steps, which are superseded now, may have displaced the line's.

@@ -87,6 +87,9 @@ class Referee:
             line += [snapshot] * self._leads_to(snapshot, line[-1])
         return line[::-1]
 
+    def was_complete(self, snapshot):
+        return bool(self._stories[snapshot].complete)
+
     def was_in_the_root(self, snapshot):
         return snapshot in self._ever_committed[self._cluster.root]
 
@@ -424,6 +427,8 @@ class Referee:
             raise Violation(f"{process.machine.name} has {len(ledger.pool.slots)} slots")
         on_disk = [p for p in ledger.pieces.values() if not (p.slot or p.rescue or p.replayed)]
         waiting = {piece.snapshot for piece in on_disk if ledger.owed(piece)}
+        if cluster.marks:  # A last healthy step is on the disk already when it is bound for the root.
+            waiting = {snapshot for snapshot in waiting if "remote" in ledger.statuses[snapshot].scheduled}
         if len(waiting) > BACKLOG_STEPS + cluster.slots * (1 + len(self._losses)):
             raise Violation(f"the disk of {process.machine.name} has a backlog of {len(waiting)} steps")
 

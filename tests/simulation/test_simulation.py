@@ -114,6 +114,10 @@ def test_rare_schedules_with_features():
         assert simulate(seed, features=["parity", "parts"])["complete in peer"]
 
 
+def test_a_best_step_that_a_node_hears_of_in_the_next_generation_is_committed():
+    assert simulate(7621, features=["marks", "guests"])["best step kept"]
+
+
 def test_a_step_that_completes_after_a_rescue_has_replaced_it():
     assert simulate(28280, incidents=INCIDENTS[:22])["remote delete"]
 

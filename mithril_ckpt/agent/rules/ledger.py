@@ -211,7 +211,9 @@ class Ledger:
 
     def stored(self, piece: Piece, tier: TierName) -> None:
         piece.done.add(tier)
-        if tier in piece.rescue and piece.receipt.run == self.run:
+        # Word that a step is bound may come after its job has ended, and then no coordinator counts it.
+        is_late = tier == "remote" and tier in self._bound(piece) and not self._is_current(piece)
+        if (tier in piece.rescue or is_late) and piece.receipt.run == self.run:
             self.uncommitted[tier][piece.snapshot] = piece.receipt
 
     def sealed(self, pieces: list[Piece]) -> None:
