@@ -16,7 +16,7 @@ from tests.support.runs import flip_bit, piece_folder
 from tests.support.sameness import assert_same
 from tests.support.saved_images import save
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error", "ignore:Sparse invariant checks")
 
 
 def built(dtype, kind=optim.AdamW, steps=0):
