@@ -5,7 +5,6 @@ import os
 import signal
 import socket
 import subprocess
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -118,7 +117,7 @@ class Launcher:
                 shape.nodes * shape.ranks,
                 len(self._gpus.gpus),
             )
-        self._stop = threading.Event()
+        self._stopping = False  # Not an Event: a signal's handler may run while this thread holds its lock.
         self._preempting = self._deferred = False
         self._furthest_step = 0
         self._crashes = 0  # Of replicas, since the last new step.
@@ -128,7 +127,7 @@ class Launcher:
 
     def stop(self) -> None:
         """Pass SIGTERM on to all ranks and make `run` return. A signal handler may call this."""
-        self._stop.set()
+        self._stopping = True
 
     def preempt(self) -> None:
         """Pass SIGUSR1 on to the ranks that train. A signal handler may call this."""
@@ -159,7 +158,7 @@ class Launcher:
         self._due_at = {}
         for index in range(self._shape.nodes):
             self._launch(index)
-        while not self._stop.wait(_POLL_S):
+        while self._pause():
             codes = {index: replica.poll() for index, replica in self.running.items()}
             view = self.view = keys.peek()
             self._follow(view)
@@ -208,6 +207,11 @@ class Launcher:
                     replica.kill()
             elif any(replica.is_named(fault.name) for fault in view.faults):
                 replica.fenced_at = time.monotonic()
+
+    def _pause(self) -> bool:
+        """False once it has been told to stop."""
+        time.sleep(_POLL_S)
+        return not self._stopping
 
     def _pass_on_preemption(self, view: View) -> None:
         """The signal would kill a rank that has yet to call `should_stop`, and one rank is enough."""
