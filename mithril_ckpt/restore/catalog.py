@@ -53,6 +53,15 @@ class Choice(Struct, frozen=True):
         return self.receipts[0].snapshot
 
 
+def choice_where_saved(receipts: Iterable[Receipt], nodes: Iterable[Node]) -> Choice | None:
+    """From a coordinator's answer: each piece in the memory of its rank's node. None unless it is whole."""
+    homes = {rank: node.name for node in nodes for rank in node.ranks}
+    ordered = sorted(receipts, key=lambda receipt: receipt.rank)
+    if not whole(ordered) or homes.keys() != set(range(len(ordered))):
+        return None
+    return Choice(ordered, [[("memory", homes[receipt.rank])] for receipt in ordered])
+
+
 def ask_coordinator(
     node: Node, secret: str, claim: Claim, step: int
 ) -> tuple[Choice, tuple[Node, ...]] | None:
@@ -62,12 +71,9 @@ def ask_coordinator(
         closing(Channel.dial(node, secret, _COORDINATOR_PATIENCE_S)) as channel,
     ):
         held = channel.call(Survey(claim.run, "memory", of_job=True), Surveyed).holdings
-        homes = {rank: home.name for home in held.nodes for rank in home.ranks}
-        receipts = sorted(held.receipts, key=lambda receipt: receipt.rank)
-        if whole(receipts) and homes.keys() == set(range(len(receipts))):
-            choice = Choice(receipts, [[("memory", homes[receipt.rank])] for receipt in receipts])
-            if (choice.snapshot.epoch, choice.snapshot.step) == (claim.epoch, step):
-                return choice, held.nodes
+        choice = choice_where_saved(held.receipts, held.nodes)
+        if choice and (choice.snapshot.epoch, choice.snapshot.step) == (claim.epoch, step):
+            return choice, held.nodes
     return None
 
 

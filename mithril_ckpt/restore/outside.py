@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 from mithril_ckpt.errors import CheckpointError
-from mithril_ckpt.format.pieces import SnapshotId, whole
-from mithril_ckpt.restore.catalog import Choice
+from mithril_ckpt.format.pieces import SnapshotId
+from mithril_ckpt.restore.catalog import Choice, choice_where_saved
 from mithril_ckpt.restore.served_job import PATIENCE_S, ServedJob
 from mithril_ckpt.restore.sources import Holder, Sources
 from mithril_ckpt.tiers.memory import MemoryTier
@@ -82,15 +82,13 @@ class OutsideSources(Sources):
 
     def choice_of(self, newest: NewestStep) -> Choice | None:
         """None unless these sources reach every piece."""
-        homes = {rank: node.name for node in newest.nodes for rank in node.ranks}
-        receipts = sorted(newest.receipts, key=lambda receipt: receipt.rank)
-        if not whole(receipts) or homes.keys() != set(range(len(receipts))):
+        if not (choice := choice_where_saved(newest.receipts, newest.nodes)):
             return None
-        if far := set(homes.values()).difference(self.agents):
-            term = receipts[0].snapshot.epoch, receipts[0].snapshot.generation
+        if far := {name for held in choice.holders for _, name in held}.difference(self.agents):
+            term = choice.snapshot.epoch, choice.snapshot.generation
             if not (self.served and self.served.term == term and far <= self.served.nodes.keys()):
                 return None
-        return Choice(receipts, [[("memory", homes[receipt.rank])] for receipt in receipts])
+        return choice
 
 
 def outside_sources(root: Root, local_dirs: Sequence[str] = ()) -> OutsideSources:
