@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mithril_ckpt.checkpointer import Checkpointer
-from mithril_ckpt.errors import InvalidArgument
 from mithril_ckpt.options import flag
+from mithril_ckpt.restore.in_place import checked_hyperparameters
 from mithril_ckpt.restore.restorer import Restored
 
 
@@ -23,8 +23,7 @@ class ResumeOptions:
     def __post_init__(self) -> None:
         for name in ("healthy", "strict", "cast"):
             flag(getattr(self, name), name)
-        if self.hyperparameters not in ("saved", "live"):
-            raise InvalidArgument(f"hyperparameters must be 'saved' or 'live', not {self.hyperparameters!r}")
+        checked_hyperparameters(self.hyperparameters)
 
     @property
     def is_lenient(self) -> bool:
