@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV ?= .venv
 REPORT ?= gpu-report.json
+STACKS ?= $(patsubst tests/stacks/%/requirements.txt,%,$(wildcard tests/stacks/*/requirements.txt))
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.[ch] native/cuda/*)
 
-.PHONY: demo test test-long test-recipes test-gpu lint
+.PHONY: demo test test-long test-stacks test-recipes test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/mithril demo
@@ -17,6 +18,13 @@ test: $(VENV)/installed-dev
 # The seeded fault tests at full length.
 test-long: $(VENV)/installed-dev
 	MITHRIL_LONG=1 $(BIN)/python -m pytest --numprocesses 2 --timeout 0 -m long
+
+# Each training stack in an environment of its own. Needs micromamba. STACKS=deepspeed picks one.
+test-stacks: $(addprefix test-stack-,$(STACKS))
+
+test-stack-%: $(VENV)/installed
+	PYTHON=$(PYTHON) tests/stacks/install $* build/stacks/$*
+	PYTHONPATH=$(CURDIR) build/stacks/$*/bin/python -m pytest tests/stacks/$*
 
 # The recipes under a real Slurm, and through a pod's eviction. Needs root and Debian's slurm-wlm.
 test-recipes: $(VENV)/installed-dev
