@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from mithril_ckpt.save.handle import SaveHandle
     from mithril_ckpt.state.codecs import register_codec
     from mithril_ckpt.state.markers import RNG, FrozenBase, Gradients, Merged, PerRank, Replicated
+    from mithril_ckpt.state.shards import Shards
 
 # Imported on first use, because the agent and most commands must start without torch.
 _HOMES = {
@@ -45,6 +46,7 @@ _HOMES = {
     "Replicated": "state.markers",
     "Restored": "restore.restorer",
     "SaveHandle": "save.handle",
+    "Shards": "state.shards",
     "follow": "following",
     "load": "loading",
     "load_into": "loading",
@@ -71,6 +73,7 @@ __all__ = [
     "Replicated",
     "Restored",
     "SaveHandle",
+    "Shards",
     "SnapshotDropped",
     "StateMismatch",
     "StepNotFound",

@@ -14,7 +14,7 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound, warn
+from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound, UnsupportedState, warn
 from mithril_ckpt.format import paths
 from mithril_ckpt.format.metrics import Best
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S, Duration, Options, Schedule, count, seconds, wait_seconds
@@ -190,6 +190,8 @@ class Checkpointer:
         capture = self._capturer.capture(state)
         if not world.job:
             world.begin(lambda: claim_without_restore(self._sources(), world.agreement.token))
+        if capture.has_shards and world.dated:
+            raise UnsupportedState(f"a state with shards that are given by offset {world.needs_upgrade()}")
         if capture.is_format_2 and world.dated:
             warn(f"every step is saved in full, since sharing unchanged bytes {world.needs_upgrade()}")
             self._capturer = Capturer(world.place, self._options.overlap)

@@ -128,9 +128,11 @@ def describe_step(opened: OpenStep, key: str | None) -> dict[str, Any]:
 def _describe_tensor(opened: OpenStep, tensor: SavedTensor, is_split: bool) -> dict[str, Any]:
     saved = opened.saved
     rank = next(rank for rank in saved.representatives if tensor.path in saved.manifest(rank).index)
-    spread = saved.spread(rank, saved.stored(rank, saved.entry(rank, tensor.path)))
+    spread = saved.spread(rank, entry := saved.stored(rank, saved.entry(rank, tensor.path)))
     if is_split:
         stored = "one shard"
+    elif entry.shards and saved.world > 1:
+        stored = "sharded"
     elif spread and spread.size > 1:
         stored = "sharded" if spread.holders < spread.size else "replicated"
     else:

@@ -14,8 +14,9 @@ from mithril_ckpt.format.boxes import Spread, StoredShape
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES, MAX_STEP, Count, Geometry, SharedParts, check_parts
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Part, Path, children, label, show, tag_of
 
-# Only a manifest with shared parts or fingerprints has version 2, so older releases read all others.
+# Only a manifest with shared parts, fingerprints or shards has version 2, so older releases read all others.
 VERSION = 2
+_SHARDS = "shards"  # In `required`.
 # Counts the additions to a version that an older reader may ignore.
 REVISION = 1
 MAX_ENTRIES = 1 << 22
@@ -52,7 +53,7 @@ class Fingerprint(Struct, array_like=True, gc=False):
 
 
 class Entry(Struct, omit_defaults=True, gc=False):
-    """One tensor. Without a `spread` it is private to the rank, which stores all of it."""
+    """One tensor. Without a `spread` or `shards` it is private to the rank, which stores all of it."""
 
     path: Annotated[Path, Meta(min_length=1, max_length=MAX_DEPTH + 1)]
     dtype: str
@@ -76,10 +77,18 @@ class Entry(Struct, omit_defaults=True, gc=False):
     overlaps: bool = False
     # In place of boxes, under `FrozenBase(store=False)`: of all that this rank held, shared or not.
     fingerprints: tuple[Fingerprint, ...] | None = None
+    # Its boxes were given by offset. Any rank's entry with this path may have more of them.
+    shards: bool = False
+    # The other ranks that stored some of the shards that this rank held.
+    writers: tuple[Count, ...] = ()
 
     @property
     def nbytes(self) -> int:
         return prod(self.shape) * ITEM_BYTES[self.dtype]
+
+    @property
+    def is_private(self) -> bool:
+        return self.spread is None and not self.shards
 
 
 class Versioned(Struct):
@@ -174,12 +183,13 @@ def encode_manifest(
     parts: SharedParts = (),
     *,
     has_fingerprints: bool = False,
+    has_shards: bool = False,
     first_settings: object = None,
 ) -> bytes:
     """`entries` and `values` are JSON already, because the first rarely changes between steps."""
     fields = {
-        "version": VERSION if parts or has_fingerprints else 1,
-        "required": [],
+        "version": VERSION if parts or has_fingerprints or has_shards else 1,
+        "required": [_SHARDS] if has_shards else [],
         "byte_order": sys.byteorder,
         "geometry": geometry,
         "crcs": crcs,
@@ -198,8 +208,9 @@ _Record = TypeVar("_Record", bound=_Checksums)
 
 
 def _check_version(header: Versioned) -> None:
-    if header.version > VERSION or header.required:
-        needs = f" and needs {header.required[:8]}" if header.required else ""
+    unknown = [name for name in header.required if name != _SHARDS]
+    if header.version > VERSION or unknown:
+        needs = f" and needs {unknown[:8]}" if unknown else ""
         raise UnsupportedFormat(
             f"a manifest has format version {header.version}{needs}, and this release reads plain "
             f"versions up to {VERSION}; upgrade mithril-ckpt"
@@ -271,7 +282,7 @@ def _fault(manifest: Manifest, number: int, entry: Entry, image_bytes: int) -> s
     if not is_stored and entry.boxes:
         return "has both boxes and fingerprints"
     held: Sequence[Box | Fingerprint] = entry.fingerprints or entry.boxes
-    if entry.spread is None:
+    if entry.is_private:
         if len(held) != (nbytes > 0):
             return "is private, but not in one box"
         for one in held:
@@ -281,13 +292,16 @@ def _fault(manifest: Manifest, number: int, entry: Entry, image_bytes: int) -> s
             if box.position + nbytes > image_bytes:
                 return "has a box outside the image"
         return None
-    if entry.spread >= len(manifest.spreads):
-        return "names a spread that is not there"
-    for cut in manifest.spreads[entry.spread].cuts:
-        if cut.dim >= len(shape):
-            return "is cut along a dimension that it lacks"
-    if is_stored and entry.line[0] + nbytes > entry.line[1]:
-        return "lies outside its line"
+    if entry.shards and not (is_stored and entry.spread is None):
+        return "has shards, and also a spread or fingerprints"
+    if entry.spread is not None:
+        if entry.spread >= len(manifest.spreads):
+            return "names a spread that is not there"
+        for cut in manifest.spreads[entry.spread].cuts:
+            if cut.dim >= len(shape):
+                return "is cut along a dimension that it lacks"
+        if is_stored and entry.line[0] + nbytes > entry.line[1]:
+            return "lies outside its line"
     for one in held:
         if not len(one.offset) == len(one.shape) == len(shape):
             return "has a box with other dimensions"

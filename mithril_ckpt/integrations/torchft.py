@@ -88,7 +88,7 @@ class _Offer:
         pass
 
 
-class Transport(CheckpointTransport):  # type: ignore[misc]
+class Transport(CheckpointTransport):
     """Sends a recovering replica a checksummed snapshot over parallel connections, without pickle.
 
     >>> manager = torchft.Manager(..., checkpoint_transport=Transport())

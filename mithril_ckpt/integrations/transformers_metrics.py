@@ -15,7 +15,7 @@ from mithril_ckpt.integrations.logged_metrics import MetricFilter
 _NOT_OF_THE_WEIGHTS = re.compile("step|.*_(runtime|per_second|model_preparation_time)")
 
 
-class SaveAfterEpochEnd(TrainerCallback):  # type: ignore[misc]
+class SaveAfterEpochEnd(TrainerCallback):
     """Holds the save of an epoch's last step until the epoch has ended, since a resume starts at the next.
 
     The last step of an epoch that is cut short waits too, if an evaluation of its weights is still to come.
@@ -36,7 +36,7 @@ class SaveAfterEpochEnd(TrainerCallback):  # type: ignore[misc]
         self.is_waiting = self._is_held = False
 
 
-class StepMetrics(TrainerCallback):  # type: ignore[misc]
+class StepMetrics(TrainerCallback):
     """Owns the results of the newest step's evaluations. All ranks make the same calls."""
 
     def __init__(self, best: Best | None) -> None:

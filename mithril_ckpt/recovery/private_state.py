@@ -34,6 +34,7 @@ from mithril_ckpt.state.markers import Gradients, Merged, Replicated, undeclared
 from mithril_ckpt.state.modules import named_modules
 from mithril_ckpt.state.place import Place
 from mithril_ckpt.state.row_sums import row_sums
+from mithril_ckpt.state.shards import Shards
 from mithril_ckpt.state.tensors import (
     DTYPE_NAMES,
     PLAIN,
@@ -237,7 +238,10 @@ def _split(name: str, value: Any, put: Callable[[Any], object]) -> Iterator[tupl
     value = undeclared(value)
     if isinstance(value, Parameter | Gradients):
         return
-    if isinstance(value, Module):
+    if isinstance(value, Shards):
+        for index, part in enumerate([] if value._optimizers else value._tensors):
+            yield from _split(f"{name}.{index}", part, partial(setitem, value._tensors, index))
+    elif isinstance(value, Module):
         for prefix, module in named_modules(value, name, set()):
             for key, buffer in module._buffers.items():
                 if key not in module._non_persistent_buffers_set:
@@ -265,7 +269,7 @@ def _holds_shared(value: Any, depth: int = 8) -> bool:
     if isinstance(value, dict | list | tuple):
         members = value.values() if isinstance(value, dict) else value
         return depth > 0 and any(_holds_shared(member, depth - 1) for member in members)
-    return isinstance(value, Module | Parameter | Replicated | Merged | Gradients) or bool(
+    return isinstance(value, Module | Parameter | Replicated | Merged | Gradients | Shards) or bool(
         optimizers.unwrap(value)
     )
 

@@ -384,7 +384,8 @@ class Restorer:
     def _share_manifest(self, pieces: Pieces) -> None:
         """Holders of replicated data need each other's manifests; this way each is read from storage once."""
         agreement = self._agreement
-        if any(spread.holders > 1 for spread in pieces.manifest(agreement.rank).spreads):
+        own = pieces.manifest(agreement.rank)
+        if any(spread.holders > 1 for spread in own.spreads) or any(entry.writers for entry in own.entries):
             agreement.put(f"manifest/{agreement.rank}", pieces.manifest_bytes(agreement.rank))
 
     def _shared_manifest(self, rank: int) -> bytes | None:

@@ -20,6 +20,7 @@ from mithril_ckpt.format.byte_runs import Reads, Runs, common_elements
 from mithril_ckpt.format.manifest import ITEM_BYTES, Box, Entry, Fingerprint, Manifest
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.tree import Path, malformed, show
+from mithril_ckpt.restore.shard_search import ShardSearch
 
 
 class SavedTensor(NamedTuple):
@@ -62,6 +63,8 @@ class SavedState:
         self._fetch_excerpt, self.share = excerpt, share
         self._manifests: dict[int, Manifest] = {}
         self._excerpts: dict[int, Manifest] = {}
+        self.reader = 0, 1  # The reading rank's number in its replica, and that replica's size.
+        self._shards = ShardSearch(self.world, len(receipts[0].members) or 1)
 
     def manifest(self, rank: int) -> Manifest:
         if (manifest := self._manifests.get(rank)) is None:
@@ -178,6 +181,8 @@ class SavedState:
         elements = prod(patch.shape)
         if not elements:
             return []
+        if entry.shards:
+            return self._shards.boxes(self.manifest, self.reader, rank, entry, patch)
         for box in entry.boxes:
             if (box.offset, box.shape) == patch[:2] or common_elements(box, patch) == elements:
                 return [(rank, box)]

@@ -87,7 +87,7 @@ class Capture:
         self._health, self._flags = health, health.attach((self.eager, self.deferred, self.unchanged))
         self.declared = DeclaredTensors(found, layout, local) if layout.promised.indices else None
         self.is_format_2 = bool(layout.parts) or layout.has_fingerprints
-        self._guesses = guesses
+        self.has_shards, self._guesses = layout.has_shards, guesses
         self._guarded = list(map(found.local.__getitem__, layout.deferred.indices))
         if found.live is not found.local:  # A DTensor and its local tensor count their writes apart.
             self._guarded += map(found.live.__getitem__, layout.deferred.indices)
@@ -112,7 +112,7 @@ class Capture:
             self._guesses.review(layout, image, crcs)
         outlines, contents, balance = [], [], layout.balance
         if place.world > 1:
-            contents = [0] * len(layout.entries)
+            contents = [0] * len(layout.listed)
             for key, node in zip(self._tree[1], self._tree[2], strict=True):
                 form, unmarked = layout.outlines.get(part_of(key), (0, []))
                 for index in unmarked:
@@ -143,6 +143,7 @@ class Capture:
             contents,
             self.parts,
             has_fingerprints=layout.has_fingerprints,
+            has_shards=layout.has_shards,
             first_settings=self._first_settings,
         )
         if len(manifest) > MAX_MANIFEST_BYTES:

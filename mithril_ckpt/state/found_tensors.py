@@ -27,7 +27,7 @@ class FoundTensors:
     """`live` are the state's own tensors, and `local` the plain ones with this rank's bytes of each."""
 
     def __init__(self, walk: Walk, find_owned: bool) -> None:
-        self.origins, self.live = walk.origins, walk.tensors
+        self.origins, self.live, self.first_part = walk.origins, walk.tensors, walk.first_part
         self.kinds = list(map(type, self.live))
         self.local: list[torch.Tensor] = self.live
         self.specs: dict[int, Any] = {}
@@ -65,11 +65,12 @@ class FoundTensors:
             check_storable(tensor, path)
 
     def suspects(self) -> list[int]:
-        """The tensors that start at the same address as another."""
-        if len(set(self.addresses)) == len(self.addresses):
+        """The tensors that start at the same address as another, leaving out the parts of `Shards`."""
+        addresses = self.addresses[: self.first_part]
+        if len(set(addresses)) == len(addresses):
             return []
-        counts = Counter(self.addresses)
-        return [index for index, address in enumerate(self.addresses) if counts[address] > 1]
+        counts = Counter(addresses)
+        return [index for index, address in enumerate(addresses) if counts[address] > 1]
 
     def aliases(self, suspects: list[int]) -> dict[int, int]:
         firsts: dict[Any, int] = {}

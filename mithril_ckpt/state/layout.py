@@ -27,6 +27,7 @@ from mithril_ckpt.state.batches import BatchLayout, Stored, lay
 from mithril_ckpt.state.found_tensors import Forms, FoundTensors
 from mithril_ckpt.state.meshes import Holders, Meshes, MeshPosition
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.state.shard_layout import ShardLayout
 from mithril_ckpt.state.tensors import DTYPE_NAMES, order_of
 
 # A CPU tensor this small costs less to copy now than to guard, and it is often a counter.
@@ -52,7 +53,10 @@ class Sharing(NamedTuple):
 
 
 class Layout:
-    """The manifest's entries, and the batches that fill the image. It holds no tensor."""
+    """The manifest's entries, and the batches that fill the image. It holds no tensor.
+
+    `entries` has each tensor's. The parts of a `Shards` have one between them, which is `listed` once.
+    """
 
     def __init__(
         self, found: FoundTensors, place: Place, overlap: bool, meshes: Meshes, sharing: Sharing
@@ -63,9 +67,14 @@ class Layout:
         self.balance = self.shared_bytes = 0
         self._unstored = self._never_stored(found)
         self._describe(found, place, meshes)
+        self._shards = shards = ShardLayout(found, place, meshes)
+        self.listed, self.has_shards = self.entries + shards.entries, bool(shards.entries)
+        self.entries += shards.entry_of.values()
+        self.balance += shards.balance
+        self._across_replicas |= shards.across_replicas
         self._place(found, overlap)
         self.has_fingerprints = any(entry.fingerprints is not None for entry in self.entries)
-        self.entries_json = msgspec.json.encode(self.entries)
+        self.entries_json = msgspec.json.encode(self.listed)
         self._noted: Mapping[BoxKey, str] | None = None
         self.outlines = self._outline() if place.world > 1 else {}
 
@@ -82,7 +91,7 @@ class Layout:
         for entry in self.entries:
             for one in entry.fingerprints or ():
                 one.sums = sums[BoxKey(entry.path, entry.dtype, one.offset, one.shape)]
-        self.entries_json, self._noted = msgspec.json.encode(self.entries), sums
+        self.entries_json, self._noted = msgspec.json.encode(self.listed), sums
 
     def _never_stored(self, found: FoundTensors) -> set[int]:
         """Another place in the state that has the same tensor may need its bytes to come back."""
@@ -102,7 +111,7 @@ class Layout:
         self._across_replicas: set[int] = set()
         numbers: dict[Spread, int] = {}
         forms = self.forms
-        for index, (path, scope) in enumerate(found.origins):
+        for index, (path, scope) in enumerate(found.origins[: found.first_part]):
             spec, holders = found.specs.get(index), scope.holders
             dtype = "bytes" if scope.payload else DTYPE_NAMES[forms.dtypes[index]]
             shape = tuple(forms.shapes[index] if spec is None else spec.shape)
@@ -143,6 +152,8 @@ class Layout:
         return isinstance(found.live[index], torch.nn.Parameter) or bool(found.owned and found.owned[index])
 
     def _boxes(self, found: FoundTensors, index: int) -> list[Stored]:
+        if index >= found.first_part:
+            return self._shards.stored[index]
         entry, tensor, position = self.entries[index], found.local[index], self._positions.get(index)
         nbytes = entry.nbytes
         if position is None:
@@ -189,7 +200,7 @@ class Layout:
                 entry.fingerprints = tuple(Fingerprint(one.box.offset, one.box.shape, "") for one in stored)
                 unstored += stored
             elif stored:
-                entry.boxes = tuple(one.box for one in stored)
+                entry.boxes += tuple(one.box for one in stored)
                 may_wait = overlap and self._may_wait(found, index)
                 if index in self._declared:
                     declared += stored
@@ -243,11 +254,11 @@ class Layout:
         forms: dict[Part, list[Any]] = defaultdict(list)
         unmarked: dict[Part, list[int]] = defaultdict(list)
         digests = list(self._spread_digests.values())
-        for index, entry in enumerate(self.entries):
+        for index, entry in enumerate(self.listed):
             if entry.role in ("plain", "replicated"):
                 mesh = digests[entry.spread] if entry.spread is not None and entry.role == "plain" else None
                 forms[entry.path[0]].append((entry.path, entry.dtype, entry.shape, mesh))
-                if entry.spread is None:
+                if entry.is_private:
                     unmarked[entry.path[0]].append(index)
         return {key: (digest(msgspec.json.encode(form)), unmarked[key]) for key, form in forms.items()}
 

@@ -78,7 +78,8 @@ class Gradients:
 class Merged:
     """Several modules, or several optimizers, saved as one and keyed by parameter name.
 
-    Each rank gives its own pipeline stages; a restore may split the model in another way.
+    Each rank gives its own pipeline stages; a restore may split the model in another way. A stage may also
+    be a dict, of which a restore fills just the keys that it has.
 
     >>> state = {"model": mc.Merged(stages), "optim": mc.Merged(optimizers)}
     """
@@ -87,9 +88,12 @@ class Merged:
         self.parts = list(parts) if isinstance(parts, Iterable) else []
         modules = sum(isinstance(part, torch.nn.Module) for part in self.parts)
         stateful = all(hasattr(part, "state_dict") for part in self.parts)
+        dicts = all(isinstance(part, dict) for part in self.parts)
         mixed = 0 < modules < len(self.parts)
-        if isinstance(parts, torch.nn.Module) or not self.parts or not stateful or mixed:
-            raise InvalidArgument("Merged takes a list of modules or a list of optimizers, with at least one")
+        if isinstance(parts, torch.nn.Module) or not self.parts or not (stateful or dicts) or mixed:
+            raise InvalidArgument(
+                "Merged takes a list of modules, of optimizers or of dicts, with at least one"
+            )
 
 
 class FrozenBase:

@@ -16,7 +16,7 @@ from mithril_ckpt.state.place import Place
 class Holders(NamedTuple):
     """Who else has the same plain tensor: some torch ranks of this replica, and the other replicas.
 
-    `group` is a process group, a device mesh, `EVERYONE` or None.
+    `group` is a process group, a device mesh, a tuple of ranks, `EVERYONE` or None.
     """
 
     group: Any = None
@@ -112,7 +112,9 @@ class Meshes:
             return np.array([place.local_rank])
         if group is EVERYONE:
             return np.arange(len(place.ranks))
-        if hasattr(group, "mesh"):
+        if type(group) is tuple:
+            ranks = np.array(group)
+        elif hasattr(group, "mesh"):
             ranks = group.mesh.cpu().numpy()
         else:
             from torch.distributed import get_process_group_ranks

@@ -5,6 +5,7 @@
     is optimizer state: a sum or an average, by its name                      FINITE
     is optimizer state: a minimum or a maximum, by its name                   NO_NAN
     is any other optimizer state                                              AS_FIRST_SAVED
+    is a part of a Shards with `stepped_by`, and no minimum or maximum        FINITE
     is in a module's state_dict, and an optimizer's names it or steps it      FINITE
     is in a module's state_dict, where it may be a buffer                     NO_NAN
     is a buffer, a frozen parameter, a gradient or anything else              none
@@ -78,7 +79,9 @@ class Trained:
             if "context" in walk.origins[index][0][len(path) :]:  # A subclass's settings.
                 continue
             rule: Rule | None
-            if isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf):
+            if index >= walk.first_part and walk.origins[index][1].optimizer_state:
+                rule = Rule.NO_NAN if _rule_for_state(path[-1]) is Rule.NO_NAN else Rule.FINITE
+            elif isinstance(tensor, Parameter) or (tensor.requires_grad and tensor.is_leaf):
                 rule = Rule.FINITE if tensor.requires_grad or id(tensor) in stepped else None
                 if id(tensor) not in with_state:
                     self._switchable.append(index)

@@ -10,6 +10,7 @@ import keyword
 from abc import ABC, abstractmethod
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from operator import is_
 from types import SimpleNamespace
 from typing import Any, Literal, NamedTuple
@@ -25,12 +26,14 @@ from mithril_ckpt.format.tree import MAX_DEPTH, PAYLOADS, TENSOR, Node, Path, pa
 from mithril_ckpt.state import classes, codecs, tensor_subclasses
 from mithril_ckpt.state.meshes import NOBODY, Holders
 from mithril_ckpt.state.plain_values import PACK_FROM, NoEncoding, encode_value, encode_whole, pack
+from mithril_ckpt.state.shards import ShardPart, Shards
 from mithril_ckpt.state.sparse_and_quantized import fault_in, is_composite, take_apart
 from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, numbers_in
 
 FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 INLINE_BYTES = 64 << 10
 _RUN_FROM = 8
+_NO_PART = torch.empty(0, device="cpu")
 DICT_CLASSES = {"dict": dict, "ordered": OrderedDict, "defaultdict": defaultdict, "counter": Counter}
 _DICT_TAGS: dict[Any, str] = {kind: tag for tag, kind in DICT_CLASSES.items()}
 
@@ -50,6 +53,7 @@ class Scope(NamedTuple):
     shards_apart: bool = False
     # Inside a tensor subclass's settings, where a function is left to the live tensor.
     context: bool = False
+    part: ShardPart | None = None  # Of a `Shards`.
 
 
 Origin = tuple[Path, Scope]  # Where in the state a tensor was found.
@@ -101,6 +105,7 @@ class TreeBuilder(ABC):
         self.taken_apart: list[Any] = []  # Tensors that are saved as their parts.
         self.wholes: dict[Path, Any] = {}  # The outermost of those at each path.
         self.contents: dict[Path, Content] = {}
+        self._shards: list[tuple[Shards, Path, Scope]] = []
         self._last = memos
 
     @abstractmethod
@@ -111,6 +116,9 @@ class TreeBuilder(ABC):
         kind = type(value)
         if kind in PLAIN:
             return (self._composite if is_composite(value) else self._tensor)(value, path, scope)
+        if kind is Shards:
+            self._shards.append((value, path, scope))
+            return TENSOR
         if value is None or kind is bool:
             return value
         if kind is int or kind is float or kind is str:
@@ -184,6 +192,27 @@ class TreeBuilder(ABC):
         inside = scope._replace(context=not scope.optimizer_state)
         parts = self._mapping(tensor_subclasses.unwrap(tensor), path, inside)
         return ["subclass", parts, classes.name_of(type(tensor))]
+
+    def _list_parts(self, joined: bool) -> None:
+        """Of every `Shards`. They come last, so the other tensors' indexes are those of their entries."""
+        firsts: dict[int, Path] = {}
+        for shards, path, scope in self._shards:
+            if scope.role == "per_rank":
+                raise UnsupportedState(
+                    f"{show(path)} is a Shards, which all ranks have a part in; take it out of mc.PerRank"
+                )
+            tied_to = None if (first := firsts.setdefault(id(shards), path)) is path else first
+            boxes, is_stepped = [] if tied_to else shards._boxes, bool(shards._optimizers)
+            tensors = shards._tensors if boxes else [_NO_PART]
+            signature = (shards.shape, shards.dtype, boxes[:], is_stepped, tied_to, scope)
+            if not self._recall(path, signature, tensors):
+                holders = Holders(None, scope.holders.replicas or (joined and is_stepped))
+                own, mark = Scope(scope.role, holders, is_stepped), len(self.origins)
+                for tensor, box in zip_longest(tensors, boxes):
+                    self._tensor(
+                        tensor, path, own._replace(part=ShardPart(shards.shape, shards.dtype, box, tied_to))
+                    )
+                self._remember(path, signature, tensors, mark, TENSOR)
 
     def _note_whole(self, tensor: Any, path: Path) -> None:
         self.taken_apart.append(tensor)

@@ -79,6 +79,14 @@ def _state_of(value: Any, path: Path) -> Any:
         raise UnsupportedState(f"the state_dict of {show(path)} failed: {error!r}") from error
 
 
+def _union(stages: list[dict[Any, Any]], path: Path) -> dict[Any, Any]:
+    union: dict[Any, Any] = {}
+    for key, value in chain.from_iterable(map(dict.items, stages)):
+        if union.setdefault(key, value) is not value:
+            raise UnsupportedState(f"{show(path)} has two values named {key!r}; rename one")
+    return union
+
+
 class Walk(TreeBuilder):
     """Runs in its constructor, on the training thread. `tree` is a frozen copy, and `tensors` are live."""
 
@@ -105,6 +113,10 @@ class Walk(TreeBuilder):
             node[:] = self._optimizers(parts, merged, path, scope)
         for node, holder, path, scope in self._optimizer_owners:
             self._add_other_params(node, holder, path, scope)
+        self.first_part = len(self.tensors)
+        self._list_parts(joined)
+        stepping = {id(one): one for shards, _, _ in self._shards for one in shards._optimizers}
+        self.optimizers += [one for one in stepping.values() if one not in self.optimizers]
         if self._engines and not self._waiting and not self._optimizer_owners:
             warn(
                 f"{show(self._engines[0])} is a DeepSpeed engine, and only its weights are saved. The first "
@@ -159,6 +171,8 @@ class Walk(TreeBuilder):
         if isinstance(value, Merged):
             if isinstance(value.parts[0], Module):
                 return ["merged", self._modules(value.parts, path, scope)]
+            if isinstance(value.parts[0], dict):
+                return ["merged", self._mapping(_union(value.parts, path), path, scope)]
             return ["merged", self._postpone(value.parts, True, path, scope)]
         if isinstance(value, Module):
             if optimizers.is_deepspeed_trainer(value):

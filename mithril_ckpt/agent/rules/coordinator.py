@@ -64,7 +64,8 @@ class Coordinator:
                 snapshot,
                 "the ranks do not cover its shared state between them: a DTensor, DDP parameter or "
                 "mc.Replicated value is missing on some of its ranks, or differs in shape, dtype, sharding "
-                "or plain values. If an optimizer splits DDP state among ranks, wrap it in mc.PerRank",
+                "or plain values; or the parts of an mc.Shards leave a hole, overlap, or are missing on one "
+                "of their holders. If an optimizer splits DDP state among ranks, wrap it in mc.PerRank",
             )
         elif tier == "memory":
             self.in_memory = receipts

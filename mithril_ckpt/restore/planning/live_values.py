@@ -11,6 +11,7 @@ from mithril_ckpt.format.tree import Part, Path, malformed, part_of, show
 from mithril_ckpt.state.classes import fields_of
 from mithril_ckpt.state.markers import FrozenBase, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.plain_values import EnumFinder, NoEncoding, decode_whole, encode_whole
+from mithril_ckpt.state.shards import Shards
 from mithril_ckpt.state.tensors import PLAIN
 from mithril_ckpt.state.walk import is_instance, is_stateful
 
@@ -68,8 +69,8 @@ def module_states(value: Any, depth: int = 4) -> dict[int, Any]:
 
 
 def is_in_use(value: Any) -> bool:
-    return isinstance(value, torch.nn.Parameter) or is_owner(value)
+    return isinstance(value, torch.nn.Parameter | Shards) or is_owner(value)
 
 
 def is_data(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) or is_owner(value)
+    return isinstance(value, torch.Tensor | Shards) or is_owner(value)

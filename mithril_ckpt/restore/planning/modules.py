@@ -51,6 +51,18 @@ def unwrapped(planner: BasePlanner, item: Item, live: Any) -> Item | None:
     return None
 
 
+def members_for(
+    planner: BasePlanner, live: Any, item: Item, wanted: set[Part]
+) -> tuple[Item | None, dict[Part, Item]]:
+    """The `unwrapped` mapping and its members, with other ranks' stages if this rank's lack a wanted key."""
+    mapping = unwrapped(planner, item, live)
+    saved = planner.items.members(mapping) if mapping else {}
+    if mapping and tag_of(item.node) == "merged" and not wanted <= saved.keys() and not item.rivals:
+        mapping = planner.items.inner(planner.items.widened(item))
+        saved = planner.items.members(mapping) | saved
+    return mapping, saved
+
+
 def _metadata(item: Item) -> dict[Any, Any]:
     found = {}
     for node in (*(rival for _, rival in item.rivals), item.node):
@@ -65,12 +77,8 @@ def _metadata(item: Item) -> dict[Any, Any]:
 def plan_modules(planner: BasePlanner, live: Any, modules: list[Module], item: Item) -> AfterRead:
     """`Merged` stages take only their own keys."""
     loaders = [_ModuleLoader(planner, module, item.path) for module in modules]
-    if mapping := unwrapped(planner, item, live):
-        saved = planner.items.members(mapping)
-        wanted: set[Part] = set().union(*(loader.state for loader in loaders))
-        if tag_of(item.node) == "merged" and not wanted <= saved.keys() and not item.rivals:
-            mapping = planner.items.inner(planner.items.widened(item))
-            saved = planner.items.members(mapping) | saved
+    mapping, saved = members_for(planner, live, item, set().union(*(loader.state for loader in loaders)))
+    if mapping:
         for loader in loaders:
             loader.plan(mapping, saved, is_stage=not isinstance(undeclared(live), Module))
 

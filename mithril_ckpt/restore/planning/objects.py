@@ -19,6 +19,7 @@ from mithril_ckpt.restore.planning.optimizers import plan_optimizers, plan_other
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, resolve
 from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.planning.shards import plan_merged_dicts
 from mithril_ckpt.restore.planning.unstored import BaseOnly
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, undeclared
@@ -37,6 +38,8 @@ def plan_owner(planner: BasePlanner, live: Any, item: Item) -> Any:
     parts = bare.parts if isinstance(bare, Merged) else [bare]
     if isinstance(parts[0], Module):
         return plan_modules(planner, live, parts, item)
+    if isinstance(live, Merged) and isinstance(parts[0], dict):
+        return plan_merged_dicts(planner, live, item)
     if isinstance(live, Merged) or _goes_by_name(live, tag_of(item.node)):
         return _optimizers(planner, live, optimizers.all_parts(parts), item)
     return _object(planner, live, item)

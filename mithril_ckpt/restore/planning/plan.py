@@ -134,6 +134,7 @@ def plan_restore(
     shared: set[Path] = set()
     classes = Classes(state)
     examples: dict[Any, Any] = {}
+    saved.reader = place.local_rank, len(place.ranks)
     namesake = place.rank if namesake is None else namesake
     while True:
         examples_known = bool(examples)

@@ -108,7 +108,12 @@ class BasePlanner(ABC):
         tag = tag_of(item.node)
         if tag == "tensor":
             entry = self.targets.entry(item)
-            return entry.dtensor or entry.device != "cpu" or entry.dtype not in ("uint8", "int64")
+            return (
+                entry.dtensor
+                or entry.shards
+                or entry.device != "cpu"
+                or entry.dtype not in ("uint8", "int64")
+            )
         if tag == "enum":  # An object may name its class nowhere else.
             return True
         if tag in ("dict", "list", "tuple", "deque", "counter") or (tag == "ordered" and len(item.node) < 4):

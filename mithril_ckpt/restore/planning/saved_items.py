@@ -158,5 +158,7 @@ class Items:
         entry, manifest = self.saved.entry(rank, path), self.saved.manifest(rank)
         if entry.role == "buffer":
             return None
+        if entry.shards:
+            return entry.dtype, entry.shape
         content = manifest.contents[manifest.index[path]] if manifest.contents else rank
         return entry.dtype, entry.shape, self.saved.spread(rank, entry) or content

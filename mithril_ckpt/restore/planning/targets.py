@@ -179,12 +179,14 @@ class Targets:
         except (UnsupportedState, RuntimeError, ValueError):  # Made of several tensors, sparse, or lazy.
             return False
 
-    def fill(self, live: Any, item: Item, entry: Entry, *, tied: bool = True) -> bool:
-        """Read into `live`, in which `difference` finds none.
+    def fill(
+        self, live: Any, item: Item, entry: Entry, *, tied: bool = True, patches: list[Patch] | None = None
+    ) -> bool:
+        """Read into `live`, in which `difference` finds none, or which is to have only these `patches`.
 
         False, and nothing planned, if its memory already takes another saved tensor and it is not `tied`.
         """
-        path, local, patches = item.path, live, None
+        path, local = item.path, live
         if self.yielding and not tied and path in self.yielding:
             return False
         if self.cast:
@@ -316,7 +318,7 @@ class Targets:
         if self.cast and can_cast(target.dtype, entry) and DTYPE_NAMES[target.dtype] != entry.dtype:
             self.tensors[-1] = Cast(target, TORCH_DTYPES[entry.dtype])
             self._casts.append((entry.path, self.tensors[-1]))
-        if patches is None and entry.spread is None and entry.boxes:
+        if patches is None and entry.is_private and entry.boxes:
             self.reads.single[rank] += (number, 0, entry.boxes[0].position, target.numel() * item_bytes)
             return
         shape = tuple(target.shape)
@@ -357,7 +359,7 @@ class Targets:
             )
         if like is None:
             # Before allocating: a manifest may claim any shape, but only so much is stored.
-            if stored.spread is not None and not (self.share and self._saved.is_common(item.rank, stored)):
+            if not stored.is_private and not (self.share and self._saved.is_common(item.rank, stored)):
                 self._saved.boxes(item.rank, stored, _whole(entry.shape))
             tensor = target = _empty(entry.shape, dtype, device, item.path, entry.order)
             if not tensor.is_contiguous():

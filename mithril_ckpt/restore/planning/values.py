@@ -17,6 +17,7 @@ from mithril_ckpt.restore.planning.plain_values import plan_plain
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item, Items
+from mithril_ckpt.restore.planning.shards import plan_shards
 from mithril_ckpt.restore.planning.tensor_subclasses import plan_shard, plan_wrapper
 from mithril_ckpt.restore.planning.tensors import advice, plan_array, plan_composite, plan_tensor
 from mithril_ckpt.restore.planning.unstored import plan_unstored
@@ -24,6 +25,7 @@ from mithril_ckpt.state import codecs
 from mithril_ckpt.state.classes import has_fields
 from mithril_ckpt.state.markers import RNG, PerRank, Replicated
 from mithril_ckpt.state.place import Place
+from mithril_ckpt.state.shards import Shards
 from mithril_ckpt.state.tensors import PLAIN, is_dtensor
 
 
@@ -69,6 +71,8 @@ class ValuePlanner(BasePlanner):
             return _assign(marker, self.plan(live, self.items.inner(item), mode))
         if is_marked:
             return self.plan(live, self.items.inner(item), mode)
+        if isinstance(live, Shards):
+            return plan_shards(self, live, item)
         if tag == "composite" and not is_owner(live):
             return plan_composite(self, live, item, mode)
         if tag == "codec":
