@@ -158,7 +158,10 @@ class Transport(CheckpointTransport):
                     break
                 if time.monotonic() > deadline:
                     other = f", only step {offered[0].snapshot.step}" if offered else ""
-                    raise Timeout(f"Replica {src_rank} did not offer step {step} within {timeout}{other}.")
+                    raise Timeout(
+                        f"The wait for replica {src_rank} timed out after {timeout_s:g} s: it did not offer "
+                        f"step {step}{other}."
+                    )
                 time.sleep(_POLL_S)
             state = self._read(tier, offered[0])
             channel.call(m.Open(offered[0], "memory"), m.Opened)

@@ -136,8 +136,6 @@ def _as_dtensor(shard: dict[str, Any], mesh: DeviceMesh | None) -> DTensor:
         for dim, factor in cuts
     )
     local = shard["local"]
-    if type(local) in PLAIN:
-        return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
-    # `from_local` takes a view, which a subclass may not support.
+    # `from_local` takes a view, which a subclass may not support, and empties a shard outside the mesh.
     spec = DTensorSpec(mesh, placements, TensorMeta(shape, stride, local.dtype))
     return DTensor(local.to(mesh.device_type), spec, requires_grad=False)

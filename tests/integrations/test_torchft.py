@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torchft
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Shard, distribute_tensor
 from torchft._torchft import LighthouseServer
 
@@ -54,7 +54,7 @@ def test_the_state_may_change_once_it_is_sent(transports):
 def test_a_receiver_that_comes_first_waits_for_exactly_its_step(transports):
     sender, receiver = transports(), transports()
     sender.send_checkpoint([1], 1, {"step": 1}, PATIENCE)
-    with pytest.raises(mc.Timeout, match="only step 1"):
+    with pytest.raises(mc.Timeout, match=r"timed out .* only step 1"):
         receiver.recv_checkpoint(0, sender.metadata(), 2, timedelta(seconds=0.5))
     with ThreadPoolExecutor() as pool:
         early = pool.submit(receiver.recv_checkpoint, 0, sender.metadata(), 2, PATIENCE)
@@ -62,6 +62,16 @@ def test_a_receiver_that_comes_first_waits_for_exactly_its_step(transports):
             early.result(0.1)
         sender.send_checkpoint([1], 2, {"step": 2}, PATIENCE)
         assert early.result() == {"step": 2}
+
+
+def test_a_sender_that_is_silent_is_said_to_have_timed_out(transports):
+    """torchft tells a timeout by its words."""
+    receiver = transports()
+    address = json.loads(receiver.metadata())
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address["node"]["port"] = silent.getsockname()[1]
+        with pytest.raises(mc.StorageError, match="timed out"):
+            receiver.recv_checkpoint(0, json.dumps(address), 1, timedelta(milliseconds=10))
 
 
 def test_damage_a_wrong_secret_and_another_transport_are_errors(transports):
@@ -88,6 +98,10 @@ def test_dtensors_come_back_on_the_receivers_mesh(transports):
         assert got._spec == sharded._spec and torch.equal(got.to_local(), sharded.to_local())
         with pytest.raises(mc.InvalidArgument, match=r"Transport\(mesh\)"):
             transports().recv_checkpoint(0, sender.metadata(), 1, PATIENCE)
+        elsewhere = DeviceMesh("cpu", 1)  # This rank is not in it, and has a shard all the same.
+        sender.send_checkpoint([1], 7, {"w": distribute_tensor(torch.ones(3), elsewhere, [])}, PATIENCE)
+        got = transports(elsewhere).recv_checkpoint(0, sender.metadata(), 7, PATIENCE)["w"]
+        assert got._local_tensor.tolist() == [1, 1, 1]
         partial = DTensor.from_local(torch.ones(2), mesh["tp"], [Partial()])
         with pytest.raises(mc.UnsupportedState, match="Redistribute it"):
             sender.send_checkpoint([1], 2, {"w": partial}, PATIENCE)
