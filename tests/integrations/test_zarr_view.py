@@ -1,6 +1,10 @@
 import asyncio
+import multiprocessing
+import operator
+import pickle
 import shutil
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,7 +18,9 @@ from zarr.core.buffer import default_buffer_prototype
 import mithril_ckpt as mc
 from mithril_ckpt.convert import zarr_layout
 from mithril_ckpt.convert.open_step import slab_shape, slabs
+from mithril_ckpt.restore.catalog import Catalog
 from tests.support.commands import files_in, flip_bit, make_run, mithril, save_once, sharded_run
+from tests.support.s3 import SECRET_KEY
 from tests.support.sameness import bits
 
 
@@ -129,6 +135,48 @@ def test_steps_pins_and_no_writes(tmp_path):
     asked = [("model/w/c/0", r) for r in (RangeByteRequest(1, 7), OffsetByteRequest(3), SuffixByteRequest(5))]
     parts = asyncio.run(store.get_partial_values(default_buffer_prototype(), asked))
     assert [part.to_bytes() for part in parts] == [data[1:7], data[3:], data[-5:]]
+
+
+@pytest.mark.parametrize("start", ["spawn", "fork"])
+def test_other_processes_read_pickled_groups_and_arrays(tmp_path, monkeypatch, s3, start):
+    monkeypatch.chdir(tmp_path)
+    make_run("run")
+    make_run(f"{s3.url}/run", storage_options=s3.options)
+    groups = [mc.open_zarr("run", 2), mc.open_zarr(f"{s3.url}/run", 2, storage_options=s3.options)]
+    monkeypatch.chdir("/")
+    with ProcessPoolExecutor(1, multiprocessing.get_context(start)) as worker:
+        for group in groups:
+            assert group["model/w"][0] == 2  # So that a fork inherits connections and threads.
+            array = worker.submit(operator.getitem, group, "model/w").result()
+            assert array.store == group.store
+            assert worker.submit(operator.getitem, array, slice(3)).result().tolist() == [2, 2, 2]
+    assert SECRET_KEY not in f"{array!r} {array.store._address!r}"
+
+
+def test_credentials_from_the_environment_stay_out_of_a_pickle(monkeypatch, s3):
+    make_run(f"{s3.url}/run", [1], storage_options=s3.options)
+    for name, value in s3.env.items():
+        monkeypatch.setenv(name, value)
+    pickled = pickle.dumps(mc.open_zarr(f"{s3.url}/run")["model/w"])
+    assert SECRET_KEY.encode() not in pickled and pickle.loads(pickled)[0] == 1
+
+
+def test_a_pickle_stays_on_its_step_and_is_opened_once(tmp_path, monkeypatch):
+    root = make_run(tmp_path / "run", keep=None)
+    newest, first = (pickle.dumps(mc.open_zarr(root, step)["model/w"]) for step in (None, 1))
+    with mc.Checkpointer(root, keep=None) as ckpt:
+        ckpt.restore({"model": None}, 2)
+        ckpt.save(3, {"model": {"w": torch.zeros(3000)}})
+    assert mc.open_zarr(root, 3)["model/w"][0] == 0
+    surveys, survey = [], Catalog.survey
+    monkeypatch.setattr(Catalog, "survey", lambda sources: surveys.append(sources) or survey(sources))
+    copies = [pickle.loads(newest) for _ in range(20)]
+    assert not surveys and len(newest) < 4096
+    assert {float(copy[0]) for copy in copies} == {3} and len(surveys) == 1
+    shutil.rmtree(root)
+    make_run(root)  # Another run, with the same steps and epochs.
+    with pytest.raises(mc.StepNotFound, match=r"step 1 \(epoch 1\)"):
+        pickle.loads(first)[0]
 
 
 def test_without_zarr_the_error_names_the_extra(tmp_path, monkeypatch):
