@@ -34,7 +34,7 @@ _REPLY_TIMEOUT_S = 120
 
 @contextmanager
 def started(command, **variables):
-    """A command with all its output in `stdout`. It gets SIGTERM at the end of the block."""
+    """A command with all its output in `stdout`. It gets SIGTERM at the end, and must obey that."""
     environment = {**os.environ, **variables}
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     with subprocess.Popen(command, env=environment, **options) as process:
@@ -42,6 +42,11 @@ def started(command, **variables):
             yield process
         finally:
             process.terminate()
+            process.stdout.close()
+            try:
+                process.wait(60)
+            finally:
+                process.kill()
 
 
 def _serve(pipe, environment):
