@@ -134,6 +134,11 @@ def test_a_sharded_base_opens_whole(v2):
     assert_same(mc.load(v2 / "sharded", keys=["model"])["model"], make_v2.model_at(1).state_dict())
 
 
+def test_shards_that_were_given_by_offset_open_whole(v2):
+    whole, loaded = torch.arange(20.0).view(4, 5), mc.load(v2 / "shards")["model"]
+    assert_same(loaded, {"flat": whole, "tied": whole, "held": -whole, "rank 0": 0, "rank 1": 1})
+
+
 def parameters_of(name, function):
     """A line each, so that adding a keyword breaks nothing."""
     yield name
