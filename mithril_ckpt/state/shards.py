@@ -44,8 +44,9 @@ class Shards:
 
     Args:
         shape, dtype: Of the whole tensor.
-        stepped_by: The optimizer whose `step` writes the parts. They then count as its state: they are
-            checked for NaN and infinity, and with `overlap=True` they may be copied until it next steps.
+        stepped_by: The optimizer whose `step` writes the parts, or a list of them. The parts then count as
+            its state: they are checked for NaN and infinity, and with `overlap=True` they may be copied
+            until it next steps.
         padded: A restore accepts a saved tensor of other lengths. What that lacks is filled with zeros.
     """
 
@@ -61,7 +62,8 @@ class Shards:
             raise InvalidArgument(f"a tensor of the shape {self.shape} is too large to store")
         if not isinstance(padded, bool):
             raise InvalidArgument(f"padded must be True or False, not {padded!r}")
-        self._optimizers, self._padded = [] if stepped_by is None else unwrap(stepped_by), padded
+        given = stepped_by if isinstance(stepped_by, list | tuple) else [stepped_by]
+        self._optimizers, self._padded = [real for one in given for real in unwrap(one)], padded
         if stepped_by is not None and not self._optimizers:
             raise InvalidArgument(f"stepped_by must be a torch optimizer, not a {type(stepped_by).__name__}")
         self._tensors: list[torch.Tensor] = []
@@ -162,12 +164,12 @@ def _ranks(holders: Iterable[int] | None) -> tuple[int, ...] | None:
     if holders is None:
         return None
     try:
-        return _in_order(tuple(holders))
+        return _in_order(holders if type(holders) is range else tuple(holders))  # A range hashes at once.
     except TypeError:
         raise InvalidArgument(f"holders must be a list of ranks, not {holders!r}") from None
 
 
 @lru_cache(maxsize=256)
-def _in_order(holders: tuple[int, ...]) -> tuple[int, ...]:
+def _in_order(holders: tuple[int, ...] | range) -> tuple[int, ...]:
     """Boxes with the same holders get one tuple, so a save need not compare thousands of ranks."""
     return tuple(sorted(set(_counts(holders, "holders"))))

@@ -23,7 +23,13 @@ from mithril_ckpt.restore.planning.parameter_names import note_new_modules
 from mithril_ckpt.restore.planning.planned import AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, NO_EXAMPLE
 from mithril_ckpt.restore.planning.saved_items import Item, Items
-from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, Selection, WithOptionalKey, plan_selection
+from mithril_ckpt.restore.planning.selection import (
+    OWN_OR_FIRST,
+    RANK_0,
+    Selection,
+    WithOptionalKey,
+    plan_selection,
+)
 from mithril_ckpt.restore.planning.targets import CASTABLE
 from mithril_ckpt.restore.planning.values import ValuePlanner
 from mithril_ckpt.restore.saved_state import SavedState
@@ -179,8 +185,8 @@ def _plan_state(planner: ValuePlanner, state: MutableMapping[Any, Any]) -> Calla
     # memory alone at once. Planned before, it would come out right too, but only in a second pass.
     for key, live in () if selected else sorted(state.items(), key=lambda pair: not _has_module(pair[1])):
         part = part_for(key, ())
-        if item := items.top(part):
-            if live is OWN_OR_FIRST:
+        if item := items.locate(0, (part,)) if live is RANK_0 else items.top(part):
+            if live is OWN_OR_FIRST or live is RANK_0:
                 live, item.rivals = None, ()
             planned[key] = planner.plan(live, item, mode)
         else:

@@ -9,8 +9,11 @@ from mithril_ckpt.restore.planning.planned import HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
 
-# At a top-level key, takes whatever was saved, as None does; but after a resize rank 0 speaks for all.
+# At a top-level key or in a `Merged` dict, takes whatever was saved, as None does; but after a resize the
+# lowest rank that has it speaks for all.
 OWN_OR_FIRST: Any = object()
+# At a top-level key, takes whatever rank 0 saved. No other rank need have saved that key.
+RANK_0: Any = object()
 # Wrappers that say nothing about whose value is inside.
 _TRANSPARENT = ("object", "optimizer", "merged", "replicated")
 

@@ -11,6 +11,7 @@ from mithril_ckpt.restore.planning.modules import members_for
 from mithril_ckpt.restore.planning.planned import AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.restore.planning.targets import dtype_difference
 from mithril_ckpt.state.markers import Merged
 from mithril_ckpt.state.shards import Shards
@@ -57,7 +58,9 @@ def plan_merged_dicts(planner: BasePlanner, live: Merged, item: Item) -> Any:
     planned = []
     for stage, key, part in wanted if mapping else ():
         if part in saved:
-            planned.append((stage, key, planner.plan(stage[key], saved[part], Mode())))
+            if (value := stage[key]) is OWN_OR_FIRST:
+                value, saved[part].rivals = None, ()
+            planned.append((stage, key, planner.plan(value, saved[part], Mode())))
         else:
             planner.mismatch((*item.path, part), MISSING, None)
 
