@@ -33,6 +33,7 @@ from mithril_ckpt.save.event_reporter import EventReporter
 from mithril_ckpt.save.finalizer import Finalizer, await_releases
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.save.metrics import checked_metrics
+from mithril_ckpt.save.models import ModelRecorder
 from mithril_ckpt.save.writer import Writer
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capturer
@@ -150,7 +151,7 @@ class Checkpointer:
         self._writer = Writer(session, world, self._root, self._copier, options)
         self._guesses, self._unstored = Unchanged(), Unstored()
         self._capturer = Capturer(world.place, options.overlap, self._guesses, self._unstored)
-        self._restored_keys = RestoredKeys()
+        self._restored_keys, self._models = RestoredKeys(), ModelRecorder(self._root)
         self._pool: Pool | None = None
         self._restores, self._seconds = 0, {"save": 0.0, "last_save": 0.0, "restore": 0.0}
         self._reporter = EventReporter(session, world, self._writer, options)
@@ -197,6 +198,8 @@ class Checkpointer:
             self._capturer = Capturer(world.place, self._options.overlap)
             self._capturer.first_settings = settings
             capture = self._capturer.capture(state)
+        if world.place.rank == 0 and world.job:
+            capture.models = self._models.describe(capture, world.job.claim.run)
         writer.reserve(capture)
         handle = writer.save(step, capture, stored_metrics, durable=durable)
         self._seconds["last_save"] = time.perf_counter() - started_s
@@ -491,6 +494,12 @@ def world_of(ckpt: Checkpointer) -> World:
 def options_of(ckpt: Checkpointer) -> Options:
     """For the adapters."""
     return ckpt._options
+
+
+def keep_tokenizer(ckpt: Checkpointer, key: str, tokenizer: Any) -> None:
+    """For the adapters: the run keeps this tokenizer or processor, as that of the model under `key`."""
+    if hasattr(tokenizer, "save_pretrained"):
+        ckpt._models.tokenizers[key,] = tokenizer
 
 
 def reporter_of(ckpt: Checkpointer) -> EventReporter:

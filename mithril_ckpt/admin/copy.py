@@ -26,6 +26,7 @@ from mithril_ckpt.restore.pieces import Pieces
 from mithril_ckpt.restore.sources import Sources
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import Reader, Scratch, checked_crcs
+from mithril_ckpt.tiers.tokenizers import read_tokenizer, tokenizer_names
 
 _TRIES = 3
 _scratch = Scratch()
@@ -99,11 +100,21 @@ def _copy(catalog: Catalog, snapshot: SnapshotId, new: NewRun, advance: Advance)
             if here.intersection(holders):
                 held[rank] = leases.enter_context(closing(Pieces(sources, choice)))
                 held[rank].manifest_bytes(rank)  # Takes the lease, or the slot may go before its turn.
-        copy = new.write(content, receipts, open_piece, catalog.root.where, advance)
+        copy = new.write(
+            content, receipts, open_piece, catalog.root.where, advance, _tokenizers(catalog.root)
+        )
     if fault := Marks.of(receipts).not_finite:
         warn(f"{snapshot} is not healthy: it has NaN or infinity in {fault}. See `mithril ls` for others.")
     nbytes = sum(receipt.nbytes + receipt.manifest_bytes for receipt in receipts)
     return Copied(snapshot, copy, new.where, len(receipts), nbytes)
+
+
+def _tokenizers(root: Root) -> Iterator[bytes]:
+    for name in tokenizer_names(root.store):
+        try:
+            yield read_tokenizer(root.store, name)
+        except Damaged as error:
+            warn(f"a tokenizer is not copied, since {error}")
 
 
 class _GoodBlocks:

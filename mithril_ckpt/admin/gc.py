@@ -133,7 +133,9 @@ def _is_ours(key: str) -> bool:
         case [paths.NODE]:
             return True
         case [group, paths.NODE]:
-            return group in (*paths.GROUPS, paths.SHARED)
+            return group in (*paths.GROUPS, paths.SHARED, paths.TOKENIZERS)
+        case [paths.TOKENIZERS, name, paths.NODE] | [paths.TOKENIZERS, name, "c", "0"]:
+            return paths.is_tokenizer(name)
         case [paths.SHARED, name, *rest]:
             return paths.is_part(name) and paths.written_in_part("/".join(rest))
         case [paths.EPOCHS, name, paths.NODE]:

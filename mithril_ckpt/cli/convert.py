@@ -19,7 +19,7 @@ from mithril_ckpt.format.pieces import MAX_STEP
 from mithril_ckpt.options import DEFAULT_TIMEOUT_S
 from mithril_ckpt.tiers.root import Root
 
-Format = StrEnum("Format", "safetensors zarr dcp torch")
+Format = StrEnum("Format", "safetensors hf zarr dcp torch")
 Dtype = StrEnum("Dtype", "bfloat16 float16 float32 float64")
 
 
@@ -68,27 +68,49 @@ def export(
     max_shard_size: Annotated[
         str, typer.Option(metavar="SIZE", help="The largest safetensors file, and so the memory needed.")
     ] = "2GB",
+    merge: Annotated[
+        bool, typer.Option("--merge", help="For hf: fold a PEFT adapter into its base.")
+    ] = False,
+    model: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For hf: the model's folder or hub id, if the step lacks it."),
+    ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="For hf: a folder or hub id to take the tokenizer from."),
+    ] = None,
+    trust_remote_code: Annotated[
+        bool, typer.Option("--trust-remote-code", help="For hf: run the code that comes with the model.")
+    ] = False,
     local_dir: arguments.LocalDirs = None,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.JsonOption = False,
 ) -> None:
-    """Write a step as safetensors, Zarr, DCP or a torch.save file. OUT appears whole or not at all."""
+    """Write a step as safetensors, a Hugging Face folder, Zarr, DCP or a torch.save file."""
     target, max_shard_bytes = local_path(out, "OUT"), arguments.parse_size(max_shard_size, "--max-shard-size")
     kind = kind or (Format.torch if target.suffix in (".pt", ".pth") else Format.safetensors)
     if key and len(key) > 1:
         raise InvalidArgument(
             "--key names one part of the state. Export each apart, or leave it out for all."
         )
+    for_hf = {"merge": merge, "model": model, "tokenizer": tokenizer, "trust-remote-code": trust_remote_code}
+    if kind != Format.hf and (given := next(filter(for_hf.get, for_hf), None)):
+        raise InvalidArgument(f"--{given} is only for --format hf. Add that, or leave it out.")
     only_key, cast_to = key[0] if key else None, dtype and dtype.value
     sources = arguments.open_sources(root, storage_option, local_dir)
     from mithril_ckpt.convert.export import export as export_step
+    from mithril_ckpt.convert.hf_export import HfOptions, export_hf
 
     with (
         stopping_cleanly(),
         open_step(sources, arguments.parse_step(step), epoch) as opened,
         progress_bar("exporting") as advance,
     ):
-        done = export_step(opened, target, kind.value, only_key, cast_to, max_shard_bytes, advance)
+        if kind == Format.hf:
+            options = HfOptions(merge, model, tokenizer, trust_remote_code)
+            done = export_hf(opened, target, only_key, cast_to, max_shard_bytes, options, advance)
+        else:
+            done = export_step(opened, target, kind.value, only_key, cast_to, max_shard_bytes, advance)
     taken, tensors, nbytes = done
     what = opened.snapshot if taken is None else f"{taken} of {opened.snapshot}"
     result = {"out": str(target), "format": kind, "key": taken, "tensors": tensors, "bytes": nbytes}

@@ -16,7 +16,7 @@ _SHOWN = 8
 class Contents:
     """The values under `prefix`. It leaves out the tensors that were not stored, with a warning."""
 
-    def __init__(self, saved: SavedState, prefix: Path) -> None:
+    def __init__(self, saved: SavedState, prefix: Path, *, quiet: bool = False) -> None:
         self._items, self._prefix = Items(saved, None), prefix
         self._tops = [top for key in prefix[:1] or self._items.all_keys() if (top := self._items.top(key))]
         self._unstored: dict[Path, None] = {}
@@ -24,7 +24,10 @@ class Contents:
             self._unstored = dict.fromkeys(
                 item.path for item in self._visit() if self._items.is_unstored(item)
             )
-        warn_of(self._unstored, "are left out, since FrozenBase(store=False) kept only their fingerprints")
+        if not quiet:
+            warn_of(
+                self._unstored, "are left out, since FrozenBase(store=False) kept only their fingerprints"
+            )
 
     def leaves(self) -> list[Item]:
         """Whatever is neither a tensor nor a container. A sequence of JSON's scalars counts as one."""

@@ -1,14 +1,16 @@
 """Writes a step as safetensors, Zarr, DCP or a `torch.save` file."""
 
 import json
+import re
 from collections import OrderedDict
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 
 import torch
 
 from mithril_ckpt.convert.atomic_output import publishing
-from mithril_ckpt.convert.contents import is_under_any
+from mithril_ckpt.convert.contents import is_under_any, overlaps
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.importing import HARMLESS
 from mithril_ckpt.convert.open_step import Advance, OpenStep, nbytes_of, path_name
@@ -18,6 +20,8 @@ from mithril_ckpt.convert.zarr_layout import ZarrLayout
 from mithril_ckpt.errors import InvalidArgument, StorageError, UnsupportedState, warn
 from mithril_ckpt.format.tree import show
 from mithril_ckpt.restore.saved_state import SavedTensor
+
+_PEFT_NAME = re.compile(r"(^|\.)(base_model\.model|prompt_encoder\.default|lora_A\.default)\.")
 
 
 def export(
@@ -54,16 +58,34 @@ def export(
 
             write_dcp(selection, draft)
     selection.warn(kind)
+    _warn_if_not_published(selection)
     if caution := step.caution():
         warn(caution)
     return key, len(written), total_bytes
 
 
+def is_peft(names: Iterable[str]) -> bool:
+    """By the names of a module's weights, for a step that does not describe its model."""
+    return any(map(_PEFT_NAME.search, names))
+
+
+def _warn_if_not_published(selection: ExportSelection) -> None:
+    """`from_pretrained` takes such weights without an error, and may give a wrong model."""
+    models = [model for model in selection.step.models if overlaps(model.path, selection.prefix)]
+    if any(model.adapters for model in models) or is_peft(str(t.path[-1]) for t in selection.tensors):
+        warn(
+            "this is a PEFT run, and its weights have their live names, so from_pretrained would load a "
+            "wrong model from them. --format hf gives the adapter, and with --merge a whole model."
+        )
+    elif any(model.renamed for model in models):
+        warn(
+            "the model's weights have their live names, and Transformers publishes some under others, which "
+            "other programs expect. --format hf gives those."
+        )
+
+
 def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes: int | None) -> None:
     """The library writes a file from whole tensors, so one shard is in memory at a time."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
     names = {tensor.path: path_name(selection.relative(tensor), ".") for tensor in selection.tensors}
     _check_safetensors(selection.tensors, list(names.values()))
     # As the library's `save_model` does: a tied tensor is stored once, and the metadata names its twins.
@@ -71,23 +93,37 @@ def _write_safetensors(selection: ExportSelection, draft: Path, max_shard_bytes:
     twins = [(names[path], owner) for path, owner in owners.items() if owner != path]
     per_rank = [path for path in names if is_under_any(path, selection.private)]
     shards = _shards(selection.distinct(), max_shard_bytes)
-    weight_map = {}
-    for number, shard in enumerate(shards, 1):
-        suffix = f"-{number:05}-of-{len(shards):05}" if len(shards) > 1 else ""
-        file = draft if max_shard_bytes is None else draft / f"model{suffix}.safetensors"
+    for number, shard in enumerate(shards):
+        file = draft if max_shard_bytes is None else draft / shard_name(number, len(shards))
         here = {tensor.path for tensor in shard}
         metadata = {name: names[owner] for name, owner in twins if owner in here} | {"format": "pt"}
         if private := [[names[path]] for path in per_rank if owners[path] in here]:
             metadata[NOTE] = note_of(private)
-        try:
-            save_file({names[tensor.path]: selection.whole(tensor) for tensor in shard}, file, metadata)
-        except SafetensorError as error:
-            raise StorageError(f"Cannot write {file.name}: {error}. Check the free space.") from None
-        weight_map.update({names[tensor.path]: file.name for tensor in shard})
+        save_safetensors({names[tensor.path]: selection.whole(tensor) for tensor in shard}, file, metadata)
+    total_bytes = sum(nbytes_of(tensor) for shard in shards for tensor in shard)
+    write_index(draft, [[names[tensor.path] for tensor in shard] for shard in shards], total_bytes)
+
+
+def save_safetensors(tensors: dict[str, torch.Tensor], file: Path, metadata: dict[str, str]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        save_file(tensors, file, metadata)
+    except SafetensorError as error:
+        raise StorageError(f"Cannot write {file.name}: {error}. Check the free space.") from None
+
+
+def shard_name(number: int, count: int) -> str:
+    return f"model-{number + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors"
+
+
+def write_index(folder: Path, shards: list[list[str]], total_bytes: int) -> None:
+    """If there are several shards. Each is given as its tensors' names."""
     if len(shards) > 1:
-        total_bytes = sum(nbytes_of(tensor) for shard in shards for tensor in shard)
-        index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-        (draft / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        files = {name: shard_name(at, len(shards)) for at, names in enumerate(shards) for name in names}
+        index = {"metadata": {"total_size": total_bytes}, "weight_map": files}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
 
 
 def _check_safetensors(tensors: list[SavedTensor], names: list[str]) -> None:

@@ -9,12 +9,13 @@ class _MissingExtra(CheckpointError, ImportError):
     pass
 
 
-def require(extra: str, purpose: str) -> None:
-    """Each of these extras has the name of its library."""
+def require(library: str, purpose: str, *, is_extra: bool = True) -> None:
+    """Each of our extras has the name of its library."""
     try:
-        import_module(extra)
+        import_module(library)
     except ImportError as error:
+        extra = f"Install the extra mithril-ckpt[{library}]: in a clone, pip install '.[{library}]'"
+        cure = extra if is_extra else f"Install it: pip install {library}"
         raise _MissingExtra(
-            f"{purpose} needs {extra}, which cannot be imported ({error}). "
-            f"Install the extra mithril-ckpt[{extra}]: in a clone, pip install '.[{extra}]'"
+            f"{purpose} needs {library}, which cannot be imported ({error}). {cure}"
         ) from None

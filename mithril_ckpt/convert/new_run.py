@@ -14,7 +14,7 @@ Other content takes the next epoch, so two writers never mix their pieces in one
 
 import secrets
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, cast
 
@@ -32,6 +32,7 @@ from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.storage.store import Store
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import Reader, Scratch
+from mithril_ckpt.tiers.tokenizers import write_tokenizer
 from mithril_ckpt.wire.local_agents import node_name
 
 
@@ -75,11 +76,14 @@ class NewRun:
         open_piece: Callable[[int], AbstractContextManager[Reader]],
         where: str,
         advance: Advance,
+        tokenizers: Iterable[bytes] = (),
     ) -> SnapshotId:
         """`receipts` lack only the new run's names. `open_piece` takes a rank, and reads from `where`."""
         root = self._root
         is_repeat = self._store.may_have_chunks = bool(root.started())
         claim, snapshot = self._begin(content, receipts[0].snapshot.step)
+        for packed in tokenizers:
+            write_tokenizer(root.store, packed)
         signed = [structs.replace(receipt, run=claim.run, snapshot=snapshot) for receipt in receipts]
         total_bytes = sum(receipt.nbytes for receipt in signed)
 

@@ -15,6 +15,7 @@ from mithril_ckpt.errors import Damaged, StepNotFound
 from mithril_ckpt.format.boxes import Shape
 from mithril_ckpt.format.byte_runs import Runs
 from mithril_ckpt.format.manifest import ITEM_BYTES
+from mithril_ckpt.format.models import ModelDescription, decode_models
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.format.tree import Part, Path
 from mithril_ckpt.options import count
@@ -105,7 +106,7 @@ class OpenStep:
 
     def __init__(self, catalog: Catalog, snapshot: SnapshotId) -> None:
         choice = catalog.choose(snapshot)
-        self.snapshot, self.tiers = snapshot, catalog.tiers(snapshot)
+        self.root, self.snapshot, self.tiers = catalog.root, snapshot, catalog.tiers(snapshot)
         self.caution = partial(UnhealthySteps(insists=False).caution, catalog, choice)
         self.pieces = Pieces(catalog.sources, choice)
         self.saved = SavedState(choice.receipts, self.pieces.manifest)
@@ -127,6 +128,10 @@ class OpenStep:
     def top_keys(self) -> list[Part]:
         manifests = map(self.saved.manifest, self.saved.representatives)
         return list(dict.fromkeys(key for manifest in manifests for key in manifest.top))
+
+    @property
+    def models(self) -> list[ModelDescription]:
+        return decode_models(self.saved.manifest(0).models)
 
     def resolve(self, key: str) -> Path:
         """The path that `model` or `app/model` stands for: a top-level key, or one with tensors below it."""

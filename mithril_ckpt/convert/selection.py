@@ -38,12 +38,12 @@ _NAMESPACES = {name_of(kind): kind for kind in (argparse.Namespace, SimpleNamesp
 class ExportSelection:
     """`tensors` have the dtypes that they are exported in. It notes what its reads lose, for `warn`."""
 
-    def __init__(self, step: OpenStep, prefix: Path, dtype: str | None) -> None:
+    def __init__(self, step: OpenStep, prefix: Path, dtype: str | None, *, quiet: bool = False) -> None:
         self.step, self.prefix = step, prefix
         self.progress: Callable[[int], None] = lambda nbytes: None  # Told of each read's bytes.
         self._stored = {tensor.path: tensor for tensor in step.tensors}
         self._overflowed: dict[Path, None] = {}
-        self._contents = Contents(step.saved, prefix)
+        self._contents = Contents(step.saved, prefix, quiet=quiet)
         self.private = self._contents.private()
         self._split, self._classes = self._contents.split, self._contents.classes()
         if is_under_any(prefix[:-1], self._split):
@@ -159,9 +159,7 @@ class ExportSelection:
             self.step.read(stored, offset, shape, out=data.numpy())
         else:
             source = torch.from_numpy(self.step.read(stored, offset, shape)).view(TORCH_DTYPES[stored.dtype])
-            cast = data.view(TORCH_DTYPES[tensor.dtype]).copy_(source)
-            # The extremes are a cheap first look, which nearly every slab passes.
-            if not torch.stack(cast.aminmax()).isfinite().all() and (cast.isinf() & source.isfinite()).any():
+            if has_overflowed(data.view(TORCH_DTYPES[tensor.dtype]).copy_(source), source):
                 self._overflowed[tensor.path] = None
         self.progress(data.nbytes)
 
@@ -215,6 +213,12 @@ def in_order(tensor: torch.Tensor, order: Shape) -> torch.Tensor:
     # As bytes, because some dtypes have no copy kernel.
     ordered.unsqueeze(-1).view(torch.uint8).copy_(tensor.unsqueeze(-1).view(torch.uint8))
     return ordered
+
+
+def has_overflowed(cast: torch.Tensor, source: torch.Tensor) -> bool:
+    # The extremes are a cheap first look, which nearly every tensor passes.
+    is_suspect = cast.numel() and not torch.stack(cast.aminmax()).isfinite().all()
+    return bool(is_suspect and (cast.isinf() & source.isfinite()).any())
 
 
 def _is_castable(tensor: SavedTensor) -> bool:

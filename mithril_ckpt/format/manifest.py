@@ -11,6 +11,7 @@ from msgspec import Meta, Raw, Struct
 
 from mithril_ckpt.errors import Damaged, UnsupportedFormat
 from mithril_ckpt.format.boxes import Spread, StoredShape
+from mithril_ckpt.format.models import ModelDescription
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES, MAX_STEP, Count, Geometry, SharedParts, check_parts
 from mithril_ckpt.format.tree import MAX_DEPTH, Node, Part, Path, children, label, show, tag_of
 
@@ -123,6 +124,7 @@ class Manifest(_Checksums, dict=True):
     contents: list[Count] = []
     revision: Count = 0
     first_settings: Raw = Raw(b"null")  # The optimizers' settings that the run's script built them with.
+    models: Raw = Raw(b"[]")  # In rank 0's: see models.py.
 
     @cached_property
     def index(self) -> dict[Path, int]:
@@ -185,6 +187,7 @@ def encode_manifest(
     has_fingerprints: bool = False,
     has_shards: bool = False,
     first_settings: object = None,
+    models: Sequence[ModelDescription] = (),
 ) -> bytes:
     """`entries` and `values` are JSON already, because the first rarely changes between steps."""
     fields = {
@@ -200,7 +203,7 @@ def encode_manifest(
         "contents": contents,
         "revision": REVISION,
     }
-    optional = {"parts": parts, "first_settings": first_settings}
+    optional = {"parts": parts, "first_settings": first_settings, "models": models}
     return msgspec.json.encode(fields | {name: value for name, value in optional.items() if value})
 
 

@@ -12,6 +12,7 @@ NODE = "zarr.json"
 PROBE = "probe"  # Only ever as an unfinished write.
 EPOCHS, COMMITS, PINS, SNAPSHOTS, EVENTS = GROUPS = ("epochs", "commits", "pins", "snapshots", "events")
 SHARED = "shared"  # A group that only a run with shared parts has.
+TOKENIZERS = "tokenizers"  # And one that only a run with a tokenizer has.
 DAMAGE_MARK = "damaged"  # In a shared part's folder.
 
 _NUMBER = r"(0|[1-9][0-9]{0,18})"
@@ -104,6 +105,14 @@ def parse_use(key: str) -> str | None:
 
 def is_part(name: str) -> bool:
     return _PART.fullmatch(name) is not None
+
+
+def tokenizer_folder(name: str) -> str:
+    return f"{TOKENIZERS}/{name}"
+
+
+def is_tokenizer(name: str) -> bool:
+    return is_part(name) and name_in(name) == name
 
 
 def notice(doomed: SnapshotId | str, token: str, poster: tuple[str, int] | None = None) -> str:

@@ -128,6 +128,11 @@ def encode_part(part: SharedPart, name: str) -> bytes:
     return _encode(_array(part.nbytes, part.chunk_bytes), msgspec.to_builtins(StoredPart(name)), shares=True)
 
 
+def encode_bytes(nbytes: int) -> bytes:
+    """The metadata of an array of one chunk, which has no record."""
+    return msgspec.json.encode({"zarr_format": 3, **_array(nbytes, nbytes)})
+
+
 def _array(nbytes: int, chunk_bytes: int) -> dict[str, Any]:
     """Raw bytes in equal chunks."""
     return {

@@ -17,7 +17,7 @@ import torch
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainerState, trainer_callback
 from transformers import trainer as stock
 
-from mithril_ckpt.checkpointer import Checkpointer, options_of
+from mithril_ckpt.checkpointer import Checkpointer, keep_tokenizer, options_of
 from mithril_ckpt.errors import CheckpointWarning, InvalidArgument, StateMismatch, StepNotFound
 from mithril_ckpt.integrations.framework_checks import Framework, own
 from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared, checked_frozen_base
@@ -44,7 +44,8 @@ _TRANSFORMERS = Framework(
         "transformers:EarlyStoppingCallback": ".early_stopping_patience .early_stopping_patience_counter",
         "transformers:Trainer": """._eval_dataloaders .accelerator add_callback .args .callback_handler
             .control .eval_dataset get_eval_dataloader .is_deepspeed_enabled .is_fsdp_xla_enabled
-            is_world_process_zero .lr_scheduler .model .model_wrapped .optimizer .state store_flos""",
+            is_world_process_zero .lr_scheduler .model .model_wrapped .optimizer .state store_flos
+            .processing_class""",
         "transformers:TrainerControl": "should_epoch_stop should_save should_training_stop",
         "transformers:TrainerState": """best_global_step best_metric epoch global_step is_world_process_zero
             .log_history max_steps stateful_callbacks""",
@@ -230,6 +231,7 @@ class MithrilTrainer(Trainer):
         }
         state = {**self._live_state(), "trainer": trainer, "data": PerRank(position)}
         metrics = self._metrics.of_step(self.state)
+        keep_tokenizer(self._checkpointer, "model", self.processing_class)
         self._last_save = self._checkpointer.save(step, state, durable=durable, metrics=metrics)
         self._saved_step = step
         if is_best:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from mithril_ckpt._native import crc32c
 from mithril_ckpt.errors import UnsupportedState, warn
 from mithril_ckpt.format.manifest import encode_manifest
+from mithril_ckpt.format.models import ModelDescription
 from mithril_ckpt.format.pieces import MAX_MANIFEST_BYTES
 from mithril_ckpt.format.tree import MAPPINGS, Node, digest, part_of, show, tag_of, to_agree_on
 from mithril_ckpt.state import classes
@@ -80,6 +81,8 @@ class Capture:
         self._tree, self._replicated, self._layout, self._place = walk.tree, walk.replicated, layout, place
         self.geometry, self.devices, self.shared_bytes = layout.geometry, layout.devices, layout.shared_bytes
         self.optimizers, self.classes = walk.optimizers, walk.classes
+        self.modules, self.parameter_names = walk.modules, walk.parameter_names
+        self.models: list[ModelDescription] = []  # For the manifest. Whoever saves it may set them.
         self.parts, self.slot_bytes, self.nbytes = layout.parts, layout.slot_bytes, layout.nbytes
         local, scan = layout.sources(found)
         self.eager, self.deferred = layout.eager.batch(local, scan), layout.deferred.batch(local, scan)
@@ -145,6 +148,7 @@ class Capture:
             has_fingerprints=layout.has_fingerprints,
             has_shards=layout.has_shards,
             first_settings=self._first_settings,
+            models=self.models,
         )
         if len(manifest) > MAX_MANIFEST_BYTES:
             raise UnsupportedState(

@@ -103,6 +103,7 @@ class Walk(TreeBuilder):
         self.replicated: list[tuple[Path, Node]] = []
         self._joined = joined
         self._names: list[tuple[Path, dict[int, str]]] = []
+        self.modules, self.parameter_names = dict[Path, Module](), self._names  # Of stages, the first.
         self._scopes: dict[int, Scope] = {}
         self._unsaved: set[int] = set()
         self._waiting: list[tuple[list[Node], list[Any], bool, Path, Scope]] = []
@@ -196,6 +197,7 @@ class Walk(TreeBuilder):
         return self._postpone([value], False, path, scope)
 
     def _modules(self, modules: list[Module], path: Path, scope: Scope) -> Node:
+        self.modules[path] = modules[0]
         refs, last = list(map(weakref.ref, modules)), self._last.get(path)
         if seen := scan_modules(modules):
             form, held = seen
