@@ -197,7 +197,7 @@ class Capturer:
         return self._capture(state)
 
     def _capture(self, state: Mapping[Any, Any]) -> Capture:
-        walk = Walk(state, self.place.joined, self._memos)
+        walk = Walk(state, self.place.joined, self._memos, len(self.place.ranks))
         found = FoundTensors(walk, find_owned=self.overlap or self.place.joined)
         layout = self._layout if self._layout and self._layout.forms.matches(found) else None
         sharing, guesses = layout.sharing if layout else Sharing(), self._guesses

@@ -131,9 +131,9 @@ class Member:
 
 
 class ModuleSurvey:
-    """One walk over a module tree. It keeps no tensor alive."""
+    """One walk over a module tree. It keeps no tensor alive. `group` keeps its parameters equal."""
 
-    def __init__(self, root: Module) -> None:
+    def __init__(self, root: Module, group: Any = None) -> None:
         self.members: dict[Any, Member] = {}
         self.parameter_names: dict[int, str] = {}
         self.overrides_load = type(root).load_state_dict is not Module.load_state_dict
@@ -146,9 +146,9 @@ class ModuleSurvey:
         self.has_own_loader = self.overrides_load
         self._raw_prefixes: dict[str, str] = {}
         self._wrapped: set[str] = set()
-        self._groups: dict[str, Any] = {}
+        self._groups: dict[str, Any] = {} if group is None else {"": group}
         self._renames = False
-        self._visit(root, "", "", None, frozenset())
+        self._visit(root, "", "", group, frozenset())
 
     def _visit(self, module: Module, prefix: str, raw: str, group: Any, ignored: frozenset[str]) -> None:
         kind, self._raw_prefixes[prefix] = type(module), raw
@@ -205,6 +205,10 @@ class ModuleSurvey:
             elif name in but:
                 names.append(name)
         return ".".join(names)
+
+    def tensor_id(self, key: Any, value: Any) -> int:
+        """Of the parameter or buffer behind a value of the `state_dict`, which may have detached it."""
+        return self.members[key].tensor_id if key in self.members else id(value)
 
     def member(self, key: Any, value: Any) -> Member | None:
         """A tensor that a hook made up is taken for a parameter of the DDP wrapper around it, if any."""

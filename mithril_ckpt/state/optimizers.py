@@ -77,10 +77,6 @@ def lets_ranks_drift(optimizer: Any) -> bool:
     return type(optimizer).__name__ == "PostLocalSGDOptimizer"
 
 
-def is_deepspeed_trainer(module: torch.nn.Module) -> bool:
-    return type(module).__module__.startswith("deepspeed.") and vars(module).get("optimizer") is not None
-
-
 def share_of(part: Any) -> Any:
     """The optimizer with this rank's state: the one inside ZeRO, or else `part` itself."""
     if not _is_zero(part):

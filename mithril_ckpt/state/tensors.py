@@ -115,8 +115,8 @@ def check_storable(tensor: torch.Tensor, path: Path) -> None:
         problem = f"has the dtype {tensor.dtype}; use int_repr() with its scale and zero point"
     elif _is_partitioned(tensor, path):
         problem = (
-            "is empty, because DeepSpeed's ZeRO-3 keeps its values elsewhere; to save the weights, clone "
-            "them inside deepspeed.zero.GatheredParameters, and to resume use the engine's save_checkpoint"
+            "is empty, because DeepSpeed's ZeRO-3 keeps its values elsewhere; put the engine itself in "
+            "the state, in place of its module"
         )
     elif tensor.ndim > MAX_DIMS:
         problem = f"has {tensor.ndim} dimensions, and at most {MAX_DIMS} can be stored; reshape it"

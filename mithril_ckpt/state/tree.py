@@ -33,7 +33,7 @@ from mithril_ckpt.state.tensors import NUMPY_DTYPES, PLAIN, is_dtensor, numbers_
 FACTORIES = {kind.__name__: kind for kind in (bool, dict, float, int, list, set, str, tuple)}
 INLINE_BYTES = 64 << 10
 _RUN_FROM = 8
-_NO_PART = torch.empty(0, device="cpu")
+_NO_PART = torch.empty(0, 0, device="cpu")  # Not of the shape (0,), which is that of a ZeRO-3 parameter.
 DICT_CLASSES = {"dict": dict, "ordered": OrderedDict, "defaultdict": defaultdict, "counter": Counter}
 _DICT_TAGS: dict[Any, str] = {kind: tag for tag, kind in DICT_CLASSES.items()}
 

@@ -16,13 +16,17 @@ from torch.optim import Optimizer
 
 from mithril_ckpt.errors import InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Node, Path, part_of, show, tag_of
+from mithril_ckpt.state import deepspeed_engine as engines
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import has_fields, is_torchao
+from mithril_ckpt.state.deepspeed_engine import EngineParts, WeightsOnly
+from mithril_ckpt.state.flat_optimizer import FlatOptimizer
 from mithril_ckpt.state.markers import RNG, FrozenBase, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.meshes import EVERYONE, Holders
 from mithril_ckpt.state.modules import ModuleSurvey, metadata_of, parameters_of, scan_modules, state_dict_of
 from mithril_ckpt.state.optimizers import OTHER_PARAMS, frozen, unheld
 from mithril_ckpt.state.plain_values import encode_whole
+from mithril_ckpt.state.shards import Shards
 from mithril_ckpt.state.tensors import is_dtensor, order_of
 from mithril_ckpt.state.tree import Memo, Scope, TreeBuilder, only_tensors
 
@@ -47,6 +51,8 @@ class _Parameters(NamedTuple):
     unsaved: set[int]
     # The keys of its buffers.
     buffers: set[Any]
+    # Where it has those that ZeRO-3 has partitioned.
+    partitioned: list[tuple[int, Path, Scope]]
 
 
 def check_is_dict(state: object, kind: type) -> None:
@@ -65,7 +71,8 @@ def is_stateful(value: Any) -> bool:
 
 def is_instance(value: Any) -> bool:
     """Whether it is saved as its attributes."""
-    return has_fields(type(value)) and not isinstance(value, PerRank | Replicated) and not is_stateful(value)
+    is_marker = isinstance(value, PerRank | Replicated | WeightsOnly)
+    return has_fields(type(value)) and not is_marker and not is_stateful(value)
 
 
 def _is_frozen(tensor: Any) -> bool:
@@ -88,9 +95,14 @@ def _union(stages: list[dict[Any, Any]], path: Path) -> dict[Any, Any]:
 
 
 class Walk(TreeBuilder):
-    """Runs in its constructor, on the training thread. `tree` is a frozen copy, and `tensors` are live."""
+    """Runs in its constructor, on the training thread. `tree` is a frozen copy, and `tensors` are live.
 
-    def __init__(self, state: Mapping[Any, Any], joined: bool, memos: dict[Path, Memo]) -> None:
+    `ranks` is how many of this torch world save together, if that is known.
+    """
+
+    def __init__(
+        self, state: Mapping[Any, Any], joined: bool, memos: dict[Path, Memo], ranks: int | None = None
+    ) -> None:
         check_is_dict(state, Mapping)
         super().__init__(memos)
         self.optimizers: list[Optimizer] = []
@@ -101,27 +113,31 @@ class Walk(TreeBuilder):
         self.unstored: list[int] = []  # Those of them that it says to keep only a fingerprint of.
         self._frozen_parts: set[int] = set()  # The indexes of what frozen quantized parameters are made of.
         self.replicated: list[tuple[Path, Node]] = []
-        self._joined = joined
+        self._joined, self._ranks = joined, ranks
         self._names: list[tuple[Path, dict[int, str]]] = []
         self.modules, self.parameter_names = dict[Path, Module](), self._names  # Of stages, the first.
         self._scopes: dict[int, Scope] = {}
         self._unsaved: set[int] = set()
         self._waiting: list[tuple[list[Node], list[Any], bool, Path, Scope]] = []
         self._optimizer_owners: list[tuple[list[Node], Any, Path, Scope]] = []
-        self._engines: list[Path] = []
-        self.tree = ["dict", *self._members(state, (), Scope())]
-        for node, parts, merged, path, scope in self._waiting:
-            node[:] = self._optimizers(parts, merged, path, scope)
+        self._engines: list[tuple[Any, EngineParts, Path]] = []
+        self._mere_modules: list[tuple[Path, str]] = []  # Engines, each with what keeps it from being more.
+        self.tree: list[Any] = ["dict", *self._members(state, (), Scope())]
+        for engine, parts, path in self._engines:
+            self._add_rest_of_engine(engine, parts, path)
+        for node, held, merged, path, scope in self._waiting:
+            node[:] = self._optimizers(held, merged, path, scope)
         for node, holder, path, scope in self._optimizer_owners:
             self._add_other_params(node, holder, path, scope)
         self.first_part = len(self.tensors)
         self._list_parts(joined)
         stepping = {id(one): one for shards, _, _ in self._shards for one in shards._optimizers}
         self.optimizers += [one for one in stepping.values() if one not in self.optimizers]
-        if self._engines and not self._waiting and not self._optimizer_owners:
+        for path, feature in () if self._waiting or self._optimizer_owners else self._mere_modules:
             warn(
-                f"{show(self._engines[0])} is a DeepSpeed engine, and only its weights are saved. The first "
-                "step after a restore may undo them. To resume, add the torch optimizer that it was given."
+                f"{show(path)} is a DeepSpeed engine with {feature}, so only its weights are saved. "
+                "The first step after a restore may undo them. To resume, add the torch optimizer that it "
+                "was given."
             )
 
     def shows_what_is_stepped(self) -> bool:
@@ -129,6 +145,8 @@ class Walk(TreeBuilder):
         return bool(self.owned) and self.owned <= self._scopes.keys() and not self._optimizer_owners
 
     def _frozen_base(self, base: FrozenBase, path: Path, scope: Scope) -> Node:
+        if engines.is_engine(base.model) and engines.is_partitioned(base.model):
+            raise UnsupportedState(f"{show(path)} is a FrozenBase under ZeRO-3; give the engine itself")
         first = len(self.tensors)
         node, parts = self._object(base.model, path, scope), self._frozen_parts
         declared = [
@@ -175,9 +193,12 @@ class Walk(TreeBuilder):
             if isinstance(value.parts[0], dict):
                 return ["merged", self._mapping(_union(value.parts, path), path, scope)]
             return ["merged", self._postpone(value.parts, True, path, scope)]
+        if engines.is_engine(value) or isinstance(value, WeightsOnly):
+            return self._engine(value, path, scope)
+        if isinstance(value, FlatOptimizer):
+            self.contents[path] = "optimizer"
+            return ["optimizer", self._mapping(value.by_name(), path, scope)]
         if isinstance(value, Module):
-            if optimizers.is_deepspeed_trainer(value):
-                self._engines.append(path)
             return self._modules([value], path, scope)
         if not is_stateful(value):
             return None
@@ -196,32 +217,84 @@ class Walk(TreeBuilder):
             return ["merged", self._postpone([value], True, path, scope)]
         return self._postpone([value], False, path, scope)
 
-    def _modules(self, modules: list[Module], path: Path, scope: Scope) -> Node:
+    def _engine(self, given: Any, path: Path, scope: Scope) -> Node:
+        """Its weights. One that cannot be described is saved as a mere module, if that has them."""
+        engine = given.engine if isinstance(given, WeightsOnly) else given
+        feature = "mc.PerRank around it" if scope.role == "per_rank" else None
+        if feature := feature or engines.unsupported(engine, self._ranks):
+            if given is not engine or engines.is_partitioned(engine):
+                raise engines.refusal(path, feature)
+            self._mere_modules += [] if vars(engine).get("optimizer") is None else [(path, feature)]
+            return self._modules([engine], path, scope)
+        parts = EngineParts.of(engine)
+        if given is engine and parts.real is not None:
+            self._engines.append((engine, parts, path))
+        return self._modules([engine.module], path, scope, parts)
+
+    def _add_rest_of_engine(self, engine: Any, parts: EngineParts, path: Path) -> None:
+        """Under a top-level key of its own. Its optimizer is left out if another key saves that."""
+        key, rest = self._key(engines.key_of_rest(path), ()), engines.helpers_of(engine)
+        if key in self.tree[1]:
+            raise UnsupportedState(f"the key {key!r} is taken by the engine {show(path)}; rename yours")
+        holders = [holder for _, holder, *_ in self._optimizer_owners]
+        for waiting in self._waiting[:]:
+            node, (first, *_), *_ = waiting
+            if optimizers.unwrap(first) == [parts.real] and not parts.saves_itself(first):
+                self._waiting = [one for one in self._waiting if one is not waiting]
+                node[:] = engines.SAVED_WITH_ENGINE
+            else:
+                holders += waiting[1]
+        if not any(parts.real in optimizers.held_by(one) for one in holders):
+            rest["optimizer"] = parts.flat or parts.real
+            self.owned.update(map(id, parts.copied))
+            masters = {id(master): id(parameter) for parameter, master in parts.masters}
+            self._names.append(((part_of(key),), {one: parts.names[of] for one, of in masters.items()}))
+            self._scopes |= {one: self._scopes[of] for one, of in masters.items()}
+            self._unsaved |= masters.keys()
+        if unsaved := [one for one in parts.copied if id(one) in self._unsaved]:
+            rest["other_weights"] = parts.weights(unsaved)
+        rest["numbers"] = engines.numbers_of(engine)
+        keeps_gradients = "gradients" in self.contents.values() and not engine.zero_optimization()
+        if engines.is_accumulating(engine) and not keeps_gradients:
+            rest["numbers"]["lost_gradients"] = True
+            warn(
+                f"{show(path)} is in the middle of an accumulation, and its gradients are not saved. For an "
+                "exact resume, save after the engine.step() that steps the optimizer."
+            )
+        self.tree[1:] = [*self.tree[1], key], [*self.tree[2], self._mapping(rest, (part_of(key),), Scope())]
+
+    def _modules(
+        self, modules: list[Module], path: Path, scope: Scope, engine: EngineParts | None = None
+    ) -> Node:
+        """With `engine`, these are its modules."""
         self.modules[path] = modules[0]
-        refs, last = list(map(weakref.ref, modules)), self._last.get(path)
+        refs: list[Any] = [*map(weakref.ref, modules), engine and engine.group]
+        last, partitions = self._last.get(path), engine.partitions if engine else {}
         if seen := scan_modules(modules):
             form, held = seen
             signature: Any = (refs, form, list(map(id, held)), scope)
             if last is not None and last.signature == signature:
                 self._reuse(path, last, list(map(held.__getitem__, last.notes.order)))
-                return self._note_parameters(path, last)
+                return self._note_parameters(path, last, partitions)
         states = [state_dict_of(module, path) for module in modules]
         values = list(chain.from_iterable(state.values() for state in states))
+        whole = [value for value in values if id(value) not in partitions] if partitions else values
         if not seen:
             metadata = list(map(metadata_of, states))
             signature = (refs, list(map(list, states)), list(map(id, values)), scope, metadata)
-            if memo := self._recall(path, signature, values):
-                return self._note_parameters(path, memo)
+            if memo := self._recall(path, signature, whole):
+                return self._note_parameters(path, memo, partitions)
             signature = (*signature[:-1], copy.deepcopy(metadata))
-        memo, reusable = self._survey(modules, states, path, scope)
+        memo, reusable = self._survey(modules, states, path, scope, engine)
         if reusable:
             if seen:
                 places = {id(tensor): at for at, tensor in enumerate(held)}
-                memo.notes.order.extend(places[id(value)] for value in values)
+                memo.notes.order.extend(places[id(value)] for value in whole)
             self.memos[path] = memo._replace(signature=signature)
-        return self._note_parameters(path, memo)
+        return self._note_parameters(path, memo, partitions)
 
-    def _note_parameters(self, path: Path, memo: Memo) -> Node:
+    def _note_parameters(self, path: Path, memo: Memo, partitions: dict[int, Shards]) -> Node:
+        self._shards += [(partitions[one], at, scope) for one, at, scope in memo.notes.partitioned]
         self._names.append((path, memo.notes.names))
         self._scopes.update(memo.notes.scopes)
         self._unsaved |= memo.notes.unsaved
@@ -229,9 +302,14 @@ class Walk(TreeBuilder):
         return memo.node
 
     def _survey(
-        self, modules: list[Module], states: list[Mapping[Any, Any]], path: Path, scope: Scope
+        self,
+        modules: list[Module],
+        states: list[Mapping[Any, Any]],
+        path: Path,
+        scope: Scope,
+        engine: EngineParts | None,
     ) -> tuple[Memo, bool]:
-        mark, parameters = len(self.origins), _Parameters({}, {}, [], set(), set())
+        mark, parameters = len(self.origins), _Parameters({}, {}, [], set(), set(), [])
         values: dict[Any, Any] = {}
         metadata: dict[Any, Any] = {}
         keys, nodes = [], []
@@ -239,7 +317,7 @@ class Walk(TreeBuilder):
         reusable = True
         buffer = scope._replace(role="buffer") if scope.role == "plain" else scope
         for module, state in zip(modules, states, strict=True):
-            survey = ModuleSurvey(module)
+            survey = ModuleSurvey(module, engine and engine.group)
             for member in survey.members.values():
                 if member.is_parameter and member.tensor_id not in parameters.names:
                     parameters.names[member.tensor_id] = survey.parameter_names[member.tensor_id]
@@ -255,8 +333,12 @@ class Walk(TreeBuilder):
                 if found is not None:
                     own = self._shared(scope, found.group) if found.is_parameter else buffer
                 keys.append(self._key(key, path))
-                first = len(self.tensors)
-                nodes.append(self._visit(value, (*path, part_of(keys[-1])), own))
+                first, at = len(self.tensors), (*path, part_of(keys[-1]))
+                if engine and (held := survey.tensor_id(key, value)) in engine.partitions:
+                    parameters.partitioned.append((held, at, own))
+                    nodes.append(TENSOR)
+                else:
+                    nodes.append(self._visit(value, at, own))
                 if found is not None and found.is_parameter:
                     self._note_frozen_parts(key, values, nodes[-1], first)
                 elif found is not None:

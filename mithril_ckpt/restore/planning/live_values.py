@@ -9,6 +9,7 @@ import torch
 from mithril_ckpt.errors import UnsupportedState
 from mithril_ckpt.format.tree import Part, Path, malformed, part_of, show
 from mithril_ckpt.state.classes import fields_of
+from mithril_ckpt.state.deepspeed_engine import WeightsOnly
 from mithril_ckpt.state.markers import FrozenBase, Gradients, Merged, PerRank, Replicated
 from mithril_ckpt.state.plain_values import EnumFinder, NoEncoding, decode_whole, encode_whole
 from mithril_ckpt.state.shards import Shards
@@ -40,7 +41,7 @@ def is_owner(value: Any) -> bool:
     """Whether a value is restored through its own methods, and so must never be replaced."""
     if type(value) in _SCALARS:
         return False
-    return isinstance(value, FrozenBase | Gradients | Merged) or is_stateful(value)
+    return isinstance(value, FrozenBase | Gradients | Merged | WeightsOnly) or is_stateful(value)
 
 
 def holds(value: Any, wanted: Callable[[Any], bool], depth: int = 8) -> bool:

@@ -30,9 +30,11 @@ from mithril_ckpt.state.modules import (
 )
 from mithril_ckpt.state.optimizers import unheld
 from mithril_ckpt.state.plain_values import decode_whole
+from mithril_ckpt.state.shards import Shards
 from mithril_ckpt.state.tensor_subclasses import is_wrapper
 from mithril_ckpt.state.tensors import TORCH_DTYPES, is_dtensor
 
+Partitions = dict[int, Shards]  # By id of an empty parameter, what is filled in its place.
 _RESIZABLE = Mode(hint=True, module=True)
 # In the key of a bitsandbytes value that is JSON in a tensor, whose length depends on the weights.
 _BNB_SETTINGS = ".weight.quant_state.bitsandbytes__"
@@ -74,9 +76,11 @@ def _metadata(item: Item) -> dict[Any, Any]:
     return found
 
 
-def plan_modules(planner: BasePlanner, live: Any, modules: list[Module], item: Item) -> AfterRead:
+def plan_modules(
+    planner: BasePlanner, live: Any, modules: list[Module], item: Item, partitions: Partitions | None = None
+) -> AfterRead:
     """`Merged` stages take only their own keys."""
-    loaders = [_ModuleLoader(planner, module, item.path) for module in modules]
+    loaders = [_ModuleLoader(planner, module, item.path, None, partitions) for module in modules]
     mapping, saved = members_for(planner, live, item, set().union(*(loader.state for loader in loaders)))
     if mapping:
         for loader in loaders:
@@ -193,12 +197,21 @@ class _ModuleLoader:
     """One module's restore. Its tables are keyed by canonical name."""
 
     def __init__(
-        self, planner: BasePlanner, module: Module, path: Path, hint: Mapping[Any, Any] | None = None
+        self,
+        planner: BasePlanner,
+        module: Module,
+        path: Path,
+        hint: Mapping[Any, Any] | None = None,
+        partitions: Partitions | None = None,
     ) -> None:
         self._planner, self._module, self._path, self._survey = planner, module, path, ModuleSurvey(module)
         state, canonical = hint or state_dict_of(module, path), self._survey.canonical
         self._keys = {part_for(canonical(raw), path): raw for raw in state}
         self.state = {part: state[raw] for part, raw in self._keys.items()}
+        ids = {part: self._survey.tensor_id(part, one) for part, one in self.state.items() if partitions}
+        self._shards = {
+            part: partitions[one] for part, one in ids.items() if partitions and one in partitions
+        }
         self.names = self._survey.parameter_names
         self._metadata = dict(metadata_of(state))
         self._planned: dict[Part, Any] = {}
@@ -233,6 +246,9 @@ class _ModuleLoader:
             return value
         if child is None:
             return self._planner.mismatch((*self._path, part), MISSING, value)
+        if part in self._shards:
+            self._planner.plan(self._shards[part], child, FIXED)
+            return value
         planned = self._planner.plan(value, child, _RESIZABLE if self.is_free(part) else FIXED)
         # With nothing to do but copy each tensor onto itself, load_state_dict would only cost time.
         in_place = planned is value or (child.node != TENSOR and is_wrapper(value) and not self.is_free(part))
@@ -261,7 +277,9 @@ class _ModuleLoader:
             if child is None:
                 if not self._twin_was_saved(part, saved):
                     doubts.add(part)
-            elif not self.is_free(part) and not fits(self._planner, value, child):
+            elif (
+                part not in self._shards and not self.is_free(part) and not fits(self._planner, value, child)
+            ):
                 doubts.add(part)
         hooked = tuple(self._survey.hooked)
         return {part for part in doubts if isinstance(part, str) and part.startswith(hooked)}
@@ -275,7 +293,7 @@ class _ModuleLoader:
         for part, value in self.state.items():
             if is_dtensor(value):
                 planner.targets.add_example((*self._path, part), value)
-        in_scope = {p for p in saved.keys() & state.keys() if str(p).startswith(scope)}
+        in_scope = {p for p in saved.keys() & state.keys() - self._shards.keys() if str(p).startswith(scope)}
         read = [
             p for p in saved if p in doubts or (p in in_scope and not planner.items.lacks_bytes(saved[p]))
         ]

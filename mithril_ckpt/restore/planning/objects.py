@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from mithril_ckpt.errors import warn
 from mithril_ckpt.format.tree import MAPPINGS, SEQUENCES, show, tag_of
+from mithril_ckpt.restore.planning.deepspeed_engine import plan_engine
 from mithril_ckpt.restore.planning.hyperparameters import Source, plan_schedulers
 from mithril_ckpt.restore.planning.live_values import module_states
 from mithril_ckpt.restore.planning.load_guard import loading
@@ -19,9 +20,11 @@ from mithril_ckpt.restore.planning.optimizers import plan_optimizers, plan_other
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, resolve
 from mithril_ckpt.restore.planning.planner import BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
+from mithril_ckpt.restore.planning.schedules import schedulers_in
 from mithril_ckpt.restore.planning.shards import plan_merged_dicts
 from mithril_ckpt.restore.planning.unstored import BaseOnly
 from mithril_ckpt.state import optimizers
+from mithril_ckpt.state.deepspeed_engine import SAVED_WITH_ENGINE, WeightsOnly, is_engine
 from mithril_ckpt.state.markers import RNG, Gradients, Merged, undeclared
 from mithril_ckpt.state.optimizers import OTHER_PARAMS
 from mithril_ckpt.state.walk import is_stateful
@@ -35,6 +38,10 @@ def plan_owner(planner: BasePlanner, live: Any, item: Item) -> Any:
     if isinstance(live, BaseOnly):
         return plan_base_only(planner, live, item)
     bare = undeclared(live)
+    if is_engine(bare) or isinstance(bare, WeightsOnly):
+        return plan_engine(planner, live, item)
+    if item.node == SAVED_WITH_ENGINE and optimizers.unwrap(live):
+        return live
     parts = bare.parts if isinstance(bare, Merged) else [bare]
     if isinstance(parts[0], Module):
         return plan_modules(planner, live, parts, item)
@@ -63,6 +70,7 @@ def _object(planner: BasePlanner, live: Any, item: Item) -> Any:
         item = planner.items.inner(item)
     elif tag not in MAPPINGS or (is_rng and not planner.items.members(item).keys() >= _RNG_KEYS):
         return planner.mismatch(item.path, f"is a {type(live).__name__}, but no such object was saved", live)
+    planner.loaded.update(map(id, [live, *schedulers_in(live)]))
     hint = ABSENT
     if not is_rng and planner.needs_hint(item):
         try:

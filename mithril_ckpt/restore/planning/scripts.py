@@ -17,9 +17,10 @@ from mithril_ckpt.format.tree import Path, label
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.planning.schedules import Changes, Schedule, optimizers_of, schedulers_in
 from mithril_ckpt.restore.planning.setting_values import SCHEDULED, Settings, are_same, base_settings, plain
+from mithril_ckpt.state import deepspeed_engine as engines
 from mithril_ckpt.state import optimizers
 from mithril_ckpt.state.classes import fields_of
-from mithril_ckpt.state.markers import Merged, PerRank, Replicated
+from mithril_ckpt.state.markers import Merged, PerRank, Replicated, undeclared
 from mithril_ckpt.state.tensors import PLAIN
 from mithril_ckpt.state.walk import is_instance, is_stateful
 
@@ -152,13 +153,19 @@ def _optimizers_in(value: Any, path: Path) -> Iterator[tuple[Path, list[Optimize
     """It looks at no module and no long container, since every save calls it. It notes schedulers too."""
     if isinstance(value, PerRank | Replicated):
         yield from _optimizers_in(value.value, path)
+    elif path and engines.is_engine(engine := undeclared(value)):
+        if real := engines.optimizer_of(engine):
+            Script.of(real).has_scheduler |= vars(engine).get("lr_scheduler") is not None
+            yield (part_for(engines.key_of_rest(path), ()), "optimizer"), [real]
     elif isinstance(value, Merged):
         if reals := [real for part in value.parts for real in optimizers.unwrap(part)]:
             yield path, reals
     elif isinstance(value, dict | list | tuple) or (not path and isinstance(value, Mapping)):
         if not path or (len(path) < 4 and len(value) <= _LONG):
             for key, member in value.items() if isinstance(value, Mapping) else enumerate(value):
-                if type(member) not in _LEAVES and not isinstance(member, Module):
+                if type(member) not in _LEAVES and (
+                    not isinstance(member, Module) or engines.is_engine(member)
+                ):
                     yield from _optimizers_in(member, (*path, part_for(key, path)))
     elif not path:
         return  # It is no state, as the caller will say.
