@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 with a snapshot at every step, survives a kill, and exports safetensors.
+"""Fine-tunes distilgpt2 with a snapshot at every step, survives a kill, and exports it for Transformers.
 
 python examples/finetune_distilgpt2.py runs/distilgpt2 tuned --crash-at 12   # Killed.
 python examples/finetune_distilgpt2.py runs/distilgpt2 tuned                 # Resumes, and exports to tuned/.
@@ -10,7 +10,6 @@ It needs about 5 GB of RAM: each of the three slots holds the weights and both A
 # ruff: noqa: E402
 import argparse
 import os
-import shutil
 import signal
 import subprocess
 import sys
@@ -45,6 +44,7 @@ class Crash(TrainerCallback):
 
 
 tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+tokenizer.pad_token = tokenizer.eos_token
 model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
 text = args.text.read_text() if args.text else "\n".join(topics.values())
 tokens = torch.tensor(tokenizer(text, verbose=False).input_ids)
@@ -60,23 +60,17 @@ training = TrainingArguments(
 
 # Every step goes to memory. The root gets one every five minutes, and the last.
 with mc.Checkpointer(args.root, remote_every=timedelta(minutes=5)) as ckpt:
-    trainer = MithrilTrainer(model, training, train_dataset=rows, callbacks=[Crash], checkpointer=ckpt)
+    trainer = MithrilTrainer(
+        model, training, train_dataset=rows, processing_class=tokenizer, callbacks=[Crash], checkpointer=ckpt
+    )
     trainer.train()
 if restored := trainer.restored:
     print(f"resumed from step {restored.step}, read from {' and '.join(restored.bytes_by_tier)}")
 
 if trainer.is_world_process_zero():
     if not args.out.exists() or not any(args.out.iterdir()):
-        # Renamed when whole, so that a preempted export leaves nothing in the next one's way.
-        draft = args.out.with_name(f".{args.out.name}.partial")
-        shutil.rmtree(draft, ignore_errors=True)
-        subprocess.run(
-            [sys.executable, "-m", "mithril_ckpt", "export", args.root, draft / "model"], check=True
-        )
-        model.config.save_pretrained(draft / "model")
-        tokenizer.save_pretrained(draft / "model")
-        (draft / "model").rename(args.out)
-        draft.rmdir()
+        export = [sys.executable, "-m", "mithril_ckpt", "export", args.root, args.out, "--format", "hf"]
+        subprocess.run(export, check=True)
     tuned = AutoModelForCausalLM.from_pretrained(args.out)
     trained = model.cpu().state_dict()
     if not all(torch.equal(weight, trained[name]) for name, weight in tuned.state_dict().items()):

@@ -3,6 +3,9 @@
 python examples/lora_distilgpt2.py runs/lora --base fingerprint --crash-at 4   # Killed.
 python examples/lora_distilgpt2.py runs/lora --base fingerprint                # Resumes.
 python examples/lora_distilgpt2.py runs/stock --stock                          # Ends with the same digest.
+
+mithril export runs/lora adapter --format hf          # For PeftModel.from_pretrained(base, "adapter").
+mithril export runs/lora merged --format hf --merge   # For AutoModelForCausalLM.from_pretrained("merged").
 """
 
 import argparse

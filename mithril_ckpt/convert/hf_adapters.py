@@ -61,7 +61,7 @@ def write_adapters(
     weights: Weights,
     own: Collection[str],
     trained: Collection[str],
-    read: Callable[[str, Weight], torch.Tensor],
+    read: Callable[[str], torch.Tensor],
     draft: Path,
 ) -> None:
     """`trained` are the weights that an optimizer has state for."""
@@ -70,7 +70,7 @@ def write_adapters(
     for name in wrapped.peft_config:
         if name in ("", ".", "..") or "/" in name or "\0" in name:
             raise UnsupportedState(f"an adapter is named {name!r}, which cannot be a folder's name")
-    state = {name: read(name, weights[name]) for name in own}
+    state = {name: read(name) for name in own}
     wrapped.load_state_dict(state, strict=False, assign=True)  # A prompt is what its encoder computes.
     wrapped.eval()
     # A dry run shows which of the base's weights PEFT wants too, such as embeddings that were resized.
@@ -79,7 +79,7 @@ def write_adapters(
         picked = [get_peft_model_state_dict(wrapped, state | forms, name) for name in wrapped.peft_config]
     ids = {id(tensor) for tensors in picked for tensor in tensors.values()}
     wanted = [name for name, form in forms.items() if id(form) in ids]
-    state |= {name: read(name, weights[name]) for name in wanted if not weights[name].sums}
+    state |= {name: read(name) for name in wanted if not weights[name].sums}
     if lacking := [base_name(name) for name in wanted if name not in state]:
         warn(
             f"PEFT would put {listed(lacking)} into the adapter, but FrozenBase(store=False) kept only their "

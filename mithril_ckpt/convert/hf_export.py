@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,6 @@ from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.hf_description import describe, key_of, parsed
 from mithril_ckpt.convert.hf_tokenizer import tokenizer_files, write_files
 from mithril_ckpt.convert.hf_weights import (
-    Weight,
     Weights,
     check_fit,
     dequantized,
@@ -53,6 +53,8 @@ def export_hf(
 ) -> tuple[str | None, int, int]:
     """Returns the key that it took, and the counts of tensors and of bytes."""
     require("transformers", "an export to hf")
+    if int((release := metadata.version("transformers")).partition(".")[0]) < 5:
+        raise InvalidArgument(f"an export to hf needs Transformers 5, and this is {release}. Upgrade it.")
     with publishing(out, folder=True) as draft:
         folder = _Folder(step, key, dtype, options, advance)
         folder.write(draft, max_shard_bytes)
@@ -150,14 +152,14 @@ class _Folder:
         self._selection.warn("hf")
 
     def _write_adapters(self, draft: Path) -> None:
-        def read(name: str, weight: Weight) -> torch.Tensor:
-            return self._cast(name, weight.read())
-
         from safetensors import safe_open
 
-        if self._options.model and self.description.name_or_path:
-            for config in self._wrapped.peft_config.values():
-                config.base_model_name_or_path = self.description.name_or_path
+        def read(name: str) -> torch.Tensor:
+            return self._cast(name, self._weights[name].read())
+
+        # PEFT looks there to tell whether the embeddings were resized, so a relative path will not do.
+        for config in self._wrapped.peft_config.values():
+            config.base_model_name_or_path = self.description.name_or_path or config.base_model_name_or_path
         stepped = {str(t.path[-2]) for t in self._step.tensors if t.path[-3:-2] == ("state",)}
         trained = [name for name in self._weights if self.description.prefix + name in stepped]
         hf_adapters.write_adapters(self._wrapped, self._weights, self._own, trained, read, draft)

@@ -9,6 +9,7 @@ from mithril_ckpt.format.models import ModelDescription, unpack_tokenizer
 from mithril_ckpt.save.models import files_of
 from mithril_ckpt.tiers.tokenizers import read_tokenizer, tokenizer_names
 
+_FAST = "tokenizer.json"
 _CURE = "Name its folder or hub id with --tokenizer."
 
 
@@ -67,13 +68,16 @@ def _of_run(step: OpenStep, model: ModelDescription) -> dict[str, bytes]:
 
 def _load(name: str, trust: bool) -> Any:
     from transformers import AutoProcessor, AutoTokenizer
+    from transformers.utils import cached_file
 
     try:
         found = AutoProcessor.from_pretrained(name, trust_remote_code=trust)
     except Exception:
         found = AutoTokenizer.from_pretrained(name, trust_remote_code=trust)
     # From a config alone, Transformers makes a tokenizer that knows no word.
-    if hasattr(found, "all_special_tokens") and len(found) <= len(found.all_special_tokens) + 1:
+    own = list(getattr(found, "vocab_files_names", {}).values())
+    files = (cached_file(name, one, _raise_exceptions_for_missing_entries=False) for one in (*own, _FAST))
+    if own and not any(files):
         raise ValueError("it has no tokenizer's files")
     return found
 

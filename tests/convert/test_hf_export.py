@@ -108,7 +108,7 @@ def weights_in(folder):
 
 def assert_same_folder(ours, theirs):
     torch.testing.assert_close(weights_in(ours), weights_in(theirs), rtol=0, atol=0)
-    for file in theirs.glob("*config.json"):
+    for file in {*theirs.glob("*config.json")} - {theirs / "tokenizer_config.json"}:
         found, wanted = (json.loads((folder / file.name).read_text()) for folder in (ours, theirs))
         for fields in (found, wanted):
             fields["target_modules"] = sorted(fields.get("target_modules") or ())
@@ -143,7 +143,8 @@ def test_a_whole_model_is_what_save_pretrained_writes(tmp_path, build):
 
 
 def test_a_cast_reaches_the_config_and_a_parted_tie_stays_parted(tmp_path):
-    model = gpt2()
+    gpt2().save_pretrained(tmp_path / "base")
+    model = load(tmp_path / "base")
     model.lm_head.weight = nn.Parameter(torch.randn(WORDS, 64))
     root, out = save_once(tmp_path / "run", {"model": model}), tmp_path / "out"
     said = export_hf(root, out, "--dtype", "bfloat16")
@@ -210,6 +211,28 @@ def test_a_key_picks_a_model_inside_another_module(tmp_path):
     assert "are left out, since they are not in 'app/net/student'" in said and "tokenizer" not in said
     assert torch.equal(logits(load(tmp_path / "out")), logits(pair.student._orig_mod))
     assert (tmp_path / "out/tokenizer.json").exists()
+
+
+def test_a_model_is_known_inside_ddp_and_fsdp(zygote, tmp_path):
+    published(qwen_moe, tmp_path / "base")
+    zygote.launcher("tests.convert.hf_jobs", "save_wrapped")(2, tmp_path / "run", tmp_path / "base")
+    for key in ("ddp", "fsdp"):
+        assert export_hf(tmp_path / "run", tmp_path / key, "--key", key) == ""
+        assert_same_folder(tmp_path / key, tmp_path / "base")
+    manifests = sorted(tmp_path.glob("run/snapshots/*/*/manifest.json"))
+    assert ["models" in json.loads(file.read_text()) for file in manifests] == [True, False]
+
+
+@pytest.mark.parametrize("framework", ["train", "fit"])
+def test_the_trainer_and_lightning_need_no_argument(zygote, tmp_path, framework):
+    zygote.launcher("tests.integrations.lora_runs", framework)(1, tmp_path, frozen_base=True)
+    said = export_hf(tmp_path / "run", tmp_path / "out")
+    assert said == "" if framework == "train" else "has no tokenizer" in said
+    (saved,) = mc.load(tmp_path / "run", keys=["model"]).values()
+    wanted = {key[key.index("base_model") :].replace(".default", ""): saved[key] for key in saved if "lora" in key}
+    torch.testing.assert_close(weights_in(tmp_path / "out"), wanted, rtol=0, atol=0)
+    if framework == "train":
+        assert len(hf.AutoTokenizer.from_pretrained(tmp_path / "out")) == 8192
 
 
 class Scaled(hf.LlamaForCausalLM):

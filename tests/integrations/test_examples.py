@@ -50,6 +50,7 @@ def test_distilgpt2_is_killed_resumes_and_exports(example, tmp_path):
     (second,) = example(1, *command)
     assert "resumed from step 1, read from memory\n" in second["printed"]
     assert "tuned loads with from_pretrained, and holds the weights of step 2\n" in second["printed"]
+    assert (tmp_path / "tuned/tokenizer.json").exists()
 
 
 # The evaluator has a socket folder of its own, as on another machine. The trainer starts once it is waiting.
