@@ -75,6 +75,9 @@ def export(
         str | None,
         typer.Option(metavar="NAME", help="For hf: the model's folder or hub id, if the step lacks it."),
     ] = None,
+    architecture: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="For hf: the trained class, if not that of --model.")
+    ] = None,
     tokenizer: Annotated[
         str | None,
         typer.Option(metavar="NAME", help="For hf: a folder or hub id to take the tokenizer from."),
@@ -93,7 +96,8 @@ def export(
         raise InvalidArgument(
             "--key names one part of the state. Export each apart, or leave it out for all."
         )
-    for_hf = {"merge": merge, "model": model, "tokenizer": tokenizer, "trust-remote-code": trust_remote_code}
+    for_hf = {"merge": merge, "model": model, "architecture": architecture, "tokenizer": tokenizer}
+    for_hf["trust-remote-code"] = trust_remote_code
     if kind != Format.hf and (given := next(filter(for_hf.get, for_hf), None)):
         raise InvalidArgument(f"--{given} is only for --format hf. Add that, or leave it out.")
     only_key, cast_to = key[0] if key else None, dtype and dtype.value
@@ -107,7 +111,7 @@ def export(
         progress_bar("exporting") as advance,
     ):
         if kind == Format.hf:
-            options = HfOptions(merge, model, tokenizer, trust_remote_code)
+            options = HfOptions(merge, model, architecture, tokenizer, trust_remote_code)
             done = export_hf(opened, target, only_key, cast_to, max_shard_bytes, options, advance)
         else:
             done = export_step(opened, target, kind.value, only_key, cast_to, max_shard_bytes, advance)

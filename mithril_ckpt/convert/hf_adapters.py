@@ -112,8 +112,11 @@ def merged(wrapped: Any, weights: Weights, base: Collection[str], active: list[s
     @lru_cache(1)
     def merge(prefix: str) -> dict[str, torch.Tensor]:
         layer = copy.deepcopy(layers[prefix])
-        state = {key: _roomy(weights[prefix + key].read()) for key in layer.state_dict()}
-        layer.load_state_dict(state, assign=True)
+        # The original of a new head is random, and no base has it.
+        is_replaced = any(name in getattr(layer, "modules_to_save", ()) for name in active)
+        keys = [key for key in layer.state_dict() if not (is_replaced and key.startswith("original_module."))]
+        state = {key: _roomy(weights[prefix + key].read()) for key in keys}
+        layer.load_state_dict(state, strict=False, assign=True)
         try:
             if hasattr(layer, "unload_and_optionally_merge_module"):
                 plain = layer.unload_and_optionally_merge_module(True, False, active)

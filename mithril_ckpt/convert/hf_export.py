@@ -38,6 +38,7 @@ _CASTABLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 class HfOptions:
     merge: bool = False
     model: str | None = None
+    architecture: str | None = None
     tokenizer: str | None = None
     trust_remote_code: bool = False
 
@@ -72,6 +73,8 @@ class _Folder:
     ) -> None:
         self._step, self._options, self._advance = step, options, advance
         self.description = description = describe(step, key, options.model)
+        if options.architecture:
+            description.stock_class, description.own_class = options.architecture, ""
         self._selection = ExportSelection(step, description.path, None, quiet=True)
         self._weights, self._others = saved_weights(self._selection, description)
         self._dtype: torch.dtype | None = getattr(torch, dtype) if dtype else None

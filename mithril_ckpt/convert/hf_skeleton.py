@@ -44,7 +44,7 @@ def model_class(description: ModelDescription, trust_remote_code: bool) -> Any:
     if kind is None and (stock or not name):
         raise InvalidArgument(
             f"Transformers {transformers.__version__} has no model {stock!r}. Install the release that "
-            "trained it; with --model, see that `architectures` in its config.json names the trained class."
+            "trained it, or name the class with --architecture."
         )
     return kind
 

@@ -165,8 +165,8 @@ def check_fit(weights: Weights, forms: Mapping[str, torch.Tensor], what: str) ->
         unknown = [name for name in weights if name not in forms]
         has = f"has {listed(unknown)}" if unknown else "has no other weights"
         raise StateMismatch(
-            f"the step lacks {listed(missing)} of {what}, and {has}. Check --key and --model: for a model "
-            "inside another module, add its attribute, as in --key model/backbone."
+            f"the step lacks {listed(missing)} of {what}, and {has}. Check --model and --architecture. For "
+            "a model inside another module, add its attribute, as in --key model/backbone."
         )
     for name, form in forms.items():
         if (shape := weights[name].form.shape) != form.shape:

@@ -111,7 +111,7 @@ def assert_same_folder(ours, theirs):
     for file in {*theirs.glob("*config.json")} - {theirs / "tokenizer_config.json"}:
         found, wanted = (json.loads((folder / file.name).read_text()) for folder in (ours, theirs))
         for fields in (found, wanted):
-            fields["target_modules"] = sorted(fields.get("target_modules") or ())
+            fields |= {key: set(fields.get(key) or ()) for key in ("target_modules", "target_parameters")}
         assert found == wanted
 
 
@@ -229,7 +229,9 @@ def test_the_trainer_and_lightning_need_no_argument(zygote, tmp_path, framework)
     said = export_hf(tmp_path / "run", tmp_path / "out")
     assert said == "" if framework == "train" else "has no tokenizer" in said
     (saved,) = mc.load(tmp_path / "run", keys=["model"]).values()
-    wanted = {key[key.index("base_model") :].replace(".default", ""): saved[key] for key in saved if "lora" in key}
+    wanted = {
+        key[key.index("base_model") :].replace(".default", ""): saved[key] for key in saved if "lora" in key
+    }
     torch.testing.assert_close(weights_in(tmp_path / "out"), wanted, rtol=0, atol=0)
     if framework == "train":
         assert len(hf.AutoTokenizer.from_pretrained(tmp_path / "out")) == 8192
@@ -285,7 +287,9 @@ def test_several_adapters_on_resized_embeddings(tmp_path):
     base = published(llama, tmp_path / "base")
     base.resize_token_embeddings(WORDS + 3, mean_resizing=False)
     model = peft.get_peft_model(base, lora())
-    model.add_adapter("other", lora(r=2, target_modules=["k_proj"]))
+    model.add_adapter(
+        "other", lora(r=2, target_modules=["k_proj"], base_model_name_or_path=base.name_or_path)
+    )
     model.base_model.model.model.norm.requires_grad_(True)
     optimizer = torch.optim.Adam(model.parameters())
     model(TOKENS).logits.sum().backward()
@@ -340,6 +344,21 @@ def test_qlora(tmp_path, build, bits, store):
     torch.testing.assert_close(
         logits(merged), logits(model), atol=0.05 if bits == "8bit" else 1e-4, rtol=1e-4
     )
+
+
+def test_a_new_head_needs_nothing_of_the_base_but_its_class(tmp_path):
+    published(llama, tmp_path / "base")
+    kind = hf.LlamaForSequenceClassification
+    model = trained(peft.get_peft_model(kind.from_pretrained(tmp_path / "base"), lora(task_type="SEQ_CLS")))
+    root = save_undescribed(tmp_path / "run", {"model": mc.FrozenBase(model, store=False)})
+    model.peft_config["default"].save_pretrained(tmp_path / "config")
+    options = "--merge", "--model", tmp_path / "config"
+    assert "has no model 'Trainer'" in refusal(root, *options, "--architecture", "Trainer")
+    assert "score" in refusal(root, *options)
+    export_hf(root, tmp_path / "out", *options, "--architecture", kind.__name__)
+    merged = load(tmp_path / "out", kind)
+    merged.config.pad_token_id = model.config.pad_token_id = 0
+    torch.testing.assert_close(logits(merged), logits(model), atol=1e-4, rtol=1e-4)
 
 
 def test_a_prompt_is_an_adapter_that_cannot_be_merged(tmp_path):
