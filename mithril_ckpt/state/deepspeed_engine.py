@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 
-from mithril_ckpt.errors import InvalidArgument, UnsupportedState
+from mithril_ckpt.errors import InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.format.tree import Path, show
 from mithril_ckpt.state.flat_optimizer import FlatOptimizer, Row, Stretch
 from mithril_ckpt.state.modules import ModuleSurvey
@@ -233,14 +233,21 @@ def helpers_of(engine: Any) -> dict[str, Any]:
         "random_ltd": engine.random_ltd_scheduler if engine.random_ltd_enabled() else None,
         "data_sampler": engine.training_dataloader.data_sampler if has_curriculum else None,
     }
-    return {name: one for name, one in found.items() if one is not None}
+    return {name: one for name, one in found.items() if hasattr(one, "state_dict")}
 
 
-def numbers_of(engine: Any) -> dict[str, Any]:
+def numbers_of(engine: Any, path: Path, *, has_gradients: bool) -> dict[str, Any]:
+    """`has_gradients` says that the state has a `Gradients`, which finds none under ZeRO."""
     numbers = {name: getattr(engine, name) for name in COUNTERS}
     numbers["gradient_accumulation_steps"] = engine.gradient_accumulation_steps()
     if scaler := EngineParts.of(engine).loss_scaler():
         numbers |= {name: getattr(scaler, name) for name in SCALE}
+    if is_accumulating(engine) and (engine.zero_optimization() or not has_gradients):
+        numbers["lost_gradients"] = True
+        warn(
+            f"{show(path)} is in the middle of an accumulation, and its gradients are not saved. For an "
+            "exact resume, save after the engine.step() that steps the optimizer."
+        )
     return numbers
 
 

@@ -253,14 +253,9 @@ class Walk(TreeBuilder):
             self._unsaved |= masters.keys()
         if unsaved := [one for one in parts.copied if id(one) in self._unsaved]:
             rest["other_weights"] = parts.weights(unsaved)
-        rest["numbers"] = engines.numbers_of(engine)
-        keeps_gradients = "gradients" in self.contents.values() and not engine.zero_optimization()
-        if engines.is_accumulating(engine) and not keeps_gradients:
-            rest["numbers"]["lost_gradients"] = True
-            warn(
-                f"{show(path)} is in the middle of an accumulation, and its gradients are not saved. For an "
-                "exact resume, save after the engine.step() that steps the optimizer."
-            )
+        rest["numbers"] = engines.numbers_of(
+            engine, path, has_gradients="gradients" in self.contents.values()
+        )
         self.tree[1:] = [*self.tree[1], key], [*self.tree[2], self._mapping(rest, (part_of(key),), Scope())]
 
     def _modules(

@@ -13,11 +13,9 @@ from mithril_ckpt.restore.planning.optimizers import plan_optimizers
 from mithril_ckpt.restore.planning.planned import ABSENT, HINT, AfterRead, Mode, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, BasePlanner
 from mithril_ckpt.restore.planning.saved_items import Item
-from mithril_ckpt.restore.planning.targets import Targets
 from mithril_ckpt.state import deepspeed_engine as engines
 from mithril_ckpt.state.deepspeed_engine import COUNTERS, SCALE, EngineParts, WeightsOnly
 from mithril_ckpt.state.markers import undeclared
-from mithril_ckpt.state.optimizers import parameters_in
 
 _Load = Callable[[], object]
 
@@ -39,8 +37,7 @@ def plan_engine(planner: BasePlanner, live: Any, item: Item) -> AfterRead:
     loads: list[_Load] = []
     if parts.real is not None and not isinstance(live, WeightsOnly):
         # After the other keys, which may hold its optimizer or its scheduler.
-        later = partial(planner.waiting.append, lambda: loads.extend(_plan_rest(planner, engine, item.path)))
-        planner.waiting.append(later)
+        planner.waiting.append(lambda: loads.extend(_plan_rest(planner, engine, item.path)))
 
     def load() -> Any:
         if parts.partitions:
@@ -48,7 +45,7 @@ def plan_engine(planner: BasePlanner, live: Any, item: Item) -> AfterRead:
         resolve(weights)
         for one in loads:
             one()
-        _refresh_masters(parts, planner.targets)
+        _refresh_masters(planner, parts)
         return live
 
     return AfterRead(load)
@@ -60,10 +57,9 @@ def _plan_rest(planner: BasePlanner, engine: Any, path: Path) -> list[_Load]:
     mapping = rest and unwrapped(planner, rest, engine)
     saved = planner.items.members(mapping) if mapping else {}
     loads: list[_Load] = []
-    is_restored = not set(map(id, planner.targets.stepped)).isdisjoint(map(id, parameters_in([parts.real])))
-    if "optimizer" in saved and not is_restored:
+    if "optimizer" in saved:
         loads += _plan_optimizer(planner, engine, path, saved["optimizer"])
-    elif not is_restored:
+    elif id(parts.real) not in planner.loaded:
         planner.warnings.append(
             f"{show(path)} got weights, and its master weights were set to them. Its optimizer stays as it "
             f"is, since the step has none under {key!r}. If that is meant, give the engine as "
@@ -135,14 +131,14 @@ def _drop_gathered(engine: Any) -> None:
 
 
 @torch.no_grad()
-def _refresh_masters(parts: EngineParts, targets: Targets) -> None:
+def _refresh_masters(planner: BasePlanner, parts: EngineParts) -> None:
     """Sets those that were not read to their weights, or the next step would undo the restore.
 
     One that rounds to its weight stays, since an earlier call may have restored it.
     """
-    pairs, by_row = list(parts.masters), set(map(id, targets.stepped))
+    pairs, targets = list(parts.masters), planner.targets
     for row in parts.flat.rows if parts.flat else ():
-        is_read = row.is_weights or (id(row.master) in by_row and targets.fills(row.master))
+        is_read = row.is_weights or (id(parts.real) in planner.loaded and targets.fills(row.master))
         for one in () if is_read else row.stretches:
             master, whole = row.master[one.span], one.parameter
             weights = whole.ds_tensor if parts.partitions else whole.view(-1)[one.start :]

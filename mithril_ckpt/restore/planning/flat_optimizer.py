@@ -7,8 +7,14 @@ from typing import Any
 import torch
 
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, Part, show, tag_of
-from mithril_ckpt.restore.planning import optimizers
 from mithril_ckpt.restore.planning.live_values import key_for, part_for
+from mithril_ckpt.restore.planning.optimizers import (
+    plan_group,
+    plan_settings,
+    read_optimizer,
+    settle_group,
+    sources_of,
+)
 from mithril_ckpt.restore.planning.parameter_names import left_out
 from mithril_ckpt.restore.planning.planned import ABSENT, FIXED, HINT, resolve
 from mithril_ckpt.restore.planning.planner import MISSING, BasePlanner
@@ -19,11 +25,11 @@ from mithril_ckpt.state.tensors import TORCH_DTYPES
 
 def plan_flat_optimizer(planner: BasePlanner, flat: FlatOptimizer, item: Item) -> Callable[[], None]:
     real, path = flat.real, item.path
-    saved = optimizers._read(planner, item, real)
+    saved = read_optimizer(planner, item, real)
     if saved is None:
         return lambda: None
     live = {part_for(one.name, path): one.parameter for row in flat.rows for one in row.stretches}
-    for name in saved.groups_of.keys() - live.keys():
+    for name in saved.states.keys() - live.keys():  # Groups may list frozen parameters, which rows do not.
         planner.mismatch((*path, "state", name), "is in the checkpoint, but not in the optimizer", None)
     for name in live.keys() - saved.groups_of.keys():
         planner.mismatch((*path, "state", name), MISSING, None)
@@ -40,20 +46,22 @@ def plan_flat_optimizer(planner: BasePlanner, flat: FlatOptimizer, item: Item) -
     name_of = {id(parameter): name for name, parameter in live.items()}
     for index, (group, parameters) in enumerate(zip(real.param_groups, groups, strict=True)):
         found = {id(one): one for p in parameters for one in saved.groups_of.get(name_of[id(p)], ())}
+        if not parameters and index < len(saved.groups) and not saved.names[index]:
+            found[0] = saved.groups[index]
         place = (*path, "param_groups", index)
-        settings.append(optimizers._settings(planner, real, group, list(found.values()), place))
+        settings.append(plan_group(planner, real, group, list(found.values()), place))
     loads = []
     if chosen := planner.hyperparameters:
         named: Any = SimpleNamespace(param_groups=[{"params": parameters} for parameters in groups])
-        sources = optimizers._sources(planner, [named], name_of, saved)
-        loads = optimizers._plan_settings(chosen, [real], sources, saved, by_position=False)
+        sources = sources_of(planner, [named], name_of, saved)
+        loads = plan_settings(chosen, [real], sources, saved, by_position=False)
 
     def load() -> None:
         for load_row in rows:
             load_row()
         flat.forget_state()
         for group, own in zip(real.param_groups, settings, strict=True):
-            optimizers._settle(group, own)
+            settle_group(group, own)
         for one in loads:
             one()
 
@@ -92,7 +100,7 @@ def _plan_row(
                 planner.plan(shards, members[name], FIXED)
 
     def load() -> None:
-        state = dict(tensors)
+        state = {key: tensors.get(key) for key in (key_for(part, ()) for part in by_key)}
         for key, planned in counters.items():
             values = [resolve(one) for _, one in planned]
             state[key] = values[0].clone() if torch.is_tensor(values[0]) else values[0]

@@ -55,6 +55,7 @@ def plan_owner(planner: BasePlanner, live: Any, item: Item) -> Any:
 def _optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Item) -> AfterRead:
     """Planned last, when all the modules that name their parameters are known."""
     later = AfterRead(lambda: live)
+    planner.loaded.update(id(real) for part in parts for real in optimizers.unwrap(part))
 
     def plan() -> None:
         planned = plan_optimizers(planner, live, parts, item)
@@ -70,7 +71,6 @@ def _object(planner: BasePlanner, live: Any, item: Item) -> Any:
         item = planner.items.inner(item)
     elif tag not in MAPPINGS or (is_rng and not planner.items.members(item).keys() >= _RNG_KEYS):
         return planner.mismatch(item.path, f"is a {type(live).__name__}, but no such object was saved", live)
-    planner.loaded.update(map(id, [live, *schedulers_in(live)]))
     hint = ABSENT
     if not is_rng and planner.needs_hint(item):
         try:
@@ -127,6 +127,7 @@ def _plan_settings(planner: BasePlanner, live: Any, item: Item) -> Callable[[Any
         sources = [Source(at, manifest.first_settings_of(item.path, first + at)) for at in range(count)]
         settles.append(chosen.plan(item.path, real, sources, count))
         first += count
+    planner.loaded.update(map(id, [live, *schedulers_in(live), *reals]))
     load_and_fit = plan_schedulers(live, saves_optimizer=bool(reals))
 
     def load(state: Any) -> None:

@@ -60,7 +60,7 @@ class _Saved:
     left_out: set[int] = field(default_factory=set)  # The ids of the parameters that keep their own values.
 
 
-def _read(planner: BasePlanner, item: Item, live: Any) -> _Saved | None:
+def read_optimizer(planner: BasePlanner, item: Item, live: Any) -> _Saved | None:
     if (mapping := unwrapped(planner, item, live)) is None:
         return None
     members, rest = planner.items.members, planner.items.members(mapping)
@@ -139,7 +139,7 @@ def _misfit(
     return None
 
 
-def _settings(
+def plan_group(
     planner: BasePlanner, real: Optimizer, live: dict[Any, Any], groups: list[Item], path: Path
 ) -> dict[Any, Any]:
     if not groups:
@@ -159,7 +159,7 @@ def _settings(
     return planned | dict.fromkeys(stale, _STALE)
 
 
-def _settle(group: dict[Any, Any], settings: dict[Any, Any]) -> dict[Any, Any]:
+def settle_group(group: dict[Any, Any], settings: dict[Any, Any]) -> dict[Any, Any]:
     """`group`, changed in place."""
     for key, value in resolve_all(settings).items():
         if value is _STALE:
@@ -172,7 +172,7 @@ def _settle(group: dict[Any, Any], settings: dict[Any, Any]) -> dict[Any, Any]:
 def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Item) -> Any:
     """`parts` is `[live]`, or the optimizers that it merges."""
     path, merged = item.path, optimizers.share_of(parts[0]) is not live
-    saved, modules = _read(planner, item, live), planner.parameter_names
+    saved, modules = read_optimizer(planner, item, live), planner.parameter_names
     if saved is None:
         return live
     reals = [real for part in parts for real in optimizers.unwrap(part)]
@@ -207,10 +207,10 @@ def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Ite
     loads = [plan_other_params(planner, by_name, saved.other_params)] if saved.other_params else []
     saved.left_out = left_out(planner, path, by_name)
     loads += [_plan_part(planner, part, saved, name_of) for part in parts]
-    sources = _sources(planner, reals, name_of, saved)
+    sources = sources_of(planner, reals, name_of, saved)
     is_reordered = not merged and _is_reordered(sources, len(saved.groups))
     if chosen:
-        loads += _plan_settings(chosen, reals, sources, saved, by_position=is_reordered or len(reals) > 1)
+        loads += plan_settings(chosen, reals, sources, saved, by_position=is_reordered or len(reals) > 1)
     if is_reordered:
         planner.warnings.append(
             f"{show(path)} has its parameter groups in another order than was saved. They got their own "
@@ -235,7 +235,7 @@ def plan_optimizers(planner: BasePlanner, live: Any, parts: list[Any], item: Ite
     return AfterRead(load)
 
 
-def _sources(
+def sources_of(
     planner: BasePlanner, reals: list[Optimizer], name_of: dict[int, Part], saved: _Saved
 ) -> list[Source | None]:
     """For each live group, the saved one that gives it its settings."""
@@ -260,7 +260,7 @@ def _is_reordered(sources: list[Source | None], saved_groups: int) -> bool:
     return are_all and positions != sorted(positions)
 
 
-def _plan_settings(
+def plan_settings(
     chosen: Hyperparameters,
     reals: list[Optimizer],
     sources: list[Source | None],
@@ -313,7 +313,7 @@ def plan_other_params(planner: BasePlanner, parameters: dict[Part, Any], item: I
 
 
 def _widen(planner: BasePlanner, own: _Saved, item: Item, live: Any) -> _Saved:
-    wide = _read(planner, planner.items.widened(item), live)
+    wide = read_optimizer(planner, planner.items.widened(item), live)
     if wide is None:
         return own
     wide.states = {name: one for name, one in wide.states.items() if name not in own.groups_of} | own.states
@@ -330,13 +330,15 @@ def _plan_part(planner: BasePlanner, part: Any, saved: _Saved, name_of: dict[int
     settings = []
     for index, group in enumerate(part.param_groups):
         found = {id(one): one for p in group["params"] for one in saved.groups_of.get(name_of[id(p)], ())}
-        settings.append(_settings(planner, part, group, list(found.values()), (*path, "param_groups", index)))
+        settings.append(
+            plan_group(planner, part, group, list(found.values()), (*path, "param_groups", index))
+        )
 
     def load() -> None:
         load_share()
         optimizers.copy_settings(share, part)
         for group, own in zip(part.param_groups, settings, strict=True):
-            _settle(group, own)
+            settle_group(group, own)
 
     return load
 
@@ -369,7 +371,7 @@ def _plan_one(planner: BasePlanner, part: Any, saved: _Saved, name_of: dict[int,
                 states[number] = planner.plan(kept, state, Mode(hint=True, make=make, parameter=parameter))
         if not group["params"] and index < len(saved.groups) and not saved.names[index]:
             sources[0] = saved.groups[index]
-        settings = _settings(planner, real, packed, list(sources.values()), (*path, "param_groups", index))
+        settings = plan_group(planner, real, packed, list(sources.values()), (*path, "param_groups", index))
         groups.append((packed, settings))
     others = {key: value for key, value in old["state"].items() if key not in owners}
     hints = {**old, "other_state": others}
@@ -381,7 +383,7 @@ def _plan_one(planner: BasePlanner, part: Any, saved: _Saved, name_of: dict[int,
     def load() -> None:
         whole = old | resolve_all(rest)
         whole["state"] = resolve_all(states) | whole.pop("other_state", {})
-        whole["param_groups"] = [_settle(dict(packed), settings) for packed, settings in groups]
+        whole["param_groups"] = [settle_group(dict(packed), settings) for packed, settings in groups]
         if _loads_plainly(part):
             _install(part, whole, owners)
             return

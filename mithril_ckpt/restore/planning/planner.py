@@ -46,7 +46,7 @@ class BasePlanner(ABC):
         self.waiting: list[Callable[[], None]] = []  # Optimizers, to be planned once all modules are.
         self.last: list[Callable[[], object]] = []  # Sets generators, which any load may have drawn from.
         self.sets_rng = False
-        self.loaded: set[int] = set()  # The ids of the objects whose `load_state_dict` will be called.
+        self.loaded: set[int] = set()  # The ids of the optimizers and other objects that it restores.
         self.parameter_names: list[tuple[Path, dict[int, str]]] = []  # For each module, by id.
         self.renamed: set[Part] = set()  # The parameters that a load hook fills from keys of other names.
         self.kept_hints: dict[int, Any] = {}  # By id, those whose tensors are replaced and not filled.

@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from contextlib import suppress
 
 import torch
 import torch.distributed as dist
@@ -136,5 +137,7 @@ def contents(me):
     )()  # It links only the first group.
     found["masters"] = {name: safe_get_full_fp32_param(one) for name, one in trained.items()}
     for key in ("exp_avg", "exp_avg_sq") if any(real.state.values()) and "betas" in real.defaults else ():
-        found[key] = {name: safe_get_full_optimizer_state(one, key) for name, one in trained.items()}
+        for name, one in trained.items():
+            with suppress(KeyError):  # Its sub-group has no state.
+                found.setdefault(key, {})[name] = safe_get_full_optimizer_state(one, key)
     return copy.deepcopy(found)

@@ -33,4 +33,10 @@ def fused_adam_double():
         def __init__(self, params, lr):
             torch.optim.Optimizer.__init__(self, params, torch.optim.Adam([torch.zeros(1)], lr).defaults)
 
+        def step(self):
+            """FusedAdam counts its steps in plain integers."""
+            super().step()
+            for state in self.state.values():
+                state["count"] = state.get("count", 0) + 1
+
     return FusedAdamDouble

@@ -89,8 +89,9 @@ def warnings_of(job):
 
 def trained_and_saved(job, root, *args, steps=3, **options):
     job.call(build, *args, **options)
-    job.call(train, steps)
     job.call(open_run, root)
+    job.call(restore)
+    job.call(train, steps)
     job.call(save, steps)
     job.call(close)
     return job.call(contents)[0]
@@ -160,7 +161,10 @@ def test_two_ranks_become_three_at_any_stage(pair, trio, tmp_path, before, after
     trio.call(save, 4)
     trio.call(close)
     counts = {
-        float(one["step"]) for one in mc.load(tmp_path)["model.deepspeed"]["optimizer"]["state"].values()
+        float(one["step"])
+        for one in mc.load(tmp_path, keys=["model.deepspeed"])["model.deepspeed"]["optimizer"][
+            "state"
+        ].values()
     }
     assert counts == {4} and warnings_of(trio).count("\n") == 0  # The one is for the new rank's generators.
 
@@ -217,6 +221,7 @@ def test_a_step_with_only_weights_sets_the_masters(pair, tmp_path, stage, is_bar
     with mc.Checkpointer(tmp_path) as ckpt:
         ckpt.save(1, {"model": runs.Model(5)})
     pair.call(build, stage, seed=5)
+    pair.call(runs.evaluate, "engine.optimizer.refresh_fp32_params()")  # Without ZeRO they start decayed.
     losses = pair.call(train, 3)
     pair.call(build, stage, seed=1)
     pair.call(_load_into, tmp_path, is_bare)
@@ -317,7 +322,7 @@ def test_a_wider_layer_is_refused_or_left_alone(pair, tmp_path, stage):
         assert_same(found[key]["up.weight"], fresh[key]["up.weight"])
         assert_same(found[key]["embed.weight"], saved[key]["embed.weight"])
     assert_same(found["exp_avg"]["down.bias"], saved["exp_avg"]["down.bias"])
-    assert not found["exp_avg"]["up.weight"].any()
+    assert not found["exp_avg"].get("up.weight", torch.zeros(1)).any()
     pair.call(train, 1)
 
 
@@ -374,6 +379,71 @@ def test_a_frozen_base_works_below_zero_3(pair, tmp_path):
     pair.call(_freeze, store=True)
     with pytest.raises(mc.UnsupportedState, match="FrozenBase under ZeRO-3"):
         pair.call(save, 3)
+
+
+def _hook_the_module(me):
+    """Its state_dict has "down.weight" under another name, and lacks the trained "up.bias"."""
+
+    def saving(module, state, *_):
+        state["old_name"] = state.pop("down.weight")
+        del state["up.bias"]
+
+    def loading(module, state, *_):
+        state["down.weight"] = state.pop("old_name")
+
+    me.engine.module.register_state_dict_post_hook(saving)
+    me.engine.module.register_load_state_dict_pre_hook(loading)
+
+
+@pytest.mark.parametrize("stage", [0, 2, 3])
+def test_a_module_that_renames_and_omits_weights_goes_back_exactly(pair, tmp_path, stage):
+    pair.call(build, stage)
+    pair.call(_hook_the_module)
+    pair.call(open_run, tmp_path)
+    for step in 1, 2:
+        pair.call(train, 1)
+        pair.call(save, step)
+    losses = pair.call(train, 3)
+    pair.call(restore)
+    assert pair.call(train, 3) == losses
+
+
+def _save_alone(me, root):
+    own, _ = dist.new_subgroups(1)
+    open_run(me, root / str(dist.get_rank()), process_group=own)
+    save(me, 1)
+
+
+def test_a_rank_that_saves_alone_is_told_what_it_lacks(pair, tmp_path):
+    pair.call(build, 2)
+    pair.call(_save_alone, tmp_path)
+    assert "outside the Checkpointer's process_group, so only its weights" in warnings_of(pair)
+    pair.call(build, 3)
+    with pytest.raises(mc.UnsupportedState, match="outside the Checkpointer's process_group"):
+        pair.call(save, 2)
+
+
+def _build_a_pipeline(me):
+    deepspeed = use_cpu()
+    deepspeed.init_distributed()
+    stages = deepspeed.PipelineModule([torch.nn.Linear(4, 4) for _ in range(2)], num_stages=1)
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "optimizer": {"type": "AdamW", "params": {"torch_adam": True}},
+    }
+    me.engine = deepspeed.initialize(model=stages, model_parameters=stages.parameters(), config=config)[0]
+    me.state = {"model": me.engine}
+
+
+def test_a_pipeline_engine_is_saved_as_a_module(launch, tmp_path):
+    job = launch.job("a")  # Its process groups would outlive it.
+    job.call(_build_a_pipeline)
+    job.call(open_run, tmp_path)
+    job.call(save, 1)
+    assert job.call(restore)[0].step == 1
+    job.call(close)
+    assert "pipeline parallelism, so only its weights are saved" in warnings_of(job)
+    assert "module.0.weight" in mc.load(tmp_path)["model"]
 
 
 def _check(me):
