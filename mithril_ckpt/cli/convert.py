@@ -130,7 +130,9 @@ def import_(
         ),
     ],
     root: Annotated[str, typer.Argument(metavar="ROOT", help="The folder or URL of the new run.")],
-    step: Annotated[int, typer.Option(min=0, max=MAX_STEP, help="The number to give the step.")] = 0,
+    step: Annotated[
+        int | None, typer.Option(min=0, max=MAX_STEP, help="The step's number. By default 0, or a Trainer's.")
+    ] = None,
     key: Annotated[
         str | None,
         typer.Option(help="Put everything under this key. Bare weights go under model by default."),
@@ -138,28 +140,33 @@ def import_(
     strip_prefix: Annotated[
         str, typer.Option(metavar="PREFIX", help="Remove this from the weights' names, such as 'module.'.")
     ] = "",
+    architecture: Annotated[
+        str | None, typer.Option(metavar="CLASS", help="The Transformers class, if not that of config.json.")
+    ] = None,
+    as_stored: Annotated[
+        bool, typer.Option("--as-stored", help="Take just a Hugging Face folder's weights, unconverted.")
+    ] = False,
     trust_pickle: Annotated[
         bool, typer.Option("--trust-pickle", help="Read a DCP folder, which can run its author's code.")
     ] = False,
     storage_option: arguments.StorageOptions = None,
     as_json: arguments.JsonOption = False,
 ) -> None:
-    """Start a new run from a safetensors, torch.save or DCP checkpoint."""
+    """Start a new run from a Hugging Face folder, or a safetensors, torch.save or DCP checkpoint."""
     origin, options = local_path(source, "SOURCE"), arguments.parse_storage_options(storage_option)
     target = NewRun(
         Root.at(root, options, timeout_s=DEFAULT_TIMEOUT_S), "mithril import", "Import into a new root."
     )
     target.check_vacant()
-    from mithril_ckpt.convert.importing import read_foreign, save_as_run
+    from mithril_ckpt.convert.import_source import read_source
+    from mithril_ckpt.convert.importing import save_as_run
     from mithril_ckpt.convert.mapped_files import MappedFiles
 
     with stopping_cleanly(), progress_bar("importing") as advance:
         files = MappedFiles()
-        kind, state = read_foreign(
-            origin, key=key, strip_prefix=strip_prefix, trust_pickle=trust_pickle, files=files
-        )
-        nbytes = save_as_run(state, files, target, step, advance)
-    keys = list(map(str, state))
+        found = read_source(origin, files, step, key, strip_prefix, architecture, as_stored, trust_pickle)
+        nbytes = save_as_run(found, files, target, advance)
+    kind, step, keys = found.kind, found.step, list(map(str, found.states[0]))
     what = f"{', '.join(keys[:10])} from {kind} ({size(nbytes)})"
     result = {"root": target.where, "step": step, "format": kind, "keys": keys, "bytes": nbytes}
     print_result(as_json, result, f"Imported {what} as step {step} of {target.where}")

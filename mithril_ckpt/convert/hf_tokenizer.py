@@ -19,7 +19,7 @@ def tokenizer_files(
     """`homes` are the folders or hub ids to look in last. `vocabulary` is the model's size, or 0."""
     if asked is not None:
         try:
-            return files_of(_load(str(Path(asked).expanduser()), trust))
+            return files_of(load_tokenizer(str(Path(asked).expanduser()), trust))
         except Exception as error:
             raise InvalidArgument(f"--tokenizer {asked} cannot be loaded: {_reason(error)}") from None
     if files := _of_run(step, model):
@@ -27,7 +27,7 @@ def tokenizer_files(
     reason = "the model has no name or path"
     for home in homes:
         try:
-            files = files_of(_load(home, trust))
+            files = files_of(load_tokenizer(home, trust))
         except Exception as error:
             reason = f"that of {home} cannot be loaded ({_reason(error)})"
             continue
@@ -66,7 +66,7 @@ def _of_run(step: OpenStep, model: ModelDescription) -> dict[str, bytes]:
         raise Damaged(f"the run's tokenizer cannot be read: {error}. {_CURE}") from None
 
 
-def _load(name: str, trust: bool) -> Any:
+def load_tokenizer(name: str, trust: bool) -> Any:
     from transformers import AutoProcessor, AutoTokenizer
     from transformers.utils import cached_file
 

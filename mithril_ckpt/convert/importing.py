@@ -8,14 +8,16 @@ import pickle
 import re
 import zipfile
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing, nullcontext
+from dataclasses import dataclass
 from pathlib import Path, PosixPath, PurePosixPath
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 
+from mithril_ckpt._native import crc32c
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.mapped_files import MappedFiles, has_our_byte_order
 from mithril_ckpt.convert.new_run import NewRun
@@ -23,6 +25,8 @@ from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.convert.per_rank import NOTE, marked, paths_in
 from mithril_ckpt.convert.streamed_image import StreamedImage
 from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, UnsupportedState, warn
+from mithril_ckpt.format.models import ModelDescription
+from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.state.classes import import_torchao, is_torchao
 from mithril_ckpt.state.markers import PerRank
 from mithril_ckpt.state.modules import without_wrappers
@@ -39,6 +43,17 @@ HARMLESS: list[Any] = [
 ]
 
 _Foreign = tuple[str, Any, list[list[str]]]  # The format's name, the content, and the per-rank paths.
+
+
+@dataclass
+class Source:
+    """What an import writes."""
+
+    kind: str  # The format's name.
+    states: list[dict[Any, Any]]  # One for each rank.
+    step: int
+    models: Sequence[ModelDescription] = ()
+    tokenizers: Sequence[bytes] = ()
 
 
 def read_foreign(
@@ -65,19 +80,27 @@ def read_foreign(
     return kind, dict(_canonical(content if key is None else {key: content}, strip_prefix))
 
 
-def save_as_run(state: dict[Any, Any], files: MappedFiles, new: NewRun, step: int, advance: Advance) -> int:
+def save_as_run(source: Source, files: MappedFiles, new: NewRun, advance: Advance) -> int:
     """Returns the bytes saved. It reads the tensors twice, since their checksums go before them."""
+    states, step, receipts, manifests = source.states, source.step, list[Receipt](), dict[int, bytes]()
+
+    def open_piece(rank: int) -> closing[StreamedImage]:
+        return closing(StreamedImage(states[rank], files, rank, len(states), manifests.get(rank, b"")))
 
     def half(nbytes: int, total_bytes: int) -> None:
         advance(nbytes // 2, total_bytes)
 
-    with closing(StreamedImage(state, files)) as image, new.explaining_failure():
-        receipt = image.describe(step, half)
-        if receipt.not_finite:
-            warn(f"{receipt.not_finite} has NaN or infinity, so the step is marked as not finite")
-        content = f"step {step}, manifest {receipt.manifest_crc:08x}"
-        new.write(content, [receipt], lambda _: nullcontext(image), "the source, which has changed,", half)
-    return receipt.nbytes
+    with new.explaining_failure():
+        for rank in range(len(states)):
+            with open_piece(rank) as image:
+                models = () if rank else source.models
+                receipts.append(image.describe(step, lambda done, own: half(done, own * len(states)), models))
+                manifests[rank] = image.manifest()
+        if fault := next((receipt.not_finite for receipt in receipts if receipt.not_finite), None):
+            warn(f"{fault} has NaN or infinity, so the step is marked as not finite")
+        content = f"step {step}, manifest {crc32c(b''.join(manifests.values())):08x}"
+        new.write(content, receipts, open_piece, "the source, which has changed,", half, source.tokenizers)
+    return sum(receipt.nbytes for receipt in receipts)
 
 
 def _read(source: Path, trust_pickle: bool, files: MappedFiles | None) -> _Foreign:

@@ -7,9 +7,10 @@ page that was read cannot safely be given back. These are read-only, so dropping
 import mmap
 import os
 import sys
+import threading
 import warnings
 from bisect import bisect_right, insort
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from math import prod
 from typing import IO, Any, NamedTuple
@@ -23,6 +24,9 @@ from mithril_ckpt.state.tensors import extent_of, order_of
 from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES
 
 _LONGEST_ROW = 1 << 18  # In elements. One that is longer is put together only in part.
+_RESULTS_KEPT = 2  # Windows are read nearly in order, so some come late for the result before the newest.
+
+_Compute = Callable[[], Mapping[str, torch.Tensor]]
 
 
 class Shard(NamedTuple):
@@ -31,13 +35,16 @@ class Shard(NamedTuple):
 
 
 class MappedFiles:
-    """Owns the mappings. One thread at a time may use it."""
+    """Owns the mappings. One thread at a time may use it; where there are several, they hold `lock`."""
 
     def __init__(self) -> None:
+        self.lock = threading.Lock()
         self._storages: dict[str, torch.UntypedStorage] = {}
         self._starts: list[int] = []  # The mappings' addresses, in order.
         self._mappings: dict[int, tuple[_native.Mapping, int]] = {}  # By address, each with its size.
-        self._joined: dict[int, tuple[mmap.mmap, list[Shard]]] = {}  # By the whole tensor's address.
+        # The tensors that are in no file, by their storage's address: their memory, and what fills a box.
+        self._made: dict[int, tuple[mmap.mmap, Callable[[torch.Tensor, list[range]], None]]] = {}
+        self._results: dict[_Compute, Mapping[str, torch.Tensor]] = {}  # The newest is last.
 
     def storage(self, path: str | os.PathLike[str]) -> torch.UntypedStorage:
         """All of a file. A write to it would end the process."""
@@ -65,24 +72,62 @@ class MappedFiles:
         dtype = shards[0].tensor.dtype
         order = next(filter(None, (order_of(shard.tensor) for shard in shards)), range(len(shape)))
         strides = torch.empty_permuted(shape, tuple(order), device="meta").stride()
-        memory = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
-        whole = torch.frombuffer(memory, dtype=dtype).as_strided(shape, strides)
-        self._joined[whole.data_ptr()] = memory, shards
-        return whole
+
+        def fill(whole: torch.Tensor, box: list[range]) -> None:
+            for shard in shards:
+                self._copy_overlap(shard, whole, box)
+
+        return self._make(shape, dtype, fill).as_strided(shape, strides)
+
+    def derive(self, like: torch.Tensor, compute: _Compute, name: str) -> torch.Tensor:
+        """What `compute()[name]` will be. It has those values only inside `reading`, as do its slices."""
+
+        def fill(part: torch.Tensor, box: list[range]) -> None:
+            result = self._result(compute)[name]
+            same = result.as_strided(
+                part.shape, part.stride(), int(result.storage_offset()) + int(part.storage_offset())
+            )
+            self._copy_overlap(Shard((0,) * part.ndim, same), part, box)
+
+        if not (like.ndim and like.numel()):
+            return compute()[name]
+        return self._make(like.shape, like.dtype, fill).view(like.shape)
+
+    def copy_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """For code that might write to it. Not from malloc, which would keep the memory for each thread."""
+        if not tensor.numel():
+            return tensor
+        copy = torch.frombuffer(mmap.mmap(-1, tensor.nbytes, flags=mmap.MAP_PRIVATE), dtype=tensor.dtype)
+        with self.reading(tensor, 0, tensor.nbytes):
+            return copy.view(tensor.shape).copy_(tensor.detach())
 
     @contextmanager
     def reading(self, tensor: torch.Tensor, start: int, stop: int) -> Iterator[None]:
         """Around a read of these bytes of any tensor, counted in row-major order."""
-        memory, shards = self._joined.get(tensor.data_ptr(), (None, []))
-        if shards:
+        memory, fill = self._made.get(tensor.untyped_storage().data_ptr(), (None, None))
+        if fill:
             for box in _boxes(tensor.shape, start // tensor.itemsize, stop // tensor.itemsize):
-                for shard in shards:
-                    self._copy_overlap(shard, tensor, box)
+                fill(tensor, box)
         yield
         if memory:
             memory.madvise(mmap.MADV_DONTNEED)
         else:
             self._drop_pages(tensor)
+
+    def _make(
+        self, shape: Shape, dtype: torch.dtype, fill: Callable[[torch.Tensor, list[range]], None]
+    ) -> torch.Tensor:
+        memory = mmap.mmap(-1, prod(shape) * dtype.itemsize, flags=mmap.MAP_PRIVATE)
+        flat = torch.frombuffer(memory, dtype=dtype)
+        self._made[flat.data_ptr()] = memory, fill
+        return flat
+
+    def _result(self, compute: _Compute) -> Mapping[str, torch.Tensor]:
+        if compute not in self._results:
+            if len(self._results) == _RESULTS_KEPT:
+                del self._results[next(iter(self._results))]
+            self._results[compute] = {name: one.contiguous() for name, one in compute().items()}
+        return self._results[compute]
 
     def _copy_overlap(self, shard: Shard, whole: torch.Tensor, box: list[range]) -> None:
         source, target = shard.tensor, whole
