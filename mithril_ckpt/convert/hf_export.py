@@ -102,7 +102,7 @@ class _Folder:
         self._name = class_name(description)
         self._kind = model_class(description, self._options.trust_remote_code)
         self._model: Any = None  # Without its weights, and without adapters.
-        self._wrapped: Any = None
+        self._wrapped: Any = None  # Likewise, but with them.
         if self._kind is None:
             if description.adapters:
                 raise UnsupportedState(

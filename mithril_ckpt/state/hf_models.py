@@ -1,4 +1,4 @@
-"""Finds the Transformers and PEFT models in a module, and describes them. It imports neither library."""
+"""Finds the Transformers and PEFT models in a module, and describes them. It loads neither library."""
 
 import json
 import os
