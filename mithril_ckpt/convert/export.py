@@ -21,7 +21,9 @@ from mithril_ckpt.errors import InvalidArgument, StorageError, UnsupportedState,
 from mithril_ckpt.format.tree import show
 from mithril_ckpt.restore.saved_state import SavedTensor
 
-_PEFT_NAME = re.compile(r"(^|\.)(base_model\.model|prompt_encoder\.default|lora_A\.default)\.")
+_PEFT_NAME = re.compile(
+    r"base_model\.model\..+\.base_layer\.|\.lora_A\.[^.]+\.weight|prompt_encoder\.default\."
+)
 
 
 def export(

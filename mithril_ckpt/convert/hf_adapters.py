@@ -143,10 +143,15 @@ def merged(wrapped: Any, weights: Weights, base: Collection[str], active: list[s
     return result
 
 
-def check_can_merge(wrapped: Any) -> None:
+def check_can_merge(wrapped: Any, weights: Weights) -> None:
     for config in wrapped.peft_config.values():
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise InvalidArgument(f"a {config.peft_type.value} adapter cannot be merged. Leave out --merge.")
+    if lacking := [name for name in wrapped.state_dict() if ".base_layer." in name and name not in weights]:
+        raise InvalidArgument(
+            f"the step has nothing to merge into: it lacks {listed(lacking)}, as that of an imported adapter "
+            "does. Leave out --merge, and call merge_and_unload on the loaded adapter."
+        )
 
 
 def _roomy(tensor: torch.Tensor) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -16,6 +17,7 @@ from mithril_ckpt.convert.contents import warn_of
 from mithril_ckpt.convert.export import is_peft, save_safetensors, shard_name, write_index
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.hf_description import describe, key_of, parsed
+from mithril_ckpt.convert.hf_import import local_code_only
 from mithril_ckpt.convert.hf_tokenizer import tokenizer_files, write_files
 from mithril_ckpt.convert.hf_weights import (
     Weights,
@@ -89,7 +91,8 @@ class _Folder:
         if options.merge and not description.adapters:
             raise InvalidArgument(f"{step.snapshot} has no adapter to merge. Leave out --merge.")
         try:
-            self._build()
+            with nullcontext() if options.trust_remote_code else local_code_only():
+                self._build()
         except CheckpointError:
             raise
         except Exception as error:
@@ -174,7 +177,7 @@ class _Folder:
     def _whole_weights(self) -> Weights:
         model, wrapped, description = self._model, self._wrapped, self.description
         if wrapped is not None:
-            hf_adapters.check_can_merge(wrapped)
+            hf_adapters.check_can_merge(wrapped, self._weights)
         in_base = str if wrapped is None else hf_adapters.base_name
         weights = with_base(self._weights, self._kind, self._config, description.name_or_path, in_base)
         quantization = self._config.get("quantization_config")

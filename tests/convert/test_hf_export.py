@@ -396,6 +396,11 @@ def test_a_peft_step_without_a_description_needs_its_adapters_config(tmp_path):
     assert "has no config of its adapter" in refusal(root, "--model", tmp_path / "base")
     model.peft_config["default"].save_pretrained(tmp_path / "config")
     assert export_hf(root, tmp_path / "out", "--model", tmp_path / "config", "--merge") == ""
+    own = {name: weight for name, weight in model.state_dict().items() if "lora" in name}
+    bare = save_once(tmp_path / "bare", {"model": own})
+    assert "nothing to merge into" in refusal(bare, "--model", tmp_path / "config", "--merge")
+    holder = save_once(tmp_path / "holder", {"model": nn.ModuleDict({"base_model": llama()})})
+    assert export(holder, tmp_path / "held") == ""
     torch.testing.assert_close(logits(load(tmp_path / "out")), logits(model), atol=1e-4, rtol=1e-4)
 
 
