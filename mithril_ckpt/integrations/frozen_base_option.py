@@ -18,6 +18,14 @@ def checked_frozen_base(option: FrozenBaseOption) -> FrozenBaseOption:
     return option
 
 
+def refuse_under_zero_3(option: FrozenBaseOption) -> None:
+    if option:
+        raise InvalidArgument(
+            f"frozen_base={option!r} does not work with ZeRO-3, which partitions the frozen parameters too. "
+            "Leave it out, or use ZeRO-2."
+        )
+
+
 def as_declared(model: Any, option: FrozenBaseOption) -> Any:
     """What stands for the model in the state."""
     return FrozenBase(model, store=option is True) if option else model

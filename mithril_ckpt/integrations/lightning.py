@@ -19,8 +19,13 @@ from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, XLAStr
 
 from mithril_ckpt.checkpointer import Checkpointer, options_of
 from mithril_ckpt.errors import InvalidArgument, warn
+from mithril_ckpt.integrations import deepspeed
 from mithril_ckpt.integrations.framework_checks import Framework, own
-from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, checked_frozen_base
+from mithril_ckpt.integrations.frozen_base_option import (
+    FrozenBaseOption,
+    checked_frozen_base,
+    refuse_under_zero_3,
+)
 from mithril_ckpt.integrations.lightning_checkpoint import FitState
 from mithril_ckpt.integrations.lightning_metrics import FitMetrics
 from mithril_ckpt.integrations.lightning_position import DataPosition
@@ -29,6 +34,7 @@ from mithril_ckpt.integrations.loader_workers import LOADERS
 from mithril_ckpt.integrations.resume_options import ResumeOptions
 from mithril_ckpt.options import count
 from mithril_ckpt.restore.restorer import Restored
+from mithril_ckpt.state.deepspeed_engine import is_accumulating, is_engine
 from mithril_ckpt.state.markers import PerRank
 
 __all__ = ["MithrilCheckpoint"]
@@ -60,6 +66,7 @@ _LIGHTNING = Framework(
         "lightning.pytorch.loops.progress:_BatchProgress": ".current",
         "lightning.pytorch.loops.progress:_ProcessedTracker": "ready",
         "lightning.pytorch.plugins.environments:SLURMEnvironment": ".auto_requeue .requeue_signal",
+        "lightning.pytorch.strategies:DeepSpeedStrategy": "zero_stage_3",
         "lightning.pytorch.strategies:Strategy": """barrier launcher lightning_module_state_dict
             load_model_state_dict optimizer_state reduce_boolean_decision restore_checkpoint_after_setup""",
         "lightning.pytorch.strategies.launchers": "_MultiProcessingLauncher",
@@ -125,11 +132,13 @@ class MithrilCheckpoint(Checkpoint):
         self.restored: Restored | None = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if isinstance(trainer.strategy, DeepSpeedStrategy | FSDPStrategy | XLAStrategy):
+        if isinstance(trainer.strategy, FSDPStrategy | XLAStrategy):
             raise InvalidArgument(
-                f"MithrilCheckpoint cannot read the shards of {type(trainer.strategy).__name__}. Use DDP, or "
-                "ModelParallelStrategy with fully_shard."
+                f"MithrilCheckpoint cannot read the shards of {type(trainer.strategy).__name__}. Use DDP, "
+                "DeepSpeed, or ModelParallelStrategy with fully_shard."
             )
+        if isinstance(trainer.strategy, DeepSpeedStrategy) and trainer.strategy.zero_stage_3:
+            refuse_under_zero_3(self._frozen_base)
         if stage == "fit" and not trainer.fast_dev_run:
             self._fit = _Fit(trainer, self, self._open(), self._every, self._frozen_base, self._resume)
             self._fit.wrap(trainer, "_run_stage", partial(self._run_in_rank, trainer))
@@ -142,6 +151,8 @@ class MithrilCheckpoint(Checkpoint):
             self._resume = replace(self._resume, step=None)  # A second fit goes on from the first.
 
         if self._fit:
+            if isinstance(trainer.strategy, DeepSpeedStrategy):
+                deepspeed.check(trainer.model)
             self._fit.take_over_second_stage(note)
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -307,8 +318,11 @@ class _Fit(ExitStack):
 
     def _advance(self, original: Callable[[Any], None], fetcher: Any) -> None:
         # Each is true only right after an optimizer step, so no accumulated gradient is ever left behind.
-        preempted = self._stopper.is_due(self._trainer.global_step)
-        is_due = self._trainer.global_step // self._every != self._saved_step // self._every
+        # DeepSpeed's accumulation goes on across the end of an epoch, where Lightning's count starts over.
+        step, model = self._trainer.global_step, self._trainer.model
+        has_stepped = not (is_engine(model) and is_accumulating(model))
+        preempted = has_stepped and self._stopper.is_due(step)
+        is_due = has_stepped and step // self._every != self._saved_step // self._every
         if self._metrics.needs_save() or preempted or is_due:
             self.save(mid_epoch=True)
         if preempted:

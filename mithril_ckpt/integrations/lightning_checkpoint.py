@@ -14,7 +14,7 @@ from unittest.mock import patch
 
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelSummary, Timer
-from lightning.pytorch.strategies import DDPStrategy
+from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy
 from lightning.pytorch.trainer import call
 from lightning.pytorch.utilities.model_helpers import is_overridden
 from torch.nn.utils import prune
@@ -62,12 +62,14 @@ class FitState:
         self._edited: set[str] = set()  # Of "model" and "optim", those that a load hook rewrote.
         self._has_weights = False  # Whether Lightning's own load of the weights succeeded.
         self._flags_at_start: dict[str, bool] = {}
-        self._may_warn_of_drift = isinstance(trainer.strategy, DDPStrategy) and trainer.world_size > 1
+        self._has_engine = isinstance(trainer.strategy, DeepSpeedStrategy)  # That saves its own optimizer.
+        is_ddp = isinstance(trainer.strategy, DDPStrategy) and not self._has_engine
+        self._may_warn_of_drift = is_ddp and trainer.world_size > 1
 
     def live(self) -> dict[str, Any]:
         """The wrapped model, since DDP is what says that the parameters are equal on all ranks."""
         model = as_declared(self._trainer.model, self._frozen_base)
-        return {"model": model, "optim": list(self._trainer.optimizers)}
+        return {"model": model} | ({} if self._has_engine else {"optim": list(self._trainer.optimizers)})
 
     def describe(self, mid_epoch: bool) -> dict[str, Any]:
         """Lightning's checkpoint, after everyone's hooks, less what is saved from the live objects."""

@@ -11,6 +11,7 @@ from mithril_ckpt.errors import warn
 from mithril_ckpt.format.metrics import Best, Metric
 from mithril_ckpt.integrations.framework_checks import own
 from mithril_ckpt.integrations.logged_metrics import MetricFilter
+from mithril_ckpt.integrations.transformers_position import DataPosition
 
 _NOT_OF_THE_WEIGHTS = re.compile("step|.*_(runtime|per_second|model_preparation_time)")
 
@@ -18,20 +19,22 @@ _NOT_OF_THE_WEIGHTS = re.compile("step|.*_(runtime|per_second|model_preparation_
 class SaveAfterEpochEnd(TrainerCallback):
     """Holds the save of an epoch's last step until the epoch has ended, since a resume starts at the next.
 
-    The last step of an epoch that is cut short waits too, if an evaluation of its weights is still to come.
+    The last step of a run that stops mid-epoch waits too, if an evaluation of its weights is still to come.
     """
 
+    position: DataPosition  # Which it tells where steps and epochs end.
     is_waiting = False
     _is_held = False
 
     def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        ran_out = getattr(kwargs.get("train_dataloader"), "end_of_dataloader", False)
-        is_cut_short = control.should_training_stop or control.should_epoch_stop or ran_out
-        self.is_waiting = state.epoch % 1 == 0 or (is_cut_short and args.eval_strategy == "epoch")
+        self.position.end_step()
+        is_last = state.epoch % 1 == 0 or control.should_epoch_stop or self.position.has_run_out()
+        self.is_waiting = is_last or (control.should_training_stop and args.eval_strategy == "epoch")
         self._is_held = control.should_save and self.is_waiting
         control.should_save = control.should_save and not self._is_held
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        self.position.end_epoch(was_stopped=control.should_epoch_stop)
         control.should_save = control.should_save or self._is_held
         self.is_waiting = self._is_held = False
 

@@ -102,7 +102,7 @@ def test_a_stop_in_the_middle_of_an_accumulation_loses_no_batch(fit, tmp_path):
     assert (resumed["restored"].step, resumed["trained"]) == (3, 6)
 
 
-@pytest.mark.parametrize("kind", ["FSDPStrategy", "DeepSpeedStrategy"])
+@pytest.mark.parametrize("kind", ["FSDPStrategy", "XLAStrategy"])
 def test_shards_that_cannot_be_read_are_refused_before_training(zygote, tmp_path, kind):
     with pytest.raises(mc.InvalidArgument, match=rf"{kind}\. Use DDP"):
         zygote.launcher("tests.integrations.lightning_fits", "set_up_under")(1, tmp_path, kind)

@@ -4,6 +4,7 @@ import pytest
 
 import mithril_ckpt as mc
 from mithril_ckpt.tiers.root import Root
+from tests.recipes.jobs import only_when_long
 from tests.support.frameworks import Preempt
 
 KILLED = -signal.SIGKILL
@@ -27,6 +28,7 @@ def ends(outcomes):
         (1, "epoch accumulate compile", (2,)),
         (2, "scaler accumulate", (3,)),
         (2, "stateful best", (6,)),
+        (2, "fsdp best", (6,)),
     ],
 )
 def test_a_killed_run_ends_as_the_stock_trainer_does(train, tmp_path, world, features, kills):
@@ -62,10 +64,22 @@ def test_takes_over_from_a_trainer_folder_and_passes_over_a_damaged_step(train, 
         train(1, tmp_path, [], resume=False)
 
 
+@pytest.mark.long
+@only_when_long
+def test_fsdp2_is_exported_whole_and_resumes_on_more_ranks(zygote, train, tmp_path):
+    saved = train(2, tmp_path, ["fsdp", "short"])
+    (exported,) = zygote.launcher("tests.integrations.transformers_runs", "export")(1, tmp_path)
+    assert exported["model"] == saved[0]["end"]["model"]
+    for rank in train(3, tmp_path, ["fsdp", "short"]):
+        assert (rank["restored"].step, rank["end"]) == (6, saved[0]["end"])
+    assert train(3, tmp_path, ["fsdp"])[0]["trained"] == 6
+
+
 def test_resumes_on_fewer_ranks(train, tmp_path):
     assert train(2, tmp_path, [], kill_after=6) == [KILLED] * 2
     (resumed,) = train(1, tmp_path, [], resume_from=5)
     assert (resumed["restored"].step, resumed["trained"]) == (5, 7)
+    assert any("after 1 batches of epoch 1" in warning for warning in resumed["warnings"])
 
 
 @pytest.mark.parametrize(("features", "steps"), [(["short"], 6), (["best", "early"], 3)])
@@ -146,9 +160,9 @@ def test_an_unusual_model_or_optimizer_resumes_exactly(zygote, tmp_path, kind):
     assert (resumed["restored"].step, resumed["end"], resumed["warnings"]) == (3, reference["end"], [])
 
 
-def test_deepspeed_is_refused_before_training(zygote, tmp_path):
-    with pytest.raises(mc.InvalidArgument, match="cannot read DeepSpeed's"):
-        zygote.launcher("tests.integrations.transformers_runs", "build_under_deepspeed")(1, tmp_path)
+def test_shards_that_cannot_be_read_are_refused_before_training(zygote, tmp_path):
+    with pytest.raises(mc.InvalidArgument, match="FSDP1 or XLA"):
+        zygote.launcher("tests.integrations.transformers_runs", "build_under_xla")(1, tmp_path)
 
 
 def test_the_advice_of_its_errors_works(zygote, tmp_path):

@@ -8,6 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import torch
+from accelerate import DistributedType, PartialState
+from torch.distributed.tensor import DTensor
 from torch.nn.utils import prune
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 from torchdata.stateful_dataloader import StatefulDataLoader
@@ -24,6 +26,7 @@ from transformers import (
 import mithril_ckpt as mc
 from mithril_ckpt.integrations.loader_workers import has_started
 from mithril_ckpt.integrations.transformers import MithrilTrainer
+from tests.integrations.exports import exported_model, tokenizer
 from tests.integrations.precisions import MasterWeights, eight_bit_adamw, with_qlora
 from tests.support.frameworks import die, stored_before_exit
 
@@ -68,7 +71,8 @@ class Hooks(TrainerCallback):
             die()
 
     def on_step_end(self, args, state, control, model, **_):
-        self.extra["ema"].update_parameters(model)
+        if not args.fsdp:
+            self.extra["ema"].update_parameters(model)
         self.extra["steps"] = [*self.extra["steps"], state.global_step]
         self.trained += 1
 
@@ -80,17 +84,12 @@ def _preempter(preempt):
     return type("Preempter", (TrainerCallback,), {preempt.hook: hook(preempt.hook)})
 
 
-def unmasked(rows):
-    """For workers, whose random numbers no loader saves."""
-    tokens = torch.stack([row["input_ids"] for row in rows])
-    return {"input_ids": tokens, "labels": tokens}
-
-
 def _handlers():
     return [signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGUSR1)]
 
 
 def _digest(tensors):
+    tensors = (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor for tensor in tensors)
     return hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
@@ -120,18 +119,21 @@ def train(
         dataloader_persistent_workers="persistent" in features,
         enable_jit_checkpoint="jit" in features,
         logging_steps=1,
+        fsdp="fsdp" in features,
         disable_tqdm=True,
         report_to="none",
         torch_compile_backend="eager" if "compile" in features else None,
         **(best if "best" in features else {"eval_strategy": "epoch"} if "evaluate" in features else {}),
     )
+    if "fsdp" in features:  # Accelerate shards only where it has found GPUs.
+        PartialState().distributed_type = DistributedType.MULTI_GPU
     extra = {"ema": AveragedModel(model, multi_avg_fn=get_ema_multi_avg_fn(0.5)), "steps": []}
     hooks = Hooks(extra, kill_after)
     with nullcontext() if stock else mc.Checkpointer(folder / "run", **options) as ckpt:
         kinds = (Stateful, MithrilStateful) if "stateful" in features else (Trainer, MithrilTrainer)
         ours = {} if stock else {"checkpointer": ckpt, "extra_state": extra, "resume_from": resume_from}
-        collate = unmasked if "workers" in features else masking
-        trainer = kinds[not stock](model, args, collate, rows, rows[:4], callbacks=[hooks], **ours)
+        ours |= {"processing_class": tokenizer()} if "fsdp" in features else {}
+        trainer = kinds[not stock](model, args, masking, rows, rows[:4], callbacks=[hooks], **ours)
         if "early" in features:
             trainer.add_callback(EarlyStoppingCallback(2, 99.0))
         if "scaler" in features:  # Accelerate makes one only for a GPU.
@@ -151,6 +153,8 @@ def train(
                     trainer.train(resume)
                     args.num_train_epochs += 1
         assert "jit" in features or _handlers() == handlers
+    if "fsdp" in features:
+        assert all(isinstance(parameter, DTensor) for parameter in model.state_dict().values())
     moments = [value for p in model.parameters() for value in trainer.optimizer.state[p].values()]
     return {
         "end": {
@@ -165,6 +169,10 @@ def train(
         "restored": getattr(trainer, "restored", None),
         "trained": hooks.trained,
     }
+
+
+def export(folder):
+    return {"model": _digest(exported_model(folder).parameters())}
 
 
 def evaluate_and_train(folder, steps, names, evaluated):
@@ -267,15 +275,15 @@ def train_special(folder, kind, *, stock=False, stop_after=None):
     return {"end": _digest(trained), "restored": getattr(trainer, "restored", None)}
 
 
-def build_under_deepspeed(folder):
-    """DeepSpeed is not installed, so a double of the Trainer says that it is in use."""
+def build_under_xla(folder):
+    """XLA is not installed, so a double of the Trainer says that its FSDP is in use."""
 
-    class DeepSpeedDouble(Trainer):
+    class XlaDouble(Trainer):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, **kwargs)
-            self.is_deepspeed_enabled = True
+            self.is_fsdp_xla_enabled = True
 
-    class Mine(MithrilTrainer, DeepSpeedDouble):
+    class Mine(MithrilTrainer, XlaDouble):
         pass
 
     with mc.Checkpointer(folder / "run") as ckpt:
