@@ -22,10 +22,11 @@ from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace, 
 from megatron.core.dist_checkpointing.mapping import ShardedObject, apply_factory_merges
 from megatron.core.dist_checkpointing.state_dict_utils import load_preprocess
 from megatron.core.dist_checkpointing.utils import extract_sharded_base
+from torch.nn import Module
 
 from mithril_ckpt import loading
 from mithril_ckpt.checkpointer import Checkpointer, world_of
-from mithril_ckpt.errors import Damaged, InvalidArgument, UnsupportedState
+from mithril_ckpt.errors import Damaged, InvalidArgument, UnsupportedState, warn
 from mithril_ckpt.integrations.framework_checks import Framework
 from mithril_ckpt.integrations.megatron_copies import Copies
 from mithril_ckpt.integrations.megatron_state import (
@@ -33,6 +34,7 @@ from mithril_ckpt.integrations.megatron_state import (
     by_section,
     check_leaf,
     for_loading,
+    has_distributed_optimizer,
     shards_for,
 )
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, RANK_0
@@ -122,7 +124,7 @@ def save(
 
 def load(
     ckpt: Checkpointer,
-    sharded_state_dict: Mapping[Any, Any],
+    sharded_state_dict: Mapping[Any, Any] | Callable[[Loaded], Mapping[Any, Any]],
     step: int | str | None = None,
     *,
     epoch: int | None = None,
@@ -133,14 +135,19 @@ def load(
     """The state dict that Megatron's own load would return, or None for a new run. Every rank calls it.
 
     The tensors are filled in place, in any layout. The keywords are those of `Checkpointer.restore`. After
-    `load_common` it reads the same step, unless it is given another.
+    `load_common` it reads the same step, unless it is given another. In place of the dict, give a function
+    that builds it from the saved common state: that is not called for a new run.
 
-    >>> if loaded := megatron.load(ckpt, {"model": model.sharded_state_dict()}):
+    >>> if loaded := megatron.load(ckpt, lambda common: {"model": model.sharded_state_dict()}):
     ...     model.load_state_dict(loaded["model"])
     """
     notes, choice, common = _notes_of(ckpt), _Choice(step, epoch, healthy), None
     if notes.common and _goes_on(*notes.common, choice):
         choice, common = notes.common
+    if callable(sharded_state_dict) and not isinstance(sharded_state_dict, Module):
+        if (seen := _read_common(ckpt, choice) if common is None else _copy_of(common)) is None:
+            return None
+        sharded_state_dict = sharded_state_dict(seen)
 
     def restore(state: dict[str, Any]) -> Restored | None:
         if common is not None:
@@ -153,11 +160,17 @@ def load(
                     f"load_common read step {first.step} of epoch {first.epoch}, whose tensors cannot be "
                     "read. Give both calls an older step."
                 )
-            state["common"] = copy.deepcopy(dict(common))
+            state["common"] = _copy_of(common)
         return restored
 
     loaded = _load(sharded_state_dict, restore)
     notes.common = None
+    if loaded is None and has_distributed_optimizer(sharded_state_dict):
+        warn(
+            "the run is new, but a dict was built to load a distributed optimizer. With is_loading=True, "
+            "Megatron leaves that optimizer's moments uninitialised, and training would start from those. "
+            "Give megatron.load a function that builds the dict, or ask load_common first."
+        )
     return loaded
 
 
@@ -168,12 +181,11 @@ def load_common(
 
     >>> metadata = megatron.load_common(ckpt)["content_metadata"]
     """
-    notes, choice, state = _notes_of(ckpt), _Choice(step, epoch, healthy), {"common": RANK_0}
+    notes, choice = _notes_of(ckpt), _Choice(step, epoch, healthy)
     notes.common = None
-    if (restored := ckpt.restore(state, **choice._asdict())) is None:
-        return None
-    notes.common = choice, Loaded(copy.deepcopy(state["common"]), restored)
-    return Loaded(state["common"], restored)
+    if (common := _read_common(ckpt, choice)) is not None:
+        notes.common = choice, _copy_of(common)
+    return common
 
 
 def load_into(
@@ -215,6 +227,16 @@ def _load(sharded_state_dict: Any, restore: Callable[[dict[str, Any]], Restored 
     return Loaded(apply_factory_merges(loaded, factories), restored)
 
 
+def _read_common(ckpt: Checkpointer, choice: _Choice) -> Loaded | None:
+    state = {"common": RANK_0}
+    restored = ckpt.restore(state, **choice._asdict())
+    return Loaded(state["common"], restored) if restored else None
+
+
+def _copy_of(common: Loaded) -> Loaded:
+    return Loaded(copy.deepcopy(dict(common)), common.restored)
+
+
 def _goes_on(first: _Choice, common: Loaded, then: _Choice) -> bool:
     """Whether `then` asks for nothing that the step of `load_common` is not."""
     read = common.restored
@@ -225,6 +247,7 @@ def _goes_on(first: _Choice, common: Loaded, then: _Choice) -> bool:
 def _notes_of(ckpt: Checkpointer) -> _Notes:
     if not isinstance(ckpt, Checkpointer):
         raise InvalidArgument(f"the first argument must be an mc.Checkpointer, not a {type(ckpt).__name__}")
+    ckpt._check_open()
     _check_release()
     return _notes.get(ckpt) or _notes.setdefault(ckpt, _Notes())
 

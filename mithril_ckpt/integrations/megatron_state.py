@@ -126,6 +126,12 @@ def shards_for(leaves: Iterable[Any]) -> dict[str, Shards]:
     return {key: shards for key, (_, shards) in made.items()}
 
 
+def has_distributed_optimizer(value: Any) -> bool:
+    if isinstance(value, dict):
+        return "param_state_sharding_type" in value or any(map(has_distributed_optimizer, value.values()))
+    return isinstance(value, list) and any(map(has_distributed_optimizer, value))
+
+
 def check_leaf(leaf: Any) -> None:
     """Of the common state."""
     if is_dtensor(leaf):

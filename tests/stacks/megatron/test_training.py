@@ -12,6 +12,7 @@ from tests.stacks.megatron.gpt import Setup
 from tests.support.sameness import assert_same
 
 BUCKETS, WHOLE = Setup(sharding="dp_reshardable"), Setup(sharding="fully_reshardable")
+SCATTERED = Setup(sharding="dp_zero_gather_scatter")
 EXPERTS = replace(BUCKETS, ep=2, experts=4)
 
 
@@ -48,7 +49,7 @@ LAYOUTS = {
     "fp32-pp2-to-tp2": (Setup(pp=2, bf16=False), 2, Setup(tp=2, bf16=False)),
     "dp2-to-dp3": (BUCKETS, 3, BUCKETS),
     "gathered-dp2-to-dp1": (replace(WHOLE, gathers_on_one=True), 1, WHOLE),
-    "gather-scatter": (Setup(sharding="dp_zero_gather_scatter"), 2, Setup(sharding="dp_zero_gather_scatter")),
+    "scattered-dp2-to-dp1": (SCATTERED, 1, SCATTERED),
     "ep2-to-ep4": (replace(WHOLE, ep=2, experts=4), 4, replace(WHOLE, ep=4, experts=4)),
     "longer-vocabulary": (Setup(), 2, Setup(tp=2, vocabulary=128)),
 }
