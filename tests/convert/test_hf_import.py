@@ -270,6 +270,19 @@ def test_a_trainers_folder_resumes_exactly(tmp_path, trained, step):
     assert ours == uninterrupted
 
 
+def test_an_adapters_training_resumes_exactly(tmp_path):
+    base = saved(gpt2(), tmp_path / "base")
+
+    def make():
+        return lora(hf.GPT2LMHeadModel.from_pretrained(base), task_type="CAUSAL_LM", fan_in_fan_out=True)
+
+    uninterrupted = train(None, tmp_path / "out", make=make)
+    assert "optim" in imported(tmp_path / "out/checkpoint-6", tmp_path / "run")["keys"]
+    options = {"make": make, "keywords": {"strict": False}, "save_strategy": "no"}
+    with pytest.warns(mc.CheckpointWarning, match="wte"):
+        assert train(None, tmp_path / "ours", root=tmp_path / "run", **options) == uninterrupted
+
+
 def test_on_two_ranks(tmp_path):
     """One launch: a load into FSDP2, and a Trainer whose ranks each have their own generators."""
     folder = saved(qwen3_moe(), tmp_path / "model")
