@@ -1,4 +1,4 @@
-"""What DeepSpeed keeps out of a model's sight is refused or named. Doubles stand in for its objects."""
+"""With doubles for an unknown release of DeepSpeed. The real one is tested in tests/stacks/deepspeed."""
 
 import sys
 from types import ModuleType

@@ -85,7 +85,7 @@ def _plan_rest(planner: BasePlanner, engine: Any, path: Path) -> list[_Load]:
         numbers = planner.plan(ABSENT, saved["numbers"], HINT)
         loads.append(lambda: _set_numbers(planner, engine, path, resolve(numbers)))
     if planner.hyperparameters and planner.hyperparameters.is_live:
-        loads.append(partial(_follow_own_schedule, engine.lr_scheduler))
+        planner.last.append(partial(_follow_own_schedule, engine.lr_scheduler))
     return loads
 
 

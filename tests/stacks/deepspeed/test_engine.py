@@ -124,7 +124,7 @@ def killed(launcher, _pair, tmp_path_factory):
 def test_a_killed_job_resumes_from_memory_exactly(killed, pair, name):
     pair.call(build, **KILLED[name])
     losses, alone = [ours[-5:] for ours in pair.call(train, 14)], pair.call(contents)
-    assert ("fp16" in name) == (0 < alone[0]["counters"][1] < 14), "fp16 should skip some steps"
+    assert (0 < alone[0]["counters"][1] < 14) == (name in ("ZeRO-2 fp16", "ZeRO-3 fp16")), "skipped steps"
     restored = resumed(pair, killed / name, **KILLED[name])
     assert (restored.step, list(restored.bytes_by_tier)) == (7, ["memory"])
     assert [ours[-5:] for ours in pair.call(train, 7)] == losses
