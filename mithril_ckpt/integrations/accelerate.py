@@ -15,7 +15,8 @@ from mithril_ckpt.integrations.framework_checks import TESTED_TORCH, Framework
 from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, checked_frozen_base
 from mithril_ckpt.integrations.loader_workers import LOADERS
 from mithril_ckpt.integrations.resume_options import ResumeOptions
-from mithril_ckpt.options import count, flag
+from mithril_ckpt.integrations.worker_generators import ITERATORS
+from mithril_ckpt.options import count
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.state.markers import PerRank
@@ -38,7 +39,7 @@ _ACCELERATE = Framework(
         "accelerate.utils.deepspeed": "DeepSpeedOptimizerWrapper DeepSpeedSchedulerWrapper",
     },
 )
-_ITERATORS = Framework(
+_TORCH = Framework(
     "torch", TESTED_TORCH, uses={"torch.utils.data.dataloader:_BaseDataLoaderIter": "._base_seed _next_index"}
 )
 
@@ -54,8 +55,6 @@ class MithrilCheckpoint:
 
     Args:
         extra_state: More to save and restore in place, such as `{"best_loss": math.inf}`.
-        replay_workers: A resume has a loader's workers load the epoch's earlier batches again, so that they
-            draw the same random numbers afterwards. False skips those batches, which is faster.
         resume_from: A step or a pin's name; by default the newest step.
         frozen_base: True promises that the parameters that need no gradient never change, as `FrozenBase`
             does. "fingerprint" also leaves them out of the steps, as its `store=False` does.
@@ -74,7 +73,6 @@ class MithrilCheckpoint:
         root: str | os.PathLike[str],
         *,
         extra_state: MutableMapping[str, Any] | None = None,
-        replay_workers: bool = True,
         resume_from: int | str | None = None,
         frozen_base: FrozenBaseOption = False,
         healthy: bool = False,
@@ -83,13 +81,13 @@ class MithrilCheckpoint:
         hyperparameters: str = "saved",
         **options: Any,
     ) -> None:
-        for framework in (_ACCELERATE, _ITERATORS, LOADERS):
+        for framework in (_ACCELERATE, _TORCH, ITERATORS, LOADERS):
             framework.check()
         if not isinstance(accelerator, Accelerator):
             raise InvalidArgument(f"give the Accelerator first, not a {type(accelerator).__name__}")
         resume = ResumeOptions(resume_from, healthy, strict, cast, hyperparameters)
         self._objects = PreparedObjects(accelerator, checked_frozen_base(frozen_base))
-        self._position = LoopPosition(accelerator, flag(replay_workers, "replay_workers"))
+        self._position = LoopPosition(accelerator)
         self._extra_state = {} if extra_state is None else extra_state
         state = self._state(OWN_OR_FIRST, None)
         with ExitStack() as stack:

@@ -18,12 +18,7 @@ class Generators:
     """`owners` are samplers, datasets and the like, by a name that is the same after a restart."""
 
     def __init__(self, owners: Mapping[str, Any]) -> None:
-        self._own = {
-            f"{name}.{attribute}": value
-            for name, owner in owners.items()
-            for attribute, value in getattr(owner, "__dict__", {}).items()
-            if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
-        }
+        self._own = own_generators(owners)
 
     def states(self) -> dict[str, Any]:
         return RNG().state_dict() | {name: _state_of(generator) for name, generator in self._own.items()}
@@ -38,6 +33,15 @@ class Generators:
         before = self.states()
         yield
         self.set(before)
+
+
+def own_generators(owners: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"{name}.{attribute}": value
+        for name, owner in owners.items()
+        for attribute, value in getattr(owner, "__dict__", {}).items()
+        if isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
+    }
 
 
 def _state_of(generator: Any) -> Any:

@@ -7,8 +7,8 @@ is repeated with the generators as they were before it: that gives the waiting b
 """
 
 import copy
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,13 +16,15 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Seedab
 from torch.utils.data import IterableDataset
 
 from mithril_ckpt.errors import InvalidArgument, warn
-from mithril_ckpt.integrations.accelerate_generators import Generators
+from mithril_ckpt.integrations.accelerate_generators import Generators, own_generators
 from mithril_ckpt.integrations.loader_workers import has_started, start_persistent
+from mithril_ckpt.integrations.worker_generators import WorkerGenerators, can_follow
 from mithril_ckpt.state.walk import is_stateful
 
 Place = dict[str, Any]
 # Of a place, what is the same on all ranks, and so still means something on another number of them.
 SHARED = ("size", "iteration", "next_iteration", "seeds", "done", "is_at_end")
+_set_class = vars(object)["__class__"].__set__  # Accelerate's loaders have a property of that name.
 
 
 @dataclass(eq=False)
@@ -41,7 +43,7 @@ class _Replaceable:
 
 
 class PreparedLoader:
-    def __init__(self, loader: Any, name: str, replay_workers: bool) -> None:
+    def __init__(self, loader: Any, name: str) -> None:
         if not isinstance(loader, DataLoaderShard | DataLoaderDispatcher):
             raise InvalidArgument(f"MithrilCheckpoint cannot resume {name}, a {type(loader).__name__}")
         self.loader, self.name, self._stock_iter = loader, name, type(loader).__iter__
@@ -54,10 +56,27 @@ class PreparedLoader:
         self._group = loader.state.num_processes if gathers else 1
         is_stream = isinstance(base.dataset, IterableDataset)
         self._by_state = is_stream and loader.use_stateful_dataloader and is_stateful(base.dataset)
-        self._by_index = not is_stream and not (base.num_workers and replay_workers)
-        self._replays_workers = bool(base.num_workers) and replay_workers
+        self._by_index = not is_stream and not base.num_workers
+        # Workers report only their global generators. To move others on, they must load the batches again.
+        in_workers = [*_parts_of(base.dataset), base.collate_fn]
+        has_others = bool(own_generators({str(id(part)): part for part in in_workers}))
+        self._follows_workers = can_follow(base) and not (is_stream or self._is_dispatcher or has_others)
+        self._workers: WorkerGenerators | None = None
+        self._unstarted: Place = {}  # What was restored of persistent workers, until they start.
         self.size = {"samples_per_step": self._samples_per_step(), "batches": _length(loader)}
         self._warn_of_limits()
+
+    @contextmanager
+    def iterating_by(self, batches: Callable[[], Iterator[Any]]) -> Iterator[None]:
+        """Inside this block, `batches` takes the place of the loader's `__iter__`."""
+        kind = type(self.loader)
+        _set_class(self.loader, type(kind.__name__, (kind,), {"__iter__": lambda _: batches()}))
+        self._workers = WorkerGenerators(self._base) if self._follows_workers else None
+        try:
+            yield
+        finally:
+            _set_class(self.loader, kind)
+            vars(self._base).pop("_get_iterator", None)
 
     def between_passes(self) -> Place:
         """All that the next pass depends on, but for the generators."""
@@ -72,7 +91,12 @@ class PreparedLoader:
             "early_seed": None if early is None else early._base_seed,
             "has_workers": early is None and has_started(base),
             "state": copy.deepcopy(base.state_dict()) if has_state else None,
-        }
+            "workers": self._workers and self._workers.describe(None),
+        } | self._unstarted
+
+    def in_pass(self, current: Pass) -> Place:
+        workers = self._workers and self._workers.describe(max(current.place["done"] - 1, 0))
+        return current.place | {"next_iteration": self.loader.iteration, "workers": workers}
 
     def go_between_passes(self, place: Place) -> None:
         """This draws from the generators."""
@@ -86,16 +110,19 @@ class PreparedLoader:
         if self._by_state and place.get("state"):
             base.load_state_dict(copy.deepcopy(place["state"]))
             iter(base)  # Takes the state up, so that the next iterator is the next pass's.
-        if place.get("has_workers"):
+        if place.get("has_workers") and self._workers:
+            self._workers.resume(place["workers"], 0, is_first_epoch=False)
+            self._unstarted = {key: place[key] for key in ("has_workers", "workers")}
+        elif place.get("has_workers"):
             start_persistent(base)
-            if self._replays_workers:
-                self._inexact("if its persistent workers draw random numbers, those start over")
+            self._inexact("if its persistent workers draw random numbers, those start over")
         self.loader.iteration, self.loader.end_of_dataloader = place["iteration"], place["is_at_end"]
         for sampler, (seed, epoch) in zip(self._seedable, place["seeds"], strict=False):
             sampler.initial_seed, sampler.epoch = seed, epoch
 
     def begin(self, generators: Generators) -> Pass:
         place = self.between_passes() | {"done": 0, "start": generators.states()}
+        self._unstarted = {}
         return Pass(self._stock_iter(self.loader), place)
 
     def before_fetch(self, current: Pass, states: dict[str, Any]) -> None:
@@ -109,20 +136,28 @@ class PreparedLoader:
         self.go_between_passes(place)
         place.setdefault("start", generators.states())
         generators.set(place["start"])
-        batches, source = self._stock_iter(self.loader), _Replaceable()
-        if not done:
-            return Pass(batches, place)
-        self._fetch_first(batches, source)
-        if done > 1:
-            before = generators.states()
-            for _ in range(self._jump(place, source, generators) - 1):
+        batches, self._unstarted = self._stock_iter(self.loader), {}
+        if self._workers:
+            is_first = not place.get("has_workers")
+            skipped = self._workers.resume(place.get("workers"), max(done - 1, 0), is_first_epoch=is_first)
+            for _ in range(done - skipped):
                 next(batches, None)
-            if "fetch" in place:
-                self._check_draws(before, generators.states(), place["fetch"])
-                generators.set(place["fetch"])
-            next(batches, None)
+        elif done:
+            self._repeat(batches, place, generators)
         self.loader.iteration = place["next_iteration"]
         return Pass(batches, place)
+
+    def _repeat(self, batches: Iterator[Any], place: Place, generators: Generators) -> None:
+        self._fetch_first(batches, source := _Replaceable())
+        if place["done"] == 1:
+            return
+        before = generators.states()
+        for _ in range(self._jump(place, source, generators) - 1):
+            next(batches, None)
+        if "fetch" in place:
+            self._check_draws(before, generators.states(), place["fetch"])
+            generators.set(place["fetch"])
+        next(batches, None)
 
     def _fetch_first(self, batches: Iterator[Any], source: _Replaceable) -> None:
         """The first batch is always loaded, since a short last one is filled up from it."""
@@ -142,17 +177,16 @@ class PreparedLoader:
             with generators.kept():
                 base.load_state_dict(copy.deepcopy(place["fetch_state"]))
                 source.inner = base._iterator = base._get_iterator()
-            if self._replays_workers:
+            if base.num_workers:
                 self._inexact("if its workers draw random numbers outside the dataset's state, those differ")
             return 1
         if not self._by_index:
             return left
-        fetches = min(left, 1 + base.num_workers * (base.prefetch_factor or 0))  # Those are on their way.
         if not self._is_dispatcher or self.loader.state.process_index == 0:
             with suppress(StopIteration):
-                for _ in range((left - fetches) * self._group):
+                for _ in range((left - 1) * self._group):
                     source.inner._next_index()
-        return fetches
+        return 1
 
     def _check_draws(self, before: Place, after: Place, saved: Place) -> None:
         if shared := [name for name, state in after.items() if before[name] != state != saved.get(name)]:

@@ -7,7 +7,7 @@ was being read, or else at the top of the next epoch.
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from mithril_ckpt.errors import InvalidArgument, warn
@@ -16,16 +16,15 @@ from mithril_ckpt.integrations.accelerate_loader import SHARED, Pass, Place, Pre
 
 Record = dict[str, Any]
 _END = object()
-_set_class = vars(object)["__class__"].__set__  # Accelerate's loaders have a property of that name.
 
 
 class LoopPosition:
     """A position is two records: one that the ranks share, and this rank's own. It belongs to the loop."""
 
-    def __init__(self, accelerator: Any, replay_workers: bool) -> None:
+    def __init__(self, accelerator: Any) -> None:
         self._accelerator = accelerator
         prepared = enumerate(accelerator._dataloaders)
-        self._loaders = [PreparedLoader(one, f"loader {at}", replay_workers) for at, one in prepared]
+        self._loaders = [PreparedLoader(one, f"loader {at}") for at, one in prepared]
         self._generators = Generators({k: part for one in self._loaders for k, part in one.parts.items()})
         self._updates = 0  # Backward passes and optimizer steps, to tell training from an evaluation.
         self._passes: dict[PreparedLoader, Pass] = {}  # Those that are open.
@@ -55,10 +54,7 @@ class LoopPosition:
                 if hasattr(optimizer, "_optimizer_step_post_hooks"):  # DeepSpeed's has none.
                     undo.enter_context(optimizer.register_step_post_hook(self._note_update))
             for one in self._loaders:
-                kind = type(one.loader)
-                undo.callback(_set_class, one.loader, kind)
-                members = {"__iter__": lambda _, one=one: self._batches(one)}
-                _set_class(one.loader, type(kind.__name__, (kind,), members))
+                undo.enter_context(one.iterating_by(partial(self._batches, one)))
             yield
 
     def epochs(self, total: int) -> Iterator[int]:
@@ -168,7 +164,7 @@ class LoopPosition:
 
     def _place_of(self, loader: PreparedLoader) -> Place:
         if current := self._passes.get(loader):
-            return current.place | {"next_iteration": loader.loader.iteration}
+            return loader.in_pass(current)
         return self._to_resume.get(loader) or loader.between_passes()
 
     def _active_loaders(self) -> list[int]:

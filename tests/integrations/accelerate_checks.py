@@ -43,12 +43,13 @@ def _saved(features):
 
 @in_memory
 def earlier_batches_are_not_loaded_again(_):
-    for features in ("", "stream state stateful"):
+    # The five rows that were left, and the first two batches or the last one.
+    for features, loads in ("", 9), ("stream state stateful", 9), ("one workers global", 7):
         steps, job = _saved(features), build(features.split())
         with MithrilCheckpoint(job.accelerator, steps, resume_from=8) as ckpt:
             for _ in ckpt.epochs(1):
                 assert len(list(job.loader)) == 3
-        assert job.loader.dataset.loads == 4 + 5  # The first two batches, and those that were left.
+        assert job.loader.dataset.loads == loads
 
 
 @in_memory

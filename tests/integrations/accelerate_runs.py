@@ -26,15 +26,16 @@ EPOCHS, ROWS, BATCH = 2, 21, 2  # The last batch is short, and has to be filled 
 class Rows(Dataset):
     """A row is its index and noise from each of the generators that an augmentation might use."""
 
-    def __init__(self, rows=ROWS, noisy=True):
-        self.rows, self.noisy, self.own, self.loads = rows, noisy, np.random.default_rng(1), 0
+    def __init__(self, rows=ROWS, has_own=True):
+        self.rows, self.own = rows, np.random.default_rng(1) if has_own else np.random
+        self.loads = torch.zeros((), dtype=torch.int64).share_memory_()
 
     def __len__(self):
         return self.rows
 
     def __getitem__(self, index):
         self.loads += 1
-        noise = [torch.rand(()), random.random(), self.own.random()] if self.noisy else [0, 1, 2]
+        noise = [torch.rand(()), random.random(), self.own.random()]
         return torch.tensor([index, *noise], dtype=torch.float32)
 
 
@@ -104,12 +105,13 @@ def new_accelerator(features):
 
 
 def _training_loader(features):
-    workers = {"num_workers": 2, "prefetch_factor": 1} if "workers" in features else {}
+    count = 1 if "one" in features else 2
+    workers = {"num_workers": count, "prefetch_factor": 1} if "workers" in features else {}
     workers |= {"persistent_workers": "persistent" in features}
     if "stream" in features:
         data = StatefulStream() if "state" in features else Stream("by_torch" in features)
         return DataLoader(data, BATCH, **workers)
-    rows = Rows(noisy="quiet" not in features)
+    rows = Rows(has_own="global" not in features)
     if "replacement" in features:
         sampler = RandomSampler(rows, replacement=True, num_samples=70, generator=torch.Generator())
         return DataLoader(rows, 8, sampler=sampler)
@@ -189,6 +191,7 @@ def train(root, features, kill_after=None, job=None, weights_of=weights_of, **op
     with adapter.MithrilCheckpoint(job.accelerator, root, **options) if root else nullcontext() as ckpt:
         first_weights = weights_of(job.model)
         _loop(job, features.split(), ckpt.epochs(EPOCHS) if ckpt else range(EPOCHS), seen, save)
+    job.loader.base_dataloader._iterator = None  # Left to the collector, each worker takes 5 s to end.
     scale = job.accelerator.scaler and job.accelerator.scaler.state_dict()
     return {
         "features": features,

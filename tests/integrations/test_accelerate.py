@@ -59,6 +59,7 @@ ON_ONE_RANK = {
     "stream state stateful": (2, 11, 12, 17),
     "replacement": (6,),
     "workers": (19,),
+    "workers global persistent": (6, 12, 19),
     "workers stream": (19,),
 }
 ON_TWO_RANKS = {
@@ -70,6 +71,7 @@ ON_TWO_RANKS = {
     "stream state stateful": (5, 13),
     "zip phases accumulate": (3, 7),
     "workers stateful": (4,),
+    "workers global": (11,),
 }
 
 
