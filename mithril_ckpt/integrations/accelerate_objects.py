@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.integrations import deepspeed
-from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared
-from mithril_ckpt.state.deepspeed_engine import is_engine
+from mithril_ckpt.integrations.frozen_base_option import FrozenBaseOption, as_declared, refuse_under_zero_3
+from mithril_ckpt.state.deepspeed_engine import is_engine, is_partitioned
 
 _REFUSED = {"FSDP": "FSDP1", "MEGATRON_LM": "Accelerate's Megatron-LM plugin", "XLA": "XLA"}
 _LISTS = {
@@ -32,6 +32,8 @@ class PreparedObjects:
             raise InvalidArgument("the Accelerator has no model. Make MithrilCheckpoint after prepare().")
         for engine in filter(is_engine, accelerator._models):
             deepspeed.check(engine)
+            if is_partitioned(engine):
+                refuse_under_zero_3(frozen_base)
         if accelerator._save_model_state_pre_hook:
             warn(
                 "MithrilCheckpoint does not call the hooks of register_save_state_pre_hook. It saves the "
