@@ -1,7 +1,6 @@
 """What every later release must keep: the checkpoints in tests/fixtures, and the interface in api.txt."""
 
 import dataclasses
-import inspect
 import json
 import re
 import shutil
@@ -19,6 +18,7 @@ from mithril_ckpt.restore.catalog import Step
 from mithril_ckpt.world.watch import Watch
 from tests.fixtures import make, make_v2
 from tests.support.frozen import shared_parts
+from tests.support.interface import APART, PINNED, exports_of, meaning, parameters_of
 from tests.support.runs import open_run
 from tests.support.sameness import assert_same
 
@@ -139,37 +139,10 @@ def test_shards_that_were_given_by_offset_open_whole(v2):
     assert_same(loaded, {"flat": whole, "tied": whole, "held": -whole, "rank 0": 0, "rank 1": 1})
 
 
-def parameters_of(name, function):
-    """A line each, so that adding a keyword breaks nothing."""
-    yield name
-    for position, parameter in enumerate(inspect.signature(function).parameters.values()):
-        place = "keyword" if parameter.kind is parameter.KEYWORD_ONLY else position
-        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
-        if parameter.name != "self":
-            yield f"{name}({place}: {parameter.name}{default})"
-
-
 def interface(root):
-    adapters = [
-        import_module(f"mithril_ckpt.integrations.{name}")
-        for name in ("dcp", "lightning", "torchft", "transformers")
-    ]
-    for module in (mc, *adapters):
-        for export in module.__all__:
-            name, value = f"{module.__name__}.{export}", getattr(module, export)
-            if inspect.isfunction(value):
-                yield from parameters_of(name, value)
-            elif issubclass(value, BaseException):
-                yield from (f"{name} is {base.__name__}" for base in value.__mro__[1:-2])
-            else:
-                yield from [name] if value is mc.SaveHandle else parameters_of(name, value)
-                for member, item in vars(value).items() if module is mc else ():
-                    if not member.startswith("_"):
-                        yield from (
-                            parameters_of(f"{name}.{member}", item)
-                            if callable(item)
-                            else [f"{name}.{member}"]
-                        )
+    yield from exports_of(mc)
+    for name in ("accelerate", "dcp", "deepspeed", "lightning", "torchft", "transformers"):
+        yield from exports_of(import_module(f"mithril_ckpt.integrations.{name}"))
     for member in ("follow", "close"):
         yield from parameters_of(f"mithril_ckpt.Checkpointer.watch().{member}", getattr(Watch, member))
     for name, kind in (("Checkpointer.steps()[]", Step), ("Restored", mc.Restored)):
@@ -187,9 +160,5 @@ def interface(root):
 
 def test_the_public_interface_is_the_pinned_one(tmp_path):
     """Lines may be added to api.txt, and never removed."""
-
-    def meaning(lines):
-        """A new keyword moves `**options` along, which no caller can tell."""
-        return sorted(re.sub(r"\(\d+: (options|kwargs)\)", r"(\1)", line) for line in lines)
-
-    assert meaning(interface(tmp_path)) == meaning((FIXTURES / "api.txt").read_text().splitlines())
+    pinned = [line for line in PINNED.read_text().splitlines() if not line.startswith(APART)]
+    assert meaning(interface(tmp_path)) == meaning(pinned)
