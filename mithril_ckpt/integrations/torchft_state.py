@@ -19,6 +19,7 @@ from mithril_ckpt.restore.planning.live_values import is_owner
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.state import classes, codecs
 from mithril_ckpt.state.markers import PerRank, Replicated
+from mithril_ckpt.state.shards import Shards
 from mithril_ckpt.state.tensor_subclasses import is_wrapper, unwrap
 from mithril_ckpt.state.tensors import PLAIN
 
@@ -33,6 +34,8 @@ def to_send(state: Any) -> Any:
         kind = type(value)
         if isinstance(value, DTensor):
             return {_SHARD: _form_of(value), "local": visit(value._local_tensor, path)}
+        if kind is Shards:
+            raise UnsupportedState(f"{show(path)} is a Shards, which cannot be sent. Send its parts instead.")
         if kind in PLAIN or kind in codecs.by_class:
             return value
         if isinstance(value, torch.Tensor) and is_wrapper(value):

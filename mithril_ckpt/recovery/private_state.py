@@ -290,15 +290,14 @@ def _form_of(value: Any) -> object:
 
 def _walk(name: str, value: Any, memos: dict[Path, Memo]) -> tuple[_Outline, list[torch.Tensor]]:
     walk = Walk({name: value}, False, memos)
-    sharded = next(
-        (path for (path, _), one in zip(walk.origins, walk.tensors, strict=True) if is_dtensor(one)), None
-    )
+    pairs = zip(walk.origins, walk.tensors, strict=True)
+    sharded = next((path for (path, scope), one in pairs if scope.part or is_dtensor(one)), None)
     if isinstance(value, Replicated) and (sharded or sum(one.nbytes for one in walk.tensors) > _SMALL_BYTES):
         return _Outline(None, walk.memos), []
     if sharded:
         raise UnsupportedState(
-            f"{show(sharded)} is a DTensor inside a private value, which cannot travel with a vote. Put it "
-            "under a key of its own, or wrap the value in mc.Replicated if it is equal on all replicas."
+            f"{show(sharded)} is a DTensor or Shards inside a private value, which cannot travel with a vote. "
+            "Put it under a key of its own, or wrap the value in mc.Replicated if it is equal on all replicas."
         )
     tensors, described = [], []
     for tensor, (path, scope) in zip(walk.tensors, walk.origins, strict=True):

@@ -29,15 +29,22 @@ class ShardSearch:
         rank: int,
         entry: Entry,
         patch: Patch,
+        *,
+        follows_ties: bool = True,
     ) -> list[tuple[int, Box]]:
         """The boxes, with their ranks, that cover `patch` of the tensor that is `rank`'s `entry`.
 
-        `reader` is the reading rank's number in its replica, and that replica's size.
+        `reader` is the reading rank's number in its replica, and that replica's size. A rank without a
+        part does not know of a tie, so the search may go on under the name that another rank stored it by.
         """
         found: list[tuple[int, Box]] = []
         missing = [patch]
         for holder in chain([rank], entry.writers, self._nearest_first(rank, reader)):
-            stored = self._stored_by(holder, manifest(holder), entry)
+            theirs = _counterpart(manifest(holder), entry)
+            if theirs and theirs.alias is not None and follows_ties and not found:
+                first = manifest(holder).entries[theirs.alias]
+                return self.boxes(manifest, reader, holder, first, patch, follows_ties=False)
+            stored = self._stored_by(holder, theirs) if theirs and theirs.boxes else {}
             if not found and (same := stored.get(patch[:2])):
                 return [(holder, same)]
             for box in stored.values():
@@ -47,17 +54,8 @@ class ShardSearch:
                         return found
         raise Damaged(f"some elements of {show(entry.path)} were stored by no rank; use another step")
 
-    def _stored_by(self, holder: int, manifest: Manifest, entry: Entry) -> dict[tuple[Shape, Shape], Box]:
-        if (number := manifest.index.get(entry.path)) is None:
-            return {}
-        theirs, key = manifest.entries[number], (holder, entry.path)
-        if (
-            not theirs.shards
-            or not theirs.boxes
-            or (theirs.dtype, theirs.shape) != (entry.dtype, entry.shape)
-        ):
-            return {}
-        if key not in self._boxes:
+    def _stored_by(self, holder: int, theirs: Entry) -> dict[tuple[Shape, Shape], Box]:
+        if (key := (holder, theirs.path)) not in self._boxes:
             self._boxes[key] = {(box.offset, box.shape): box for box in theirs.boxes}
         return self._boxes[key]
 
@@ -69,6 +67,13 @@ class ShardSearch:
         for distance in range(self._size):
             yield from (one for one in (start + distance, start - distance - 1) if one in replica)
         yield from (one for one in range(self._world) if one not in replica)
+
+
+def _counterpart(manifest: Manifest, entry: Entry) -> Entry | None:
+    if (number := manifest.index.get(entry.path)) is None:
+        return None
+    theirs = manifest.entries[number]
+    return theirs if theirs.shards and (theirs.dtype, theirs.shape) == (entry.dtype, entry.shape) else None
 
 
 def _outside(box: Box, patch: Patch) -> Iterator[Patch]:

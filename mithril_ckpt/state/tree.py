@@ -201,7 +201,9 @@ class TreeBuilder(ABC):
                 raise UnsupportedState(
                     f"{show(path)} is a Shards, which all ranks have a part in; take it out of mc.PerRank"
                 )
-            tied_to = None if (first := firsts.setdefault(id(shards), path)) is path else first
+            # One that is empty here may stand for tensors that differ where they are held.
+            first = firsts.setdefault(id(shards), path) if shards._boxes else path
+            tied_to = None if first is path else first
             boxes, is_stepped = [] if tied_to else shards._boxes, bool(shards._optimizers)
             tensors = shards._tensors if boxes else [_NO_PART]
             signature = (shards.shape, shards.dtype, boxes[:], is_stepped, tied_to, scope)

@@ -2,6 +2,7 @@
 
 import json
 from math import prod
+from types import SimpleNamespace
 
 import msgspec
 import pytest
@@ -11,6 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import mithril_ckpt as mc
+from mithril_ckpt.recovery import private_state
 from mithril_ckpt.state.capture import Capturer
 from mithril_ckpt.state.place import Place
 from tests.support.commands import mithril_json
@@ -169,6 +171,27 @@ def test_one_object_under_two_keys_is_stored_once_beside_other_ties():
     assert images.stored_bytes(0) == whole.nbytes // 2 + plain.nbytes
     images.restore({"out": mc.Shards((4, 2), F32).add(part := torch.zeros(2, 2), (1, 0))})
     assert torch.equal(part, whole[1:3])
+
+
+def test_a_rank_without_parts_has_no_say_in_ties():
+    whole, nothing = numbered(4, 2), mc.Shards((4, 2), F32)
+    apart = save_ranks([{"a": nothing, "b": nothing}, {"a": rows(whole, 0, 4), "b": rows(-whole, 0, 4)}])
+    assert torch.equal(apart.load()["b"], -whole)
+    halves = [dict.fromkeys("ab", rows(whole, at, at + 2)) for at in (0, 2)]
+    assert torch.equal(save_ranks([{"a": nothing, "b": nothing}, *halves]).load()["b"], whole)
+
+
+def test_a_replica_rewinds_its_own_shards_and_refuses_them_inside_an_object():
+    parts = [numbered(1, 2), numbered(1, 2)]
+    shards = mc.Shards((2, 2), F32).add(parts[0], (0, 0)).add(parts[1], (1, 0))
+    capturer = private_state.Capturer({"buffer": shards})
+    before = capturer.capture()
+    parts[0] += 5
+    capturer.apply(before)
+    assert torch.equal(parts[0], numbered(1, 2))
+    holder = SimpleNamespace(state_dict=lambda: {"w": shards}, load_state_dict=print)
+    with pytest.raises(mc.UnsupportedState, match="Shards inside a private value"):
+        private_state.Capturer({"object": holder}).capture()
 
 
 def test_stages_with_keys_of_their_own_are_one_dict():
