@@ -3,6 +3,7 @@
 import warnings
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from importlib.metadata import distributions
 from unittest import mock
 
 import pytest
@@ -19,6 +20,12 @@ ON_GPU = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="torch sees no CUDA device"),
 ]
 _CYCLES_PER_S = 2e9  # No card's clock is much faster.
+
+
+def needs(*packages):
+    """Marks for a check of a training stack. The runner accepts a skip with this reason."""
+    missing = [name for name in packages if not any(distributions(name=name))]
+    return [*ON_GPU, pytest.mark.skipif(bool(missing), reason=f"this machine has no {' or '.join(missing)}")]
 
 
 def keep_busy(device, seconds):

@@ -99,9 +99,13 @@ def _outcome(process, pipe):
 
 
 def _launch(me, world, environment, function, args, kwargs):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    with socket.socket() as held:  # So that no other process is given the port before rank 0 listens on it.
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind(("127.0.0.1", 0))
+        return _run_ranks(world, held.getsockname()[1], environment, function, args, kwargs)
+
+
+def _run_ranks(world, port, environment, function, args, kwargs):
     context, ranks = multiprocessing.get_context("fork"), []
     for rank in range(world):
         torchrun = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "TORCHELASTIC_RUN_ID": "test"}

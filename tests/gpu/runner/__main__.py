@@ -15,6 +15,7 @@ STAGES = (
     Checks("checksums", "tests/gpu/test_checksums.py", limit_s=40, check_limit_s=20),
     Checks("replicas", "tests/gpu/test_replicas.py", limit_s=180, check_limit_s=80),
     Benchmark("benchmark", "benchmarks/gpu.py", limit_s=200),
+    Checks("stacks", "tests/gpu/stacks", limit_s=400, check_limit_s=150),
 )
 
 

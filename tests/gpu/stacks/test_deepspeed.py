@@ -1,6 +1,5 @@
 """ZeRO on a card, with DeepSpeed's own FusedAdam and overlapped saves. This has not been run yet."""
 
-import importlib.util
 import os
 
 import pytest
@@ -8,12 +7,9 @@ import torch
 import torch.distributed as dist
 
 import mithril_ckpt as mc
-from tests.gpu.card import ON_GPU
+from tests.gpu.card import needs
 
-pytestmark = [
-    *ON_GPU,
-    pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed"),
-]
+pytestmark = needs("deepspeed")
 
 
 def _engine(stage, seed):

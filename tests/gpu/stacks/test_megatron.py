@@ -8,16 +8,14 @@ import torch
 import torch.distributed as dist
 
 import mithril_ckpt as mc
-from tests.gpu.card import ON_GPU
+from tests.gpu.card import needs
 from tests.support.sameness import assert_same
 
-pytestmark = ON_GPU
+pytestmark = needs("megatron-core", "transformer-engine")
 
 
 @pytest.fixture
 def one_rank():
-    pytest.importorskip("megatron.core")
-    pytest.importorskip("transformer_engine.pytorch")
     dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
     yield
     from megatron.core import parallel_state
@@ -51,7 +49,7 @@ def test_fp8_weights_and_extra_state_come_back(one_rank, tmp_path):
     from mithril_ckpt.integrations import megatron
 
     if torch.cuda.get_device_capability() < (8, 9):
-        pytest.skip("this GPU has no FP8")
+        pytest.skip("this machine has a GPU without FP8")
     parallel_state.initialize_model_parallel()
     with te.fp8_model_init():
         saved, fresh = (te.Linear(64, 64, params_dtype=torch.bfloat16) for _ in range(2))

@@ -1,12 +1,8 @@
 """torchtitan's Trainer on one GPU, with the copy overlapped. tests/stacks has the checks for a CPU."""
 
-from importlib.util import find_spec
+from tests.gpu.card import needs
 
-import pytest
-
-from tests.gpu.card import ON_GPU
-
-pytestmark = [*ON_GPU, pytest.mark.skipif(not find_spec("torchtitan"), reason="torchtitan is not installed")]
+pytestmark = needs("torchtitan")
 
 
 def _train(me, folder, settings):

@@ -1,12 +1,10 @@
 """Megatron-Bridge's `pretrain` on a GPU with no stand-in, killed and resumed. This has not been run."""
 
-from importlib.metadata import packages_distributions
-
 import pytest
 
-from tests.gpu.card import ON_GPU
+from tests.gpu.card import needs
 
-pytestmark = ON_GPU
+pytestmark = needs("megatron-bridge")
 
 
 def _train(me, *args, **kwargs):
@@ -16,8 +14,6 @@ def _train(me, *args, **kwargs):
 
 
 def test_a_killed_run_goes_on_from_memory(launch, tmp_path):
-    if "megatron-bridge" not in packages_distributions().get("megatron", ()):
-        pytest.skip("megatron-bridge is not installed")
     one_rank = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "NCCL_SOCKET_IFNAME": "lo"}
     one_rank |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
     run = {"save": str(tmp_path), "load": str(tmp_path), "save_interval": 1}

@@ -1,14 +1,13 @@
 """Accelerate on a real device, with its own scaler for fp16. It has not been run yet."""
 
-import pytest
+from tests.gpu.card import needs
 
-from tests.gpu.card import ON_GPU
-
-pytestmark = ON_GPU
+pytestmark = needs("accelerate")
 
 
 def test_a_resume_in_the_middle_of_an_accumulation_is_exact(tmp_path):
-    accelerate = pytest.importorskip("accelerate")
+    import accelerate
+
     from tests.integrations import accelerate_runs as runs
 
     def train(root, **options):
