@@ -46,6 +46,7 @@ from mithril_ckpt.world.watch import Watch
 from mithril_ckpt.world.world import World
 
 _PEER_SILENCE_S = 30.0
+_TOKENIZER_GRACE_S = 2.0  # After a crash, or where the root has failed.
 _opened: "weakref.WeakSet[Checkpointer]" = weakref.WeakSet()
 
 
@@ -404,6 +405,8 @@ class Checkpointer:
             self._writer.note_closed()
             if loss:
                 raise loss
+            if not rescue:
+                self._models.finish(self._options.timeout_s)
         finally:
             self._detach()
 
@@ -437,6 +440,7 @@ class Checkpointer:
         self._owner_pid = None
         with ExitStack() as last:
             last.callback(self._world.preemption.close)
+            last.callback(self._models.finish, _TOKENIZER_GRACE_S)
             last.callback(self._session.detach)
             self._finalizer.cancel()
             self._let_go(elsewhere=False)

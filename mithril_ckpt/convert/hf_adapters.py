@@ -4,18 +4,19 @@ import copy
 import re
 import warnings
 from collections.abc import Callable, Collection
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from msgspec import structs
 
-from mithril_ckpt.convert.hf_weights import Weight, Weights, check_fit, form_of, listed
+from mithril_ckpt.convert.hf_weights import Weight, Weights, check_fit, form_of, listed, load_base
 from mithril_ckpt.errors import InvalidArgument, StateMismatch, UnsupportedState, warn
 from mithril_ckpt.format.models import ModelDescription
 
 _AROUND_BASE = "base_model.model."
+_PLAIN_STARTS = (True, False, None, "gaussian", "orthogonal", "eva")  # The others, as PiSSA, change the base.
 _KEEPERS = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|original_module|token_adapter)\.")
 
 
@@ -143,15 +144,43 @@ def merged(wrapped: Any, weights: Weights, base: Collection[str], active: list[s
     return result
 
 
-def check_can_merge(wrapped: Any, weights: Weights) -> None:
+def check_can_merge(wrapped: Any) -> None:
     for config in wrapped.peft_config.values():
         if config.is_prompt_learning or config.is_adaption_prompt:
             raise InvalidArgument(f"a {config.peft_type.value} adapter cannot be merged. Leave out --merge.")
-    if lacking := [name for name in wrapped.state_dict() if ".base_layer." in name and name not in weights]:
+
+
+def with_named_base(wrapped: Any, weights: Weights, kind: Any, config: dict[str, Any], name: str) -> Weights:
+    """A step that has only the adapter, as an imported one, takes the rest from the model `name`."""
+    forms = wrapped.state_dict(keep_vars=True)
+    if all(key in weights for key in forms if ".base_layer." in key):
+        return weights
+    adapters = list(wrapped.peft_config.values())
+    is_changed = any(getattr(one, "init_lora_weights", None) not in _PLAIN_STARTS for one in adapters)
+    if is_changed or config.get("quantization_config"):
+        why = "its adapter changes that when it is loaded" if is_changed else "that is quantized"
         raise InvalidArgument(
-            f"the step has nothing to merge into: it lacks {listed(lacking)}, as that of an imported adapter "
-            "does. Leave out --merge, and call merge_and_unload on the loaded adapter."
+            f"the step has nothing to merge into: it lacks its base, and {why}. Leave out --merge, and call "
+            "merge_and_unload on the loaded adapter."
         )
+    warn(f"the step has only the adapter, so it is merged into {name}, which must be what it was trained on")
+    base = cache(partial(load_base, kind, config, name, adapters[0].revision))
+
+    def read(key: str) -> torch.Tensor:
+        found = base().get(base_name(key))
+        if found is None or found.shape != forms[key].shape:
+            raise StateMismatch(
+                f"neither the step nor {name} has {base_name(key)!r} in the shape {tuple(forms[key].shape)}"
+            )
+        return found.to(forms[key].dtype)
+
+    held = {
+        id(form): weights[key] for key, form in forms.items() if key in weights
+    }  # For what is tied to them.
+    return {
+        key: held.get(id(form)) or Weight(form.detach(), partial(read, key), id(form))
+        for key, form in forms.items()
+    } | weights
 
 
 def _roomy(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,17 @@
 """Which model of a step an export means, and what is known of it: from the step, or from `--model`."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path as FilePath
 from typing import Any
+from unittest import mock
 
 from msgspec import structs
 
+from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.open_step import OpenStep, path_name
-from mithril_ckpt.errors import Damaged, InvalidArgument, StepNotFound
+from mithril_ckpt.errors import CheckpointError, Damaged, InvalidArgument, StepNotFound
 from mithril_ckpt.format.models import ModelDescription
 
 _ADAPTER_CONFIG = "adapter_config.json"
@@ -27,6 +31,23 @@ def parsed(text: str) -> dict[str, Any]:
     if not isinstance(fields, dict):
         raise Damaged(f"a config of the model is no JSON object: {text[:60]!r}")
     return fields
+
+
+@contextmanager
+def local_code_only() -> Iterator[None]:
+    """A config can name other repositories. Transformers must not fetch them, or offer to run their code."""
+    require("transformers", "converting them")
+    with (
+        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
+        mock.patch("transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE", 0),
+    ):
+        yield
+
+
+def cause_of(error: Exception) -> str:
+    """In one line."""
+    text = str(error).strip().partition("\n")[0][:400]
+    return text if isinstance(error, CheckpointError) else f"{type(error).__name__}: {text.rstrip('.')}"
 
 
 def describe(step: OpenStep, key: str | None, name: str | None) -> ModelDescription:
@@ -96,6 +117,6 @@ def _text_in(name: str, file: str) -> str:
     try:
         found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
     except (OSError, ValueError) as error:
-        reason = str(error).splitlines()[0]
+        reason = cause_of(error)
         raise InvalidArgument(f"{name} is no folder, and cannot be read from the hub: {reason}") from None
     return FilePath(found).read_text() if found else ""

@@ -16,8 +16,7 @@ from mithril_ckpt.convert.atomic_output import publishing
 from mithril_ckpt.convert.contents import warn_of
 from mithril_ckpt.convert.export import is_peft, save_safetensors, shard_name, write_index
 from mithril_ckpt.convert.extras import require
-from mithril_ckpt.convert.hf_description import describe, key_of, parsed
-from mithril_ckpt.convert.hf_import import local_code_only
+from mithril_ckpt.convert.hf_description import describe, key_of, local_code_only, parsed
 from mithril_ckpt.convert.hf_tokenizer import tokenizer_files, write_files
 from mithril_ckpt.convert.hf_weights import (
     Weights,
@@ -124,12 +123,15 @@ class _Folder:
             self._own = hf_adapters.own_forms(self._wrapped, forms, self._weights)
 
     def _follow_resized_embeddings(self) -> None:
-        """The config that `--model` names is from before the script added tokens."""
+        """The config that `--model` or an imported adapter names is from before the script added tokens."""
         text = self._config.get("text_config") or self._config
-        if not self._options.model or "vocab_size" not in text:
+        if not (self._options.model or self.description.adapters) or "vocab_size" not in text:
             return
         names = {id(weight): name for name, weight in self._model.named_parameters()}
-        table = self._model.get_input_embeddings().weight
+        try:
+            table = self._model.get_input_embeddings().weight
+        except (NotImplementedError, AttributeError):  # As in a model of speech.
+            return
         saved = {hf_adapters.base_name(name): weight for name, weight in self._weights.items()}
         shape = saved[name].form.shape if (name := names[id(table)]) in saved else table.shape
         if shape != table.shape and shape[1:] == table.shape[1:]:
@@ -176,10 +178,12 @@ class _Folder:
 
     def _whole_weights(self) -> Weights:
         model, wrapped, description = self._model, self._wrapped, self.description
+        weights, base = self._weights, (self._kind, self._config, description.name_or_path)
         if wrapped is not None:
-            hf_adapters.check_can_merge(wrapped, self._weights)
+            hf_adapters.check_can_merge(wrapped)
+            weights = hf_adapters.with_named_base(wrapped, weights, *base)
         in_base = str if wrapped is None else hf_adapters.base_name
-        weights = with_base(self._weights, self._kind, self._config, description.name_or_path, in_base)
+        weights = with_base(weights, *base, in_base)
         quantization = self._config.get("quantization_config")
         if wrapped is not None:
             if quantization:

@@ -7,28 +7,24 @@ file. One that is computed, as fused experts are, is computed when the import ge
 import json
 import os
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 
-from mithril_ckpt.convert.extras import require
-from mithril_ckpt.convert.hf_description import parsed
+from mithril_ckpt.convert.hf_description import cause_of, local_code_only, parsed
 from mithril_ckpt.convert.hf_tokenizer import load_tokenizer
+from mithril_ckpt.convert.hf_weights import listed
 from mithril_ckpt.convert.mapped_files import MappedFiles
-from mithril_ckpt.errors import CheckpointError, InvalidArgument, warn
+from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.format.models import ModelDescription, pack_tokenizer
 from mithril_ckpt.save.models import files_of
 from mithril_ckpt.state.hf_models import is_renamed
 
 Weights = dict[str, Any]
-_SHOWN = 8
 _ROWS_COMPARED = 1024
 
 
@@ -57,19 +53,24 @@ def converted(folder: Path, stored: Weights, architecture: str | None, files: Ma
     """With `stored` itself if it loads as it is, or if it cannot be converted and no class was asked for."""
     try:
         with local_code_only():
+            from mithril_ckpt.convert.hf_skeleton import stock_model
+
             description = _describe(folder, architecture)
-            model = skeleton_of(description)
+            model = stock_model(description)
             description.renamed = is_renamed(model)
-            return Model(_for_model(model, stored, files), description)
+            return Model(_for_model(model, description, stored, files), description)
     except Exception as error:  # A config can make Transformers raise anything.
-        if architecture:
-            why = f"{folder} cannot be imported for {architecture}: {cause_of(error)}"
-            raise InvalidArgument(why) from None
-        warn(
-            f"the weights of {folder} keep their stored names, which may not be those of the live model: "
-            f"{cause_of(error)}"
-        )
-        return Model(stored, None)
+        return unconverted(folder, stored, architecture, error)
+
+
+def unconverted(folder: Path, stored: Weights, architecture: str | None, error: Exception) -> Model:
+    if architecture:
+        raise InvalidArgument(f"{folder} cannot be imported for {architecture}: {cause_of(error)}") from None
+    warn(
+        f"the weights of {folder} keep their stored names, which may not be those of the live model: "
+        f"{cause_of(error)}"
+    )
+    return Model(stored, None)
 
 
 def tokenizer_in(folder: Path) -> bytes | None:
@@ -81,44 +82,6 @@ def tokenizer_in(folder: Path) -> bytes | None:
         if any(folder.glob("*tokenizer*")) or any(folder.glob("*processor*")):
             warn(f"the tokenizer of {folder} is left out, since it cannot be loaded ({cause_of(error)})")
         return None
-
-
-@contextmanager
-def local_code_only() -> Iterator[None]:
-    """A config can name other repositories. Transformers must not fetch them, or offer to run their code."""
-    require("transformers", "converting them")
-    with (
-        mock.patch("huggingface_hub.constants.HF_HUB_OFFLINE", True),
-        mock.patch("transformers.dynamic_module_utils.TIME_OUT_REMOTE_CODE", 0),
-    ):
-        yield
-
-
-def skeleton_of(description: ModelDescription) -> Any:
-    """The model on the meta device."""
-    import transformers
-    from transformers.initialization import meta_device_safe_creation_ops
-
-    from mithril_ckpt.convert.hf_skeleton import build_model
-
-    kind = getattr(transformers, description.stock_class, None)
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        raise InvalidArgument(
-            f"Transformers {transformers.__version__} has no model {description.stock_class!r}, and a "
-            "folder's own code is never run. Name one of its classes with --architecture."
-        )
-    with meta_device_safe_creation_ops():
-        return build_model(kind, parsed(description.config), description.name_or_path)
-
-
-def cause_of(error: Exception) -> str:
-    text = str(error).strip().partition("\n")[0][:400]
-    return text if isinstance(error, CheckpointError) else f"{type(error).__name__}: {text}"
-
-
-def listed(names: Iterable[str]) -> str:
-    shown = list(names)
-    return ", ".join(shown[:_SHOWN]) + (f" and {len(shown) - _SHOWN} more" if shown[_SHOWN:] else "")
 
 
 def _describe(folder: Path, architecture: str | None) -> ModelDescription:
@@ -137,7 +100,8 @@ def _describe(folder: Path, architecture: str | None) -> ModelDescription:
     )
 
 
-def _for_model(model: Any, stored: Weights, files: MappedFiles) -> Weights:
+def _for_model(model: Any, description: ModelDescription, stored: Weights, files: MappedFiles) -> Weights:
+    """It notes in `description` which weights are not tied after all."""
     live, name = model.state_dict(keep_vars=True), type(model).__name__
     found, changed, dropped = _convert(model, live, stored, files)
     # Of the names that are tied together, the one that the others follow.
@@ -173,6 +137,7 @@ def _for_model(model: Any, stored: Weights, files: MappedFiles) -> Weights:
         )
     tied = {key: found[leads[id(tensor)]] for key, tensor in live.items() if id(tensor) in leads}
     if apart := {key: one for key, one in found.items() if not _are_equal(one, tied[key], files)}:
+        description.untied = list(apart)
         warn(
             f"{name} ties these to other weights, but the folder has other values for them: {listed(apart)}. "
             "from_pretrained unties them. Do so too before a load: give each a Parameter of its own."

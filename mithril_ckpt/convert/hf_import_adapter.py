@@ -5,8 +5,9 @@ from typing import Any
 from unittest import mock
 
 from mithril_ckpt.convert.extras import require
-from mithril_ckpt.convert.hf_description import parsed
-from mithril_ckpt.convert.hf_import import Model, Weights, cause_of, listed, local_code_only, skeleton_of
+from mithril_ckpt.convert.hf_description import local_code_only, parsed
+from mithril_ckpt.convert.hf_import import Model, Weights, unconverted
+from mithril_ckpt.convert.hf_weights import listed
 from mithril_ckpt.convert.mapped_files import MappedFiles
 from mithril_ckpt.errors import InvalidArgument, warn
 from mithril_ckpt.format.models import ModelDescription
@@ -27,16 +28,13 @@ def converted(folder: Path, stored: Weights, architecture: str | None, files: Ma
     try:
         require("peft", "converting it")
         with local_code_only():
-            from mithril_ckpt.convert.hf_skeleton import add_adapters
+            from mithril_ckpt.convert.hf_skeleton import add_adapters, stock_model
 
             description = _describe(folder, architecture)
-            model = add_adapters(skeleton_of(description), description)
+            model = add_adapters(stock_model(description), description)
             return Model(_for_model(model, stored, files), description)
     except Exception as error:  # A config can make PEFT raise anything.
-        raise InvalidArgument(
-            f"{folder} is a PEFT adapter, and the names that it has in a PeftModel cannot be worked out "
-            f"({cause_of(error)}). Load it with PeftModel.from_pretrained, or pass --as-stored."
-        ) from None
+        return unconverted(folder, stored, architecture, error)
 
 
 def _describe(folder: Path, architecture: str | None) -> ModelDescription:

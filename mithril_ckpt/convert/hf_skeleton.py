@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from transformers.initialization import meta_device_safe_creation_ops
 
 from mithril_ckpt.convert.extras import require
 from mithril_ckpt.convert.hf_description import parsed
@@ -27,9 +28,7 @@ def model_class(description: ModelDescription, trust_remote_code: bool) -> Any:
     """None for a class of the user's own that derives from no model of Transformers."""
     name, fields = class_name(description), parsed(description.config)
     stock = description.stock_class or ("" if description.own_class else name)
-    kind = getattr(transformers, stock, None) if stock.isidentifier() else None
-    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel)):
-        kind = None
+    kind = _stock_class(stock)
     references = fields.get("auto_map") or {}
     remote = [one for one in references.values() if isinstance(one, str) and one.endswith(f".{name}")]
     if remote and (description.own_class or not kind):
@@ -49,13 +48,28 @@ def model_class(description: ModelDescription, trust_remote_code: bool) -> Any:
     return kind
 
 
+def stock_model(description: ModelDescription) -> Any:
+    """For an import, which runs no code but Transformers' own."""
+    if (kind := _stock_class(description.stock_class)) is None:
+        raise InvalidArgument(
+            f"Transformers {transformers.__version__} has no model {description.stock_class!r}, and a "
+            "folder's own code is never run. Name one of its classes with --architecture."
+        )
+    return build_model(kind, parsed(description.config), description.name_or_path)
+
+
+def _stock_class(name: str) -> Any:
+    kind = getattr(transformers, name, None) if name.isidentifier() else None
+    return kind if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel) else None
+
+
 def build_model(kind: Any, fields: dict[str, Any], name_or_path: str) -> Any:
     """On the meta device, and unquantized."""
     fields = {key: value for key, value in fields.items() if key != "quantization_config"}
     config = kind.config_class.from_dict(kind.config_class._decode_special_floats(fields))
     config.name_or_path = name_or_path
     # Either setting may name a kernel on the hub.
-    with torch.device("meta"):
+    with torch.device("meta"), meta_device_safe_creation_ops():
         return kind._from_config(config, attn_implementation="eager", experts_implementation="eager")
 
 

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from mithril_ckpt.convert.hf_description import cause_of
 from mithril_ckpt.convert.open_step import OpenStep
 from mithril_ckpt.errors import Damaged, InvalidArgument, warn
 from mithril_ckpt.format.models import ModelDescription, unpack_tokenizer
@@ -21,7 +22,7 @@ def tokenizer_files(
         try:
             return files_of(load_tokenizer(str(Path(asked).expanduser()), trust))
         except Exception as error:
-            raise InvalidArgument(f"--tokenizer {asked} cannot be loaded: {_reason(error)}") from None
+            raise InvalidArgument(f"--tokenizer {asked} cannot be loaded: {cause_of(error)}") from None
     if files := _of_run(step, model):
         return files
     reason = "the model has no name or path"
@@ -29,7 +30,7 @@ def tokenizer_files(
         try:
             files = files_of(load_tokenizer(home, trust))
         except Exception as error:
-            reason = f"that of {home} cannot be loaded ({_reason(error)})"
+            reason = f"that of {home} cannot be loaded ({cause_of(error)})"
             continue
         if vocabulary and _published_vocabulary(home) not in (None, vocabulary):
             warn(
@@ -91,7 +92,3 @@ def _published_vocabulary(name: str) -> int | None:
         return None
     size: int | None = (fields.get("text_config") or fields).get("vocab_size")
     return size
-
-
-def _reason(error: Exception) -> str:
-    return (str(error).strip() or repr(error)).splitlines()[0].rstrip(".")

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from mithril_ckpt.convert.extras import require
+from mithril_ckpt.convert.hf_description import cause_of
 from mithril_ckpt.convert.selection import ExportSelection
 from mithril_ckpt.errors import InvalidArgument, StateMismatch, UnsupportedState
 from mithril_ckpt.format.boxes import Patch
@@ -16,7 +17,7 @@ from mithril_ckpt.state.fingerprints import Sums, fingerprint
 from mithril_ckpt.state.modules import without_wrappers
 from mithril_ckpt.state.tensors import TORCH_DTYPES
 
-_SHOWN = 3
+_SHOWN = 5
 
 
 class Weight(NamedTuple):
@@ -92,22 +93,7 @@ def with_base(
             "base's folder or hub id with --model."
         )
 
-    @cache
-    def base() -> Mapping[str, torch.Tensor]:
-        options: dict[str, Any] = {"dtype": config.get("dtype") or "auto", "attn_implementation": "eager"}
-        if quantization := config.get("quantization_config"):
-            _check_is_bitsandbytes(quantization)
-            from transformers import BitsAndBytesConfig
-
-            options["quantization_config"] = BitsAndBytesConfig.from_dict(quantization)
-        try:
-            model = kind.from_pretrained(name, experts_implementation="eager", **options)
-        except (OSError, ValueError) as error:
-            raise InvalidArgument(
-                f"the step has only fingerprints of its frozen base, and {name} cannot be loaded: "
-                f"{str(error).splitlines()[0]} Name the base's folder or hub id with --model."
-            ) from None
-        return dict(model.state_dict())
+    base = cache(partial(load_base, kind, config, name))
 
     def read(key: str) -> torch.Tensor:
         weight, found = weights[key], base().get(base_name(key))
@@ -122,6 +108,27 @@ def with_base(
         )
 
     return {k: Weight(w.form, partial(read, k), w.owner) if w.sums else w for k, w in weights.items()}
+
+
+def load_base(
+    kind: Any, config: dict[str, Any], name: str, revision: str | None = None
+) -> dict[str, torch.Tensor]:
+    """Without the weights that it lacks, and `from_pretrained` makes up."""
+    options: dict[str, Any] = {"dtype": config.get("dtype") or "auto", "revision": revision or "main"}
+    options |= {"attn_implementation": "eager", "experts_implementation": "eager"}
+    if quantization := config.get("quantization_config"):
+        _check_is_bitsandbytes(quantization)
+        from transformers import BitsAndBytesConfig
+
+        options["quantization_config"] = BitsAndBytesConfig.from_dict(quantization)
+    try:
+        model, report = kind.from_pretrained(name, output_loading_info=True, **options)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InvalidArgument(
+            f"the step does not hold its base, and {name} cannot be loaded ({cause_of(error)}). Name the "
+            "base's folder or hub id with --model."
+        ) from None
+    return {key: one for key, one in model.state_dict().items() if key not in report["missing_keys"]}
 
 
 def _check_is_bitsandbytes(quantization: Mapping[str, Any]) -> None:

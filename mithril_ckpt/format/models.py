@@ -27,6 +27,7 @@ class ModelDescription(Struct, omit_defaults=True):
     adapters: dict[str, str] = {}  # PEFT's configs, by name.
     active_adapters: list[str] = []
     renamed: bool = False  # Transformers publishes some of the saved weights under other names.
+    untied: list[str] = []  # Of an import: weights that differ from those that its class ties them to.
     tokenizer: PartName | None = None
 
 

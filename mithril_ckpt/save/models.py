@@ -2,17 +2,21 @@
 
 import os
 import tempfile
+import threading
+import time
 import weakref
+from contextlib import suppress
 from pathlib import Path as FilePath
 from typing import Any
 
 from msgspec import structs
 
 from mithril_ckpt.errors import warn
-from mithril_ckpt.format.models import ModelDescription, pack_tokenizer
+from mithril_ckpt.format.models import ModelDescription, pack_tokenizer, tokenizer_name
 from mithril_ckpt.format.tree import Path
 from mithril_ckpt.state.capture import Capture
-from mithril_ckpt.state.hf_models import LiveModel, find_models
+from mithril_ckpt.state.hf_models import LiveModel, find_models, without_hub_tokens
+from mithril_ckpt.threads import background
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tokenizers import write_tokenizer
 
@@ -24,46 +28,93 @@ class ModelRecorder:
         self.tokenizers: dict[Path, Any] = {}  # From an adapter, by the module's path.
         self._root, self._run, self._searched = root, "", list[Any]()
         self._models: list[LiveModel] = []
-        self._stored: dict[Path, _StoredTokenizer] = {}
+        self._packed: dict[Path, _PackedTokenizer] = {}
+        self._uploads: dict[str, _Upload] = {}  # By the tokenizer's name.
 
     def describe(self, capture: Capture, run: str) -> list[ModelDescription]:
-        """Call it once the root holds the claim."""
+        """Call it once the root holds the claim. It never waits for the root."""
         modules = capture.modules
         searched = [capture.parameter_names, *map(weakref.ref, modules.values())]
         if searched != self._searched:
             self._models = [model for path, module in modules.items() for model in find_models(module, path)]
             self._searched = searched
         if run != self._run:
-            self._run, self._stored = run, {}
+            self._run, self._packed, self._uploads = run, {}, {}
         described = []
         for model in self._models:
             description, tokenizer = model.describe(), self.tokenizers.get(model.path, model.tokenizer)
             if tokenizer is not None:
-                stored = self._stored.setdefault((*model.path, description.prefix), _StoredTokenizer())
-                description = structs.replace(description, tokenizer=stored.name_of(tokenizer, self._root))
+                packed = self._packed.setdefault((*model.path, description.prefix), _PackedTokenizer())
+                if (fresh := packed.if_changed(tokenizer)) and packed.name:
+                    self._uploads.setdefault(packed.name, _Upload(self._root, fresh))
+                description = structs.replace(description, tokenizer=packed.name)
             described.append(description)
+        for upload in self._uploads.values():
+            upload.go_on()
         return described
 
+    def finish(self, timeout_s: float) -> None:
+        """A last try for the tokenizers that the root lacks."""
+        deadline_s, uploads, self._uploads = time.monotonic() + timeout_s, self._uploads, {}
+        for upload in uploads.values():
+            upload.finish(deadline_s)
 
-class _StoredTokenizer:
+
+class _PackedTokenizer:
     def __init__(self) -> None:
-        self._name: str | None = None
+        self.name: str | None = None
         self._outline: object = None
-        self._misses = 0
+        self._failures = 0
 
-    def name_of(self, tokenizer: Any, root: Root) -> str | None:
-        """Stores it when it is new or has changed. After a failure, the tries get rarer."""
+    def if_changed(self, tokenizer: Any) -> bytes | None:
+        """Its bytes, when it is new or has changed. After a failure, the tries get rarer."""
         try:
-            if (outline := _outline_of(tokenizer)) != self._outline:
-                self._name, self._misses = None, self._misses + 1
-                if self._misses.bit_count() == 1:
-                    self._name = write_tokenizer(root.store, pack_tokenizer(files_of(tokenizer)))
-                    self._outline, self._misses = outline, 0
+            if (outline := _outline_of(tokenizer)) == self._outline:
+                return None
+            if self._failures.bit_count() > 1:
+                self._failures += 1
+                return None
+            files = {name: without_hub_tokens(data) for name, data in files_of(tokenizer).items()}
+            packed = pack_tokenizer(files)
         except Exception as error:
-            self._outline = None
-            if self._misses <= 1:
-                warn(f"steps are saved without their tokenizer until it can be stored: {error}")
-        return self._name
+            self.name, self._outline, self._failures = None, None, self._failures + 1
+            if self._failures == 1:
+                warn(f"steps are saved without their tokenizer, which cannot be written: {error!r}")
+            return None
+        self.name, self._outline, self._failures = tokenizer_name(packed), outline, 0
+        return packed
+
+
+class _Upload:
+    """Brings one tokenizer to the root, on a thread of its own, since the root may be slow or down."""
+
+    def __init__(self, root: Root, packed: bytes) -> None:
+        self._root, self._packed = root, packed  # The bytes go once they are stored.
+        self._thread: threading.Thread | None = None
+        self._error = ""
+
+    def go_on(self) -> None:
+        if not (self._thread and self._thread.is_alive()) and self._packed:
+            with suppress(RuntimeError):  # Python starts no thread while it exits.
+                self._thread = background("mithril tokenizer", self._write)
+
+    def finish(self, deadline_s: float) -> None:
+        for _ in range(2):  # The first try may have begun during an outage.
+            self.go_on()
+            if self._thread:
+                self._thread.join(max(deadline_s - time.monotonic(), 0))
+        if self._packed:
+            warn(
+                f"the root lacks the tokenizer of its steps ({self._error or 'it did not answer in time'}). "
+                "Until a restart stores it, `mithril export --format hf` needs --tokenizer."
+            )
+
+    def _write(self) -> None:
+        try:
+            write_tokenizer(self._root.store, self._packed)
+            self._packed = b""
+        except Exception as error:  # The next save tries again.
+            self._error = str(error)
 
 
 def _outline_of(processor: Any) -> list[Any]:

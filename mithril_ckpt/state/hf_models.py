@@ -2,12 +2,15 @@
 
 import json
 import os
+import re
 import sys
 import weakref
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import is_dataclass
 from typing import Any
 
+import msgspec
 from torch.nn import Module
 
 from mithril_ckpt.errors import warn
@@ -21,6 +24,10 @@ _TOKENIZERS = (
     "transformers.tokenization_utils_base.PreTrainedTokenizerBase",
     "transformers.processing_utils.ProcessorMixin",
 )
+# Transformers keeps a keyword that it does not know, such as `use_auth_token`, and writes it out again.
+_HUB_TOKEN = re.compile(rb"(hf_|api_org_)[A-Za-z0-9]{34,}")
+_SECRET_NAMES = r"token|\w*(?:auth|access|hub|hf)_token|\w*(?:api_key|password|secret|secret_key)"
+_SECRET = re.compile(rf'("(?:{_SECRET_NAMES})": )"(?:[^"\\]|\\.)+"', re.IGNORECASE)
 
 
 def _imported(*names: str) -> tuple[type, ...]:
@@ -28,7 +35,7 @@ def _imported(*names: str) -> tuple[type, ...]:
     found = (
         getattr(sys.modules.get(home), name, None) for home, _, name in (n.rpartition(".") for n in names)
     )
-    return tuple(filter(None, found))
+    return tuple(kind for kind in found if isinstance(kind, type))
 
 
 def find_models(module: Module, path: Path) -> Iterator["LiveModel"]:
@@ -48,9 +55,31 @@ def find_models(module: Module, path: Path) -> Iterator["LiveModel"]:
 
 
 def _tokenizer_in(holders: Iterable[Module]) -> Any:
-    """As a Lightning module often has one."""
+    """As a Lightning module often has one. Of several, nothing says which is the model's."""
     kinds = _imported(*_TOKENIZERS)
-    return next((one for holder in holders for one in vars(holder).values() if isinstance(one, kinds)), None)
+    for holder in holders:
+        # `isinstance` would ask a proxy for its class, which may raise.
+        found = {id(one): one for one in vars(holder).values() if issubclass(type(one), kinds)}
+        inner = {id(vars(one).get("tokenizer")) for one in found.values()}  # A processor's.
+        if outer := [one for key, one in found.items() if key not in inner]:
+            return outer[0] if len(outer) == 1 else None
+    return None
+
+
+def without_hub_tokens(data: bytes) -> bytes:
+    """They are blanked in place, since one may have become a word of a vocabulary."""
+    clean, count = _HUB_TOKEN.subn(lambda token: token[1].ljust(len(token[0]), b"*"), data)
+    if count:
+        warn("a model's config or tokenizer holds a hub token, which is blanked in what the steps keep")
+    return clean
+
+
+def _without_secrets(config: str) -> str:
+    def drop(field: re.Match[str]) -> str:
+        warn(f"{field[1][:-2]} in a model's config may be a secret, so the steps do not keep its value")
+        return f"{field[1]}null"
+
+    return without_hub_tokens(_SECRET.sub(drop, config).encode()).decode()
 
 
 class LiveModel:
@@ -83,11 +112,16 @@ class LiveModel:
             if outline != self._outline or not self._is_as_seen():
                 self._outline, self._seen = outline, []
                 self._note(configs, set())
-                self._description = ModelDescription(self.path, self._prefix, active_adapters=active)
-                self._description.adapters = {name: _adapter_json(one) for name, one in adapters.items()}
+                description = ModelDescription(self.path, self._prefix, active_adapters=active)
+                description.adapters = {name: _adapter_json(one) for name, one in adapters.items()}
                 if isinstance(base, _imported(_PRETRAINED)):
-                    self._fill(self._description, base)
+                    self._fill(description, base)
+                # What a manifest cannot hold must fail here, and not in the save.
+                self._description = msgspec.json.decode(
+                    msgspec.json.encode(description), type=ModelDescription
+                )
         except Exception as error:
+            self._description = ModelDescription(self.path, self._prefix)
             if not self._has_warned:
                 self._has_warned = True
                 warn(
@@ -103,20 +137,23 @@ class LiveModel:
         description.stock_class = "" if stock.__name__.endswith("PreTrainedModel") else stock.__name__
         description.own_class = "" if own is stock else own.__name__
         name = str(model.name_or_path or "")
-        description.name_or_path = os.fsencode(
-            os.path.abspath(name) if os.path.isdir(name) else name
-        ).decode()
-        description.config = model.config.to_json_string()
+        home = os.path.abspath(name) if os.path.isdir(name) else name
+        description.name_or_path = os.fsencode(home).decode(errors="replace")
+        description.config = _without_secrets(model.config.to_json_string())
         if model.can_generate() and (generation := vars(model).get("generation_config")):
-            description.generation_config = generation.to_json_string(keys_to_pop=["compile_config"])
+            fields = json.loads(generation.to_json_string())
+            fields.pop("compile_config", None)
+            description.generation_config = _without_secrets(json.dumps(fields, indent=2) + "\n")
         if self._is_renamed is None:
-            self._is_renamed = is_renamed(model)
-        description.renamed = self._is_renamed
+            self._is_renamed = False
+            with suppress(Exception):  # It only decides a warning, and asks what releases move about.
+                self._is_renamed = is_renamed(model)
+        description.renamed = bool(self._is_renamed)
 
     def _is_as_seen(self) -> bool:
         try:
             return all(live == copy for live, copy in self._seen)
-        except (RuntimeError, ValueError):  # An array has taken a value's place.
+        except Exception:  # An array, say, has taken a value's place.
             return False
 
     def _note(self, value: Any, met: set[int]) -> Any:
@@ -138,7 +175,7 @@ def _adapter_json(config: Any) -> str:
             return sorted(value)
         raise TypeError(f"a {type(value).__name__} in a PEFT config is not JSON")
 
-    return json.dumps(config.to_dict(), default=plain)
+    return _without_secrets(json.dumps(config.to_dict(), default=plain))
 
 
 def reverse_conversions(model: Any) -> list[Any]:

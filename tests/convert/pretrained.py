@@ -2,6 +2,7 @@
 
 import os
 
+import pytest
 import torch
 import transformers as hf
 from torch.distributed.fsdp import fully_shard
@@ -10,8 +11,16 @@ from torch.distributed.tensor import init_device_mesh
 import mithril_ckpt as mc
 from mithril_ckpt.integrations.transformers import MithrilTrainer
 
+IS_LONG = os.environ.get("MITHRIL_LONG") == "1"
 TOKENS = {"vocab_size": 32, "bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
 LAYERS = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+def long_only(*values):
+    """A slow repeat of a test."""
+    return pytest.param(
+        *values, marks=[pytest.mark.long, pytest.mark.skipif(not IS_LONG, reason="slow: set MITHRIL_LONG=1")]
+    )
 
 
 def gpt2():

@@ -3,7 +3,9 @@
 import json
 import shutil
 import sys
+import threading
 import warnings
+import weakref
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -19,6 +21,8 @@ import mithril_ckpt as mc
 from mithril_ckpt.checkpointer import keep_tokenizer
 from mithril_ckpt.errors import CheckpointWarning
 from mithril_ckpt.save.models import ModelRecorder
+from mithril_ckpt.tiers.tokenizers import write_tokenizer
+from tests.convert.pretrained import long_only
 from tests.support.commands import attempt, mithril, save_once
 
 WORDS = 40
@@ -187,13 +191,71 @@ def test_a_save_outlives_a_config_or_tokenizer_that_cannot_be_written(tmp_path):
     model.config.callback = print
     (tmp_path / "run").mkdir()
     (tmp_path / "run/tokenizers").touch()
-    with mc.Checkpointer(tmp_path / "run") as ckpt, pytest.warns(CheckpointWarning) as caught:
+    with pytest.warns(CheckpointWarning) as caught, mc.Checkpointer(tmp_path / "run") as ckpt:
         keep_tokenizer(ckpt, "model", tokenizer())
         for step in (1, 2, 3):
             ckpt.save(step, {"model": model})
     said = [str(one.message) for one in caught]
-    assert [sum(words in one for one in said) for words in ("not kept", "without their tokenizer")] == [1, 1]
+    assert [sum(words in one for one in said) for words in ("not kept", "lacks the tokenizer")] == [1, 1]
     assert "--model" in refusal(tmp_path / "run")
+
+
+def test_a_save_does_not_wait_for_the_root_to_take_a_tokenizer(tmp_path):
+    is_back, tries, model = threading.Event(), [], llama()
+
+    def write_after_outage(store, packed):
+        tries.append(is_back.wait(60))
+        if len(tries) == 1:
+            raise mc.StorageError("the root is down")
+        write_tokenizer(store, packed)
+
+    with (
+        patch("mithril_ckpt.save.models.write_tokenizer", write_after_outage),
+        mc.Checkpointer(tmp_path / "run") as ckpt,
+    ):
+        keep_tokenizer(ckpt, "model", tokenizer())
+        for step in (1, 2):
+            ckpt.save(step, {"model": model})
+        is_back.set()
+    assert tries == [True, True]
+    assert export_hf(tmp_path / "run", tmp_path / "out", "--step", 1) == ""
+    assert len(hf.AutoTokenizer.from_pretrained(tmp_path / "out")) == WORDS
+
+
+def test_a_save_outlives_odd_attributes(tmp_path):
+    holder = nn.ModuleDict({"lm": llama(), "other": llama()})
+    vars(holder)["dead"] = weakref.proxy(nn.Identity())
+    holder.lm.name_or_path = "caf\udce9"
+    holder.other.peft_config, holder.other.active_adapters = {"a": lora()}, [object()]
+    holder.words, holder.other_words = tokenizer(), tokenizer()
+    with pytest.warns(CheckpointWarning, match="not kept"):
+        root = save_once(tmp_path / "run", {"model": holder})
+    assert "has no tokenizer" in export_hf(root, tmp_path / "out", "--key", "model/lm")
+
+
+def test_no_secret_is_kept(tmp_path):
+    secret, model = "hf_" + "aB3" * 12, published(llama, tmp_path / "base")
+    words = hf.AutoTokenizer.from_pretrained(tmp_path / "base", use_auth_token=secret)
+    words.save_pretrained(tmp_path / "stock")
+    assert secret in (tmp_path / "stock/tokenizer_config.json").read_text()
+    model.config.arguments = {"wandb_api_key": "aB3aB3aB3", "command": f"train --token {secret}"}
+    model.generation_config.token = "aB3aB3aB3"
+    with pytest.warns(CheckpointWarning, match="hub token"), mc.Checkpointer(tmp_path / "run") as ckpt:
+        keep_tokenizer(ckpt, "model", words)
+        ckpt.save(1, {"model": model})
+    assert not [f for f in (tmp_path / "run").rglob("*") if f.is_file() and b"aB3aB3aB3" in f.read_bytes()]
+    assert export_hf(tmp_path / "run", tmp_path / "out") == ""
+    assert len(hf.AutoTokenizer.from_pretrained(tmp_path / "out")) == len(words)
+
+
+def test_a_model_that_reads_a_tensor_as_it_is_built(tmp_path, monkeypatch):
+    """As the code that comes with some models of images does."""
+    root, build = save_once(tmp_path / "run", {"model": llama()}), hf.LlamaModel.post_init
+    monkeypatch.setattr(
+        hf.LlamaModel, "post_init", lambda self: torch.linspace(0, 1, 2).tolist() and build(self)
+    )
+    export_hf(root, tmp_path / "out")
+    assert "lm_head.weight" in weights_in(tmp_path / "out")
 
 
 class Pair(nn.Module):
@@ -223,7 +285,7 @@ def test_a_model_is_known_inside_ddp_and_fsdp(zygote, tmp_path):
     assert ["models" in json.loads(file.read_text()) for file in manifests] == [True, False]
 
 
-@pytest.mark.parametrize("framework", ["train", "fit"])
+@pytest.mark.parametrize("framework", ["train", long_only("fit")])
 def test_the_trainer_and_lightning_need_no_argument(zygote, tmp_path, framework):
     zygote.launcher("tests.integrations.lora_runs", framework)(1, tmp_path, frozen_base=True)
     said = export_hf(tmp_path / "run", tmp_path / "out")
@@ -325,7 +387,8 @@ def test_a_base_that_was_not_stored_must_be_the_right_one(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("build", "bits", "store"), [(llama, "4bit", False), (gpt2, "4bit", True), (llama, "8bit", True)]
+    ("build", "bits", "store"),
+    [(llama, "4bit", False), long_only(gpt2, "4bit", True), long_only(llama, "8bit", True)],
 )
 def test_qlora(tmp_path, build, bits, store):
     options = {f"load_in_{bits}": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -398,7 +461,10 @@ def test_a_peft_step_without_a_description_needs_its_adapters_config(tmp_path):
     assert export_hf(root, tmp_path / "out", "--model", tmp_path / "config", "--merge") == ""
     own = {name: weight for name, weight in model.state_dict().items() if "lora" in name}
     bare = save_once(tmp_path / "bare", {"model": own})
-    assert "nothing to merge into" in refusal(bare, "--model", tmp_path / "config", "--merge")
+    assert "only the adapter" in export_hf(
+        bare, tmp_path / "filled", "--model", tmp_path / "config", "--merge"
+    )
+    assert_same_folder(tmp_path / "filled", tmp_path / "out")
     holder = save_once(tmp_path / "holder", {"model": nn.ModuleDict({"base_model": llama()})})
     assert export(holder, tmp_path / "held") == ""
     torch.testing.assert_close(logits(load(tmp_path / "out")), logits(model), atol=1e-4, rtol=1e-4)

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 import mithril_ckpt as mc
 from mithril_ckpt.convert import hf_import
 from tests.convert import pretrained
-from tests.convert.pretrained import TOKENS, bert, gpt2, qwen3_moe, t5, train
+from tests.convert.pretrained import IS_LONG, TOKENS, bert, gpt2, long_only, qwen3_moe, t5, train
 from tests.support.commands import attempt, mithril_json
 from tests.support.processes import Launcher
 from tests.support.sameness import assert_same
@@ -87,12 +87,12 @@ def without(name):
 @pytest.mark.parametrize(
     ("make", "edit", "named"),
     [
-        (gpt2, old_gpt2, "left out, as by from_pretrained: h.0.attn.bias."),
+        (gpt2, old_gpt2, "left out, as by from_pretrained: 'h.0.attn.bias'."),
         (t5, old_t5, "EncDecAttention.relative_attention_bias.weight"),
         (bert, old_bert, "such as bert.embeddings.LayerNorm.beta"),
         (qwen3_moe, None, "72 of the weights changed"),
         (lambda: qwen3_moe().bfloat16(), None, "72 of the weights"),
-        (pegasus, without("final_logits_bias"), "initialized, as in from_pretrained: final_logits_bias"),
+        (pegasus, without("final_logits_bias"), "initialized, as in from_pretrained: 'final_logits_bias'"),
     ],
 )
 def test_a_folder_loads_into_its_model(tmp_path, make, edit, named):
@@ -159,7 +159,7 @@ def test_another_class_can_be_chosen(tmp_path):
     assert "cls.predictions.bias" in imported(folder, tmp_path / "a", "--architecture", "BertModel")["said"]
     assert_loads_as_pretrained(hf.BertModel, folder, tmp_path / "a")
     said = imported(folder, tmp_path / "b", "--architecture=BertForTokenClassification", "--key=net")["said"]
-    assert "strict=False: classifier.weight, classifier.bias" in said
+    assert "strict=False: 'classifier.weight', 'classifier.bias'" in said
     assert "bert.embeddings.LayerNorm.weight" in mc.load(tmp_path / "b")["net"]
     for name, cause in ("Bert", "has no model 'Bert'"), ("GPT2Model", "not those of a GPT2Model"):
         refused = attempt("import", folder, tmp_path / "c", "--architecture", name)
@@ -176,8 +176,10 @@ def test_a_dtype_that_differs_from_the_config_is_kept(tmp_path):
 
 def test_tied_weights_that_differ_stay_apart(tmp_path):
     folder = saved(t5(), tmp_path / "model", lambda old: old_t5(old) | {"lm_head.weight": torch.rand(32, 16)})
-    assert "other values for them: lm_head.weight." in imported(folder, tmp_path / "run")["said"]
+    assert "other values for them: 'lm_head.weight'." in imported(folder, tmp_path / "run")["said"]
     ours = t5()
+    with pytest.raises(mc.StateMismatch, match=r"lm_head.weight.* a Parameter of its own"):
+        mc.load_into({"model": ours}, tmp_path / "run")
     ours.lm_head.weight = torch.nn.Parameter(torch.empty(32, 16))
     mc.load_into({"model": ours}, tmp_path / "run")
     assert_equal(ours.state_dict(), hf.T5ForConditionalGeneration.from_pretrained(folder).state_dict())
@@ -209,6 +211,13 @@ def test_what_cannot_be_converted_keeps_its_names(tmp_path, monkeypatch, config,
 def test_a_kernel_that_the_config_names_is_not_fetched(tmp_path):
     folder = saved(qwen3_moe(), tmp_path / "model", attn_implementation="nobody/kernel")
     assert "72 of the weights" in imported(folder, tmp_path / "run")["said"]
+
+
+def assert_merges(root, tuned):
+    with pytest.warns(mc.CheckpointWarning, match="must be what it was trained on"):
+        mithril_json("export", root, root.parent / "merged", "--format", "hf", "--merge")
+    merged = type(tuned.get_base_model()).from_pretrained(root.parent / "merged")
+    torch.testing.assert_close(merged.state_dict(), tuned.merge_and_unload().state_dict())
 
 
 def lora(base, **options):
@@ -245,11 +254,30 @@ def test_an_adapter_loads_into_its_peft_model(tmp_path, make, kind, options):
     with pytest.warns(mc.CheckpointWarning, match="no tokenizer"):
         mithril_json("export", tmp_path / "run", tmp_path / "out", "--format", "hf")
     assert_equal(*(load_file(one / "adapter_model.safetensors") for one in (tmp_path / "out", folder)))
+    assert_merges(tmp_path / "run", tuned)
     shutil.rmtree(base)
-    refused = attempt("import", folder, tmp_path / "other")
-    assert refused.status and "config.json of its base" in " ".join(refused.err.split())
-    imported(folder, tmp_path / "other", "--as-stored")
+    assert attempt("import", folder, tmp_path / "other", "--architecture", kind).status
+    said = imported(folder, tmp_path / "other")["said"]
+    assert "keep their stored names" in said and "config.json of its base" in said
     assert_equal(mc.load(tmp_path / "other")["model"], load_file(folder / "adapter_model.safetensors"))
+
+
+def test_an_adapter_keeps_its_resized_embeddings(tmp_path):
+    base = hf.GPT2LMHeadModel.from_pretrained(saved(gpt2(), tmp_path / "base"))
+    base.resize_token_embeddings(35, mean_resizing=False)
+    (tuned := lora(base, task_type="CAUSAL_LM", fan_in_fan_out=True)).save_pretrained(
+        folder := tmp_path / "in"
+    )
+    imported(folder, tmp_path / "run")
+    with pytest.warns(mc.CheckpointWarning, match="35 rows"):
+        mithril_json("export", tmp_path / "run", tmp_path / "out", "--format", "hf")
+    assert_equal(*(load_file(one / "adapter_model.safetensors") for one in (tmp_path / "out", folder)))
+    assert_merges(tmp_path / "run", tuned)
+    config = folder / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"init_lora_weights": "pissa"}))
+    imported(folder, tmp_path / "pissa")
+    refused = attempt("export", tmp_path / "pissa", tmp_path / "refused", "--format", "hf", "--merge")
+    assert "nothing to merge into" in " ".join(refused.err.split())
 
 
 @pytest.fixture(scope="module")
@@ -258,7 +286,7 @@ def trained(tmp_path_factory):
     return folder, train(None, folder, scaler=True)
 
 
-@pytest.mark.parametrize("step", [1, 4])
+@pytest.mark.parametrize("step", [1, long_only(4)])
 def test_a_trainers_folder_resumes_exactly(tmp_path, trained, step):
     folder, uninterrupted = trained[0] / f"checkpoint-{step}", trained[1]
     report = imported(folder, tmp_path / "run")
@@ -283,7 +311,8 @@ def test_an_adapters_training_resumes_exactly(tmp_path):
         assert train(None, tmp_path / "ours", root=tmp_path / "run", **options) == uninterrupted
 
 
-def test_on_two_ranks(tmp_path):
+@pytest.mark.parametrize("against_the_trainers_resume", [False, long_only(True)])
+def test_on_two_ranks(tmp_path, against_the_trainers_resume):
     """One launch: a load into FSDP2, and a Trainer whose ranks each have their own generators."""
     folder = saved(qwen3_moe(), tmp_path / "model")
     imported(folder, tmp_path / "weights")
@@ -298,12 +327,11 @@ def test_on_two_ranks(tmp_path):
         assert imported(folder, tmp_path / "run")["step"] == 6
         ours = job.call(train, tmp_path / "ours", root=tmp_path / "run", save_strategy="no", **options)
         assert ours == uninterrupted
-        job.call(train, tmp_path / "gpt2")  # The Trainer's own resume does not fuse experts.
-        imported(tmp_path / "gpt2/checkpoint-6", tmp_path / "dense")
-        theirs = job.call(
-            train, tmp_path / "theirs", resume=tmp_path / "gpt2/checkpoint-6", save_strategy="no"
-        )
-        assert job.call(train, tmp_path / "ours", root=tmp_path / "dense", save_strategy="no") == theirs
+        if against_the_trainers_resume:  # That does not fuse experts.
+            job.call(train, tmp_path / "gpt2")
+            imported(dense := tmp_path / "gpt2/checkpoint-6", tmp_path / "dense")
+            theirs = job.call(train, tmp_path / "theirs", resume=dense, save_strategy="no")
+            assert job.call(train, tmp_path / "ours", root=tmp_path / "dense", save_strategy="no") == theirs
         assert [rank.warnings for rank in job] == [[], []]
     assert_loads_as_pretrained(hf.Qwen3MoeForCausalLM, folder, tmp_path / "run", step=6)
     with pytest.warns(mc.CheckpointWarning, match="data"):
@@ -359,7 +387,7 @@ def test_a_rank_gets_the_generator_of_the_gpu_that_it_drew_from(tmp_path, traine
 
 
 @pytest.mark.long
-@pytest.mark.skipif(os.environ.get("MITHRIL_LONG") != "1", reason="it downloads 1 GB")
+@pytest.mark.skipif(not IS_LONG, reason="it downloads 1 GB")
 @pytest.mark.parametrize(
     "name", ["distilbert/distilgpt2", "google-t5/t5-small", "google-bert/bert-base-uncased"]
 )

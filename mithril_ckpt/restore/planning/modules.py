@@ -11,6 +11,7 @@ from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 from mithril_ckpt.errors import UnsupportedState
+from mithril_ckpt.format.models import decode_models
 from mithril_ckpt.format.tree import MAPPINGS, TENSOR, WRAPPERS, Part, Path, label, malformed, show, tag_of
 from mithril_ckpt.restore.planning.live_values import part_for
 from mithril_ckpt.restore.planning.load_guard import loading
@@ -36,6 +37,10 @@ from mithril_ckpt.state.tensors import TORCH_DTYPES, is_dtensor
 
 Partitions = dict[int, Shards]  # By id of an empty parameter, what is filled in its place.
 _RESIZABLE = Mode(hint=True, module=True)
+_UNTIED = (
+    "is tied to another weight here, but was imported with values of its own (give it a Parameter of its "
+    "own first, as from_pretrained does)"
+)
 # In the key of a bitsandbytes value that is JSON in a tensor, whose length depends on the weights.
 _BNB_SETTINGS = ".weight.quant_state.bitsandbytes__"
 
@@ -236,9 +241,23 @@ class _ModuleLoader:
                 self._plain = False
             elif part not in self.state and not is_stage:
                 planner.mismatch((*self._path, part), UNEXPECTED, None)
+        wrongly_tied = self._wrongly_tied(mapping)
         for part, value in self.state.items():
-            if part not in judged:
+            if part in wrongly_tied:
+                self._planned[part] = planner.mismatch((*self._path, part), _UNTIED, value)
+            elif part not in judged:
                 self._planned[part] = self._plan_one(part, value, saved)
+
+    def _wrongly_tied(self, mapping: Item) -> set[str]:
+        """The weights that an import found to differ from those that they are tied to here."""
+        models, members = (
+            decode_models(self._planner.items.saved.manifest(mapping.rank).models),
+            self._survey.members,
+        )
+        if not (untied := {name for model in models if model.path == self._path for name in model.untied}):
+            return set()
+        others = {member.tensor_id for name, member in members.items() if name not in untied}
+        return {name for name in untied if name in members and members[name].tensor_id in others}
 
     def _plan_one(self, part: Part, value: Any, saved: dict[Part, Item]) -> Any:
         member, child = self._survey.members.get(part), saved.get(part)
