@@ -14,6 +14,7 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -26,21 +27,25 @@ from torch.nn import Module
 
 from mithril_ckpt import loading
 from mithril_ckpt.checkpointer import Checkpointer, world_of
-from mithril_ckpt.errors import Damaged, InvalidArgument, UnsupportedState, warn
+from mithril_ckpt.errors import Damaged, InvalidArgument, StateMismatch, UnsupportedState, warn
 from mithril_ckpt.integrations.framework_checks import Framework
 from mithril_ckpt.integrations.megatron_copies import Copies
 from mithril_ckpt.integrations.megatron_state import (
     SortedState,
     by_section,
     check_leaf,
+    check_skipped,
     for_loading,
     has_distributed_optimizer,
     shards_for,
 )
+from mithril_ckpt.options import DEFAULT_TIMEOUT_S, wait_seconds
 from mithril_ckpt.restore.planning.selection import OWN_OR_FIRST, RANK_0
 from mithril_ckpt.restore.restorer import Restored
 from mithril_ckpt.save.handle import SaveHandle
 from mithril_ckpt.state.optimizers import unwrap
+from mithril_ckpt.state.shards import Shards
+from mithril_ckpt.world.agreement import Agreement
 
 __all__ = ["Loaded", "load", "load_common", "load_into", "save"]
 
@@ -113,10 +118,10 @@ def save(
 
     if notes.copies.are_due:
         found = agreement.all_or_none(sort, "call megatron.save", UnsupportedState)
-        notes.copies.find(agreement, found.forms)
+        notes.copies.find(agreement, found.forms, found.not_trained)
     else:
         found = sort()
-    state = by_section(found.shards(notes.copies.holders), found.objects)
+    state = by_section(found.shards(notes.copies), found.objects)
     if agreement.rank == 0:
         state["common"] = found.common
     return ckpt.save(step, state, durable=durable, metrics=metrics)
@@ -163,7 +168,7 @@ def load(
             state["common"] = _copy_of(common)
         return restored
 
-    loaded = _load(sharded_state_dict, restore)
+    loaded = _load(sharded_state_dict, restore, world_of(ckpt).agreement, strict)
     notes.common = None
     if loaded is None and has_distributed_optimizer(sharded_state_dict):
         warn(
@@ -199,22 +204,35 @@ def load_into(
     >>> loaded = megatron.load_into({"model": model.sharded_state_dict()}, "s3://bucket/pretrained")
     """
     _check_release()
-    loaded = _load(sharded_state_dict, partial(loading.load_into, root=root, step=step, **options))
+    restore = partial(loading.load_into, root=root, step=step, **options)
+    timeout_s = wait_seconds(options.get("timeout", DEFAULT_TIMEOUT_S), "timeout")
+    with closing(Agreement.of(options.get("process_group"), timeout_s)) as agreement:
+        loaded = _load(sharded_state_dict, restore, agreement, options.get("strict", True))
     assert loaded is not None
     return loaded
 
 
-def _load(sharded_state_dict: Any, restore: Callable[[dict[str, Any]], Restored | None]) -> Loaded | None:
-    _check_is_dict(sharded_state_dict)
-    wanted, local, factories = load_preprocess(dict_list_map_outplace(for_loading, sharded_state_dict))
-    wanted, rest = extract_sharded_base(wanted)
-    for leaf in nested_values(rest):
-        check_leaf(leaf)
-    leaves = list(nested_values(wanted))
-    objects = {leaf.unique_key: OWN_OR_FIRST for leaf in leaves if isinstance(leaf, ShardedObject)}
-    state = by_section(shards_for(leaves), objects) | {"common": RANK_0}
+def _load(
+    given: Any, restore: Callable[[dict[str, Any]], Restored | None], agreement: Agreement, strict: bool
+) -> Loaded | None:
+    def sort() -> tuple[Any, Any, Any, dict[str, Shards]]:
+        _check_is_dict(given)
+        wanted, local, factories = load_preprocess(dict_list_map_outplace(for_loading, given))
+        wanted, rest = extract_sharded_base(wanted)
+        for leaf in nested_values(rest):
+            check_leaf(leaf)
+        return wanted, local, factories, shards_for(nested_values(wanted))
+
+    what = "load the sharded state dict"
+    wanted, local, factories, tensors = agreement.all_or_none(sort, what, UnsupportedState)
+    objects = {
+        one.unique_key: OWN_OR_FIRST for one in nested_values(wanted) if isinstance(one, ShardedObject)
+    }
+    state = by_section(tensors, objects) | {"common": RANK_0}
     if (restored := restore(state)) is None:
         return None
+    if not strict:
+        agreement.all_or_none(partial(check_skipped, given, restored.skipped), what, StateMismatch)
 
     def value_of(leaf: Any) -> Any:
         if not isinstance(leaf, ShardedObject):

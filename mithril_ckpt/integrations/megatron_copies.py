@@ -4,12 +4,16 @@ A `replica_id` tells a rank that its box is a copy, but not who has the others, 
 even tell that there are any. So the ranks compare notes, a few bytes for each key, through the store. They
 do that at a Checkpointer's first two saves and never again: a count is the same on every rank, whereas a
 change of the dict may show on only some. The second is for optimizers that make their state at their first
-step. A key whose boxes are new after that is stored by its main replica alone.
+step. Of a key whose boxes are new after that, a rank cannot tell that there is a main replica, so it stores
+whatever it has.
+
+Only copies that are trained are sure to be equal. Of others, such as a BatchNorm's statistics, the main
+replica is stored whole.
 """
 
 import zlib
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 import msgspec
@@ -52,22 +56,26 @@ class Copies:
     def are_due(self) -> bool:
         return self._meetings < _MEETINGS
 
-    def find(self, agreement: Agreement, forms: Mapping[str, Form]) -> None:
+    def find(self, agreement: Agreement, forms: Mapping[str, Form], not_trained: Container[str]) -> None:
         """All ranks call it, and all raise if one does."""
         what = "call megatron.save"
         if agreement.agree(forms != self._forms, any, (bool, bool), what):
-            notes = [_note(key, form) for key, form in forms.items()]
+            notes = [_note(key, form, key in not_trained) for key, form in forms.items()]
             answer = agreement.deal(
                 notes, lambda every: group(every, agreement.ranks), (list[Note], Answer), what
             )
             agreement.all_or_none(lambda: _check(list(forms), answer), what, UnsupportedState)
             groups = [*map(_unpack, answer.groups), None]
-            self._holders = {key: groups[at] for key, at in zip(forms, answer.of_keys, strict=True)}
+            places = zip(forms, answer.of_keys, strict=True)
+            self._holders = {key: None if key in not_trained else groups[at] for key, at in places}
             self._forms = forms
         self._meetings += 1
 
-    def holders(self, key: str, form: Form) -> Holders:
-        return self._holders[key] if self._forms.get(key) == form else None
+    def share(self, key: str, form: Form) -> tuple[Holders, bool]:
+        """The ranks that split the storing, if any, and whether this one gives copies as well as mains."""
+        if self._forms.get(key) != form:
+            return None, True
+        return self._holders[key], bool(self._holders[key])
 
 
 def group(notes_by_rank: Sequence[Sequence[Note]], ranks: Sequence[int]) -> list[Answer]:
@@ -110,8 +118,8 @@ def _check(keys: list[str], answer: Answer) -> None:
             )
 
 
-def _note(key: str, form: Form) -> Note:
-    boxes = msgspec.json.encode((key, form.dtype, form.shape, form.boxes))
+def _note(key: str, form: Form, is_not_trained: bool) -> Note:
+    boxes = msgspec.json.encode((key, form.dtype, form.shape, form.boxes, is_not_trained))
     return digest(msgspec.json.encode(key)), digest(boxes), form.mains == len(form.boxes), form.mains > 0
 
 

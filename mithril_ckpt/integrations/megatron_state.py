@@ -3,7 +3,7 @@
 import copy
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from functools import cache
 from typing import Any
 
@@ -19,8 +19,8 @@ from megatron.core.dist_checkpointing.mapping import (
     is_main_replica,
 )
 
-from mithril_ckpt.errors import UnsupportedState, warn
-from mithril_ckpt.integrations.megatron_copies import Form, Holders
+from mithril_ckpt.errors import StateMismatch, UnsupportedState, warn
+from mithril_ckpt.integrations.megatron_copies import Copies, Form
 from mithril_ckpt.state.markers import Merged
 from mithril_ckpt.state.shards import Shards
 from mithril_ckpt.state.tensors import PLAIN, is_dtensor
@@ -57,19 +57,18 @@ class SortedState:
         self.objects: dict[str, Any] = {}
         self._optimizers = optimizers
         self._tensors: dict[str, dict[_Box, ShardedTensor]] = defaultdict(dict)
-        self._not_trained: set[str] = set()
+        self.not_trained: set[str] = set()
         self._visit(sharded, learns=False)
         self.forms = {key: _form_of(boxes) for key, boxes in self._tensors.items()}
 
-    def shards(self, holders_of: Callable[[str, Form], Holders]) -> dict[str, Shards]:
-        """Of a key without holders, only the main replicas are stored, as in Megatron's own save."""
+    def shards(self, copies: Copies) -> dict[str, Shards]:
         made = {}
         for key, boxes in self._tensors.items():
-            first, holders = next(iter(boxes.values())), holders_of(key, self.forms[key])
-            stepped_by = None if key in self._not_trained else self._optimizers or None
+            first, (holders, gives_copies) = next(iter(boxes.values())), copies.share(key, self.forms[key])
+            stepped_by = None if key in self.not_trained else self._optimizers or None
             made[key] = shards = Shards(first.global_shape, first.dtype, stepped_by=stepped_by)
             for leaf in boxes.values():
-                if holders or is_main_replica(leaf.replica_id):
+                if gives_copies or is_main_replica(leaf.replica_id):
                     shards.add(leaf.data, leaf.global_offset, holders=holders)
         return made
 
@@ -95,7 +94,7 @@ class SortedState:
         boxes, box = self._tensors[leaf.key], (tuple(leaf.global_offset), tuple(leaf.data.shape))
         _check_part(leaf, next(iter(boxes.values()), leaf))
         if not (learns or leaf.data.requires_grad or _section_of(leaf.key) == "optimizer"):
-            self._not_trained.add(leaf.key)  # A buffer, such as a router's bias, changes before the step.
+            self.not_trained.add(leaf.key)  # A buffer, such as a router's bias, changes before the step.
         if (known := boxes.setdefault(box, leaf)) is not leaf and is_main_replica(leaf.replica_id):
             if is_main_replica(known.replica_id) and not known.data.is_set_to(leaf.data):
                 raise UnsupportedState(
@@ -130,6 +129,17 @@ def has_distributed_optimizer(value: Any) -> bool:
     if isinstance(value, dict):
         return "param_state_sharding_type" in value or any(map(has_distributed_optimizer, value.values()))
     return isinstance(value, list) and any(map(has_distributed_optimizer, value))
+
+
+def check_skipped(sharded_state_dict: Any, skipped: list[str]) -> None:
+    """A distributed optimizer's dict has blanks to fill, and not its live values."""
+    needed = [one for one in skipped if not one.startswith(("objects", "common")) or "optimizer." in one]
+    if needed and has_distributed_optimizer(sharded_state_dict):
+        raise StateMismatch(
+            f"strict=False cannot leave out {needed[0]} beside a distributed optimizer, which would then "
+            "train from blank or misplaced values. Start again with a dict that has no optimizer, and call "
+            "optimizer.reload_model_params() after the load."
+        )
 
 
 def check_leaf(leaf: Any) -> None:

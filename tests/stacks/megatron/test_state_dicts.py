@@ -4,6 +4,7 @@ import argparse
 import io
 import random
 from dataclasses import replace
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -18,6 +19,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 import mithril_ckpt as mc
 from mithril_ckpt.integrations import megatron, megatron_copies
+from mithril_ckpt.integrations.megatron_state import SortedState
 from mithril_ckpt.restore.saved_state import SavedState
 from mithril_ckpt.world.agreement import Agreement
 from tests.stacks.megatron import calls
@@ -176,7 +178,8 @@ def in_pairs(keys, fill):
     half, copy = divmod(rank := dist.get_rank(), 2)
     rows = fill * torch.arange(half * MIB, (half + 1) * MIB, dtype=torch.int32)
     state = {
-        key: ShardedTensor.from_rank_offsets(key, rows.clone(), (0, half, 2), replica_id=copy) for key in keys
+        key: ShardedTensor.from_rank_offsets(f"optimizer.{key}", rows.clone(), (0, half, 2), replica_id=copy)
+        for key in keys
     }
     state["own"] = ShardedObject("own", fill * rank, (4,), (rank,))
     return state | {"copy": ShardedObject("copy", fill * rank, (1,), (0,), replica_id=rank), "rank": rank}
@@ -222,7 +225,7 @@ def test_copies_split_the_storing_and_ranks_meet_only_at_first(launch, tmp_path)
     assert job.call(save_pairs, 1, "a") == [(2, True)] * 4
     assert job.call(save_pairs, 2, "ab") == [(4, True)] * 4
     assert job.call(load_pairs, "ab") == [{0, 1}, {0, 1}, {0, 2, 3}, {0, 2, 3}]
-    assert job.call(save_pairs, 3, "bc") == [(6, False), (2, False)] * 2
+    assert job.call(save_pairs, 3, "bc") == [(6, False)] * 4
     job.call(load_pairs, "bc")
     for rank, keys in zip(job, ["b", "", "b", "b"], strict=True):
         rank.start(save_pairs, 4, keys)
@@ -233,6 +236,73 @@ def test_copies_split_the_storing_and_ranks_meet_only_at_first(launch, tmp_path)
     fewer = launch.job("aa")
     fewer.call(calls.open_run, tmp_path)
     assert fewer.call(load_copy) == [0, 0]
+    assert_same(mc.load(tmp_path, 3)["optimizer"]["optimizer.c"], torch.arange(2 * MIB, dtype=torch.int32))
+
+
+def of_this_rank(key):
+    return whole(key, torch.full((1024, 1024), float(dist.get_rank())), replica_id=1 - dist.get_rank())
+
+
+def save_copies_that_differ(me):
+    """Rank 1 has the main replicas. "tied" is trained there alone."""
+    state = {key: of_this_rank(key) for key in ("buffer", "tied")}
+    state["tied"].data.requires_grad_(dist.get_rank() == 1)
+    megatron.save(me.ckpt, 1, state).wait("memory")
+    loaded = megatron.load(me.ckpt, {key: of_this_rank(key) for key in state})
+    return [loaded[key].unique().tolist() for key in state]
+
+
+def load_wrongly_on_rank_1(me, root):
+    state = {"buffer": of_this_rank("buffer")}
+    state["buffer"].flattened_range = slice(0, 4) if dist.get_rank() else None
+    megatron.load_into(state, root) if root else megatron.load(me.ckpt, state)
+
+
+def test_copies_that_differ_are_not_mixed_and_one_ranks_bad_dict_fails_every_load(launch, tmp_path):
+    job = launch.job("aa")
+    job.call(calls.open_run, tmp_path)
+    assert job.call(save_copies_that_differ) == [[[1], [1]]] * 2
+    for root in None, tmp_path:
+        for error in job.outcomes(load_wrongly_on_rank_1, root):
+            assert isinstance(error, mc.UnsupportedState) and "flattened_range" in str(error)
+
+
+def not_trained(me):
+    return SortedState(me.gpt.sharded_state_dict(), None, []).not_trained
+
+
+def test_all_of_a_gpts_tensors_count_as_trained_so_that_copies_split_them(launch):
+    job = launch.job("a")
+    job.call(calls.build, Setup())
+    assert job.call(not_trained) == [set()]
+
+
+def test_a_late_tensor_without_a_main_replica_is_stored(ckpt, tmp_path):
+    for step in (1, 2):
+        megatron.save(ckpt, step, of_step(step))
+    megatron.save(ckpt, 3, of_step(3) | {"late": whole("late", torch.ones(4), replica_id=1)}).wait("remote")
+    assert_same(mc.load(tmp_path, 3)["model"]["late"], torch.ones(4))
+
+
+def load_leniently(me, layers, root=None):
+    calls.build(me, replace(me.gpt.setup, layers=layers))
+    state = me.gpt.sharded_state_dict(is_loading=True) | {"new": ShardedObject("new", 1, (1,), (0,))}
+    load = partial(megatron.load_into, root=root) if root else partial(megatron.load, me.ckpt)
+    return load(state, strict=False).restored.skipped
+
+
+def test_no_tensor_is_skipped_beside_a_distributed_optimizer(launch, tmp_path):
+    job = launch.job("a")
+    for sharding in "fully_reshardable", "dp_reshardable":
+        job.call(calls.build, Setup(sharding=sharding))
+        job.call(calls.open_run, tmp_path / sharding)
+        job.call(calls.train, 1, saving=True)
+        assert job.call(load_leniently, 2) == [["objects['new/shard_0_1']"]]
+        with pytest.raises(mc.StateMismatch, match="beside a distributed optimizer"):
+            job.call(load_leniently, 3)
+    job.call(calls.close)
+    with pytest.raises(mc.StateMismatch, match="beside a distributed optimizer"):
+        job.call(load_leniently, 3, tmp_path / sharding)
 
 
 def test_the_answers_stay_small_for_16384_ranks():
