@@ -16,6 +16,7 @@ _DEEPSPEED = Framework(
         "deepspeed.runtime.engine:DeepSpeedEngine": """
             .basic_optimizer .global_samples .global_steps .lr_scheduler .micro_steps .skipped_steps
             .seq_data_parallel_group ._is_gradient_accumulation_boundary ._unmanaged_backward_count
+            .optimized_linear_base_weight_sharding
             empty_partition_cache gradient_accumulation_steps managed_gradient_accumulation""",
         "deepspeed.runtime.zero.stage_1_and_2:DeepSpeedZeroOptimizer": """
             .bit16_groups .bit16_groups_flat .loss_scaler .single_partition_of_fp32_groups

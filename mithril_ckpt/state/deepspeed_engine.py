@@ -81,6 +81,11 @@ def is_partitioned(engine: Any) -> bool:
     return hasattr(next(engine.parameters(), None), "ds_tensor")
 
 
+def lacks_whole_weights(engine: Any) -> bool:
+    """Whether its module could not load its own state_dict."""
+    return is_partitioned(engine) or bool(vars(engine).get("optimized_linear_base_weight_sharding"))
+
+
 def refusal(path: Path, feature: str) -> UnsupportedState:
     return UnsupportedState(
         f"{show(path)} is a DeepSpeed engine with {feature}, which Mithril cannot save or restore; use the "
@@ -109,6 +114,7 @@ def _unsupported_feature(engine: Any) -> str | None:
     offloads = filter(None, (engine.zero_offload_optimizer(), engine.zero_offload_param()))
     is_split = engine.seq_dp_world_size != dist.get_world_size()
     features = {
+        "an OptimizedLinear's base_weight_sharding": engine.optimized_linear_base_weight_sharding,
         "pipeline parallelism": engine.pipeline_parallelism,
         f"the class {kind}": kind != "DeepSpeedEngine",
         "MoE layers": engine.has_moe_layers,
@@ -152,6 +158,7 @@ class EngineParts:
         self._partitioned = [one for one in engine.module.parameters() if hasattr(one, "ds_tensor")]
         self.partitions = {id(one): self._partition(one, id(one) in stepped) for one in self._partitioned}
         self._has_strays = not stepped <= self.names.keys()
+        self._has_experts = not all(getattr(one, "allreduce", True) for one in engine.module.parameters())
         self._is_quantized = any(hasattr(one.ds_tensor, "ds_quant_scale") for one in self._partitioned)
         self._seen = self._signature(engine)
 
@@ -170,10 +177,14 @@ class EngineParts:
     def fault(self) -> str | None:
         if self._has_strays:
             return "an optimizer that steps parameters outside its module"
+        if self._has_experts:
+            return "parameters that are marked as experts' by allreduce=False"
         if self._is_quantized:
             return "zero_quantized_nontrainable_weights"
         if self.flat and any(group.get("use_muon") for group in self.real.param_groups):
             return "the optimizer Muon"
+        if self.flat and _quantizes_state(self.real):
+            return f"the optimizer {type(self.real).__name__}, whose state is quantized"
         if self.flat and len(self.flat.names) != len(self.real.param_groups):
             return "a parameter group that was added after deepspeed.initialize"
         if key := self.flat and self.flat.odd_state():
@@ -217,6 +228,12 @@ class EngineParts:
     def _partition(self, parameter: Any, is_stepped: bool) -> Shards:
         own, real = parameter.ds_tensor, self.real if is_stepped else None
         return Shards(parameter.ds_shape, own.dtype, stepped_by=real).add_flat(own, _start_of(parameter))
+
+
+def _quantizes_state(optimizer: Any) -> bool:
+    """As bitsandbytes' and torchao's say of themselves. They have no state to look at before a step."""
+    bits = getattr(getattr(optimizer, "args", None), "optim_bits", 32)
+    return bits in (4, 8) or bool(re.search(r"[48]bit|fp8", type(optimizer).__name__, re.IGNORECASE))
 
 
 def _start_of(parameter: Any) -> int:

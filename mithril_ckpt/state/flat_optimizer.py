@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 
 from mithril_ckpt.state.optimizers import NAME_KEYS, OTHER_PARAMS
 from mithril_ckpt.state.shards import Shards
+from mithril_ckpt.state.tensors import PLAIN
 
 
 class Stretch(NamedTuple):
@@ -60,7 +61,7 @@ class FlatOptimizer:
         states: dict[Any, Any] = dict(self.real.state)
         for row in self.rows:
             for key, value in states.pop(row.master, {}).items():
-                shape = value.shape if torch.is_tensor(value) else None
+                shape = value.shape if type(value) in PLAIN else None  # A subclass may be quantized.
                 if shape not in ((), row.master.shape) and not isinstance(value, int | float | str | None):
                     return str(key)
         return next((key for key in states if isinstance(key, str)), None)

@@ -165,7 +165,9 @@ class ModuleSurvey:
         for name, parameter in module._parameters.items():
             if parameter is not None:
                 key = prefix + name
-                self.members[key] = Member(id(parameter), True, None if key in ignored else group, False)
+                # DeepSpeed does not broadcast the base weights of its OptimizedLinear.
+                is_own = key in ignored or hasattr(parameter, "ds_optim_param")
+                self.members[key] = Member(id(parameter), True, None if is_own else group, False)
                 self.parameter_names.setdefault(id(parameter), key)
         for name, buffer in module._buffers.items():
             if buffer is not None:

@@ -121,7 +121,7 @@ class Walk(TreeBuilder):
         self._waiting: list[tuple[list[Node], list[Any], bool, Path, Scope]] = []
         self._optimizer_owners: list[tuple[list[Node], Any, Path, Scope]] = []
         self._engines: list[tuple[Any, EngineParts, Path]] = []
-        self._mere_modules: list[tuple[Path, str]] = []  # Engines, each with what keeps it from being more.
+        self._mere_modules: list[tuple[Any, Path, str]] = []  # Engines, with why they are no more.
         self.tree: list[Any] = ["dict", *self._members(state, (), Scope())]
         for engine, parts, path in self._engines:
             self._add_rest_of_engine(engine, parts, path)
@@ -133,12 +133,13 @@ class Walk(TreeBuilder):
         self._list_parts(joined)
         stepping = {id(one): one for shards, _, _ in self._shards for one in shards._optimizers}
         self.optimizers += [one for one in stepping.values() if one not in self.optimizers]
-        for path, feature in () if self._waiting or self._optimizer_owners else self._mere_modules:
-            warn(
-                f"{show(path)} is a DeepSpeed engine with {feature}, so only its weights are saved. "
-                "The first step after a restore may undo them. To resume, add the torch optimizer that it "
-                "was given."
-            )
+        for engine, path, feature in self._mere_modules:
+            if engines.optimizer_of(engine) not in self.optimizers + self.held_optimizers:
+                warn(
+                    f"{show(path)} is a DeepSpeed engine with {feature}, so only its weights are saved. "
+                    "The first step after a restore may undo them. To resume, add the torch optimizer that "
+                    "it was given."
+                )
 
     def shows_what_is_stepped(self) -> bool:
         """Whether there are optimizers, and all that they step is the state's modules' own parameters."""
@@ -222,9 +223,9 @@ class Walk(TreeBuilder):
         engine = given.engine if isinstance(given, WeightsOnly) else given
         feature = "mc.PerRank around it" if scope.role == "per_rank" else None
         if feature := feature or engines.unsupported(engine, self._ranks):
-            if given is not engine or engines.is_partitioned(engine):
+            if given is not engine or engines.lacks_whole_weights(engine):
                 raise engines.refusal(path, feature)
-            self._mere_modules += [] if vars(engine).get("optimizer") is None else [(path, feature)]
+            self._mere_modules += [] if vars(engine).get("optimizer") is None else [(engine, path, feature)]
             return self._modules([engine], path, scope)
         parts = EngineParts.of(engine)
         if given is engine and parts.real is not None:

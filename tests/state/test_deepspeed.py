@@ -40,5 +40,7 @@ def test_an_engine_is_named_until_its_optimizer_is_in_the_state():
     saved, live = EngineDouble(), EngineDouble()
     with pytest.warns(CheckpointWarning, match="only its weights are saved.*add the torch optimizer"):
         save({"engine": saved})
+    with pytest.warns(CheckpointWarning, match=r"\['engine'\] is a DeepSpeed engine"):
+        save({"engine": saved, "critic": live, "optim": live.optimizer})
     save({"engine": saved, "optim": saved.optimizer}).restore({"engine": live, "optim": live.optimizer})
     assert_same(*(one.optimizer.param_groups[0]["params"] for one in (live, saved)))

@@ -23,7 +23,7 @@ _Load = Callable[[], object]
 def plan_engine(planner: BasePlanner, live: Any, item: Item) -> AfterRead:
     engine = live.engine if isinstance(live, WeightsOnly) else undeclared(live)
     if feature := engines.unsupported(engine):
-        if isinstance(live, WeightsOnly) or engines.is_partitioned(engine):
+        if isinstance(live, WeightsOnly) or engines.lacks_whole_weights(engine):
             raise engines.refusal(item.path, feature)
         return plan_modules(planner, live, [engine], item)
     parts, mapping = EngineParts.of(engine), unwrapped(planner, item, live)

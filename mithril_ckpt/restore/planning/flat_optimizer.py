@@ -22,6 +22,8 @@ from mithril_ckpt.restore.planning.saved_items import Item
 from mithril_ckpt.state.flat_optimizer import FlatOptimizer, Row
 from mithril_ckpt.state.tensors import TORCH_DTYPES
 
+_TORCH_COUNTERS = ("step", "mu_product", "eta", "mu")
+
 
 def plan_flat_optimizer(planner: BasePlanner, flat: FlatOptimizer, item: Item) -> Callable[[], None]:
     real, path = flat.real, item.path
@@ -86,7 +88,9 @@ def _plan_row(
         name = max(members, key=lambda name: len(sizes[name]))
         key, member = key_for(part, ()), members[name]
         entry = planner.targets.entry(member) if member.node == TENSOR else None
-        if entry is None or (not entry.shape and not entry.shards and (sizes[name] or key == "step")):
+        if entry is None or (
+            _is_scalar(planner, member) and (sizes[name] or _is_counter(planner, part, states))
+        ):
             counters[key] = [(one.path, planner.plan(ABSENT, one, HINT)) for one in members.values()]
             continue
         dtype, master = row.master.dtype, masters.get(part_for(name, ()))
@@ -113,3 +117,20 @@ def _plan_row(
         flat.real.state.update({row.master: state} if state else {})
 
     return load
+
+
+def _is_scalar(planner: BasePlanner, item: Item) -> bool:
+    if item.node != TENSOR:
+        return False
+    entry = planner.targets.entry(item)
+    return not entry.shape and not entry.shards
+
+
+def _is_counter(planner: BasePlanner, key: Part, states: dict[Part, Item]) -> bool:
+    """For a row of 0-dim parameters, whose moments look like counters: whether any state tells them apart."""
+    for state in states.values():
+        members = planner.items.members(state) if tag_of(state.node) in MAPPINGS else {}
+        are_scalars = {part: _is_scalar(planner, one) for part, one in members.items() if one.node == TENSOR}
+        if key in are_scalars and not all(are_scalars.values()):
+            return are_scalars[key]
+    return key in _TORCH_COUNTERS

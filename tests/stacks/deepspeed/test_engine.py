@@ -4,6 +4,7 @@ import os
 import runpy
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -24,7 +25,7 @@ from tests.stacks.deepspeed.runs import (
     train,
     weights,
 )
-from tests.stacks.deepspeed.stand_ins import use_cpu
+from tests.stacks.deepspeed.stand_ins import SMALL_BUCKETS, use_cpu
 from tests.support.commands import mithril
 from tests.support.processes import Launcher
 from tests.support.sameness import assert_same
@@ -474,6 +475,86 @@ def test_what_cannot_be_resumed_is_named(pair, tmp_path):
     pair.call(_add, model="engine.module")
     with pytest.raises(mc.UnsupportedState, match="put the engine itself in the state"):
         pair.call(save, 2)
+
+
+def _wrap(me, model, optimizer, stage):
+    deepspeed = use_cpu()
+    deepspeed.init_distributed()
+    config = {
+        "train_micro_batch_size_per_gpu": 1,
+        "gradient_clipping": 0.0,
+        "zero_allow_untested_optimizer": True,
+        "zero_optimization": {"stage": stage, **SMALL_BUCKETS},
+    }
+    me.engine = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    me.state = {"model": me.engine}
+
+
+def _build_optimized_linear(me, shards, fill):
+    use_cpu()
+    from deepspeed.linear import LoRAConfig, OptimizedLinear
+
+    lora = LoRAConfig(lora_r=2, base_weight_sharding=shards)
+    layer = OptimizedLinear(8, 8, lora_config=lora, dtype=torch.float32)
+    layer.weight.data.fill_(fill + dist.get_rank())
+    trained = [one for one in layer.parameters() if one.requires_grad]
+    _wrap(me, torch.nn.ModuleDict({"q_proj": layer}), torch.optim.AdamW(trained), 2)
+
+
+def test_base_weights_that_differ_between_ranks_are_kept_or_refused(pair, tmp_path):
+    pair.call(open_run, tmp_path)
+    pair.call(_build_optimized_linear, 1, 1)
+    pair.call(save, 1)
+    pair.call(_build_optimized_linear, 1, 7)
+    pair.call(restore)
+    assert pair.call(runs.evaluate, "engine.module.q_proj.weight.unique().tolist()") == [[1], [2]]
+    pair.call(_build_optimized_linear, 2, 1)
+    with pytest.raises(mc.InvalidArgument, match="base_weight_sharding"):
+        pair.call(_check)
+    for call in (save, 2), (restore,):
+        with pytest.raises(mc.UnsupportedState, match="base_weight_sharding"):
+            pair.call(*call)
+
+
+def _build_an_8_bit_double(me, name, bits):
+    """Named as torchao's are, or with the `args` of bitsandbytes'."""
+    model = runs.Model(0)
+    optimizer = type(name, (torch.optim.SGD,), {"args": SimpleNamespace(optim_bits=bits)})(model.parameters())
+    _wrap(me, model, optimizer, 2)
+
+
+@pytest.mark.parametrize("name, bits", [("AdamW8bit", None), ("AdamW", 8)])
+def test_an_8_bit_optimizer_is_named_before_its_first_step(pair, name, bits):
+    pair.call(_build_an_8_bit_double, name, bits)
+    with pytest.raises(mc.InvalidArgument, match=f"{name}, whose state is quantized"):
+        pair.call(_check)
+
+
+class CountingNAdam(torch.optim.NAdam):
+    def step(self):
+        super().step()
+        for state in self.state.values():
+            state["own_count"] = state["step"].clone()
+
+
+def _build_with_a_group_of_scalars(me, stage):
+    model = runs.Model(0)
+    groups = [{"params": [model.gain]}, {"params": [one for one in model.parameters() if one.ndim]}]
+    _wrap(me, model, CountingNAdam(groups), stage)
+
+
+@pytest.mark.parametrize("before", [0, 2])
+def test_a_group_of_scalars_keeps_its_counters_apart_from_its_moments(pair, tmp_path, before):
+    pair.call(open_run, tmp_path)
+    pair.call(_build_with_a_group_of_scalars, before)
+    pair.call(train, 2)
+    pair.call(save, 2)
+    pair.call(_build_with_a_group_of_scalars, 2)
+    pair.call(restore)
+    dimensions = "[{k: v.ndim for k, v in one.items()} for one in engine.basic_optimizer.state.values()]"
+    expected = {"step": 0, "mu_product": 0, "own_count": 0, "exp_avg": 1, "exp_avg_sq": 1}
+    assert pair.call(runs.evaluate, dimensions) == [[expected] * 2] * 2
+    pair.call(train, 1)
 
 
 def _run_example(me, *arguments):
