@@ -16,7 +16,7 @@ from accelerate.data_loader import DataLoaderDispatcher, DataLoaderShard, Seedab
 from torch.utils.data import IterableDataset
 
 from mithril_ckpt.errors import InvalidArgument, warn
-from mithril_ckpt.integrations.accelerate_generators import Generators, own_generators
+from mithril_ckpt.integrations.loader_generators import Generators, own_generators, parts_of
 from mithril_ckpt.integrations.loader_workers import has_started, start_persistent
 from mithril_ckpt.integrations.worker_generators import WorkerGenerators, can_follow
 from mithril_ckpt.state.walk import is_stateful
@@ -48,7 +48,7 @@ class PreparedLoader:
             raise InvalidArgument(f"MithrilCheckpoint cannot resume {name}, a {type(loader).__name__}")
         self.loader, self.name, self._stock_iter = loader, name, type(loader).__iter__
         self._base = base = loader.base_dataloader
-        self.parts = {f"{name}.{type(part).__name__}": part for part in _parts_of(base)}
+        self.parts = {f"{name}.{type(part).__name__}": part for part in parts_of(base)}
         self._seedable = [part for part in self.parts.values() if isinstance(part, SeedableRandomSampler)]
         self._is_dispatcher = isinstance(loader, DataLoaderDispatcher)
         # How many of the inner loader's batches make one of Accelerate's.
@@ -58,7 +58,7 @@ class PreparedLoader:
         self._by_state = is_stream and loader.use_stateful_dataloader and is_stateful(base.dataset)
         self._by_index = not is_stream and not base.num_workers
         # Workers report only their global generators. To move others on, they must load the batches again.
-        in_workers = [*_parts_of(base.dataset), base.collate_fn]
+        in_workers = [*parts_of(base.dataset), base.collate_fn]
         has_others = bool(own_generators({str(id(part)): part for part in in_workers}))
         self._follows_workers = can_follow(base) and not (is_stream or self._is_dispatcher or has_others)
         self._workers: WorkerGenerators | None = None
@@ -76,7 +76,8 @@ class PreparedLoader:
             yield
         finally:
             _set_class(self.loader, kind)
-            vars(self._base).pop("_get_iterator", None)
+            if self._workers:
+                self._workers.close()
 
     def between_passes(self) -> Place:
         """All that the next pass depends on, but for the generators."""
@@ -221,13 +222,6 @@ class PreparedLoader:
 
     def _inexact(self, cause: str) -> None:
         warn(f"the Accelerator's {self.name} may not resume exactly: {cause}.")
-
-
-def _parts_of(owner: Any) -> list[Any]:
-    """It, and the samplers, datasets and collators inside, outermost first."""
-    names = ("batch_sampler", "sampler", "dataset", "collate_fn")
-    inside = (part for name in names if (part := getattr(owner, "__dict__", {}).get(name)) is not None)
-    return [owner, *(one for part in inside if part is not owner for one in _parts_of(part))]
 
 
 def _length(loader: Any) -> int | None:

@@ -11,8 +11,8 @@ from functools import partial, wraps
 from typing import Any
 
 from mithril_ckpt.errors import InvalidArgument, warn
-from mithril_ckpt.integrations.accelerate_generators import Generators
 from mithril_ckpt.integrations.accelerate_loader import SHARED, Pass, Place, PreparedLoader
+from mithril_ckpt.integrations.loader_generators import Generators
 
 Record = dict[str, Any]
 _END = object()

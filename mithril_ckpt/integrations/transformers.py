@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 from unittest.mock import patch
@@ -40,7 +41,6 @@ from mithril_ckpt.state.modules import ModuleSurvey
 __all__ = ["MithrilTrainer"]
 
 _OWN_KEYS = ("model", "optim", "sched", "scaler", "trainer", "data")
-_USUAL_SKIP = getattr(Trainer, "get_resumed_dataloader", None)
 
 
 class _FellBack(Exception):
@@ -129,6 +129,7 @@ class MithrilTrainer(Trainer):
                 return self._resume_and_train(resume_from_checkpoint, *args, **kwargs)
         finally:
             self._stopper = None
+            self._position.close()
 
     @own
     def _resume_and_train(self, resume_from_checkpoint: str | bool | None, *args: Any, **kwargs: Any) -> Any:
@@ -229,7 +230,9 @@ class MithrilTrainer(Trainer):
             self._resume_running_loss()
             epoch = kwargs["epoch"] if "epoch" in kwargs else args[1]
             self._position.begin_epoch(epoch, is_resumed=self.restored is not None)
-            super()._run_epoch(*args, **kwargs)
+            # Not an override, which a subclass with its own way to fetch would pass by.
+            with patch.object(self, "get_batch_samples", partial(self._fetch, self.get_batch_samples)):
+                super()._run_epoch(*args, **kwargs)
         if not self.control.should_training_stop:
             self._stop_if_due()
 
@@ -295,6 +298,7 @@ class MithrilTrainer(Trainer):
         steps, epochs = num_update_steps_per_epoch, num_train_epochs
         from_step = super()._init_training_state(max_steps, steps, epochs, *args, **kwargs)
         length = None if epochs == sys.maxsize else steps  # A stream has none.
+        self._position.close()
         self._position = self._epoch_end.position = DataPosition(self, length, self._found.get("place"))
         return self._position.find_start(from_step)
 
@@ -310,8 +314,8 @@ class MithrilTrainer(Trainer):
             deepspeed.check(self.model_wrapped)
         note_built(self._live_state())  # A later start compares its script's settings with these.
         loader = self.callback_handler.train_dataloader
-        skips_as_usual = getattr(super().get_resumed_dataloader, "__func__", None) is _USUAL_SKIP
-        self._position.follow(loader, workers=skips_as_usual)
+        skipping = {kind for kind in type(self).__mro__ if "get_resumed_dataloader" in vars(kind)}
+        self._position.follow(loader, workers=skipping == {MithrilTrainer, Trainer})
         if is_ours:
             shutil.rmtree(resume_from_checkpoint)  # It has been read, and a kill would leave it behind.
             self._restore_now_or_later()
@@ -361,7 +365,8 @@ class MithrilTrainer(Trainer):
             super()._load_rng_state(checkpoint)
         self._position.seek_start()
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
+    @own
+    def _fetch(self, fetch: Callable[..., Any], batches: Iterator[Any], *args: Any, **kwargs: Any) -> Any:
         if not self._position.has_run_out():  # Or the end of the epoch comes first.
             self._stop_if_due()  # The last step's evaluation and save are over, and nothing has been fetched.
-        return super().get_batch_samples(self._position.fetching(epoch_iterator), *args, **kwargs)
+        return fetch(self._position.fetching(batches), *args, **kwargs)

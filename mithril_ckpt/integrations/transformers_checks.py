@@ -15,9 +15,10 @@ _TRANSFORMERS = Framework(
     uses={
         "transformers:EarlyStoppingCallback": ".early_stopping_patience .early_stopping_patience_counter",
         "transformers:Trainer": """._eval_dataloaders .accelerator add_callback .args .callback_handler
-            .control .eval_dataset get_eval_dataloader .is_deepspeed_enabled .is_fsdp_xla_enabled
-            is_world_process_zero .lr_scheduler .model .model_wrapped .optimizer .processing_class .state
-            store_flos ._globalstep_last_logged ._total_loss_scalar ._tr_loss ._train_batch_size""",
+            .control .eval_dataset get_batch_samples get_eval_dataloader .is_deepspeed_enabled
+            .is_fsdp_xla_enabled is_world_process_zero .lr_scheduler .model .model_wrapped .optimizer
+            .processing_class .state store_flos ._globalstep_last_logged ._total_loss_scalar ._tr_loss
+            ._train_batch_size""",
         "transformers:TrainerControl": "should_epoch_stop should_save should_training_stop",
         "transformers:TrainerState": """best_global_step best_metric epoch global_step is_world_process_zero
             .log_history max_steps stateful_callbacks""",

@@ -7,15 +7,14 @@ short. It also draws the epoch's order and its workers' seeds from generators th
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from accelerate.data_loader import DataLoaderDispatcher
 from torch.utils.data import IterableDataset
 from transformers.trainer_utils import has_length
 
 from mithril_ckpt.errors import warn
+from mithril_ckpt.integrations.loader_generators import Generators, parts_of
 from mithril_ckpt.integrations.loader_workers import has_started, start_persistent
 from mithril_ckpt.integrations.worker_generators import WorkerGenerators, can_follow
-from mithril_ckpt.state.markers import RNG
 from mithril_ckpt.state.walk import is_stateful
 
 
@@ -39,8 +38,10 @@ class DataPosition:
         self._loader: Any = None
         self._reading: Any = None  # The loader, or the copy of it that skips batches.
         self._workers: WorkerGenerators | None = None
+        self._generators = Generators({})
         self._epoch = self._fetched = self._trained = self._to_replay = 0
-        self._starts_mid_epoch = self._is_exhausted = self._is_over = False
+        self._starts_after = 0  # Batches of the first epoch.
+        self._is_exhausted = self._is_over = False
         self._at_start: dict[str, Any] = {}
         self._at_fetch: dict[str, Any] | None = None
         self._held: dict[str, Any] | None = None
@@ -55,13 +56,19 @@ class DataPosition:
                 "out from the step, and may repeat some rows or leave some out."
             )
         epoch, batches = (self._place["epoch"], self._place["batches"]) if self._place else from_step
-        self._starts_mid_epoch = batches > 0
+        self._starts_after = batches
         return epoch, batches
 
     def follow(self, loader: Any, *, workers: bool) -> None:
         self._loader = loader
+        parts = [] if _keeps_place(loader) else parts_of(loader)  # A stateful one sees to its own.
+        self._generators = Generators({type(part).__name__: part for part in parts})
         if workers and can_follow(_inner(loader)):
             self._workers = WorkerGenerators(_inner(loader))
+
+    def close(self) -> None:
+        if self._workers:
+            self._workers.close()
 
     def place(self) -> dict[str, Any]:
         """The same on all ranks."""
@@ -74,7 +81,11 @@ class DataPosition:
             return self._held
         evaluated = getattr(self._trainer, "_eval_dataloaders", {})  # Those with persistent workers.
         started = [name for name, loader in evaluated.items() if has_started(_inner(loader))]
-        position = self._generators() | {"fetch_rng": self._at_fetch, "evaluation_workers": started}
+        position = {
+            "rng": self._generators.states(),
+            "fetch_rng": self._at_fetch,
+            "evaluation_workers": started,
+        }
         if _keeps_place(self._loader):
             return position | {"loader": self._loader.state_dict()}
         if not self._is_over:
@@ -98,13 +109,16 @@ class DataPosition:
         return self._is_exhausted or bool(self._fetched and getattr(self._reading, "end_of_dataloader", 0))
 
     def begin_epoch(self, epoch: int, *, is_resumed: bool) -> None:
-        self._epoch, self._reading, self._at_start = epoch, self._loader, self._generators()
+        self._epoch, self._reading, self._at_start = epoch, self._loader, self._generators.states()
+        if self._starts_after and self._saved and "epoch_start" in self._saved:
+            self._at_start = self._saved["epoch_start"]
+            self._generators.set(self._at_start)
         # Persistent workers had drawn their seed before. Part of an epoch is read from a copy of the loader.
-        if is_resumed and not (self._starts_mid_epoch or self._workers or _keeps_place(self._loader)):
+        if is_resumed and not (self._starts_after or self._workers or _keeps_place(self._loader)):
             start_persistent(_inner(self._loader))
-            self._set_generators(self._at_start)
-        self._fetched = self._trained = 0
-        self._starts_mid_epoch = self._is_exhausted = self._is_over = False
+            self._generators.set(self._at_start)
+        self._fetched = self._trained = self._starts_after
+        self._starts_after, self._is_exhausted, self._is_over = 0, False, False
 
     def end_step(self) -> None:
         self._trained, self._held = self._fetched, None
@@ -123,19 +137,16 @@ class DataPosition:
             self._loader.load_state_dict(saved["loader"])
             iter(self._loader)  # Takes the state up, so that the next iterator is the next epoch's.
         if saved:
-            self._set_generators(saved)
-        self._at_start = self._generators()
+            self._generators.set(saved["rng"])
+        self._at_start = self._generators.states()
         self._resume_workers(saved)
 
     def seek(self, loader: Any, batches: int, skip: Callable[[Any, int], Any]) -> Any:
         """To the middle of an epoch. Gives the loader to read, and leaves the rest to `fetching`."""
-        saved, self._fetched, self._trained = self._saved or {}, batches, batches
+        saved = self._saved or {}
         if "loader" in saved and _keeps_place(loader):
             loader.load_state_dict(saved["loader"])
             return loader
-        if "epoch_start" in saved:
-            self._at_start = saved["epoch_start"]
-            self._set_generators(self._at_start)
         if self._workers:
             self._to_replay = batches - self._resume_workers(saved)
             return loader
@@ -151,13 +162,13 @@ class DataPosition:
         saved, self._saved = self._saved or {}, None
         for left in reversed(range(self._to_replay)):
             if not left and not self._workers:
-                RNG().load_state_dict(saved["fetch_rng"])
+                self._generators.set(saved["fetch_rng"])
             next(batches, None)
+        if saved:  # With no fetch so far, the epoch's order is yet to be drawn from the loader's own.
+            (self._generators if self._to_replay else Generators({})).set(saved["rng"])
         self._to_replay = 0
-        if saved:
-            self._set_generators(saved)
         while not self._is_exhausted:
-            before = RNG().state_dict()
+            before = self._generators.states()
             try:
                 batch = next(batches)
             except StopIteration:
@@ -175,22 +186,6 @@ class DataPosition:
             return 0
         states = saved.get("workers") if self._place else None
         return self._workers.resume(states, self._skippable(), is_first_epoch=not self._epoch)
-
-    def _own_generators(self) -> dict[str, torch.Generator]:
-        """A stateful loader sees to its own."""
-        loader = None if _keeps_place(self._loader) else self._loader
-        found = {name: getattr(loader, name, None) for name in ("generator", "synchronized_generator")}
-        return {name: each for name, each in found.items() if isinstance(each, torch.Generator)}
-
-    def _generators(self) -> dict[str, Any]:
-        own = {name: each.get_state().numpy().tobytes() for name, each in self._own_generators().items()}
-        return {"rng": RNG().state_dict(), "generators": own}
-
-    def _set_generators(self, saved: dict[str, Any]) -> None:
-        RNG().load_state_dict(saved["rng"])
-        for name, generator in self._own_generators().items():
-            if state := saved.get("generators", {}).get(name):
-                generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
 
 
 def _evaluation_loader(trainer: Any, name: str) -> Any:

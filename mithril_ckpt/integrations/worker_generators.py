@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.utils.data import DataLoader, dataloader
@@ -22,7 +23,7 @@ ITERATORS = Framework(
     uses={
         "torch.utils.data:DataLoader": "_get_iterator .in_order ._iterator",
         "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter": """_next_data _reset ._sampler_iter
-            _try_put_index ._worker_queue_idx_cycle""",
+            ._shutdown _try_put_index ._worker_queue_idx_cycle""",
     },
 )
 _States = list[dict[str, Any] | None]  # By worker. None is as it was seeded.
@@ -36,7 +37,7 @@ def can_follow(loader: Any) -> bool:
 
 
 class WorkerGenerators:
-    """Makes the iterators of one loader from now on, on the thread that reads it."""
+    """Makes the iterators of one loader until `close`, on the thread that reads it."""
 
     def __init__(self, loader: DataLoader[Any]) -> None:
         self._loader = loader
@@ -47,12 +48,20 @@ class WorkerGenerators:
         # Each is a number of this epoch's batches, and the states after them.
         self._first = 0, self._unused
         self._newest = deque([self._first], maxlen=_KEPT)
+        self._iterators: WeakSet[_Iterator] = WeakSet()
+        self._is_mixed = False  # A second iterator, such as a callback's, has upset the count.
         vars(loader)["_get_iterator"] = self._start
+
+    def close(self) -> None:
+        """Persistent workers that have started go on, as they would have."""
+        vars(self._loader).pop("_get_iterator", None)
 
     def describe(self, batches: int | None) -> dict[str, Any]:
         """After that many of this epoch's batches if they are known, or else earlier. None is at its end."""
         if batches is None:
             done, states = 0, self._lasting()
+        elif self._is_mixed:
+            done, states = 0, self._unused
         else:
             done, states = next((each for each in self._newest if each[0] == batches), self._first)
         return {"batches": done, "states": states, "seeded_from": self._seeded_from}
@@ -89,14 +98,14 @@ class WorkerGenerators:
         states = self._resumed[1] if self._resumed else self._unused
         worker = _Worker(loader.worker_init_fn, loader.collate_fn, states)
         loader.worker_init_fn, loader.collate_fn = worker.start, worker.collate
-        if (
-            self._keeps_seed
-        ):  # They drew it in an earlier epoch, so this one's generators must not pay for it.
+        if self._keeps_seed:  # They drew it in an earlier epoch, so this one must not pay for it.
             state = torch.frombuffer(bytearray(self._seeded_from), dtype=torch.uint8)
             loader.generator = torch.Generator().set_state(state)
         else:
             self._seeded_from = self._seeder_state()
-        return _Iterator(loader, self)
+        self._is_mixed = any(not one._shutdown for one in self._iterators)
+        self._iterators.add(iterator := _Iterator(loader, self))
+        return iterator
 
 
 @dataclass

@@ -2,8 +2,11 @@
 
 import os
 import random
+import shutil
 import signal
 from contextlib import nullcontext
+from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -47,6 +50,32 @@ class Stream(torch.utils.data.IterableDataset):
         order = torch.randperm(self.count)  # `set_epoch` does not reach a persistent worker's copy.
         order = order[worker.id :: worker.num_workers] if worker else order + 100 * self.epoch
         return map(_noisy, order.tolist())
+
+
+class OwnOrder(torch.utils.data.Sampler):
+    """Shuffles each epoch by a generator that lives as long as it does, as TRL's samplers do."""
+
+    def __init__(self, dataset):
+        self.dataset, self.generator = dataset, torch.Generator().manual_seed(1)
+        dataset.sampler = self  # A cycle, for whatever looks through the loader's parts.
+
+    def __len__(self):
+        return len(self.dataset)
+
+    def __iter__(self):
+        yield from torch.randperm(len(self), generator=self.generator).tolist()
+
+
+def _subclass(kind, features):
+    """With methods that take the place of the Trainer's, and do not call them."""
+    from accelerate import skip_first_batches
+
+    methods = {
+        "sampler": {"_get_train_sampler": lambda _, dataset: OwnOrder(dataset)},
+        "fetch": {"get_batch_samples": lambda _, batches, count, __: ([*islice(batches, count)], None)},
+        "skip": {"get_resumed_dataloader": lambda _, loader, count: skip_first_batches(loader, count)},
+    }
+    return type("Mine", (kind,), {k: one for name in features for k, one in methods.get(name, {}).items()})
 
 
 class Model(torch.nn.Module):
@@ -95,8 +124,11 @@ def _train(folder, features, *, stock=False, kill_after=None, steps=13, **argume
     (folder / "read").write_text("")
     with nullcontext() if stock else mc.Checkpointer(folder / "run") as ckpt:
         kind, ours = (Trainer, {}) if stock else (MithrilTrainer, {"checkpointer": ckpt})
-        trainer = kind(model, args, None, data, [_noisy(0)] * 2 * world, callbacks=[Hooks], **ours)
+        evaluated = [_noisy(0)] * 2 * world
+        trainer = _subclass(kind, features)(model, args, None, data, evaluated, callbacks=[Hooks], **ours)
         trainer.train()
+    assert "get_batch_samples" not in vars(trainer)
+    assert "_get_iterator" not in vars(trainer.callback_handler.train_dataloader.base_dataloader)
     logs = [entry for entry in trainer.state.log_history if "train_loss" not in entry]
     return {
         "seen": model.seen,
@@ -126,6 +158,8 @@ PERSISTENT = WORKERS | {"dataloader_persistent_workers": True}
             2, ["stream"], {"gradient_accumulation_steps": 2}, (4,), id="dispatched-stream", marks=LONG
         ),
         pytest.param(1, ["stream"], PERSISTENT, (8,), id="stream-in-workers", marks=LONG),
+        pytest.param(1, ["sampler", "fetch"], {}, (5, 8), id="own-sampler-and-fetch"),
+        pytest.param(1, ["sampler"], WORKERS, (7,), id="own-sampler-and-workers", marks=LONG),
         pytest.param(2, [], WORKERS, (8,), id="workers"),
         pytest.param(1, [], PERSISTENT, (1, 5, 9), id="persistent-workers"),
         pytest.param(
@@ -150,3 +184,20 @@ def test_a_longer_run_goes_on_where_the_workers_were_and_reads_one_batch_again(t
     train(1, tmp_path, [], steps=3, **WORKERS)
     (resumed,) = train(1, tmp_path, [], steps=5, **WORKERS)
     assert (resumed["seen"], resumed["read"]) == (whole["seen"][3:], 6)
+
+
+def test_a_subclass_that_skips_in_its_own_way_gets_each_row_once_over_two_resumes(train, tmp_path):
+    features = ["sampler", "skip"]
+    (whole,) = train(1, tmp_path, features, stock=True)
+    for steps in (7, 8, 13):
+        (resumed,) = train(1, tmp_path, features, steps=steps)
+    rows, wanted = ([[row[0] for row in batch] for batch in run["seen"]] for run in (resumed, whole))
+    assert rows == wanted[8:]
+
+
+def test_a_step_from_before_the_place_was_saved_goes_on_as_it_did(train, tmp_path):
+    """That release wrote the fixture by `_train(folder, [], steps=8)`. It is never written again."""
+    shutil.copytree(Path(__file__).parents[1] / "fixtures/trainer", tmp_path / "run")
+    (whole,), (resumed,) = train(1, tmp_path, [], stock=True), train(1, tmp_path, [])
+    assert (resumed["restored"].step, resumed["warnings"], resumed["seen"]) == (8, [], whole["seen"][8:])
+    assert resumed["weights"][0] == pytest.approx(whole["weights"][0], abs=1e-6)  # From another processor.

@@ -1,16 +1,11 @@
 """The script of tests/integrations/accelerate_runs.py under DeepSpeed, for test_accelerate.py."""
 
-from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
+from accelerate import Accelerator, DeepSpeedPlugin
 
 from tests.integrations import accelerate_runs as script
-from tests.stacks.deepspeed.stand_ins import SMALL_BUCKETS, use_cpu
+from tests.stacks.deepspeed.stand_ins import SMALL_BUCKETS, use_cpu, use_cpu_in_accelerate
 
 deepspeed = use_cpu()
-
-
-def use_cpu_in_accelerate():
-    """A stand-in: Accelerate starts DeepSpeed only where it finds a GPU."""
-    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
 
 
 def _weights_of(engine):

@@ -25,6 +25,15 @@ def use_cpu():
     return deepspeed
 
 
+def use_cpu_in_accelerate():
+    """Accelerate starts DeepSpeed, and Transformers allows bf16, only where they find a GPU."""
+    from accelerate import DistributedType, PartialState
+    from transformers import training_args
+
+    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
+    training_args.is_torch_bf16_gpu_available = lambda: True
+
+
 def fused_adam_double():
     """torch's Adam, which DeepSpeed takes for its own compiled FusedAdam and so flattens without ZeRO too."""
     from deepspeed.ops.adam import FusedAdam

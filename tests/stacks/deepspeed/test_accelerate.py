@@ -16,3 +16,9 @@ def test_a_killed_job_ends_as_accelerate_alone_does_and_goes_on_with_three_ranks
     if stage == 3:
         weights = {name: one.tolist() for name, one in mc.load(tmp_path, 6, keys=["model"])["model"].items()}
         assert [rank["first_weights"] for rank in train(3, tmp_path, stage, resume_from=6)] == [weights] * 3
+
+
+def test_a_frozen_base_is_refused_under_zero_3(zygote, tmp_path):
+    train = zygote.launcher("tests.stacks.deepspeed.accelerate_runs", "train")
+    with pytest.raises(mc.InvalidArgument, match="frozen_base=True does not work with ZeRO-3"):
+        train(2, tmp_path, 3, frozen_base=True)

@@ -4,23 +4,16 @@ import os
 from contextlib import nullcontext
 
 import torch
-from accelerate import DistributedType, PartialState
 from transformers import GPT2Config, GPT2LMHeadModel, Trainer, TrainerCallback, set_seed, training_args
 
 import mithril_ckpt as mc
 from mithril_ckpt.integrations.transformers import MithrilTrainer
 from tests.integrations.exports import exported_model, tokenizer
-from tests.stacks.deepspeed.stand_ins import SMALL_BUCKETS, use_cpu
+from tests.stacks.deepspeed.stand_ins import SMALL_BUCKETS, use_cpu, use_cpu_in_accelerate
 from tests.support.frameworks import die, stored_before_exit
 
 deepspeed = use_cpu()
 BATCHES = 5  # In an epoch, on each rank. With two to a step, its last step is a short one.
-
-
-def use_cpu_in_accelerate():
-    """Stand-ins: Accelerate starts DeepSpeed, and Transformers allows bf16, only where they find a GPU."""
-    PartialState._prepare_backend = lambda *_: ("gloo", DistributedType.MULTI_CPU)
-    training_args.is_torch_bf16_gpu_available = lambda: True
 
 
 def masking(rows):

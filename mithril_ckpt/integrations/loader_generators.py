@@ -12,6 +12,7 @@ import torch
 from mithril_ckpt.state.markers import RNG
 
 _KINDS = (torch.Generator, random.Random, np.random.Generator, np.random.RandomState)
+_PARTS = ("base_dataloader", "batch_sampler", "sampler", "dataset", "collate_fn", "data_collator")
 
 
 class Generators:
@@ -33,6 +34,14 @@ class Generators:
         before = self.states()
         yield
         self.set(before)
+
+
+def parts_of(owner: Any, *outer: Any) -> list[Any]:
+    """It, and the samplers, datasets and collators inside, outermost first."""
+    if owner is None or any(owner is one for one in outer):
+        return []
+    attributes = getattr(owner, "__dict__", {})
+    return [owner, *(one for name in _PARTS for one in parts_of(attributes.get(name), owner, *outer))]
 
 
 def own_generators(owners: Mapping[str, Any]) -> dict[str, Any]:
