@@ -177,7 +177,7 @@ _OF_TORCH = (
     ("adapter", "namesakes"),
     [
         ("dcp", {"_getframe"}),
-        ("lightning", {"fit", "restore", "trainer", *_OF_TORCH.split()}),
+        ("lightning", {"fit", "restore", "scheduler", "trainer", *_OF_TORCH.split()}),
         ("torchft", {"_local_tensor", "_make"}),
         ("transformers", {"save", "step"}),
     ],

@@ -158,10 +158,11 @@ PERSISTENT = WORKERS | {"dataloader_persistent_workers": True}
             2, ["stream"], {"gradient_accumulation_steps": 2}, (4,), id="dispatched-stream", marks=LONG
         ),
         pytest.param(1, ["stream"], PERSISTENT, (8,), id="stream-in-workers", marks=LONG),
-        pytest.param(1, ["sampler", "fetch"], {}, (5, 8), id="own-sampler-and-fetch"),
-        pytest.param(1, ["sampler"], WORKERS, (7,), id="own-sampler-and-workers", marks=LONG),
+        pytest.param(1, ["sampler", "fetch"], {}, (8,), id="own-sampler-and-fetch"),
+        pytest.param(1, ["sampler"], WORKERS, (5, 7), id="own-sampler-and-workers", marks=LONG),
         pytest.param(2, [], WORKERS, (8,), id="workers"),
-        pytest.param(1, [], PERSISTENT, (1, 5, 9), id="persistent-workers"),
+        pytest.param(1, [], PERSISTENT, (9,), id="persistent-workers"),
+        pytest.param(1, [], PERSISTENT, (1, 5, 9), id="persistent-workers-thrice", marks=LONG),
         pytest.param(
             1, ["cut"], {"accelerator_config": {"use_seedable_sampler": False}}, (3, 6), id="cut", marks=LONG
         ),
