@@ -296,8 +296,9 @@ def _walk(name: str, value: Any, memos: dict[Path, Memo]) -> tuple[_Outline, lis
         return _Outline(None, walk.memos), []
     if sharded:
         raise UnsupportedState(
-            f"{show(sharded)} is a DTensor or Shards inside a private value, which cannot travel with a vote. "
-            "Put it under a key of its own, or wrap the value in mc.Replicated if it is equal on all replicas."
+            f"{show(sharded)} is a DTensor or Shards inside a private value, which cannot travel with a "
+            "vote. Put it under a key of its own, or wrap the value in mc.Replicated if it is equal on all "
+            "replicas."
         )
     tensors, described = [], []
     for tensor, (path, scope) in zip(walk.tensors, walk.origins, strict=True):
