@@ -83,7 +83,8 @@ def measure(deepspeed, stage, folder):
     plain = engine_for(deepspeed, stage)
     engines = {"save_checkpoint": plain}
     for name, decoupled in ("Python writer", False), ("decoupled", True):
-        writer = {"type": "python", "decoupled": decoupled}
+        # Below ZeRO-3, DeepSpeed 0.20 fails to build a writer that is not data-parallel.
+        writer = {"type": "python", "decoupled": decoupled, "data_parallel": "replica"}
         engines[f"save_checkpoint, {name}"] = engine_for(deepspeed, stage, checkpoint={"writer": writer})
     with (
         mc.Checkpointer(folder / f"run-{stage}", keep=1) as ckpt,
