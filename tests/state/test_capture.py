@@ -140,7 +140,7 @@ def test_a_reused_capturer_notices(name, hooked):
 def test_an_unchanged_state_reuses_its_layout_and_skips_state_dict(monkeypatch):
     state, capturer = job(), Capturer(ALONE, True)
     first = capturer.capture(state)
-    monkeypatch.setattr("mithril_ckpt.state.walk.state_dict_of", None)
+    monkeypatch.setattr("mithril_ckpt.state.walk_modules.state_dict_of", None)
     assert capturer.capture(state).eager.offsets is first.eager.offsets
 
 
