@@ -190,7 +190,10 @@ def test_whatever_an_adapter_wraps_or_calls_is_listed(zygote, build, adapter, na
 def test_no_extra_holds_a_framework_back_and_our_own_installs_are_pinned():
     extras = tomllib.loads((REPOSITORY / "pyproject.toml").read_text())["project"]["optional-dependencies"]
     wanted = [Requirement(line) for name, lines in extras.items() if name != "dev" for line in lines]
-    # The exception keeps out only those releases with which torchft does not import.
-    assert [str(each) for each in wanted if "999" not in each.specifier] == ["opentelemetry-sdk<1.46"]
+    # The exceptions keep out only those releases with which torchtitan crashes and torchft does not import.
+    assert [str(each) for each in wanted if "999" not in each.specifier] == [
+        "tokenizers<1",
+        "opentelemetry-sdk<1.46",
+    ]
     pinned = {Requirement(line).name for line in (REPOSITORY / "constraints.txt").read_text().split()}
     assert pinned >= {"accelerate", "lightning", "torch", "torchft", "transformers"}
