@@ -36,13 +36,14 @@ _OCCUPIED = (errno.ENOTEMPTY, errno.EEXIST)
 class DiskStore:
     """The `Store` protocol over a folder, which is made by the first write and never removed.
 
-    It keeps no state but its path, so any thread or process may call it.
+    Any thread or process may call it. All that it remembers is whether it has synced its root's own name.
     """
 
     concurrency = 4
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(path)
+        self._name_is_synced = False
 
     def __repr__(self) -> str:
         return f"DiskStore({self.url!r})"
@@ -205,17 +206,14 @@ class DiskStore:
         raise _keeps_vanishing(path)
 
     def _make_folder(self, path: str) -> None:
-        parent = os.path.dirname(path)
         with suppress(FileExistsError):
             try:
                 os.mkdir(path)
             except FileNotFoundError:
-                self._make_folder(parent)
+                self._make_folder(os.path.dirname(path))
                 os.mkdir(path)
-        if len(path) <= len(self.url):  # those below the root are left to `_sync_to_root`
-            _sync_folder(path)
-            with suppress(PermissionError):  # a drop box can be written to but not opened
-                _sync_folder(parent)
+        if path == self.url:
+            self._name_is_synced = False
 
     def _sync_to_root(self, folder: str) -> None:
         # All the way up, since whoever made a folder on the way may have died before syncing it.
@@ -223,6 +221,13 @@ class DiskStore:
         while folder != self.url:
             folder = os.path.dirname(folder)
             _sync_folder(folder)
+        if not self._name_is_synced:
+            folder = os.path.realpath(folder)
+            while not os.path.ismount(folder):
+                folder = os.path.dirname(folder)
+                with suppress(PermissionError):  # a drop box can be written to but not opened
+                    _sync_folder(folder)
+            self._name_is_synced = True
 
     def _prune(self, folder: str) -> str:
         """Remove `folder` and its parents while they are empty. Returns the first that stays."""

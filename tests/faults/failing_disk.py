@@ -9,6 +9,7 @@ import shutil
 import threading
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 
 from mithril_ckpt.storage.store import is_temporary
 
@@ -38,10 +39,11 @@ def lay_out(top, contents):
 
 
 class FailingDiskDouble:
-    """All that is in `top` at the start counts as durable."""
+    """`top` is where the disk is mounted. All that is in it at the start counts as durable."""
 
     def __init__(self, top):
         self.top = str(top)
+        self.path = SimpleNamespace(**vars(os.path) | {"ismount": lambda path: path == self.top})
         self.calls = []
         self.fired = 0
         self.error_for = lambda index: None  # An errno for the call of that number.

@@ -2,6 +2,7 @@ import errno
 import fcntl
 import mmap
 import os
+import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -66,6 +67,10 @@ def page_aligned(data):
     return view
 
 
+def up_to_the_mount(folder):
+    return [str(each) for each in (folder, *folder.parents) if each.stat().st_dev == folder.stat().st_dev]
+
+
 def test_put_syncs_the_file_before_the_rename_and_every_new_folder(tmp_path, spy):
     root = tmp_path / "new" / "run"
     DiskStore(root).put("a/b/c", b"x")
@@ -74,8 +79,23 @@ def test_put_syncs_the_file_before_the_rename_and_every_new_folder(tmp_path, spy
     temporary = order[at][1]
     assert final_name(temporary) == f"{root}/a/b/c" != temporary
     assert order[at - 2 : at] == [("pwrite", temporary), ("fsync", temporary)]
-    assert order[at + 1 :] == [("fsync", f"{root}{folder}") for folder in ("/a/b", "/a", "")]
-    assert {str(tmp_path), str(tmp_path / "new")} <= set(spy.paths("fsync"))
+    assert order[at + 1 :] == [("fsync", folder) for folder in up_to_the_mount(root / "a/b")]
+
+
+def test_the_folders_above_the_root_are_synced_once_and_again_for_a_new_root(tmp_path, spy):
+    (tmp_path / "disk").mkdir()
+    (tmp_path / "link").symlink_to(tmp_path / "disk")
+    store, root = DiskStore(tmp_path / "link/run"), tmp_path / "disk/run"
+
+    def synced_by_a_put():
+        spy.calls.clear()
+        store.put("a", b"")
+        return spy.paths("fsync")[1:]
+
+    assert synced_by_a_put() == up_to_the_mount(root)
+    assert synced_by_a_put() == [str(root)]
+    shutil.rmtree(root)
+    assert synced_by_a_put() == up_to_the_mount(root)
 
 
 def test_sync_covers_folders_that_another_writer_made(tmp_path, spy):
@@ -83,7 +103,7 @@ def test_sync_covers_folders_that_another_writer_made(tmp_path, spy):
     store = DiskStore(tmp_path)
     store.stage("a/b/0", page_aligned(bytes(4096)))
     store.sync("a/b")
-    assert spy.paths("fsync")[1:] == [f"{tmp_path}/a/b", f"{tmp_path}/a", str(tmp_path)]
+    assert spy.paths("fsync")[1:] == up_to_the_mount(tmp_path / "a/b")
 
 
 def test_delete_syncs_what_is_left_and_spares_the_root_and_strangers(tmp_path, spy):
