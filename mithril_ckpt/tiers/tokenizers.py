@@ -1,7 +1,5 @@
 """The tokenizers in a root. Each is stored once, named by its content, and nothing ever deletes one."""
 
-from contextlib import suppress
-
 from mithril_ckpt.errors import Damaged
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.models import MAX_TOKENIZER_BYTES, tokenizer_name
@@ -24,12 +22,14 @@ def read_tokenizer(store: Store, name: str) -> bytes:
 
 
 def write_tokenizer(store: Store, packed: bytes) -> str:
-    """Unless it is there and whole. Returns its name."""
+    """Its bytes are sent only if they are missing or damaged. Returns its name."""
     folder = paths.tokenizer_folder(name := tokenizer_name(packed))
-    with suppress(Damaged):
-        read_tokenizer(store, name)
-        return name
     store.put(f"{paths.TOKENIZERS}/{paths.NODE}", records.EMPTY_GROUP)
     store.put(f"{folder}/{paths.NODE}", records.encode_bytes(len(packed)))
-    store.put(f"{folder}/c/0", packed)
+    try:
+        read_tokenizer(store, name)
+    except Damaged:
+        store.put(f"{folder}/c/0", packed)
+    else:
+        store.sync(f"{folder}/c")  # Its writer may have died before that.
     return name

@@ -15,10 +15,12 @@ import mithril_ckpt as mc
 from mithril_ckpt.admin.copy import copy_step
 from mithril_ckpt.admin.gc import collect
 from mithril_ckpt.format import paths
+from mithril_ckpt.format.models import pack_tokenizer, tokenizer_name
 from mithril_ckpt.format.records import Commit
 from mithril_ckpt.storage import disk, retry
 from mithril_ckpt.storage.store import is_temporary
 from mithril_ckpt.tiers.root import Root
+from mithril_ckpt.tiers.tokenizers import read_tokenizer, write_tokenizer
 from tests.faults.failing_disk import FailingDiskDouble, lay_out
 from tests.faults.stepped_job import SteppedJob, movable, restore, sources
 from tests.faults.trainer import LONG, SEED
@@ -26,6 +28,7 @@ from tests.faults.trainer import LONG, SEED
 pytestmark = [pytest.mark.long, pytest.mark.usefixtures(movable.__name__)]
 # The short run takes a sample, which the seed shifts.
 STRIDE, STRIDE_WITH_PARTS = (1, 1) if LONG else (37, 149)
+TOKENIZER = pack_tokenizer({"vocab.txt": b"one two"})
 
 
 def new_run(job):
@@ -88,6 +91,11 @@ def copying_with_parts(job):
     copying(job)
 
 
+def keeping_a_tokenizer(job):
+    """As rank 0 does, here in a root whose folder and parent are new."""
+    write_tokenizer(Root.at(f"{job.top}/copy/run").store, TOKENIZER)
+
+
 STORIES = [
     new_run,
     resumed_run,
@@ -132,14 +140,14 @@ class Bench:
                 self.job.save(4, ["remote"])
             if story is thinning:
                 self.job.save(3)
+            if story in (copying, copying_with_parts):
+                write_tokenizer(Root.at(self.top / "run").store, TOKENIZER)
             if story is mending:
                 root = Root.at(self.top / "run")
                 key = f"{paths.part_folder(part := lasting_part(self.top / 'run'))}/c/0"
                 root.store.put(key, bytes(len(root.store.get(key, 1 << 20))))
                 root.parts.mark_damaged(part)
             self._contents, self._promised = self.disk.after_power_cut(lambda: True), self.job.promised
-        if story in (copying, copying_with_parts):  # A store syncs its root's name only as it makes the root.
-            self._contents += (("copy", None), ("copy/run", None))
 
     def reset(self, on_promise=lambda: None, keep=1):
         lay_out(self.top, self._contents)
@@ -389,6 +397,7 @@ def copy_in(top):
         except mc.Damaged:
             assert not is_committed
             return "unfinished"
+        assert not step or read_tokenizer(where.root.store, tokenizer_name(TOKENIZER)) == TOKENIZER
     assert (step, warned) == (0 if all(map(is_temporary, keys)) else 2, [])
     return "committed" if is_committed else "whole" if step else "nothing"
 
@@ -420,6 +429,21 @@ def test_a_copy_that_meets_a_power_cut_is_whole_or_starts_no_job(bench, tmp_path
         lay_out(tmp_path / "cut", contents)
         outcomes.add(copy_in(tmp_path / "cut"))
     assert "unfinished" in outcomes and outcomes & {"whole", "committed"}
+
+
+@pytest.mark.parametrize("story", [keeping_a_tokenizer])
+def test_a_second_writer_makes_durable_the_tokenizer_and_the_root_that_it_finds(bench, record_property):
+    bench.stride = 1
+    bench.calls()
+    whole = bench.disk.after_power_cut(lambda: True)
+    assert TOKENIZER in dict(whole).values()
+    for index in sweep(bench, record_property, among=("fsync", "rename", "mkdir")):
+        bench.disk.error_for = lambda call, index=index: errno.EIO if call >= index else None
+        with pytest.raises(mc.StorageError):
+            bench.run()
+        bench.disk.error_for = {}.get
+        bench.run()
+        assert bench.disk.after_power_cut(lambda: False) == whole
 
 
 UNSYNCED = {
