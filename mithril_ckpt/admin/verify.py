@@ -10,9 +10,9 @@ receipts, a receipt has its manifest's checksum, and a manifest those of the ima
     the same, but a live run has dropped the copy meanwhile     gone, which is no fault
     neither a commit record nor a receipt                       not listed: it was never finished
 
-Faults in what belongs to no step (claims, pins and Zarr's groups) are listed apart. A damaged shared part is
-a fault of every step that needs it, and is listed once more with those steps. Its mark, which has the next
-writer mend it, is all that a check ever writes.
+Faults in what belongs to no step (claims, pins, tokenizers and Zarr's groups) are listed apart. A damaged
+shared part is a fault of every step that needs it, and is listed once more with those steps. Its mark, which
+has the next writer mend it, is all that a check ever writes.
 """
 
 import json
@@ -29,6 +29,7 @@ from mithril_ckpt.admin.verify_parts import TierParts
 from mithril_ckpt.convert.open_step import Advance
 from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format import paths, records
+from mithril_ckpt.format.models import decode_models
 from mithril_ckpt.format.pieces import Area, Receipt, SnapshotId, whole
 from mithril_ckpt.format.records import Claim, Closing, Commit, Run, StoredPart
 from mithril_ckpt.restore.catalog import Catalog
@@ -37,6 +38,7 @@ from mithril_ckpt.tiers.chunks import StoreReader
 from mithril_ckpt.tiers.durable import DurableTier
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.tier import ReadableTier, Reader, check_window, checked_manifest, fitting_manifest
+from mithril_ckpt.tiers.tokenizers import read_tokenizer
 
 
 class Findings(NamedTuple):
@@ -56,6 +58,7 @@ class _TierCopy:
     committed: bool = False
     receipts: list[Receipt] = field(default_factory=list)
     faults: list[str] = field(default_factory=list)
+    tokenizers: set[str] = field(default_factory=set)  # Those that its models name.
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +82,11 @@ def verify_run(catalog: Catalog, step: int | str | None, epoch: int | None, adva
     total_bytes = sum(copy.nbytes for copy in copies)
     for copy in copies:
         _check_pieces(copy, lambda nbytes: advance(nbytes, total_bytes))
+    # Last, and only for the root's whole steps, since a live run uploads them in the background.
+    stored = (copy for copy in copies if copy.name == "remote" and copy.committed)
+    for name in sorted({name for copy in stored for name in copy.tokenizers}):
+        with _noting(faults):
+            _check_tokenizer(catalog.root, name)
     copies.sort(key=lambda copy: copy.snapshot)
     results = list(map(_result, copies))
     gone: dict[TierParts, list[SnapshotId]] = {copy.parts: [] for copy in copies}
@@ -126,6 +134,15 @@ def _check_groups(tier: DurableTier, run: str, faults: list[str], *, shares: boo
     for group in (*paths.GROUPS, paths.SHARED):
         with _noting(faults):
             _check_node(tier, f"{group}/{paths.NODE}", required=shares and group == paths.SHARED)
+
+
+def _check_tokenizer(root: Root, name: str) -> None:
+    try:
+        nbytes = len(read_tokenizer(root.store, name))
+    except Damaged as error:
+        raise Damaged(f"{error}. Steps restore without that tokenizer, but an export needs it") from None
+    _check_node(root, f"{paths.tokenizer_folder(name)}/{paths.NODE}", records.encode_bytes(nbytes))
+    _check_node(root, f"{paths.TOKENIZERS}/{paths.NODE}")
 
 
 def _check_node(
@@ -211,6 +228,7 @@ def _check_pieces(copy: _TierCopy, advance: Callable[[int], None]) -> None:
 def _check_piece(copy: _TierCopy, receipt: Receipt, reader: Reader, advance: Callable[[int], None]) -> None:
     tier, (own, *parts) = copy.tier, receipt.areas
     manifest = fitting_manifest(checked_manifest(reader.manifest(), receipt, tier.where), receipt, tier.where)
+    copy.tokenizers |= {model.tokenizer for model in decode_models(manifest.models) if model.tokenizer}
     read: set[Area] = set()
 
     def chunk_faults(area: Area, start: int) -> list[str]:

@@ -6,6 +6,8 @@ import sys
 import threading
 import warnings
 import weakref
+from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -23,7 +25,7 @@ from mithril_ckpt.errors import CheckpointWarning
 from mithril_ckpt.save.models import ModelRecorder
 from mithril_ckpt.tiers.tokenizers import write_tokenizer
 from tests.convert.pretrained import long_only
-from tests.support.commands import attempt, mithril, save_once
+from tests.support.commands import attempt, flip_bit, mithril, save_once
 
 WORDS = 40
 TOKENS = torch.arange(12).view(2, 6)
@@ -184,6 +186,32 @@ def test_each_step_has_the_config_and_tokenizer_of_its_time(tmp_path):
         chunk.write_bytes(b"other")
     assert "does not match its checksum" in refusal(root)
     assert export_hf(root, tmp_path / "mended", "--tokenizer", tmp_path / "out5") == ""
+
+
+def test_verify_finds_a_damaged_tokenizer_and_a_restart_mends_it(tmp_path):
+    state, root = {"model": llama()}, tmp_path / "run"
+
+    def run_job():
+        with mc.Checkpointer(root) as ckpt:
+            keep_tokenizer(ckpt, "model", tokenizer())
+            restored = ckpt.restore(state)
+            ckpt.save(restored.step + 1 if restored else 1, state)
+
+    run_job()
+    files = [file for file in (root / "tokenizers").rglob("*") if file.is_file()]
+    assert len(files) == 3
+    for harm in (partial(flip_bit, position=2), Path.unlink):
+        for file in files:
+            good = file.read_bytes()
+            harm(file)
+            outcome = attempt("verify", root, "--json")
+            (fault,) = json.loads(outcome.out)["record_faults"]
+            assert outcome.status == 1 and str(file) in fault
+            file.write_bytes(good)
+        for file in files:
+            harm(file)
+        run_job()
+        assert mithril("verify", root).endswith(" 0 damaged.\n")
 
 
 def test_a_save_outlives_a_config_or_tokenizer_that_cannot_be_written(tmp_path):
