@@ -84,9 +84,9 @@ def verify_run(catalog: Catalog, step: int | str | None, epoch: int | None, adva
         _check_pieces(copy, lambda nbytes: advance(nbytes, total_bytes))
     # Last, and only for the root's whole steps, since a live run uploads them in the background.
     stored = (copy for copy in copies if copy.name == "remote" and copy.committed)
-    for name in sorted({name for copy in stored for name in copy.tokenizers}):
+    for tokenizer in sorted({tokenizer for copy in stored for tokenizer in copy.tokenizers}):
         with _noting(faults):
-            _check_tokenizer(catalog.root, name)
+            _check_tokenizer(catalog.root, tokenizer)
     copies.sort(key=lambda copy: copy.snapshot)
     results = list(map(_result, copies))
     gone: dict[TierParts, list[SnapshotId]] = {copy.parts: [] for copy in copies}
