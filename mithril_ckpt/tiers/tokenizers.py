@@ -3,7 +3,7 @@
 from mithril_ckpt.errors import Damaged
 from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.models import MAX_TOKENIZER_BYTES, tokenizer_name
-from mithril_ckpt.storage.store import Store
+from mithril_ckpt.storage.store import Store, is_temporary
 
 
 def tokenizer_names(store: Store) -> list[str]:
@@ -32,4 +32,5 @@ def write_tokenizer(store: Store, packed: bytes) -> str:
         store.put(f"{folder}/c/0", packed)
     else:
         store.sync(f"{folder}/c")  # Its writer may have died before that.
+    store.delete(filter(is_temporary, store.walk(paths.TOKENIZERS)))  # A live writer retries.
     return name

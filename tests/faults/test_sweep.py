@@ -444,6 +444,7 @@ def test_a_second_writer_makes_durable_the_tokenizer_and_the_root_that_it_finds(
         bench.disk.error_for = {}.get
         bench.run()
         assert bench.disk.after_power_cut(lambda: False) == whole
+        assert bench.leftovers() == []
 
 
 UNSYNCED = {
