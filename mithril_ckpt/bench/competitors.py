@@ -165,6 +165,9 @@ class TorchCheckpointing(Contender):
         self.step += 1
         self._written = self._manager.save(str(self.path), self.work.plain())
 
+    def prepare(self) -> None:
+        self._manager.prewarm_staging(self.work.plain())
+
     def load(self) -> None:
         self._manager.load(str(self.path), into=self.work.plain())
 
@@ -177,6 +180,14 @@ class TorchCheckpointing(Contender):
 
     def close(self) -> None:
         self._manager.close()
+
+
+def torch_checkpointing(
+    bench: Bench, work: Workload, staging: str | None, *, fsync: bool = True
+) -> list[Contender]:
+    """That contender, or none if it is not installed."""
+    installed = bench.is_installed("torch_checkpointing")
+    return [TorchCheckpointing(bench, work, staging, fsync=fsync)] if installed else []
 
 
 def _sync_written(written: Any) -> None:

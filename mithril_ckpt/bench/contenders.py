@@ -48,6 +48,9 @@ class Contender(ABC):
     def load(self) -> None:
         """The last step, into the workload's own tensors."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """What a new run does before its first step."""
+
     def guard(self) -> AbstractContextManager[object]:
         """What an optimizer step has to run inside."""
         return nullcontext()
@@ -136,6 +139,9 @@ class Mithril(Contender):
 
     def load(self) -> None:
         require_tier(self.ckpt.restore(self.work.state), "memory")
+
+    def prepare(self) -> None:
+        self.ckpt.restore(self.work.state)
 
     def load_stored(self) -> None:
         require_tier(load_into(self.work.state, self.root, storage_options=self._storage_options), "remote")

@@ -4,7 +4,7 @@ import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
 
@@ -32,11 +32,6 @@ class Trial:
     before: Callable[[], object] = lambda: None
     after: Callable[[], object] = lambda: None
     rounds: int | None = None  # If it is to run less often than the trials that it takes turns with.
-    warms_up: bool = True
-
-    def only(self, rounds: int, *, warms_up: bool = False) -> "Trial":
-        """Fewer rounds for a long trial, and by default no warm-up: a cold start is lost in its time."""
-        return replace(self, rounds=rounds, warms_up=warms_up)
 
 
 class Bench:
@@ -51,8 +46,6 @@ class Bench:
         self.rounds = self.settings.repeats
         self.quick_rounds = _QUICK_FACTOR * self.rounds
         self.steady_rounds = max(_LEAST_STEADY_ROUNDS, self.rounds)  # For the engine against itself.
-        # For what takes seconds, and for what takes tens of seconds.
-        self.slow_rounds, self.slowest_rounds = (self.rounds + 1) // 2, max(1, self.rounds // 2)
         self.device = torch.device("cpu")
         if self.settings.device == "cuda":
             if not torch.cuda.is_available():
@@ -127,7 +120,7 @@ class Bench:
         series = [Series(trial.name, trial.role) for trial in trials]
         for number in range(rounds + 1):
             for trial, one in zip(trials, series, strict=True):
-                if not number and trial.warms_up:
+                if not number:
                     one.first = self.time(trial)
                 elif len(one.samples) * rounds < number * (trial.rounds or rounds):
                     one.samples.append(self.time(trial))

@@ -1,4 +1,4 @@
-"""What the machine can do with no checkpointer in the way: copy, write, read and send."""
+"""What the machine can do with no checkpointer in the way: copy, write, read, upload and send."""
 
 import mmap
 import os
@@ -6,14 +6,17 @@ import socket
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from urllib.request import Request, urlopen
 
 import numpy as np
 import torch
+from fsspec import url_to_fs
 
 from mithril_ckpt import _native
 from mithril_ckpt.bench.harness import Bench, Trial
 from mithril_ckpt.bench.workloads import Workload
 from mithril_ckpt.snapshot.copy_plan import NO_LAYOUTS, locate, make_plan
+from mithril_ckpt.storage.locations import open_store
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.tier import private_memory
 
@@ -28,6 +31,20 @@ def huge_buffer(nbytes: int) -> memoryview:
     memory = private_memory(nbytes + -nbytes % _BLOCK_BYTES)
     np.frombuffer(memory, np.uint8)[:: mmap.PAGESIZE] = 1
     return memory
+
+
+def _random_buffer(nbytes: int) -> memoryview:
+    memory = huge_buffer(nbytes)
+    words = np.frombuffer(memory, np.uint64)
+    for start in range(0, len(words), _BLOCK_BYTES):
+        part = words[start : start + _BLOCK_BYTES]
+        part[:] = np.random.SFC64().random_raw(len(part))
+    return memory
+
+
+def _change(memory: memoryview) -> None:
+    words = np.frombuffer(memory, np.uint64)
+    words += np.uint64(0x0101010101010101)
 
 
 def copies(work: Workload, threads: int) -> list[Trial]:
@@ -59,11 +76,7 @@ class DirectFile:
     """One preallocated file, with several large requests in flight past the page cache."""
 
     def __init__(self, path: Path, work: Workload) -> None:
-        self._path, self._memory = path, huge_buffer(work.nbytes)
-        self._words = np.frombuffer(self._memory, np.uint64)
-        for start in range(0, len(self._words), _BLOCK_BYTES):
-            part = self._words[start : start + _BLOCK_BYTES]
-            part[:] = np.random.SFC64().random_raw(len(part))
+        self._path, self._memory = path, _random_buffer(work.nbytes)
 
     @staticmethod
     def is_possible(path: Path) -> bool:
@@ -77,7 +90,7 @@ class DirectFile:
         old = self._path.with_suffix(".old")
 
         def before() -> None:
-            self._words += np.uint64(0x0101010101010101)
+            _change(self._memory)
             self._path.rename(old)  # Like a checkpoint, the last one stays until the next is complete.
 
         def write() -> None:
@@ -108,6 +121,54 @@ class DirectFile:
                 start += count
 
         in_parallel(request, range(0, len(self._memory), _REQUEST_BYTES), _REQUESTS_AT_ONCE)
+
+
+class BareObjects:
+    """Objects of a chunk's size on S3, as many at once as the engine moves, by URLs signed beforehand."""
+
+    def __init__(self, bench: Bench, work: Workload) -> None:
+        self._memory, self._saves = _random_buffer(work.nbytes), 0
+        self._starts = range(0, len(self._memory), _REQUEST_BYTES)
+        url = f"{bench.config.remote}/bare/{bench.rank}"
+        options = bench.config.storage_options
+        self._store = open_store(url, options)
+        signing = {"signature_version": "s3v4", **options.get("config_kwargs", {})}
+        self._signer, self._folder = url_to_fs(url, **options | {"config_kwargs": signing})
+        self._urls: dict[int, str] = {}
+
+    def put_trial(self) -> Trial:
+        def before() -> None:
+            _change(self._memory)
+            self._saves += 1
+            self._sign("put_object")
+
+        def put(start: int) -> None:
+            body = self._memory[start : start + _REQUEST_BYTES]
+            request = Request(self._urls[start], body, {"Content-Type": "binary/octet-stream"}, method="PUT")
+            urlopen(request, timeout=_TIMEOUT_S).close()
+
+        def after() -> None:
+            self._store.delete(self._store.walk(str(self._saves - 1)))
+
+        return Trial("bare PUTs", "limit", partial(self._each_request, put), before, after)
+
+    def get_trial(self) -> Trial:
+        def get(start: int) -> None:
+            room = self._memory[start : start + _REQUEST_BYTES]
+            with urlopen(self._urls[start], timeout=_TIMEOUT_S) as reply:
+                if reply.readinto(room) != len(room):
+                    raise ConnectionResetError("a bare GET broke off")
+
+        return Trial("bare GETs", "limit", partial(self._each_request, get), lambda: self._sign("get_object"))
+
+    def _sign(self, method: str) -> None:
+        for start in self._starts:
+            self._urls[start] = self._signer.url(
+                f"{self._folder}/{self._saves}/{start}", client_method=method
+            )
+
+    def _each_request(self, request: Callable[[int], None]) -> None:
+        in_parallel(request, self._starts, self._store.concurrency)
 
 
 def transfers(bench: Bench, work: Workload, streams: Sequence[int]) -> list[Trial]:

@@ -54,7 +54,7 @@ def _measure(bench: Bench, work: Workload, name: str, peers: int, group: int | N
         ours.save()
         ours.wait("peer")
 
-    trial = Trial(name, "mithril", protect, ours.change_state, warms_up=False)
+    trial = Trial(name, "mithril", protect, ours.change_state)
     with counters.PeakMemory(ours.agent_pid(), [os.getpid()], earlier) as peak:
         for _ in range(_WATCHED_SAVES):
             bench.time(trial)

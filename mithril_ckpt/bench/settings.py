@@ -7,7 +7,7 @@ from msgspec import Struct
 from mithril_ckpt.errors import InvalidArgument
 
 DEFAULT_ROWS = (
-    *("snapshot", "overlap", "small", "disk", "restore", "peer", "remote", "training", "memory"),
+    *("snapshot", "first", "overlap", "small", "disk", "restore", "peer", "remote", "training", "memory"),
     *("frozen", "frozen-peer", "follow"),
 )
 ROWS = (*DEFAULT_ROWS, "parity")  # That one takes minutes, and more memory than any other.
@@ -29,7 +29,7 @@ class BenchSettings(Struct, frozen=True):
     ranks: int = 1
     device: str = "cpu"
     rows: tuple[str, ...] = DEFAULT_ROWS
-    repeats: int = 3
+    repeats: int = 5
     saves: int = 1000
 
     def __post_init__(self) -> None:
@@ -62,3 +62,4 @@ class WorkerConfig(Struct, frozen=True):
     remote: str | None = None
     storage_options: dict[str, Any] = {}
     fingerprints: list[int] = []  # By rank, of the state that new processes are to restore.
+    contender: str = ""  # The one whose first save new processes are to time.

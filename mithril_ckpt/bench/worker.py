@@ -13,13 +13,26 @@ import msgspec
 import torch
 import torch.distributed as dist
 
-from mithril_ckpt.bench import follow_row, frozen_rows, parity_row, rows
+from mithril_ckpt.bench import (
+    follow_row,
+    frozen_rows,
+    memory_row,
+    new_processes,
+    parity_row,
+    rows,
+    training_row,
+)
 from mithril_ckpt.bench.harness import Bench
 from mithril_ckpt.bench.results import RowResult
 from mithril_ckpt.bench.settings import WorkerConfig
 from mithril_ckpt.errors import CheckpointError
 
 _OTHER_ROWS = {
+    "first": new_processes.first,
+    "save_anew": new_processes.save_anew,
+    "restore_anew": new_processes.restore_anew,
+    "training": training_row.training,
+    "memory": memory_row.memory,
     "follow": follow_row.follow,
     "frozen": frozen_rows.frozen,
     "frozen-peer": frozen_rows.frozen_peer,

@@ -4,7 +4,7 @@ import copy
 import math
 import random
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,6 +18,7 @@ from mithril_ckpt.state.markers import FrozenBase
 SMALL_BYTES = 4096
 _LARGE_TENSORS = 8
 _TRAINABLE_SHARE = 0.01
+_TRAINING_TOKENS = {"cpu": 64, "cuda": 8192}
 _VOCABULARY, _CONTEXT, _WIDTH, _LAYERS, _HEADS = 50257, 1024, 768, 12, 12
 
 
@@ -89,6 +90,11 @@ class Workload:
             state = self.optimizer.state[parameter] = {"step": parameter.new_empty(()), **moments}
             self.tensors += [parameter.detach(), *state.values()]
 
+    def forget_moments(self) -> None:
+        """As before a new run's first step. From here on, `tensors` are only the parameters."""
+        self.optimizer.state.clear()
+        self.tensors = [parameter.detach() for parameter in self.model.parameters()]
+
     def plain(self) -> dict[str, Any]:
         """For checkpointers that take no live objects. It shares the state's memory."""
         return {key: one if isinstance(one, dict) else one.state_dict() for key, one in self.state.items()}
@@ -108,8 +114,9 @@ class Workload:
             tensor.view(torch.int32).bitwise_xor_(bits)
         self.changes += 1
 
-    def train(self, tokens: int, guard: Callable[[], AbstractContextManager[object]]) -> None:
+    def train(self, guard: Callable[[], AbstractContextManager[object]] = nullcontext) -> None:
         """One real step, whose optimizer runs inside `guard`."""
+        tokens = _TRAINING_TOKENS[self.device.type]
         length = min(tokens, self.model.positions.num_embeddings)
         batch = torch.randint(
             self.model.tokens.num_embeddings, (tokens // length, length), device=self.device
@@ -144,6 +151,23 @@ class Weights(Workload):
         weights = cls(_unallocated_model(nbytes).to_empty(device="cpu"))
         weights._fill(blank=True)
         return weights
+
+
+class Growing(Workload):
+    """Gains a tensor at each of its first `steps` changes, from half of `nbytes` to all."""
+
+    def __init__(self, nbytes: int, steps: int, device: torch.device, rank: int) -> None:
+        self.device = device
+        words = [nbytes // 8, *[nbytes // 8 // max(1, steps)] * max(1, steps)]
+        self.tensors = [torch.empty(count, device=device) for count in words]
+        self._fill(blank=False)
+        kept = len(words) - steps
+        self.tensors, self._coming = self.tensors[:kept], self.tensors[kept:]
+        self.state = {f"tensors{rank}": self.tensors}
+
+    def change(self) -> None:
+        self.tensors += [self._coming.pop()] if self._coming else []
+        self.scramble()
 
 
 class FineTune(Workload):

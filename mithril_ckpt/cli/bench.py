@@ -36,9 +36,7 @@ def bench(
     rows: Annotated[
         str, typer.Option(help="What to measure, with commas between. parity runs only if it is named.")
     ] = ", ".join(DEFAULT_ROWS),
-    repeats: Annotated[
-        int, typer.Option(help="Samples of each figure; more of quick ones, fewer of slow.")
-    ] = 3,
+    repeats: Annotated[int, typer.Option(help="Samples of each figure; quick ones get more.")] = 5,
     saves: Annotated[int, typer.Option(help="Saves over which memory must stay flat.")] = 1000,
     remote: Annotated[
         str | None, typer.Option(metavar="URL", help="For the remote row, such as s3://bucket/scratch.")

@@ -1,7 +1,5 @@
 """The parts that keep the benchmark honest."""
 
-from contextlib import nullcontext
-
 import pytest
 import torch
 
@@ -29,7 +27,7 @@ def test_every_number_changes_between_saves_and_the_model_still_trains(bench):
     work.change()
     assert all((old != new).all() for old, new in zip(before, work.tensors, strict=True))
     fingerprint = work.fingerprint()
-    work.train(8, nullcontext)
+    work.train()
     assert work.fingerprint() != fingerprint and all(tensor.isfinite().all() for tensor in work.tensors)
 
 
@@ -54,9 +52,9 @@ def test_contenders_take_turns_and_the_cold_try_is_kept_apart(bench):
     def trial(name, **options):
         return Trial(name, "peer", lambda: order.append(name) or float(len(order)), **options)
 
-    often, seldom = bench.take_turns([trial("a"), trial("b", rounds=2, warms_up=False)], 4)
-    assert "".join(order) == "aabaaba"
-    assert (often.first, often.samples, seldom.first, seldom.samples) == (1, [2, 4, 5, 7], None, [3, 6])
+    often, seldom = bench.take_turns([trial("a"), trial("b", rounds=2)], 4)
+    assert "".join(order) == "ababaaba"
+    assert (often.first, often.samples, seldom.first, seldom.samples) == (1, [3, 5, 6, 8], 2, [4, 7])
 
 
 def test_the_simulated_ranks_complete_a_step_and_plan_a_restore(tmp_path, monkeypatch):
