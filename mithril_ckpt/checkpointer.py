@@ -201,7 +201,7 @@ class Checkpointer:
             capture = self._capturer.capture(state)
         if world.place.rank == 0 and world.job:
             capture.models = self._models.describe(capture, world.job.claim.run)
-        writer.reserve(capture)
+        writer.slots.reserve(capture)
         handle = writer.save(step, capture, stored_metrics, durable=durable)
         self._seconds["last_save"] = time.perf_counter() - started_s
         self._seconds["save"] += self._seconds["last_save"]
@@ -243,7 +243,7 @@ class Checkpointer:
             gc.collect()  # That restore's new tensors, as between the attempts of one.
         replica = None if replica is None else count(replica, "replica", 0)
         hyperparameters = checked_hyperparameters(hyperparameters)
-        note_built(state)
+        optimizers = note_built(state)
         planner = in_place(
             state, world.place, replica=replica, strict=strict, cast=cast, hyperparameters=hyperparameters
         )
@@ -278,8 +278,8 @@ class Checkpointer:
         world.resume(offer.claim, restored.step if restored else -1, offer.inherited)
         if offer.choice and not replicas:
             world.repair(offer.choice.receipts, offer.choice.holders, offer.choice.keepers)
-            if len(offer.choice.receipts) == world.place.world:
-                self._writer.adopt_slots(offer.choice.receipts[world.place.rank].slot_bytes)
+        if not replicas:
+            self._writer.slots.anticipate(offer.choice.receipts if offer.choice else (), optimizers)
         if restored:
             self._restores += 1
             self._seconds["restore"] += restored.seconds
@@ -291,7 +291,7 @@ class Checkpointer:
         self._check_open()
         self._writer.hand_over()
         capture = self._capturer.capture(state)
-        self._writer.reserve(capture, ahead=True)
+        self._writer.slots.reserve(capture, ahead=True)
         self._writer.bases.prepare(capture.declared)
 
     def steps(self) -> list[Step]:
@@ -308,7 +308,7 @@ class Checkpointer:
             "bytes_saved": writer.bytes_saved,
             "restores": self._restores,
             **{f"{name}_seconds": value for name, value in self._seconds.items()},
-            "slot_wait_seconds": writer.slot_wait_s,
+            "slot_wait_seconds": writer.slots.wait_s,
             "copy_wait_seconds": writer.copy_wait_s,
             "slot_bytes": sum(region.nbytes for region in self._session.regions.values()),
             "agent_restarts": self._session.restarts,

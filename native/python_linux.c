@@ -14,7 +14,6 @@
 #define ADD_SEALS 1033
 #define SEAL_SEALS 1
 #define SEAL_SHRINK 2
-#define SEAL_GROW 4
 
 PyObject *py_memory_file(PyObject *module, PyObject *args) {
     const char *name;
@@ -22,7 +21,7 @@ PyObject *py_memory_file(PyObject *module, PyObject *args) {
     if (!PyArg_ParseTuple(args, "sn", &name, &nbytes)) return NULL;
     const int fd = (int)syscall(SYS_memfd_create, name, MEMFD_CLOEXEC | MEMFD_ALLOW_SEALING);
     if (fd < 0) return PyErr_SetFromErrno(PyExc_OSError);
-    if (ftruncate(fd, nbytes) || fcntl(fd, ADD_SEALS, SEAL_SHRINK | SEAL_GROW | SEAL_SEALS)) {
+    if (ftruncate(fd, nbytes) || fcntl(fd, ADD_SEALS, SEAL_SHRINK | SEAL_SEALS)) {
         PyErr_SetFromErrno(PyExc_OSError);
         close(fd);
         return NULL;

@@ -1,27 +1,25 @@
 """What an agent's threads share."""
 
 import os
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import TYPE_CHECKING
 
+from mithril_ckpt.agent.allocator import Allocator
 from mithril_ckpt.agent.coordinator_link import Downlinks
 from mithril_ckpt.agent.guests import GuestReader
 from mithril_ckpt.agent.health import Health
 from mithril_ckpt.agent.part_names import names_of
-from mithril_ckpt.agent.rules import memory_plan
 from mithril_ckpt.agent.rules.coordinator import Coordinator
 from mithril_ckpt.agent.rules.ledger import Arrival, Ledger
 from mithril_ckpt.agent.rules.slots import Piece
 from mithril_ckpt.agent.system import System
-from mithril_ckpt.errors import Damaged, OutOfMemory, StorageError
+from mithril_ckpt.errors import Damaged, StorageError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.held_parts import region_bytes_for
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.shared_memory import CURE, SLOT_SLACK, Region, spare_bytes
 from mithril_ckpt.tiers.tier import Reader, SlotReader
 from mithril_ckpt.wire.messages import Description, Fence, Holdings, JobSpec, Open, Survey, TierName
 
@@ -31,14 +29,10 @@ if TYPE_CHECKING:
 _JOB_WAIT_S = 1.0
 _DEPARTURE_WAIT_S = 2.0
 _LOCAL_DIRS_KEPT = 4
-_CURE_FOR_A_PART = (
-    "A node holds its own FrozenBase once, and each peer's once. Use FrozenBase(store=False), peers=0 or a "
-    "parity_group, or raise the job's memory limit."
-)
 
 
 class Agent:
-    """Owns the lock, the job with its tiers and its successor, the list of trainers, and allocation.
+    """Owns the lock, the job with its tiers and its successor, and the list of trainers.
 
     Any thread may use it and its parts, and only a field's owner assigns to it. Look with `lock`, and never
     block while holding that, except to exit. What may free a slot or give a thread work goes inside `change`.
@@ -49,7 +43,7 @@ class Agent:
         self.lock = self.system.lock()
         self.changed = self.system.condition(self.lock)
         self.ledger = Ledger(self.system.min_backlog_steps, self.lock)
-        self.health, self.downlinks = Health(self), Downlinks(self)
+        self.health, self.downlinks, self.allocator = Health(self), Downlinks(self), Allocator(self)
         self.trainers: list[TrainerSession] = []
         self.root: Root | None = None
         self.local: DurableTier | None = None
@@ -59,7 +53,6 @@ class Agent:
         self.writing_group: str | None = None  # That of the last trainer to begin a job.
         self.leaving = False  # It goes as soon as it has stored what it holds.
         self.orphaned = False  # The job has crashed, and no writer is left.
-        self._allocating = self.system.lock()  # Taken before `lock`.
         self._crashed = False  # A writer of this job left without closing.
         self._tallied: set[Arrival] = set()
 
@@ -115,59 +108,6 @@ class Agent:
                 then = trainer.job and trainer.job.generation == request.generation
                 if then and trainer.rank in request.ranks:
                     trainer.fence(request.reason)
-
-    def reserve(
-        self,
-        owner: Hashable,
-        count: int,
-        nbytes: int,
-        numa_node: int | None = None,
-        *,
-        during: JobSpec | None = None,
-    ) -> None:
-        """Give `owner` exactly `count` slots of at least `nbytes`. Call without the lock.
-
-        An owner of copies goes by the same name in the next job, so it gets slots only `during` its own.
-        """
-        with self._allocating, self._advising(nbytes if owner in self.trainers else 0):
-            with self.change() as ledger:
-                if during and self.job is not during:
-                    return
-                lacking = ledger.pool.reserve(owner, count, nbytes, numa_node)
-                ledger.pool.sweep(lacking * nbytes)
-            if lacking:
-                self.system.require_memory(lacking * nbytes, f"{lacking} slots on node {self.node}")
-            for _ in range(lacking):
-                region = self.system.allocate_region(nbytes, numa_node)
-                with self.lock:
-                    if during and self.job is not during:
-                        return
-                    ledger.pool.add(region, owner, numa_node)
-                    self.health.advance()
-
-    def allocate_part(self, nbytes: int, numa_node: int | None = None) -> Region:
-        """For a shared part that lies in no slot. Call without the lock."""
-        with self._allocating:
-            purpose = f"tensors that do not change, on node {self.node}"
-            self.system.require_memory(nbytes, purpose, _CURE_FOR_A_PART)
-            return self.system.allocate_region(region_bytes_for(nbytes), numa_node)
-
-    @contextmanager
-    def _advising(self, slot_bytes: int) -> Iterator[None]:
-        """Has `OutOfMemory` name the settings that would fit."""
-        try:
-            yield
-        except OutOfMemory as error:
-            with self.lock:
-                job, pool = self.job, self.ledger.pool
-                sizes = [max((slot.nbytes for slot in pool.owned(one)), default=0) for one in self.trainers]
-                share_bytes = slot_bytes * len(sizes) or sum(sizes)
-                room_bytes = spare_bytes() + sum(s.nbytes for s in pool.slots.values() if s.owner is not None)
-            if CURE not in str(error) or not share_bytes:
-                raise
-            given = (job.node_count, job.settings.peers, job.settings.parity_group) if job else (1, 0, None)
-            advice = memory_plan.advice(int(share_bytes / (1 + SLOT_SLACK)), room_bytes, *given)
-            raise OutOfMemory(f"{error} {advice}") from None
 
     # For those who read from this node. Call without the lock.
 

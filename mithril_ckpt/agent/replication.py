@@ -14,11 +14,11 @@ from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.held_parts import HeldPart
 from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, PeerTier, receive_image
-from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES, slot_bytes_for
+from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.tiers.tier import Reader, Unreachable, check_window, checked_crcs
 from mithril_ckpt.wire.bulk import Pacer
 from mithril_ckpt.wire.channel import Channel
-from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Repair, SnapshotStatus, Tiers
+from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Repair, Reserve, SnapshotStatus, Tiers
 
 _OFFER_WAIT_S = 1.0
 _IDLE_CHECK_S = 0.2
@@ -169,7 +169,7 @@ def parts_for(agent: Agent, receipt: Receipt, names: Sequence[str]) -> tuple[lis
             log.warning("a shared part in this node's memory is damaged, so it is made again")
             part = None
         if not part:
-            fresh.append(part := HeldPart(agent.allocate_part(area.nbytes), 0, area.nbytes, name))
+            fresh.append(part := HeldPart(agent.allocator.part(area.nbytes), 0, area.nbytes, name))
         parts.append(part)
     return parts, fresh
 
@@ -207,10 +207,11 @@ def slot_of(agent: Agent, job: JobSpec, owner: Hashable, receipt: Receipt) -> Sl
         if not ledger.wants_copy(receipt):
             return None
         if receipt.parts and ledger.job is job:
-            ledger.pool.drop_larger(owner, nbytes + max(nbytes // 16, HUGE_PAGE_BYTES))
+            ledger.pool.drop_larger(owner, nbytes)
         fitting = [slot for slot in ledger.pool.owned(owner) if slot.nbytes >= image_bytes]
     if len(fitting) < COPIES_PER_RANK:
-        agent.reserve(owner, COPIES_PER_RANK, nbytes, during=job)
+        # An owner of copies goes by the same name in the next job, so it gets slots only during its own.
+        agent.allocator.reserve(owner, Reserve(COPIES_PER_RANK, nbytes, grows=True), lambda: agent.job is job)
     with agent.lock:
         slot = agent.changed.wait_for(
             lambda: ledger.job is job and ledger.pool.grant(owner, image_bytes), _OFFER_WAIT_S

@@ -73,6 +73,7 @@ class System:
     peer_process = staticmethod(peer_process)
     require_memory = staticmethod(require_memory)
     allocate_region = Region.allocate
+    grow_region = staticmethod(Region.grown)
     map_region = Region
     root = Root.at_canonical
     parity_tier = ParityTier.among

@@ -42,6 +42,8 @@ class TrainerSession:
         self.rank = 0
         self.fenced = ""  # The reason.
         self._has_slots = False
+        self._owed: m.Reserve | None = None  # A hurried request that got only some of its slots.
+        self._preparing: m.Reserve | None = None  # What a thread is making slots for.
         self._listens = False  # Until its first ping or job, it takes every message for a reply.
         self._granted: Slot | None = None  # For its next step.
         self._wants_slot = False
@@ -118,6 +120,8 @@ class TrainerSession:
             case m.Adopt(coming):
                 with agent.change() as ledger:
                     self._send_slots(ledger.pool.adopt(self, coming.count, coming.nbytes, coming.numa_node))
+            case m.Prepare(coming):
+                self._find_or_prepare(coming)
             case m.Reserve():
                 self._reserve(message)
             case m.OpenLog() | m.LogEntry() | m.LogExit():
@@ -180,11 +184,38 @@ class TrainerSession:
             if request.count == 1 and not self.job and ledger.pool.has_one_to_come(self, request.nbytes):
                 return self._send_slots([])  # It asks again once its job has begun.
             self._end_grant()
-            self._has_slots = False
-        agent.reserve(self, request.count, request.nbytes, request.numa_node)
+            self._has_slots, self._preparing, self._owed = False, None, None
+        agent.allocator.reserve(self, request, lambda: True)
         with agent.change() as ledger:
-            self._send_slots(ledger.pool.owned(self))
-            self._has_slots = True
+            self._send_slots(slots := ledger.pool.owned(self))
+            self._has_slots, self._owed = True, request if len(slots) < request.count else None
+
+    def _find_or_prepare(self, coming: m.Reserve) -> None:
+        """A process that has only restored must take nothing from a job that runs here, or that crashed."""
+        with self._agent.change() as ledger:
+            if self._agent.writers() or ledger.pool.owned(None):
+                found = ledger.pool.adopt(self, coming.count, coming.nbytes, coming.numa_node)
+                return self._outbox.append((m.Prepared(), [slot.region for slot in found]))
+        self._start_preparing(coming)
+
+    def _start_preparing(self, coming: m.Reserve) -> None:
+        with self._agent.lock:
+            self._preparing = coming
+        self._agent.system.start_when_possible("slots", self.prepare, coming)
+
+    def prepare(self, coming: m.Reserve) -> None:
+        """On a thread of its own. The next `Reserve` takes over."""
+        agent = self._agent
+
+        def is_wanted() -> bool:
+            return self in agent.trainers and not self.fenced
+
+        while region := agent.allocator.prepare_one(
+            self, coming, lambda: self._preparing is coming, is_wanted
+        ):
+            with agent.change():
+                if self._preparing is coming:
+                    self._outbox.append((m.Prepared(), [region]))
 
     def _send_slots(self, slots: list[Slot]) -> None:
         slots = in_turn(slots)
@@ -193,7 +224,7 @@ class TrainerSession:
 
     def _send_bases(self, request: m.WantBase) -> None:
         agent = self._agent
-        fresh = [agent.allocate_part(request.nbytes, request.numa_node)] if request.fresh else []
+        fresh = [agent.allocator.part(request.nbytes, request.numa_node)] if request.fresh else []
         with agent.change():
             held = [p.region for p in self._parts_apart() if p.nbytes == request.nbytes and not p.spoilt]
             regions = fresh or list(dict.fromkeys(held))[:_BASES_OFFERED]
@@ -226,6 +257,8 @@ class TrainerSession:
                     ledger.hold(
                         piece.receipt, piece.manifest, slot, [self._base] if self._base else [], own=True
                     )
+        if self._owed:  # Not sooner, or it would compete with the copy.
+            self._start_preparing(self._owed)
 
     def _send_news(self) -> None:
         agent = self._agent
@@ -244,6 +277,10 @@ class TrainerSession:
             self._channel.socket.shutdown(socket.SHUT_RD)  # What it sent last can still be read.
 
     # With the lock.
+
+    def owed_bytes(self) -> int:
+        owed = self._owed
+        return max(0, owed.count - len(self._agent.ledger.pool.owned(self))) * owed.nbytes if owed else 0
 
     def grant_slot(self) -> None:
         must_ask = self.job and self.job.settings.one_slot and not self._wants_slot

@@ -150,7 +150,12 @@ class Mithril(Contender):
         return replace(self.load_trial(cold=cold), run=self.load_stored)
 
     def delete_old_steps(self) -> None:
-        """The agent deletes old steps by itself, and must not do so in another contender's time."""
+        """The agent deletes old steps by itself, and must not do so in another contender's time.
+
+        Nor must it make the slots that the first save did not wait for.
+        """
+        if self.step == 1:
+            self.ckpt.reserve(self.work.state)
         root, deadline_s = Root.at(self.root, self._storage_options), time.monotonic() + _RETENTION_TIMEOUT_S
         while self.durable and len(root.started()) > 1 and time.monotonic() < deadline_s:
             time.sleep(0.02)

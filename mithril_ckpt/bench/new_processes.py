@@ -60,6 +60,7 @@ def save_anew(bench: Bench) -> list[Comparison]:
     save_s = bench.time(Trial(name, one.role, one.save, after=one.wait))
     series = [Series(name, one.role, [seconds]) for seconds in (save_s, step_s + save_s)]
     if name == _PREPARED:
+        one.delete_old_steps()
         *_, steady_s = (bench.time(one.save_trial()) for _ in range(_STEADY_AFTER))
         series.append(Series("Mithril, a steady save", one.role, [steady_s]))
     return [Comparison("first-save", "", series)]

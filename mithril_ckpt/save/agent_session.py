@@ -71,6 +71,7 @@ class AgentSession:
         self._agent_adopts, self.ability = False, 1
         self.changed = changed
         self.regions: dict[int, Region] = {}
+        self.prepared: dict[int, Region] = {}  # Mapped ahead of need. None of them is ours yet.
         self.reserved = False  # Whether `regions` are the slots that this job last asked for.
         self.granted: int | None = None  # The slot to write next.
         self.blocker: tuple[SnapshotId, m.TierName] | None = None  # Why none is granted.
@@ -159,10 +160,16 @@ class AgentSession:
             raise SnapshotDropped(f"no step can be completed: {self._abandoned}. Join a new generation.")
         return False
 
-    def reserve(self, count: int, nbytes: int, numa_node: int | None) -> None:
+    def reserve(self, count: int, nbytes: int, numa_node: int | None, *, hurried: bool = False) -> None:
+        """If `hurried`, some may be missing. Then `reserved` stays false, and the next save asks again."""
         self.reserved = False
-        self._call(m.Reserve(count, nbytes, numa_node), m.Slots)
-        self.reserved = True
+        self._call(m.Reserve(count, nbytes, numa_node, grows=True, hurried=hurried), m.Slots)
+        self.reserved = len(self.regions) >= count
+
+    def prepare(self, count: int, nbytes: int, numa_node: int | None) -> None:
+        """Have the agent find or make slots, and map them when they come. It waits for neither."""
+        if self.ability >= m.PREPARES:
+            self.tell(m.Prepare(m.Reserve(count, nbytes, numa_node)))
 
     def adopt(self, count: int, nbytes: int, numa_node: int | None) -> None:
         """Map slots that an earlier trainer left, if there are any. Only `reserve` makes them ours."""
@@ -171,7 +178,7 @@ class AgentSession:
 
     def unmap_slots(self) -> None:
         with self.changed:
-            self.regions, self.reserved = {}, False
+            self.regions, self.prepared, self.reserved = {}, {}, False
 
     def want_slot(self) -> None:
         """The agent holds a slot back until then if it is the only one, or if guests are reading it."""
@@ -263,7 +270,7 @@ class AgentSession:
             self._channel.close()
         finally:
             with self.changed:
-                self.regions, self.detached = {}, True
+                self.regions, self.prepared, self.detached = {}, {}, True
                 for tracked in self.steps.values():
                     tracked.base = None
                 self.changed.notify_all()
@@ -335,19 +342,21 @@ class AgentSession:
         with self.changed:
             if isinstance(message, m.Update):
                 self._update(message)
+            elif isinstance(message, m.Prepared):
+                self.prepared = self.prepared | {region.id: region for region in regions}
             else:
                 if isinstance(message, m.Slots):
                     if len(regions) != len(message.slots):
                         raise CheckpointError("slots were lost on the way here: raise `ulimit -n`")
                     self.regions, self.granted = dict(zip(message.slots, regions, strict=True)), None
-                    self._kept = message.kept
+                    self._kept, self.prepared = message.kept, {}
                     self._forget_slots({*self.regions})
                 self._ended = self._ended or isinstance(message, m.Left)
                 self._reply = message
             self.changed.notify_all()
 
     def _map(self, descriptor: int) -> Region:
-        return map_once(descriptor, self.regions, populate=True)
+        return map_once(descriptor, self.prepared | self.regions, populate=True)
 
     def _update(self, update: m.Update) -> None:
         for status in update.statuses:

@@ -1,14 +1,12 @@
 """Takes a state into a slot and hands it to the agent, step after step."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import torch
-
-from mithril_ckpt.errors import CheckpointError, OutOfMemory, SnapshotDropped, warn
+from mithril_ckpt.errors import CheckpointError, SnapshotDropped, warn
 from mithril_ckpt.format.metrics import StoredMetrics
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.options import Options
@@ -21,20 +19,19 @@ from mithril_ckpt.save.interrupts import uninterrupted
 from mithril_ckpt.save.optimizer_hooks import StepHooks
 from mithril_ckpt.save.pending_snapshot import PendingSnapshot
 from mithril_ckpt.save.publisher import Publisher
+from mithril_ckpt.save.trainer_slots import TrainerSlots
 from mithril_ckpt.save.waiter import Waiter
 from mithril_ckpt.snapshot.copier import Copier
 from mithril_ckpt.state.capture import Capture
 from mithril_ckpt.tiers.root import Root
-from mithril_ckpt.tiers.shared_memory import Region, slot_bytes_for
-from mithril_ckpt.wire.messages import SHARES_PARTS, SnapshotStatus, TierName
+from mithril_ckpt.wire.messages import SnapshotStatus, TierName
 from mithril_ckpt.world.world import World
 
-_STALL_WORTH_SAYING_S = 0.02
 _OVERLAP_PATIENCE_S = 10.0
 
 
 class Writer:
-    """Owns the snapshot that is being copied, the pinning of the slots, and the hooks on the optimizers.
+    """Owns the snapshot that is being copied, the slots, and the hooks on the optimizers.
 
     It belongs to the training thread. Only `note_quiet` and `close(elsewhere=True)` are for other threads.
     """
@@ -48,54 +45,13 @@ class Writer:
         self._last_metrics: tuple[int, StoredMetrics] = -1, ()  # With their step.
         self.alerts = Alerts(session, options)
         self.waiter = Waiter(session, options, self.alerts)
+        self.slots = TrainerSlots(session, world, copier, options.slots, self.waiter, self.alerts)
         self.bases = BaseKeeper(session, copier)
         self.saves = self.bytes_saved = 0
-        self.slot_wait_s = self.copy_wait_s = 0.0
-        self._pinned: dict[Region, memoryview] = {}
-        self._devices: set[torch.device] = set()  # All that the slots have been pinned for.
-        self._adopted = False  # The slots come from `adopt_slots`, and have not been reserved.
+        self.copy_wait_s = 0.0
         self._pending: PendingSnapshot | None = None
         self._hooks = StepHooks(self._guard, self._before_capture)
         self._publisher: Publisher | None = None
-
-    def adopt_slots(self, image_bytes: int) -> None:
-        """After a restore to a GPU, pin the slots that the last trainer left while the first step runs."""
-        if not self._session.regions and (gpus := self._copier.gpus_in_use()):
-            self._session.adopt(
-                self._options.slots, slot_bytes_for(image_bytes), self._copier.numa_node(gpus)
-            )
-            self._adopted = True
-            self._pin(gpus)
-
-    def reserve(self, capture: Capture, *, ahead: bool = False) -> None:
-        """Have slots that fit this layout, and begin to pin them. `ahead` of need, insist on spare room."""
-        session, place, image_bytes = self._session, self._world.place, capture.slot_bytes
-        # Room for this rank's share when a replica is lost.
-        room_bytes = capture.shared_bytes // (place.replicas - 1) if place.replicas > 1 else 0
-        least_bytes = image_bytes + room_bytes * ahead
-        fits = session.regions and all(region.nbytes >= least_bytes for region in session.regions.values())
-        if not (session.reserved and fits):
-            held_bytes = min((region.nbytes for region in session.regions.values()), default=0)
-            nbytes = held_bytes if fits else slot_bytes_for(image_bytes + room_bytes)
-            if self._options.slots == 1 and session.reserved and self._world.job:
-                self._take_slot()  # So that the old one is freed before the new one is made.
-                session.unmap_slots()
-                self._pin(())
-            reserve = partial(
-                session.reserve, self._options.slots, nbytes, self._copier.numa_node(capture.devices)
-            )
-            try:
-                reserve()
-            except OutOfMemory:
-                if not self._adopted:
-                    raise
-                session.unmap_slots()  # They are too small, or the agent has let go of them.
-                self._pin(())
-                reserve()
-            self._adopted = False
-            self._pin(capture.devices)
-        elif not capture.devices <= self._devices:
-            self._pin(capture.devices)
 
     def save(self, step: int, capture: Capture, metrics: StoredMetrics, *, durable: bool) -> SaveHandle:
         world, job = self._world, self._world.job
@@ -112,9 +68,7 @@ class Writer:
         status = SnapshotStatus(snapshot, frozenset(bound), scheduled=scheduled)
         sign = self._signer(job.claim.run, snapshot, metrics)
         base = self.bases.keep(capture.declared, step, in_full=durable)
-        slot = self._take_slot()
-        # If pinning it failed before, that may work by now.
-        self._copier.pin(self._session.regions[slot].view, self._devices)
+        slot = self.slots.take()
         with uninterrupted():
             pending = self._pending = PendingSnapshot(
                 self._session, self._copier, capture, slot, base, status, sign
@@ -241,39 +195,7 @@ class Writer:
                 self._hooks.abandon()
             self._hooks.close()
             self.bases.close()
-            while self._pinned:
-                self._copier.unpin(self._pinned.popitem()[1])
-
-    def _take_slot(self) -> int:
-        session, started_s = self._session, time.perf_counter()
-        session.check_not_abandoned()
-        if session.granted is None:
-            causes: dict[TierName, bool] = {}  # With whether a step off the schedule was in the way.
-            if session.ability >= SHARES_PARTS:
-                session.want_slot()
-
-            def blocker() -> tuple[SnapshotId, TierName] | None:
-                if session.blocker and session.blocker[1] not in causes:
-                    snapshot, tier = session.blocker
-                    step = session.steps.get(snapshot)
-                    causes[tier] = bool(step and not step.abandoned and tier not in step.status.scheduled)
-                return session.blocker
-
-            self.waiter.until(lambda: session.check_not_abandoned() or session.granted is not None, blocker)
-            waited_s = time.perf_counter() - started_s
-            self.slot_wait_s += waited_s
-            for tier in causes if waited_s > _STALL_WORTH_SAYING_S and self._options.slots > 1 else ():
-                self.alerts.slow_tier(tier, waited_s, unscheduled=causes[tier])
-        assert session.granted is not None
-        return session.granted
-
-    def _pin(self, devices: Iterable[torch.device]) -> None:
-        regions = list(self._session.regions.values())
-        self._devices.update(devices)
-        for region in self._pinned.keys() - regions:
-            self._copier.unpin(self._pinned.pop(region))
-        for region in regions:
-            self._copier.pin(self._pinned.setdefault(region, region.view), self._devices)
+            self.slots.unpin()
 
     def _guard(self) -> None:
         if pending := self._pending:

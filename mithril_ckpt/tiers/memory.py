@@ -26,8 +26,9 @@ class MemoryTier(AgentTier):
         with talking_to(self.where), on_failure((channel := self._connect()).close):
             opened = channel.call(Open(receipt, "memory"), Opened)
             regions = [map_once(fd, self._mapped, writable=False) for fd in channel.take_descriptors()]
-            if not regions and not receipt.parts and opened.slot and opened.slot in self._mapped:
-                regions = [self._mapped[opened.slot]]
+            known = self._mapped.get(opened.slot or -1)
+            if not regions and not receipt.parts and known and known.nbytes >= receipt.slot_bytes:
+                regions = [known]
             if len(regions) != 1 + len(receipt.parts):
                 raise StorageError("no slot came from the agent: this process is out of descriptors")
             manifest = channel.call(ReadManifest(), ManifestBytes).data

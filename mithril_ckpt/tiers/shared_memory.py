@@ -1,6 +1,7 @@
 """Shared memory for slots, and how much of it the node can still give.
 
 A region is a memfd: it needs no /dev/shm, passes over a Unix socket, and lives while any process holds it.
+It can grow, and is sealed against shrinking, so that no mapping of it can ever fault.
 """
 
 import errno
@@ -9,7 +10,7 @@ import re
 import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import cast
 
@@ -64,24 +65,19 @@ class Region:
         if nbytes < 0 or nbytes % HUGE_PAGE_BYTES:
             raise InvalidArgument(f"A region's size must be a multiple of 2 MiB, not {nbytes} bytes.")
         require_memory(nbytes, "a slot")
-        try:
+        with _within_file_limit(nbytes):
             fd = _native.memory_file("mithril-slot", nbytes)
-        except OSError as error:
-            if error.errno == errno.EFBIG:
-                raise OutOfMemory(
-                    f"A slot of {_size(nbytes)} is over `ulimit -f`. Raise it, and send SIGTERM to an agent "
-                    "that has the old limit (see `mithril agents`)."
-                ) from error
-            raise
-        region = cls(fd)
-        try:
-            if numa_node is not None:
-                _native.prefer_node(region.view, numa_node)
-            region._reserve()
-        except BaseException:
-            region.close()
-            raise
-        return region
+        return cls(fd)._with_pages(0, numa_node)
+
+    def grown(self, nbytes: int, numa_node: int | None = None) -> "Region":
+        """The same memory with zeros after it, in a new mapping. This one stays valid.
+
+        Raises `PermissionError` for a slot of an earlier release, whose size is sealed. After any other
+        error the memfd may be larger than this region, and lack pages there.
+        """
+        with _within_file_limit(nbytes):
+            os.ftruncate(self.fd, nbytes)
+        return Region(os.dup(self.fd))._with_pages(self.nbytes, numa_node)
 
     @property
     def id(self) -> int:
@@ -101,12 +97,23 @@ class Region:
         self._close_fd()
         _open_regions.discard(self)
 
-    def _reserve(self) -> None:
-        starts = range(0, self.nbytes, _PART_BYTES)
-        if len(starts) == 1:
-            return self._reserve_part(0)
-        with ThreadPoolExecutor(min(_ALLOCATING_THREADS, len(os.sched_getaffinity(0)))) as threads:
-            list(threads.map(self._reserve_part, starts))
+    def _with_pages(self, start: int, numa_node: int | None) -> "Region":
+        """From `start` to the end. If that fails, the region is closed."""
+        starts = range(start, self.nbytes, _PART_BYTES)
+        try:
+            if numa_node is not None:
+                _native.prefer_node(self.view, numa_node)
+            if start:
+                _populate(cast(_native.Mapping, self.view.obj), 0, start)
+            if len(starts) == 1:
+                self._reserve_part(start)
+            else:
+                with ThreadPoolExecutor(min(_ALLOCATING_THREADS, len(os.sched_getaffinity(0)))) as threads:
+                    list(threads.map(self._reserve_part, starts))
+        except BaseException:
+            self.close()
+            raise
+        return self
 
     def _reserve_part(self, start: int) -> None:
         mapping = cast(_native.Mapping, self.view.obj)
@@ -130,9 +137,23 @@ class Region:
         _populate(mapping, start, stop)
 
 
+@contextmanager
+def _within_file_limit(nbytes: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno == errno.EFBIG:
+            raise OutOfMemory(
+                f"A slot of {_size(nbytes)} is over `ulimit -f`. Raise it, and send SIGTERM to an agent "
+                "that has the old limit (see `mithril agents`)."
+            ) from error
+        raise
+
+
 def map_once(fd: int, mapped: Mapping[int, Region], **how: bool) -> Region:
-    """The region of `fd`: one of `mapped`, by id, or else a new one. Either way, this takes over `fd`."""
-    if known := mapped.get(os.fstat(fd).st_ino):
+    """The region of `fd`: one of `mapped`, by id, unless it has grown since. This takes over `fd`."""
+    status = os.fstat(fd)
+    if (known := mapped.get(status.st_ino)) and known.nbytes == status.st_size:
         os.close(fd)
         return known
     return Region(fd, **how)

@@ -19,7 +19,8 @@ LONGEST_POLL_S = 5.0  # A reader that has died holds a thread of the agent for t
 # What an agent can do. Each level has all of the one before.
 SHARES_PARTS = 2  # And knows parity, and a single slot.
 SCALES = 3  # Keeps other replicas' private state, needs to know only its neighbours, and knows marks.
-ABILITY = SCALES
+PREPARES = 4  # Makes slots in the background, and lets them grow.
+ABILITY = PREPARES
 NumaNode = Annotated[int, Meta(ge=-1, le=1 << 20)] | None
 Port = Annotated[int, Meta(ge=0, le=65535)]
 Folder = Annotated[str, Meta(pattern=r"\A/[^\x00]*\Z")]
@@ -255,15 +256,29 @@ class Begin(Message):
 
 
 class Reserve(Message):
+    """Asks for `Slots`. One that is `hurried` may get fewer. The rest are made after the next `Filled`."""
+
     count: Annotated[int, Meta(gt=0, le=MAX_SLOTS)]
     nbytes: Positive
     numa_node: NumaNode = None
+    grows: bool = False  # The trainer maps a slot again once it has grown. An earlier release would not.
+    hurried: bool = False
 
 
 class Adopt(Message):
     """Asks for the `Slots` at hand that this `Reserve` is likely to give. Nothing is allocated or granted."""
 
     coming: Reserve
+
+
+class Prepare(Message):
+    """Like `Adopt`, with no reply. An agent that has no slots and no writers makes them in the background."""
+
+    coming: Reserve
+
+
+class Prepared(Message):
+    """Comes with the descriptors of slots that the next `Reserve` is likely to give, to be mapped by then."""
 
 
 class Slots(Message):

@@ -89,6 +89,11 @@ class World:
         self.job = job
 
     @property
+    def ranks_here(self) -> int:
+        """On this node."""
+        return len(self._here.ranks)
+
+    @property
     def has_begun(self) -> bool:
         """Whether it has restored or saved."""
         return self._next_claim is not None

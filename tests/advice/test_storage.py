@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 import mithril_ckpt as mc
-from mithril_ckpt.save import writer
+from mithril_ckpt.save import trainer_slots
 from mithril_ckpt.state import capture
 from tests.advice.following import refused, stores
 from tests.support.agents import in_agents, kill
@@ -348,7 +348,7 @@ def test_a_schedule_is_eased_until_save_no_longer_stalls(s3, monkeypatch, advice
             save_steps(ckpt, range(1, 7))
         assert committed(f"{s3.url}/{name}", s3.options)[-1] == 6
 
-    monkeypatch.setattr(writer, "_STALL_WORTH_SAYING_S", 0)
+    monkeypatch.setattr(trainer_slots, "_STALL_WORTH_SAYING_S", 0)
     options = {"slots": 2, "keep_every": 6}
     with pytest.warns(mc.CheckpointWarning, match=advice):
         train("stalls", **options)

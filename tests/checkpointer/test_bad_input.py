@@ -166,7 +166,7 @@ def test_retention_that_keeps_failing_warns_and_does_not_stop_training(tmp_path)
 
 
 def test_a_schedule_that_stalls_save_is_said_once(s3, monkeypatch):
-    monkeypatch.setattr("mithril_ckpt.save.writer._STALL_WORTH_SAYING_S", USUAL_LIMIT_S)
+    monkeypatch.setattr("mithril_ckpt.save.trainer_slots._STALL_WORTH_SAYING_S", USUAL_LIMIT_S)
     ckpt = mc.Checkpointer(f"{s3.url}/run", storage_options=s3.options, slots=2)
     with ckpt, pytest.warns(mc.CheckpointWarning, match=r"remote_every=1.*timedelta") as caught:
         save_steps(ckpt, range(1, 7), size=2_000_000)

@@ -31,7 +31,7 @@ class ConditionDouble:
     def __exit__(self, kind, error, traceback):
         self._clock.locks_held -= 1
 
-    def wait_for(self, ready, timeout_s):
+    def wait_for(self, ready, timeout_s=None):
         """Times out at once."""
         return ready()
 

@@ -40,13 +40,8 @@ INCIDENTS = (
     *("full_disk", "stop_signal", "lost_rollback", "rollback_command", "crash_loop", "gpu_crash"),
 )
 LOSSES = ("group_loss", "encoding_loss", "loss_and_preemption") * 2
-FEATURES = (
-    "parity",
-    "one_slot",
-    "parts",
-    "marks",
-    "guests",
-)  # A schedule without any draws nothing for them.
+# A schedule without any draws nothing for them, so its seed keeps its meaning.
+FEATURES = ("parity", "one_slot", "parts", "marks", "guests", "late_slots")
 _TICKS_LIMIT = 200_000
 
 

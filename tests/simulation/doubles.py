@@ -74,6 +74,13 @@ class SystemDouble(System):
     def allocate_region(self, nbytes, numa_node=None):
         return RegionDouble(next(self._cluster.slot_ids), nbytes)
 
+    def grow_region(self, region, nbytes, numa_node=None):
+        self._cluster.seen["slot grew"] += 1
+        if self._cluster.slots > 1 and self._cluster.rng.random() < 0.2:
+            raise PermissionError("sealed by an earlier release")
+        region.nbytes = nbytes
+        return region
+
     def map_region(self, region):
         return region
 

@@ -63,6 +63,7 @@ _OF_ONE_SLOT = ("only slot reused", "agent_crash", "generation", "growth", "writ
 _OF_PARTS = ("part sent", "part left out", "base found again")
 _OF_MARKS = ("last healthy step stored", "last healthy step rescued", "best step kept")
 _OF_GUESTS = ("guest evicted", "guest finished", "guest stopped")
+_OF_LATE_SLOTS = ("prepared slots", "began with some of its slots", "slot grew")
 # What has to happen with these features.
 OUTCOMES = {
     "parity": (*_OF_PARITY, "loss in mid-encoding", "protected again"),
@@ -71,6 +72,14 @@ OUTCOMES = {
     "parity one_slot": (*_OF_PARITY, *_OF_ONE_SLOT, "restorable after its slot was reused"),
     "marks guests": (*_OF_MARKS, *_OF_GUESTS),
     "marks guests one_slot": (*_OF_MARKS, *_OF_GUESTS),
+    "late_slots": _OF_LATE_SLOTS,
+    "late_slots one_slot": ("prepared slots", "slot grew"),
+    "late_slots parity parts marks guests": (
+        *_OF_LATE_SLOTS,
+        *_OF_PARTS,
+        *_OF_GUESTS,
+        "restored from parity",
+    ),
 }
 
 

@@ -103,9 +103,17 @@ class _Connection:
             for trainer in self._trainer.cluster.trainers:
                 if (other := trainer.session._channel).process is self.process and other is not self:
                     other.flush()
+        if isinstance(message, m.Prepare | m.Filled) and (coming := self._session._preparing):
+            self._trainer.cluster.clock.start("slots", self.process, self._prepare(coming))
         self._trainer.cluster.referee.observe(self.process)
         if isinstance(message, m.Reserve) and not self._agent.ledger.pool.slots.keys() <= slots_before:
             self._trainer.cluster.referee.allocated(self.process)
+
+    def _prepare(self, coming):
+        yield 20 * self._trainer.cluster.rng.random()
+        slots_before = set(self._agent.ledger.pool.slots)
+        self._session.prepare(coming)
+        self._trainer.cluster.seen["prepared slots"] += self._agent.ledger.pool.slots.keys() != slots_before
 
     def _detach(self):
         with self._agent.change():
@@ -208,11 +216,15 @@ class Trainer:
 
     def _train(self, launch):
         cluster, session, job = self.cluster, self.session, launch.job
+        is_late = "late_slots" in cluster.features  # Without, it asks for slots as an earlier release does.
         if cluster.adopts and not session.regions:
             session.adopt(cluster.slots, slot_bytes_for(_SMALL.image_bytes), None)
             yield from session.answer()
             cluster.seen["adopted slots"] += bool(session.regions)
             yield 50 * cluster.rng.random()  # Its first step.
+        if is_late and not session.regions and cluster.rng.random() < 0.5:
+            session.prepare(cluster.slots, slot_bytes_for(_SMALL.image_bytes), None)
+            yield 50 * cluster.rng.random()
         while True:
             try:
                 cluster.root.claim(job.claim)
@@ -225,16 +237,16 @@ class Trainer:
         session.begin(roster.job(job.claim, job.generation, job.settings, job.inherited), self.rank)
         yield from session.answer()
         session.error = None
-        step, reserved = launch.first_step, None
+        step, reserved, has_had_all = launch.first_step, None, False
         while cluster.has_step(launch, step):
             geometry = _LARGE if launch.grows_at and step >= launch.grows_at else _SMALL
-            if geometry is not reserved:
-                if reserved and cluster.slots == 1:
-                    yield from self._take_slot()
-                    session.unmap_slots()
-                session.reserve(cluster.slots, slot_bytes_for(geometry.image_bytes), None)
+            if geometry is not reserved or len(session.regions) < cluster.slots:
+                nbytes, hurried = slot_bytes_for(geometry.image_bytes), is_late and not has_had_all
+                grows = is_late or cluster.slots == 1
+                session._call(m.Reserve(cluster.slots, nbytes, grows=grows, hurried=hurried), m.Slots)
                 yield from session.answer()
-                reserved = geometry
+                cluster.seen["began with some of its slots"] += len(session.regions) < cluster.slots
+                reserved, has_had_all = geometry, len(session.regions) >= cluster.slots
             if step > launch.first_step + _QUICK_STEPS:
                 yield 500
             world, shared = len(launch.trainers), "parts" in cluster.features

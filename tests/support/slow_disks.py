@@ -2,11 +2,11 @@
 
 import math
 
-from mithril_ckpt.save import writer
+from mithril_ckpt.save import trainer_slots
 
-USUAL_LIMIT_S = writer._STALL_WORTH_SAYING_S
+USUAL_LIMIT_S = trainer_slots._STALL_WORTH_SAYING_S
 
 
 def never_warn_of_them():
     """In this process. The tests of that warning lower the limit again."""
-    writer._STALL_WORTH_SAYING_S = math.inf
+    trainer_slots._STALL_WORTH_SAYING_S = math.inf

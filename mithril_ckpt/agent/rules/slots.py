@@ -4,6 +4,7 @@ A slot is a block of shared memory with room for one rank's image. Its owner, a 
 copies from a rank on another node, gets a few with `reserve` and fills them in turn. An image is overwritten
 only once the ledger no longer needs it. Slots outlive their owners, so a restarted trainer finds its state.
 It may `adopt` some, to pin them early. That gives it no right to them, and only orders what `reserve` picks.
+A slot grows in place when its owner's state does, and keeps its piece and its state meanwhile.
 Shared parts that lie apart from a slot belong to the pieces that refer to them, and go with the last.
 
     State    Meaning                              Event                           Next
@@ -25,6 +26,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from mithril_ckpt.format.parity import Parity
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.tiers.held_parts import HeldPart, region_bytes_for
+from mithril_ckpt.tiers.shared_memory import HUGE_PAGE_BYTES
 from mithril_ckpt.wire.messages import Node, TierName
 
 if TYPE_CHECKING:
@@ -88,6 +90,7 @@ class Slot:
     guests: set[Guest] = field(default_factory=set)
     numa_node: int | None = None
     adopter: Hashable | None = None
+    is_retired: bool = False  # It failed to grow, so nobody is given it again.
 
     def mark_filling(self, filling: bool) -> None:
         self.filling = filling
@@ -99,6 +102,10 @@ class Slot:
 def in_turn(slots: list[Slot]) -> list[Slot]:
     """In the order in which they are written: the empty ones, then by their piece's age."""
     return sorted(slots, key=lambda slot: slot.piece.snapshot if slot.piece else SnapshotId(0, 0, 0))
+
+
+def _well_over(nbytes: int) -> int:
+    return nbytes + max(nbytes // 16, HUGE_PAGE_BYTES)
 
 
 class CopiesOf(NamedTuple):
@@ -160,6 +167,18 @@ class SlotPool:
                     slot.piece.released = not protected
         return count - taken
 
+    def is_prepared(self, owner: Hashable, nbytes: int) -> bool:
+        """Whether its slots are of about that size, and one of them is empty."""
+        mine = self.owned(owner)
+        return any(not s.piece for s in mine) and all(nbytes <= s.nbytes <= _well_over(nbytes) for s in mine)
+
+    def note_growth(self, slot: Slot, region: "Region | None") -> None:
+        """None if it failed. Then other processes may take it to be larger than it is."""
+        if not region:
+            slot.owner, slot.is_retired = None, True
+        elif self.slots.get(slot.id) is slot:
+            slot.region, slot.nbytes = region, region.nbytes
+
     def has_one_to_come(self, taker: Hashable, nbytes: int) -> bool:
         """Whether `taker` has no slot, and one that would fit is still protected for the last job."""
         pieces = (slot.piece for slot in self._fitting(taker, nbytes, None, []) if slot.piece)
@@ -211,9 +230,9 @@ class SlotPool:
                 slot.adopter = None
 
     def drop_larger(self, owner: Hashable, nbytes: int) -> None:
-        """Once bytes have moved into a shared part, the room that they had must not stay beside that."""
+        """Those well over `nbytes`, after a guess that was too high or once bytes have moved into a part."""
         for slot in self.owned(owner):
-            if slot.nbytes > nbytes and not slot.filling:
+            if slot.nbytes > _well_over(nbytes) and not slot.filling:
                 slot.owner = None
                 if self.is_free(slot):
                     self._remove(slot)
@@ -247,7 +266,7 @@ class SlotPool:
             return slot not in mine, slot.adopter != taker, slot.adopter is not None, elsewhere, slot.nbytes
 
         fits = (s for s in self.owned(None) if s.nbytes >= nbytes and (s in mine or s.nbytes <= 2 * nbytes))
-        return sorted(fits, key=rank)
+        return sorted((slot for slot in fits if not slot.is_retired), key=rank)
 
     @staticmethod
     def _empty(slot: Slot) -> None:

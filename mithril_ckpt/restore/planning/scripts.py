@@ -124,11 +124,12 @@ def _is_tensor(optimizer: Optimizer, key: str) -> bool:
     return type(getattr(optimizer, "defaults", {}).get(key)) in PLAIN
 
 
-def note_built(state: object) -> None:
-    """Before training begins, and before a restore can overwrite anything."""
-    for _, reals in _optimizers_in(state, ()):
-        for real in reals:
-            Script.of(real).groups(real)
+def note_built(state: object) -> list[Optimizer]:
+    """Before training begins, and before a restore can overwrite anything. Returns the state's optimizers."""
+    found = {id(real): real for _, reals in _optimizers_in(state, ()) for real in reals}
+    for real in found.values():
+        Script.of(real).groups(real)
+    return list(found.values())
 
 
 def first_settings(state: object) -> dict[str, list[Settings]]:
