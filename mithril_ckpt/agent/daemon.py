@@ -24,6 +24,7 @@ from mithril_ckpt.agent.system import start_thread
 from mithril_ckpt.agent.trainer_session import TrainerSession
 from mithril_ckpt.agent.workers import DurableWorkers
 from mithril_ckpt.errors import CheckpointError, InvalidArgument
+from mithril_ckpt.tiers.landing import Landings
 from mithril_ckpt.tiers.server import PieceServer
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.agent_listener import Listener
@@ -70,7 +71,7 @@ class Daemon:
         if metrics := metrics_address():
             start_thread("metrics", serve_metrics, self.events.sampler, agent.health, metrics)
         self.workers = DurableWorkers(agent, self.successor_check)
-        self.step_news = StepNews(agent)
+        self.step_news, self.landings = StepNews(agent), Landings()
         self.listeners = Listeners(listener, self._serve, Readers(agent, self._serve))
         self.lifetime = Lifetime(self, resident)
 
@@ -106,7 +107,9 @@ class Daemon:
             case m.GetEvents():
                 channel.send(self.events.answer(message))
             case m.Push():
-                replication.receive(agent, channel, message)
+                replication.receive(agent, self.landings, channel, message)
+            case m.Stripe():
+                self.landings.receive_stripe(channel, message)
             case m.Follow():
                 coordinator_link.serve_link(agent, channel, message)
             case m.ShareLifeline() if channel.is_local:

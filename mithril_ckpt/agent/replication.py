@@ -9,11 +9,12 @@ from mithril_ckpt.agent import log
 from mithril_ckpt.agent.agent import Agent
 from mithril_ckpt.agent.rules.placement import partners_of
 from mithril_ckpt.agent.rules.slots import COPIES_PER_RANK, CopiesOf, Piece, Slot
-from mithril_ckpt.agent.system import back_off
+from mithril_ckpt.agent.system import back_off, needing_threads
 from mithril_ckpt.errors import CheckpointError, Damaged, Fenced, Timeout
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.tiers.held_parts import HeldPart
-from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, PeerTier, receive_image
+from mithril_ckpt.tiers.landing import PUSH_TIMEOUT_S, Landings
+from mithril_ckpt.tiers.peer import PeerTier
 from mithril_ckpt.tiers.shared_memory import slot_bytes_for
 from mithril_ckpt.tiers.tier import Reader, Unreachable, check_window, checked_crcs
 from mithril_ckpt.wire.bulk import Pacer
@@ -23,24 +24,27 @@ from mithril_ckpt.wire.messages import Done, JobSpec, Node, Push, Repair, Reserv
 _OFFER_WAIT_S = 1.0
 _IDLE_CHECK_S = 0.2
 _ATTEMPTS = 3
+_CONNECTIONS = 4  # To each peer, at the least: a single one cannot fill a fast link.
 
 
 def start_senders(agent: Agent, job: JobSpec) -> None:
-    """One connection for each rank and peer: a single stream cannot fill a fast link."""
+    """One for each rank and peer."""
     pacer = Pacer(job.settings.peer_bytes_per_s)
     ranks = next(node.ranks for node in job.nodes if node.name == agent.node)
     for peer in partners_of(job, agent.node):
         for rank in ranks:
-            sender = _PeerSender(agent, job, rank, peer, pacer)
+            sender = _PeerSender(agent, job, rank, peer, pacer, -(-_CONNECTIONS // len(ranks)))
             agent.system.start_when_possible(f"rank {rank} to {peer.name}", sender.run)
 
 
 class _PeerSender:
-    """Owns the connection for one rank and one peer, and has a thread of its own."""
+    """Owns the connections for one rank and one peer, and has a thread of its own."""
 
-    def __init__(self, agent: Agent, job: JobSpec, rank: int, peer: Node, pacer: Pacer) -> None:
+    def __init__(
+        self, agent: Agent, job: JobSpec, rank: int, peer: Node, pacer: Pacer, connections: int = 1
+    ) -> None:
         self._agent, self._job, self._rank, self._peer = agent, job, rank, peer
-        self._tier = _peer_tier(peer, job.secret, pacer)
+        self._tier = _peer_tier(peer, job.secret, pacer, connections)
         self._rejections: dict[Piece, int] = {}
 
     def run(self) -> None:
@@ -87,10 +91,16 @@ class _PeerSender:
 
 
 def _peer_tier(
-    node: Node, secret: str, pacer: Pacer, *, repair: bool = False, scheduled: Tiers = frozenset()
+    node: Node,
+    secret: str,
+    pacer: Pacer,
+    connections: int,
+    *,
+    repair: bool = False,
+    scheduled: Tiers = frozenset(),
 ) -> PeerTier:
     dial = partial(Channel.dial, node, secret, PUSH_TIMEOUT_S)
-    return PeerTier(node.name, dial, pacer, repair=repair, scheduled=scheduled)
+    return PeerTier(node.name, dial, pacer, repair=repair, scheduled=scheduled, connections=connections)
 
 
 def _copy(agent: Agent, piece: Piece, peer: PeerTier) -> bool:
@@ -98,7 +108,7 @@ def _copy(agent: Agent, piece: Piece, peer: PeerTier) -> bool:
     peer.connect()
     if (slot := agent.lease(piece)) is None:
         return False
-    with closing(slot):
+    with closing(slot), needing_threads():
         peer.put(piece.receipt, slot, f"the memory of node {agent.node}", lambda _: agent.health.advance())
     return True
 
@@ -110,7 +120,7 @@ def repair(agent: Agent, request: Repair) -> None:
         try:
             if piece := agent.ledger.find(receipt):
                 scheduled = agent.ledger.scheduled(receipt.snapshot)
-                peer = _peer_tier(node, request.secret, pacer, repair=True, scheduled=scheduled)
+                peer = _peer_tier(node, request.secret, pacer, _CONNECTIONS, repair=True, scheduled=scheduled)
                 with closing(peer):
                     _copy(agent, piece, peer)
         except CheckpointError as error:
@@ -118,11 +128,11 @@ def repair(agent: Agent, request: Repair) -> None:
             log.warning("could not copy %s to node %s: %s", receipt, node.name, cause)
 
 
-def receive(agent: Agent, channel: Channel, offer: Push) -> None:
+def receive(agent: Agent, landings: Landings, channel: Channel, offer: Push) -> None:
     receipt = offer.receipt
     where = f"the copy sent to node {agent.node}"
     crcs = checked_crcs(offer.manifest, receipt, where)
-    _take_in(agent, offer, lambda rooms: receive_image(channel, rooms, receipt, crcs, where))
+    _take_in(agent, offer, lambda rooms: landings.receive(channel, offer, rooms, crcs, where))
     channel.send(Done())
 
 

@@ -39,7 +39,7 @@ class DiskStore:
     Any thread or process may call it. All that it remembers is whether it has synced its root's own name.
     """
 
-    concurrency = 4
+    concurrency = 8  # Half of them are busy with checksums, and the disk wants four requests.
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.url = os.path.abspath(path)

@@ -17,7 +17,8 @@ from mithril_ckpt.format.parity import LAYERS, UNIT_BYTES, Parity, ParityGroup, 
 from mithril_ckpt.format.pieces import Receipt, SnapshotId
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.durable import DurableTier
-from mithril_ckpt.tiers.peer import PUSH_TIMEOUT_S, AgentTier
+from mithril_ckpt.tiers.landing import PUSH_TIMEOUT_S
+from mithril_ckpt.tiers.peer import AgentTier
 from mithril_ckpt.tiers.tier import ReadableTier, Reader, RootFailed, Scratch, Unreachable, checked_manifest
 from mithril_ckpt.wire.channel import Channel
 from mithril_ckpt.wire.messages import Holdings, Node

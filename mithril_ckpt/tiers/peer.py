@@ -1,23 +1,23 @@
 """The peer tier, and any other that another node's agent serves over TCP."""
 
+import itertools
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Literal
 
 from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, Unreachable, check_window, extents, reading
+from mithril_ckpt.storage.parallel import in_parallel
+from mithril_ckpt.tiers.landing import LEAST_STRIPE_BYTES, PUSH_TIMEOUT_S
+from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, Unreachable, extents, reading
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.bulk import Pacer, carrier_for
 from mithril_ckpt.wire.channel import Channel, ProtocolError, on_failure
 
-# Long enough for a peer to allocate its slots; a vanished node shows sooner, by keep-alive.
-PUSH_TIMEOUT_S = 120.0
 # Small enough that received bytes are still in a cache when they are verified.
 _WINDOW_BYTES = 4 << 20
 _IDLE_CONNECTIONS = 24
@@ -122,7 +122,7 @@ class NeighbourTier(AgentTier):
 
 
 class PeerTier(AgentTier, Tier):
-    """Another node's slots. One thread at a time may write; its connection stays open until `close`.
+    """Another node's slots. One thread at a time may write; its `connections` stay open until `close`.
 
     A `repair` copy replaces one that was lost with a node, and needs no running job on the peer. It brings
     along the tiers that its step is `scheduled` for.
@@ -136,11 +136,13 @@ class PeerTier(AgentTier, Tier):
         *,
         repair: bool = False,
         scheduled: m.Tiers = frozenset(),
+        connections: int = 1,
     ) -> None:
         super().__init__(node, connect, "memory")
         self._agent_name, self._pacer, self._repair = f"the agent of node {node}", pacer, repair
-        self._scheduled = scheduled
+        self._scheduled, self._connections = scheduled, connections
         self._writing: Channel | None = None
+        self._striping: list[Channel] = []  # The others, once an image has been large enough for them.
 
     def connect(self) -> Channel:
         """`put` does this too. Call it first so as not to hold a source's slot while a dead node is tried."""
@@ -166,52 +168,55 @@ class PeerTier(AgentTier, Tier):
     def _push(
         self, channel: Channel, receipt: Receipt, source: Reader, progress: Callable[[int], None]
     ) -> None:
+        with suppress(OSError):  # The peer may have no thread for another.
+            while 1 + len(self._striping) < min(self._connections, receipt.nbytes // LEAST_STRIPE_BYTES):
+                self._striping.append(self._connect())
         with reading():
-            names = source.part_names() if receipt.parts else []
-            channel.send(m.Push(receipt, source.manifest(), self._repair, self._scheduled, names))
+            names, count = source.part_names() if receipt.parts else [], 1 + len(self._striping)
+            channel.send(m.Push(receipt, source.manifest(), self._repair, self._scheduled, names, count))
         answer = channel.receive()
         if isinstance(answer, m.Failure):
             raise answer.error()
         if isinstance(answer, m.Ready):
-            own, *parts = receipt.areas
-            lacking = [own, *(part for number, part in enumerate(parts) if number not in answer.has_parts)]
-            strides = self._pacer.paced(e for area in lacking for e in extents(source, area.start, area.stop))
             # Cut short, the peer would take the next message for the rest of the image.
             with on_failure(self.close), reading():
-                for count, extent in enumerate(strides, 1):
-                    carrier_for(channel).send(extent)
-                    progress(count)
+                self._send_stripes([channel, *self._striping], answer, receipt, source, progress)
             channel.expect(m.Done)
         elif not isinstance(answer, m.Done):
             raise ProtocolError(f"unexpected {type(answer).__name__}")
 
+    def _send_stripes(
+        self,
+        channels: list[Channel],
+        ready: m.Ready,
+        receipt: Receipt,
+        source: Reader,
+        progress: Callable[[int], None],
+    ) -> None:
+        if len(ready.cuts) >= len(channels):
+            raise ProtocolError("the peer asked for more stripes than there are connections")
+        own, *parts = receipt.areas
+        lacking = [own, *(part for number, part in enumerate(parts) if number not in ready.has_parts)]
+        edges, counter, counting = [0, *ready.cuts, receipt.nbytes], itertools.count(1), threading.Lock()
+
+        def send(number: int) -> None:
+            if number:
+                channels[number].send(m.Stripe(ready.ticket, number))
+            for area in lacking:
+                if (start := max(area.start, edges[number])) < (stop := min(area.stop, edges[number + 1])):
+                    for extent in self._pacer.paced(extents(source, start, stop)):
+                        carrier_for(channels[number]).send(extent)
+                        with counting:
+                            progress(next(counter))
+
+        in_parallel(send, range(len(edges) - 1), len(channels))
+
     def close(self) -> None:
+        while self._striping:
+            self._striping.pop().close()
         if self._writing:
             self._writing.close()
             self._writing = None
-
-
-def receive_image(
-    channel: Channel, rooms: Sequence[memoryview | None], receipt: Receipt, crcs: bytes, where: str
-) -> None:
-    """The other end of `PeerTier.put`. `rooms` has memory for each area, or None for a part that is held."""
-    size = _window_bytes(receipt)
-    due = {
-        area.start + at: room[at : min(at + size, area.nbytes)]
-        for area, room in zip(receipt.areas, rooms, strict=True)
-        if room is not None
-        for at in range(0, area.nbytes, size)
-    }
-    channel.send(m.Ready([number for number, room in enumerate(rooms[1:]) if room is None]))
-    windows = carrier_for(channel).receive(due.values(), PUSH_TIMEOUT_S)
-    # Checked beside the transfer, whose one thread is the limit. All is read, so the sender hears of damage.
-    with ThreadPoolExecutor(1, "verify") as verifier:
-        checks = [
-            verifier.submit(check_window, window, start, crcs, receipt, where)
-            for start, window in zip(due, windows, strict=True)
-        ]
-    for check in checks:
-        check.result()
 
 
 class _AgentReader:

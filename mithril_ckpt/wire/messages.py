@@ -482,12 +482,22 @@ class Push(Message):
     repair: bool = False
     scheduled: Tiers = frozenset()  # From its status. A repair may go to a node that never heard that.
     part_names: list[PartName] = []
+    connections: Annotated[int, Meta(gt=0, le=64)] = 1  # That the sender has open to this peer for it.
 
 
 class Ready(Message):
     """The peer has a slot for the image. The shared parts that it has already are left out."""
 
     has_parts: list[int] = []
+    cuts: list[Count] = []  # Where in the image each stripe but the first begins.
+    ticket: str = ""  # For their `Stripe`s.
+
+
+class Stripe(Message):
+    """On another connection than the `Push`: the raw bytes of that stripe follow. It gets no reply."""
+
+    ticket: str
+    number: Count
 
 
 class Follow(Message):
