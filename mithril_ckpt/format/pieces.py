@@ -16,6 +16,7 @@ from mithril_ckpt.format.metrics import Best, StoredMetrics
 PAGE_BYTES = 4096
 MAX_BLOCK_BYTES = 256 << 10
 MAX_CHUNK_BYTES = 16 << 20
+_BLOCKS_PER_PADDING = 400  # Less padding than that is not worth more chunks, each a file or a request.
 MAX_IMAGE_BYTES = 1 << 42
 MAX_MANIFEST_BYTES = 1 << 30
 MAX_PARTS = 8
@@ -64,11 +65,11 @@ def block_bytes_for(payload_bytes: int) -> int:
 
 
 def geometry_for(used_bytes: int, block_bytes: int) -> Geometry:
-    """Zarr stores edge chunks at full size, so pick the equal chunks that need the least padding."""
+    """Zarr stores edge chunks at full size, so pick the largest equal chunks that need little padding."""
     blocks = max(1, -(-used_bytes // block_bytes))
     most = MAX_CHUNK_BYTES // block_bytes
     sizes = range(most, most // 2, -1) if blocks > most else (blocks,)
-    per_chunk = min(sizes, key=lambda size: -blocks % size)
+    per_chunk = min(sizes, key=lambda size: max(-blocks % size, blocks // _BLOCKS_PER_PADDING))
     return Geometry((blocks + -blocks % per_chunk) * block_bytes, block_bytes, per_chunk * block_bytes)
 
 

@@ -17,7 +17,7 @@ T = TypeVar("T")
 _KEYS_PER_DELETE = 1000
 _WARN_AFTER_S = 10.0
 # A reply is handed on in windows that are still in the CPU's cache. To gather them first would cost a copy.
-_WINDOW_BYTES = 1 << 20
+_WINDOW_BYTES = 4 << 20
 
 
 class Driver(Protocol):

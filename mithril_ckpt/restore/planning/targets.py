@@ -96,8 +96,13 @@ def _copy(target: torch.Tensor, scratch: torch.Tensor) -> None:
 
 class _FilledMemory(Struct, gc=False):
     address: int
+    stop: int
     tensor: torch.Tensor
     path: Path | None  # None for a module's, which never gives way.
+
+
+def _memory_of(tensor: torch.Tensor) -> _FilledMemory:
+    return _FilledMemory(tensor.data_ptr(), tensor.data_ptr() + tensors.extent_of(tensor), tensor, None)
 
 
 class Targets:
@@ -218,15 +223,18 @@ class Targets:
             if claim[2] is not None:
                 self.usurpers.add(claim[2])
             twin = True
-        target = local
-        if twin or not local.is_contiguous() or local.is_conj() or local.is_neg():
+        target, is_contiguous = local, local.is_contiguous()
+        if twin or not is_contiguous or local.is_conj() or local.is_neg():
             target = _scratch(local, path)
             if twin:
                 self._twins.append((path, local, target))
             else:
                 self._copies.append((local, target))
         if not twin:
-            self._filled.append(_FilledMemory(address, local, None if tied or local is not live else path))
+            stop = address + (local.nbytes if is_contiguous else tensors.extent_of(local))
+            self._filled.append(
+                _FilledMemory(address, stop, local, None if tied or local is not live else path)
+            )
         if not tied:
             self._homes.setdefault(id(entry), live)
         self._written.append(live)
@@ -253,7 +261,7 @@ class Targets:
             return
         elif claim[2] is not None:
             self.usurpers.add(claim[2])
-        self._filled.append(_FilledMemory(local.data_ptr(), local, None))
+        self._filled.append(_memory_of(local))
         self.bases.append(LiveBase(path, local, patches, spec, item.rank, entry))
 
     def home_of(self, item: Item, entry: Entry) -> Any:
@@ -263,7 +271,7 @@ class Targets:
     def overlapping(self) -> set[Path]:
         """The paths that share memory with a module's tensor, or with one that was planned before them."""
         filled = self._filled
-        starts, stops = np.array([one.address for one in filled]), np.array(self._stops())
+        starts, stops = np.array([one.address for one in filled]), np.array([one.stop for one in filled])
         if not tensors.overlaps_among(starts, stops):
             return set()
         firm, found = np.array([one.path is None for one in filled]), set()
@@ -273,9 +281,6 @@ class Targets:
             else:
                 firm[at] = True
         return found
-
-    def _stops(self) -> list[int]:
-        return [one.address + tensors.extent_of(one.tensor) for one in self._filled]
 
     def fill_if_harmless(self, live: torch.Tensor, item: Item, entry: Entry) -> AfterRead:
         """`live`, if the saved values agree with those of the tensors that share part of its memory.
@@ -287,13 +292,12 @@ class Targets:
         saved, result = self.make(item, entry, torch.device("cpu"), dtype=live.dtype), [live]
 
         def trial() -> None:
-            start, stop = live.data_ptr(), live.data_ptr() + tensors.extent_of(live)
-            pairs = zip(self._filled, self._stops(), strict=True)
-            others = [one.tensor for one, end in pairs if one.address < stop and end > start]
+            own = _memory_of(live)
+            others = [one.tensor for one in self._filled if one.address < own.stop and one.stop > own.address]
             before = [one.detach().to("cpu", copy=True) for one in others]
             _copy(live, saved)
             if all(_same_bytes(one.cpu(), old) for one, old in zip(others, before, strict=True)):
-                self._filled.append(_FilledMemory(live.data_ptr(), live, None))
+                self._filled.append(own)
                 self._written.append(live)
                 return
             for one, old in zip(others, before, strict=True):
