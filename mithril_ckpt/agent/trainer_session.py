@@ -214,7 +214,7 @@ class TrainerSession:
             self, coming, lambda: self._preparing is coming, is_wanted
         ):
             with agent.change():
-                if self._preparing is coming:
+                if self._preparing:
                     self._outbox.append((m.Prepared(), [region]))
 
     def _send_slots(self, slots: list[Slot]) -> None:
