@@ -7,7 +7,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.[ch] native/cuda/*)
 
-.PHONY: demo test test-long test-stacks test-recipes test-gpu lint
+.PHONY: demo test test-long test-stacks test-torches test-release test-recipes test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/mithril demo
@@ -23,8 +23,19 @@ test-long: $(VENV)/installed-dev
 test-stacks: $(addprefix test-stack-,$(STACKS))
 
 test-stack-%: $(VENV)/installed
-	PYTHON=$(PYTHON) tests/stacks/install $* build/stacks/$*
+	PYTHON=$(PYTHON) tests/install tests/stacks/$* build/stacks/$*
 	PYTHONPATH=$(CURDIR) build/stacks/$*/bin/python -m pytest tests/stacks/$*
+
+# The core tests with the oldest and the newest torch that is supported. Needs micromamba.
+test-torches: test-torch-oldest test-torch-newest
+
+test-torch-%: $(VENV)/installed
+	PYTHON=$(PYTHON) tests/install tests/torches/$* build/torches/$*
+	PYTHONPATH=$(CURDIR) build/torches/$*/bin/python -m pytest --numprocesses 2 --dist loadfile @tests/torches/core.txt
+
+# The last release's examples, checkpoints and agents with this one. Needs the git history.
+test-release: $(VENV)/installed-dev
+	$(BIN)/python -m pytest --numprocesses 2 tests/releases
 
 # The recipes under a real Slurm, and through a pod's eviction. Needs root and Debian's slurm-wlm.
 test-recipes: $(VENV)/installed-dev

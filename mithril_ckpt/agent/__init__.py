@@ -6,6 +6,7 @@ Its threads share one `Agent`, under one lock. The decisions are in `rules/`.
     main                            lifetime          Refreshes the health, and decides when to exit
     accept, connection              listeners         One for each socket; `daemon` routes the requests
     trainer, trainer exit           trainer_session   Sends a trainer its news; notices its death
+    slots                           trainer_session   Makes a trainer's slots while it trains
     coordinator link, link          coordinator_link  Receive from and send to the coordinator
     links                           link_server       On the coordinator, serves every node's link
     rank R to NODE, repair          replication       Copy slots to peers

@@ -5,7 +5,8 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
 from mithril_ckpt.agent.rules import memory_plan
-from mithril_ckpt.errors import OutOfMemory
+from mithril_ckpt.agent.system import needing_threads
+from mithril_ckpt.errors import CheckpointError, OutOfMemory
 from mithril_ckpt.tiers.held_parts import region_bytes_for
 from mithril_ckpt.tiers.shared_memory import CURE, SLOT_SLACK, Region, spare_bytes
 from mithril_ckpt.wire.messages import Reserve
@@ -13,6 +14,7 @@ from mithril_ckpt.wire.messages import Reserve
 if TYPE_CHECKING:
     from mithril_ckpt.agent.agent import Agent
 
+_GROWTH_BYTES = 256 << 20
 _CURE_FOR_A_PART = (
     "A node holds its own FrozenBase once, and each peer's once. Use FrozenBase(store=False), peers=0 or a "
     "parity_group, or raise the job's memory limit."
@@ -61,7 +63,8 @@ class Allocator:
         agent = self._agent
         with agent.lock:
             agent.changed.wait_for(lambda: not self._waiting)
-        with self._allocating, suppress(OutOfMemory):  # The request that needs the slot will say so.
+        # The request that needs the slot will meet the error again, and report it.
+        with self._allocating, suppress(CheckpointError, OSError), needing_threads():
             with agent.lock:
                 if not (is_due() and is_wanted()) or len(agent.ledger.pool.owned(owner)) >= request.count:
                     return None
@@ -105,17 +108,24 @@ class Allocator:
         missing = [nbytes - region.nbytes for _, region in short]
         if request.hurried and sum(missing) > nbytes:
             del short[1:], missing[1:]
-        if short:
-            self._require(owner, sum(missing), f"{len(short)} larger slots")
+        left_bytes = sum(missing)
         for slot, region in short:
-            grown = None
-            try:
-                with suppress(PermissionError):
-                    grown = self._system.grow_region(region, nbytes, request.numa_node)
-            finally:
-                with agent.change() as ledger:
-                    ledger.pool.note_growth(slot, grown)
-                    agent.health.advance()
+            while region.nbytes < nbytes:
+                # A little at a time, so that a shortage or a death leaves no large file without its pages.
+                more_bytes, grown = min(_GROWTH_BYTES, nbytes - region.nbytes), None
+                self._require(owner, left_bytes, f"{len(short)} larger slots")
+                try:
+                    with suppress(PermissionError):
+                        grown = self._system.grow_region(
+                            region, region.nbytes + more_bytes, request.numa_node
+                        )
+                finally:
+                    with agent.change() as ledger:
+                        ledger.pool.note_growth(slot, grown)
+                        agent.health.advance()
+                if not grown:
+                    break
+                region, left_bytes = grown, left_bytes - more_bytes
 
     def _require(self, owner: Hashable, nbytes: int, what: str) -> None:
         """Beside what the node's other trainers have yet to get."""

@@ -69,6 +69,7 @@ class System:
     monotonic = staticmethod(time.monotonic)
     lock = staticmethod(threading.RLock)
     condition = threading.Condition
+    start_thread = staticmethod(start_thread)
     start_when_possible = staticmethod(start_when_possible)
     peer_process = staticmethod(peer_process)
     require_memory = staticmethod(require_memory)

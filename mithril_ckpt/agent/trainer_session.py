@@ -201,7 +201,8 @@ class TrainerSession:
     def _start_preparing(self, coming: m.Reserve) -> None:
         with self._agent.lock:
             self._preparing = coming
-        self._agent.system.start_when_possible("slots", self.prepare, coming)
+        with suppress(OutOfThreads):  # Then the next `Reserve` makes them.
+            self._agent.system.start_thread("slots", self.prepare, coming)
 
     def prepare(self, coming: m.Reserve) -> None:
         """On a thread of its own. The next `Reserve` takes over."""
@@ -296,7 +297,7 @@ class TrainerSession:
         return slot
 
     def fence(self, reason: str) -> None:
-        self.fenced, self._has_slots = reason, False
+        self.fenced, self._has_slots, self._owed, self._preparing = reason, False, None, None
         self._agent.ledger.pool.disown(self, still_running=True)
 
     def news(self) -> tuple[m.Message, list[Region]] | None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, closing, suppress
 from typing import Self, TypeVar
 
-from mithril_ckpt.errors import CheckpointError, Fenced, SnapshotDropped, Timeout
+from mithril_ckpt.errors import CheckpointError, Fenced, OutOfMemory, SnapshotDropped, Timeout
 from mithril_ckpt.format.marks import fault_of
 from mithril_ckpt.format.pieces import SnapshotId
 from mithril_ckpt.save.interrupts import interruptible_condition, uninterrupted
@@ -176,9 +176,12 @@ class AgentSession:
         if self._agent_adopts:
             self._call(m.Adopt(m.Reserve(count, nbytes, numa_node)), m.Slots)
 
+    def unmap_prepared(self) -> None:
+        self.prepared = {}
+
     def unmap_slots(self) -> None:
         with self.changed:
-            self.regions, self.prepared, self.reserved = {}, {}, False
+            self.regions, self.reserved = {}, False
 
     def want_slot(self) -> None:
         """The agent holds a slot back until then if it is the only one, or if guests are reading it."""
@@ -338,12 +341,16 @@ class AgentSession:
     def _hear(self, message: m.Message) -> None:
         if isinstance(message, m.Bases):  # Not faulted in: most turn out to differ in their first bytes.
             self._bases = list(map(Region, self._channel.take_descriptors()))
+        if isinstance(message, m.Prepared):
+            with suppress(OutOfMemory):  # They may never be needed.
+                self.prepared = self.prepared | {
+                    r.id: r for r in map(self._map, self._channel.take_descriptors())
+                }
+            return
         regions = [self._map(descriptor) for descriptor in self._channel.take_descriptors()]
         with self.changed:
             if isinstance(message, m.Update):
                 self._update(message)
-            elif isinstance(message, m.Prepared):
-                self.prepared = self.prepared | {region.id: region for region in regions}
             else:
                 if isinstance(message, m.Slots):
                     if len(regions) != len(message.slots):
@@ -407,7 +414,7 @@ class AgentSession:
 
     def _replay(self, channel: Channel) -> int:
         attached = channel.call(m.Attach(self._local_dir, self._starts_agents, self._member), m.Attached)
-        self._agent_adopts, self.ability = attached.adopts, attached.ability
+        self._agent_adopts, self.ability, self.prepared = attached.adopts, attached.ability, {}
         for listen in self._listens:
             channel.call(listen, m.Listening)
         if self._begin and not isinstance(self.error, Fenced):

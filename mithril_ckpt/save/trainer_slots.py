@@ -73,16 +73,20 @@ class TrainerSlots:
             is_first, nbytes = not self._has_reserved, slot_bytes_for(image_bytes + room_bytes)
             if fits:
                 nbytes = min(nbytes, held_bytes) if is_first else held_bytes
+            else:
+                session.unmap_prepared()  # The agent may replace them.
             node = self._copier.numa_node(capture.devices)
             hurried = not (ahead or self._has_had_all)
             reserve = partial(session.reserve, self._count, nbytes, node, hurried=hurried)
             try:
                 reserve()
             except OutOfMemory:
-                if not (is_first and (session.regions or session.prepared)):
+                if not (session.prepared or (is_first and session.regions)):
                     raise
-                session.unmap_slots()  # They are of the wrong size, or the agent has let go of them.
-                self._pin(())
+                session.unmap_prepared()  # They are of the wrong size, or the agent has let go of them.
+                if is_first:
+                    session.unmap_slots()
+                    self._pin(())
                 reserve()
             self._has_reserved, self._has_had_all = True, self._has_had_all or session.reserved
             self._pin(capture.devices)

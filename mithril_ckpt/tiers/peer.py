@@ -209,7 +209,11 @@ class PeerTier(AgentTier, Tier):
                         with counting:
                             progress(next(counter))
 
-        in_parallel(send, range(len(edges) - 1), len(channels))
+        try:
+            in_parallel(send, range(len(edges) - 1), len(channels))
+        except RuntimeError:  # A thread did not start. One connection needs none.
+            self._connections = 1
+            raise
 
     def close(self) -> None:
         while self._striping:

@@ -103,8 +103,6 @@ class Region:
         try:
             if numa_node is not None:
                 _native.prefer_node(self.view, numa_node)
-            if start:
-                _populate(cast(_native.Mapping, self.view.obj), 0, start)
             if len(starts) == 1:
                 self._reserve_part(start)
             else:

@@ -5,7 +5,6 @@ A failure names its seed, and `python -m tests.differential.cases SEED` replays 
 """
 
 import itertools
-import os
 import re
 from contextlib import closing
 
@@ -16,8 +15,8 @@ from tests.differential import routes
 from tests.differential.cases import CLASSLESS, COMPARED, EXACT, FAILED, REFUSED, plainest, run_case, tally
 from tests.differential.draws import Draws
 from tests.differential.optimizers import LIBRARIES, NEED_A_PROCESS_GROUP
+from tests.faults.trainer import LONG, SEED
 
-LONG = os.environ.get("MITHRIL_LONG") == "1"
 CASES = 2000 if LONG else 80
 # Some of pytorch_optimizer's keep objects of their own classes in their state. torchft's transport has no
 # live state to take a class from.
@@ -47,10 +46,10 @@ def plain(**fixed):
 @pytest.mark.timeout(7200 if LONG else 600)
 def test_random_jobs_resume_exactly(engine, capsys):
     outcomes, compared = [], []
-    for seed in itertools.count():
+    for seed in itertools.count(SEED * 2 * CASES):
         outcomes.append(run_case(engine, Draws(seed)))
         compared += [outcomes[-1]] if outcomes[-1].verdict in COMPARED else []
-        assert seed < 2 * CASES, f"too few jobs train and resume with torch.save:\n{tally(outcomes)}"
+        assert len(outcomes) <= 2 * CASES, f"too few jobs resume with torch.save:\n{tally(outcomes)}"
         if len(compared) == CASES:
             break
     if LONG:

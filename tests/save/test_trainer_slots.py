@@ -43,6 +43,34 @@ if "mithril_ckpt.agent" in sys.orig_argv:
 
     System.grow_region = staticmethod(fail_once)
 """
+_FAILED_BACKGROUND_DOUBLE = """
+import sys
+if "mithril_ckpt.agent" in sys.orig_argv:
+    import pathlib, threading
+    from mithril_ckpt.agent.system import System
+
+    def allocate(system, nbytes, node, real=System.allocate_region):
+        if "slots" in threading.current_thread().name:
+            pathlib.Path({fired!r}).touch()
+            raise {error}
+        return real(nbytes, node)
+
+    System.allocate_region = allocate
+"""
+# It grows a slot by 2 MiB at a time, and finds too little memory for the third of those.
+_BRIEF_SHORTAGE_DOUBLE = """
+import sys
+if "mithril_ckpt.agent" in sys.orig_argv:
+    import itertools
+    from mithril_ckpt.agent import allocator, system
+    from mithril_ckpt.errors import OutOfMemory
+
+    def require(nbytes, purpose, cure="", numbers=itertools.count(1)):
+        if "larger" in purpose and next(numbers) == 3:
+            raise OutOfMemory("for a moment")
+
+    allocator._GROWTH_BYTES, system.System.require_memory = 2 << 20, staticmethod(require)
+"""
 
 
 def slots():
@@ -171,6 +199,27 @@ def test_an_agent_that_dies_while_it_makes_slots_loses_no_step(tmp_path, gate):
         eventually(lambda: len(slots()) == 3)
 
 
+def test_slots_that_a_dead_agent_had_prepared_are_let_go(tmp_path):
+    with mc.Checkpointer(tmp_path, remote_every=NEVER) as ckpt:
+        save_steps(ckpt, [1]).wait()
+        eventually(lambda: len(ckpt._session.prepared) == 2)
+        kill(agent_of().pid)
+        ckpt._session.ping()
+        eventually(lambda: len(slots()) == 1)
+
+
+@pytest.mark.parametrize("error", ['RuntimeError("can\'t start new thread")', "OSError(24, 'no files')"])
+def test_a_failure_to_make_a_slot_in_the_background_leaves_the_agent_alone(tmp_path, monkeypatch, error):
+    in_agents(
+        monkeypatch, tmp_path, _FAILED_BACKGROUND_DOUBLE.format(error=error, fired=str(tmp_path / "fired"))
+    )
+    with mc.Checkpointer(tmp_path / "run") as ckpt:
+        save_steps(ckpt, [1]).wait()
+        eventually((tmp_path / "fired").exists)
+        save_steps(ckpt, range(2, 6)).wait()
+        assert restore_and_check(ckpt).step == 5 and ckpt.stats()["agent_restarts"] == 0
+
+
 def test_a_trainer_that_dies_while_its_slots_are_made_is_rescued_at_once(tmp_path, gate, launch):
     second, crashed = gate(2), launch.process()
     crashed.call(open_run, tmp_path / "run", remote_every=NEVER)
@@ -219,3 +268,15 @@ def test_a_slot_that_failed_to_grow_is_not_used_again(tmp_path, monkeypatch):
             save_steps(ckpt, [step], size=step * MIB // 2).wait()
             restore_and_check(ckpt, size=step * MIB // 2)
         eventually(lambda: list(memory_files([agent_of().pid]).values()) == [14 * MIB] * 3)
+
+
+def test_a_shortage_in_the_middle_of_growth_costs_no_slot(tmp_path, monkeypatch):
+    in_agents(monkeypatch, tmp_path, _BRIEF_SHORTAGE_DOUBLE)
+    with mc.Checkpointer(tmp_path / "run", slots=1) as ckpt:
+        save_steps(ckpt, [1]).wait()
+        (inode,) = slots()
+        with pytest.raises(mc.OutOfMemory, match="for a moment"):
+            save_steps(ckpt, [2], size=3 * MIB)
+        assert slots() == {inode: 6 * MIB}
+        save_steps(ckpt, [2], size=3 * MIB).wait()
+        assert slots() == {inode: 14 * MIB} and restore_and_check(ckpt, size=3 * MIB).step == 2

@@ -54,7 +54,8 @@ class RegionDouble:
 class SystemDouble(System):
     """A machine of the cluster, as its agent sees it."""
 
-    log = require_memory = start_when_possible = Sink()  # The simulation starts its own threads.
+    log = require_memory = Sink()
+    start_thread = start_when_possible = Sink()  # The simulation starts its own threads.
     min_backlog_steps = BACKLOG_STEPS
 
     def __init__(self, machine):

@@ -1,6 +1,7 @@
 """A peer copy in stripes, between a real sender and a real agent."""
 
 import socket
+import threading
 from contextlib import closing
 
 import pytest
@@ -107,3 +108,16 @@ def test_a_stripe_that_is_not_due_is_hung_up_on(copy, wrong):
         with pytest.raises(ConnectionError):
             second.receive()
     assert not copy.is_held()
+
+
+def test_a_sender_that_can_start_no_thread_goes_on_with_one_connection(copy, monkeypatch):
+    def refuse(thread):
+        raise RuntimeError("can't start new thread")
+
+    copy.most_channels = 9
+    with monkeypatch.context() as patch:
+        patch.setattr(threading.Thread, "start", refuse)
+        with pytest.raises(RuntimeError):
+            copy.put()
+        copy.put()
+    copy.assert_whole()
