@@ -7,16 +7,20 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.[ch] native/cuda/*)
 
-.PHONY: demo test test-long test-stacks test-torches test-release test-recipes test-gpu lint
+.PHONY: bytecode demo test test-long test-stacks test-torches test-release test-recipes test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/mithril demo
 
-test: $(VENV)/installed-dev
+# Tests start thousands of processes, and under PYTHONDONTWRITEBYTECODE each would compile the package again.
+bytecode: $(VENV)/installed-dev
+	$(BIN)/python -m compileall -q mithril_ckpt benchmarks tests
+
+test: bytecode
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # The seeded fault tests at full length.
-test-long: $(VENV)/installed-dev
+test-long: bytecode
 	MITHRIL_LONG=1 $(BIN)/python -m pytest --numprocesses 2 --timeout 0 -m long
 
 # Each training stack in an environment of its own. Needs micromamba. STACKS=deepspeed picks one.
@@ -31,10 +35,11 @@ test-torches: test-torch-oldest test-torch-newest
 
 test-torch-%: $(VENV)/installed
 	PYTHON=$(PYTHON) tests/install tests/torches/$* build/torches/$*
+	build/torches/$*/bin/python -m compileall -q mithril_ckpt
 	PYTHONPATH=$(CURDIR) build/torches/$*/bin/python -m pytest --numprocesses 2 --dist loadfile @tests/torches/core.txt
 
 # The last release's examples, checkpoints and agents with this one. Needs the git history.
-test-release: $(VENV)/installed-dev
+test-release: bytecode
 	$(BIN)/python -m pytest --numprocesses 2 tests/releases
 
 # The recipes under a real Slurm, and through a pod's eviction. Needs root and Debian's slurm-wlm.

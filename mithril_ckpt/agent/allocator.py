@@ -75,7 +75,7 @@ class Allocator:
         """For a shared part that lies in no slot."""
         with self._turn():
             purpose = f"tensors that do not change, on node {self._agent.node}"
-            self._system.require_memory(nbytes, purpose, _CURE_FOR_A_PART)
+            self._system.require_memory(nbytes + self._owed_bytes(), purpose, _CURE_FOR_A_PART)
             return self._system.allocate_region(region_bytes_for(nbytes), numa_node)
 
     @contextmanager
@@ -105,15 +105,14 @@ class Allocator:
         with agent.lock:
             owned = agent.ledger.pool.owned(owner) if is_wanted() else []
             short = [(slot, slot.region) for slot in owned[: request.count] if slot.nbytes < nbytes]
-        missing = [nbytes - region.nbytes for _, region in short]
-        if request.hurried and sum(missing) > nbytes:
-            del short[1:], missing[1:]
-        left_bytes = sum(missing)
+        left_bytes = sum(nbytes - region.nbytes for _, region in short)
+        if request.hurried and left_bytes > nbytes:
+            del short[1:]
         for slot, region in short:
             while region.nbytes < nbytes:
                 # A little at a time, so that a shortage or a death leaves no large file without its pages.
                 more_bytes, grown = min(_GROWTH_BYTES, nbytes - region.nbytes), None
-                self._require(owner, left_bytes, f"{len(short)} larger slots")
+                self._require(owner, left_bytes, f"{request.count} slots to grow")
                 try:
                     with suppress(PermissionError):
                         grown = self._system.grow_region(
@@ -128,11 +127,12 @@ class Allocator:
                 region, left_bytes = grown, left_bytes - more_bytes
 
     def _require(self, owner: Hashable, nbytes: int, what: str) -> None:
-        """Beside what the node's other trainers have yet to get."""
-        agent = self._agent
-        with agent.lock:
-            nbytes += sum(trainer.owed_bytes() for trainer in agent.trainers if trainer is not owner)
-        self._system.require_memory(nbytes, f"{what} on node {agent.node}")
+        self._system.require_memory(nbytes + self._owed_bytes(owner), f"{what} on node {self._agent.node}")
+
+    def _owed_bytes(self, but: Hashable = None) -> int:
+        """What trainers that were in a hurry have yet to get."""
+        with self._agent.lock:
+            return sum(trainer.owed_bytes() for trainer in self._agent.trainers if trainer is not but)
 
     @contextmanager
     def _advising(self, slot_bytes: int) -> Iterator[None]:

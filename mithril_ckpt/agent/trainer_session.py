@@ -249,6 +249,8 @@ class TrainerSession:
             if (slot := self._end_grant()) is None:
                 raise ProtocolError("no slot was granted")
             self._wants_slot = False
+            if self._owed:  # It will ask again. A grant until then would drop a step that can stay.
+                self._has_slots = False
             if self._is_current():
                 ledger.statuses.merge(filled.status)
                 if piece := filled.piece:

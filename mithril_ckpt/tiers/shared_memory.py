@@ -11,6 +11,7 @@ import weakref
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import cast
 
@@ -104,19 +105,19 @@ class Region:
             if numa_node is not None:
                 _native.prefer_node(self.view, numa_node)
             if len(starts) == 1:
-                self._reserve_part(start)
+                self._reserve_part(start, start)
             else:
                 with ThreadPoolExecutor(min(_ALLOCATING_THREADS, len(os.sched_getaffinity(0)))) as threads:
-                    list(threads.map(self._reserve_part, starts))
+                    list(threads.map(partial(self._reserve_part, start), starts))
         except BaseException:
             self.close()
             raise
         return self
 
-    def _reserve_part(self, start: int) -> None:
+    def _reserve_part(self, first: int, start: int) -> None:
         mapping = cast(_native.Mapping, self.view.obj)
         stop = min(start + _PART_BYTES, self.nbytes)
-        if start:
+        if start > first:
             # The node's other ranks allocate at the same moment, and each saw room for itself.
             missing_bytes = self.nbytes - os.fstat(self.fd).st_blocks * 512
             require_memory(missing_bytes, f"the rest of a slot of {_size(self.nbytes)}")

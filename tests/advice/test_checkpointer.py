@@ -337,6 +337,7 @@ def test_a_new_checkpointer_sees_the_step_of_one_that_went_away():
 
 def test_a_stopped_agent_is_given_more_time_or_continued_for_a_new_checkpointer():
     with refused("not stopped, then open a new Checkpointer"), mc.Checkpointer("run", timeout=2) as ckpt:
+        ckpt.reserve(state_at(0))
         save_steps(ckpt, [1]).wait(timeout=60)
         freeze(pid := agent_of().pid)
         handle = save_steps(ckpt, [2])

@@ -307,7 +307,7 @@ def job_under_a_limit(me, root, limit, advice, slots, size):
             else process.memory_info().vms + (60 << 20)
         )
         resource.setrlimit(limit, (tight, before[1]))
-        ckpt.save(1, state)
+        ckpt.reserve(state)
     resource.setrlimit(limit, before)
     with mc.Checkpointer(root, slots=slots) as ckpt:
         ckpt.save(1, state)

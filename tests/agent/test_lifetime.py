@@ -272,7 +272,7 @@ threading.Thread.start = start
 """
 
 
-@pytest.mark.parametrize("kind", ["rank", "coordinator", "link", "verify", "mithril"])
+@pytest.mark.parametrize("kind", ["rank", "coordinator", "link", "slots", "mithril"])
 def test_a_thread_that_cannot_start_only_delays_a_step(tmp_path, launch, monkeypatch, kind):
     in_agents(monkeypatch, tmp_path, THREAD_LIMIT_DOUBLE.format(folder=tmp_path))
     job = launch.job("ab")

@@ -66,7 +66,7 @@ if "mithril_ckpt.agent" in sys.orig_argv:
     from mithril_ckpt.errors import OutOfMemory
 
     def require(nbytes, purpose, cure="", numbers=itertools.count(1)):
-        if "larger" in purpose and next(numbers) == 3:
+        if "to grow" in purpose and next(numbers) == 3:
             raise OutOfMemory("for a moment")
 
     allocator._GROWTH_BYTES, system.System.require_memory = 2 << 20, staticmethod(require)

@@ -136,11 +136,11 @@ def test_a_restart_with_a_larger_state_lets_go_of_the_old_slots(gpu, crashed_run
 
 
 def test_adopted_slots_whose_agent_has_died_make_way_for_new_ones(gpu, crashed_run, tmp_path, monkeypatch):
-    def reserve_on_a_tight_node(session, *request, reserve=AgentSession.reserve):
+    def reserve_on_a_tight_node(session, *request, reserve=AgentSession.reserve, **how):
         if session.regions:
             refusals.append(request)
             raise mc.OutOfMemory("a double of a node with room for one set of slots")
-        reserve(session, *request)
+        reserve(session, *request, **how)
 
     refusals = []
     monkeypatch.setattr(AgentSession, "reserve", reserve_on_a_tight_node)
