@@ -31,7 +31,7 @@ test-stack-%: $(VENV)/installed
 	PYTHONPATH=$(CURDIR) build/stacks/$*/bin/python -m pytest tests/stacks/$*
 
 # The core tests with the oldest and the newest torch that is supported. Needs micromamba.
-test-torches: test-torch-oldest test-torch-newest
+test-torches: test-torch-newest test-torch-oldest
 
 test-torch-%: $(VENV)/installed
 	PYTHON=$(PYTHON) tests/install tests/torches/$* build/torches/$*

@@ -56,7 +56,7 @@ def test_a_clean_run_leaves_no_agent_and_no_file_but_its_own(tmp_path, sockets):
         save_steps(ckpt, [1])
         agent = agent_of()
         assert (agent.root, agent.held_bytes) == (str(tmp_path / "run"), ckpt.stats()["slot_bytes"])
-        assert "torch" not in " ".join(m.path for m in psutil.Process(agent.pid).memory_maps())
+        assert "libtorch" not in " ".join(m.path for m in psutil.Process(agent.pid).memory_maps())
         assert not psutil.Process(agent.pid).net_connections("inet")
     assert not is_running(agent.pid)
     assert not list(sockets.iterdir())
