@@ -176,6 +176,7 @@ def test_a_schedule_that_stalls_save_is_said_once(s3, monkeypatch):
 def test_damage_falls_back_to_the_next_tier_then_to_an_older_step(tmp_path):
     root, local = tmp_path / "run", tmp_path / "local"
     with mc.Checkpointer(root, local_dir=local) as ckpt:
+        ckpt.reserve(state_at(0))
         save_steps(ckpt, [1, 2]).wait()
         assert damage_slots(agent_of().pid) == 3
         flip_bit(piece_folder(local_folder(local), 2) / "c" / "0")

@@ -53,6 +53,7 @@ def test_a_resumed_run_is_bit_identical_and_saving_changes_nothing(tmp_path, ove
 
 def test_a_clean_run_leaves_no_agent_and_no_file_but_its_own(tmp_path, sockets):
     with mc.Checkpointer(tmp_path / "run") as ckpt:
+        ckpt.reserve(state_at(0))
         save_steps(ckpt, [1])
         agent = agent_of()
         assert (agent.root, agent.held_bytes) == (str(tmp_path / "run"), ckpt.stats()["slot_bytes"])
@@ -174,7 +175,7 @@ def test_restore_reads_only_the_keys_given(tmp_path):
         assert rest["big"].sum() == 4_000_000
 
 
-def test_a_state_that_grows_and_shrinks_gets_new_slots_and_frees_the_old(tmp_path):
+def test_a_state_that_grows_and_shrinks_leaves_no_slot_behind(tmp_path):
     with mc.Checkpointer(tmp_path) as ckpt:
         for step, size in enumerate([10, 3_000_000, 9_000_000, 5, 5, 5], 1):
             ckpt.save(step, state_at(step, size)).wait()

@@ -218,8 +218,9 @@ def test_parity_takes_a_third_of_a_copy_and_that_of_a_base_is_made_once(tmp_path
     job = launch.job("abcd")
     job.call(open_run, tmp_path, remote_every=NEVER, parity_group=4, slots=2)
     job.call(declare, [1])
+    expected = [2 * MIB] * 4 + [8 * MIB, 24 * MIB]
+    eventually(lambda: sorted(shared_memory(agent_of("a").pid).values()) == expected)
     first = shared_memory(agent_of("a").pid)
-    assert sorted(first.values()) == [2 * MIB] * 4 + [8 * MIB, 24 * MIB]
     job.call(declare, [2, 3, 4])
     assert shared_memory(agent_of("a").pid) == first
 

@@ -153,10 +153,11 @@ def test_a_peer_holds_a_base_once_and_gives_it_back(tmp_path, launch, declared):
     job = launch.job("ab")
     job.call(open_run, tmp_path, remote_every=NEVER)
     job.call(tune, [1], declared)
+    expected = (8 + 3 * 2 if declared else 3 * 10) * MIB + (8 + 2 * 2) * MIB
+    eventually(lambda: sum(shared_memory(agent_of("b").pid).values()) == expected)
     regions = shared_memory(agent_of("b").pid)
     job.call(tune, [2, 3, 4], declared)
     assert shared_memory(agent_of("b").pid) == regions
-    assert sum(regions.values()) == (8 + 3 * 2 if declared else 3 * 10) * MIB + (8 + 2 * 2) * MIB
     kill(agent_of("a").pid)
     job.call(tune, [5], declared)
     eventually(lambda: "peer" in job[0].call(tiers_of, 5))

@@ -129,10 +129,10 @@ def test_after_a_restart_the_slots_are_pinned_during_the_first_step(gpu, crashed
 def test_a_restart_with_a_larger_state_lets_go_of_the_old_slots(gpu, crashed_run, tmp_path):
     with mc.Checkpointer(tmp_path) as ckpt:
         ckpt.restore(state_of(gpu, 0))
-        for step in (4, 5):
+        for step in (4, 5, 6):
             ckpt.save(step, state_of(gpu, step, 3 << 20)).wait()
         assert ckpt.stats()["slot_bytes"] > 2 * crashed_run
-    assert (mc.load(tmp_path)["weights"] == 5).all() and not gpu.count("pageable copies")
+    assert (mc.load(tmp_path)["weights"] == 6).all() and not gpu.count("pageable copies")
 
 
 def test_adopted_slots_whose_agent_has_died_make_way_for_new_ones(gpu, crashed_run, tmp_path, monkeypatch):
