@@ -105,9 +105,9 @@ class Referee:
         self._restored_with[claim] = losses, self.owed_to_restore().get("peer") == snapshot
 
     def allocated(self, process):
-        """For a trainer. One that has been replaced may leave a slot behind."""
+        """For a trainer. One that has been replaced, or restarts at another size, may leave a slot behind."""
         cluster, slots = self._cluster, process.agent.ledger.pool.slots.values()
-        if cluster.slots == 1 and not cluster.seen["takeover"]:
+        if cluster.slots == 1 and not (cluster.seen["growth"] or cluster.seen["takeover"]):
             left = [slot for slot in slots if slot.owner is None and slot.piece and slot.piece.own]
             own = left + [slot for slot in slots if slot.owner in process.agent.writers()]
             if any(getattr(slot.owner, "fenced", "") for slot in slots):
