@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from mithril_ckpt.errors import Damaged
 from mithril_ckpt.format.pieces import Receipt
-from mithril_ckpt.tiers.tier import check_window
+from mithril_ckpt.tiers.tier import check_window, window_bytes
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.bulk import carrier_for
 from mithril_ckpt.wire.channel import Channel, ProtocolError
@@ -103,7 +103,7 @@ class _Landing:
 
 
 def _stripes(receipt: Receipt, rooms: Sequence[memoryview | None], most: int) -> list[_Stripe]:
-    size = max(1, _WINDOW_BYTES // receipt.geometry.block_bytes) * receipt.geometry.block_bytes
+    size = window_bytes(receipt, _WINDOW_BYTES)
     windows = [
         (area.start + at, room[at : min(at + size, area.nbytes)])
         for area, room in zip(receipt.areas, rooms, strict=True)

@@ -13,7 +13,7 @@ from mithril_ckpt.errors import CheckpointError
 from mithril_ckpt.format.pieces import Receipt
 from mithril_ckpt.storage.parallel import in_parallel
 from mithril_ckpt.tiers.landing import LEAST_STRIPE_BYTES, PUSH_TIMEOUT_S
-from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, Unreachable, extents, reading
+from mithril_ckpt.tiers.tier import Reader, Scratch, Tier, Unreachable, extents, reading, window_bytes
 from mithril_ckpt.wire import messages as m
 from mithril_ckpt.wire.bulk import Pacer, carrier_for
 from mithril_ckpt.wire.channel import Channel, ProtocolError, on_failure
@@ -269,7 +269,7 @@ class _AgentReader:
 
     def stream(self, start: int, stop: int) -> Iterator[memoryview]:
         receipt = self._request.receipt
-        size, last = _window_bytes(receipt), None
+        size, last = window_bytes(receipt, _WINDOW_BYTES), None
         with self._borrow() as channel:
             channel.send(m.Read(start, stop))
             while start < stop:
@@ -288,7 +288,3 @@ class _AgentReader:
     def close(self) -> None:
         while channel := self._idle.take(self):
             self._let_go(channel)
-
-
-def _window_bytes(receipt: Receipt) -> int:
-    return max(1, _WINDOW_BYTES // receipt.geometry.block_bytes) * receipt.geometry.block_bytes

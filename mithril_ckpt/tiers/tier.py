@@ -181,6 +181,11 @@ def checked_crcs(manifest: bytes, receipt: Receipt, where: str) -> bytes:
     return crcs
 
 
+def window_bytes(receipt: Receipt, about_bytes: int) -> int:
+    """In whole blocks, and at least one."""
+    return max(1, about_bytes // receipt.geometry.block_bytes) * receipt.geometry.block_bytes
+
+
 def check_window(window: memoryview, start: int, crcs: bytes, receipt: Receipt, where: str) -> None:
     block_bytes = receipt.geometry.block_bytes
     first, count = start // block_bytes, len(window) // block_bytes

@@ -37,7 +37,6 @@ from mithril_ckpt.state.classes import Classes, cure_for, short_name
 from mithril_ckpt.state.markers import FrozenBase, Merged
 from mithril_ckpt.state.optimizers import OTHER_PARAMS
 from mithril_ckpt.state.place import Place
-from mithril_ckpt.state.tensors import PLAIN
 from mithril_ckpt.state.walk import check_is_dict
 
 _SHOWN = 8
@@ -209,8 +208,6 @@ def _plan_state(planner: ValuePlanner, state: MutableMapping[Any, Any]) -> Calla
 
 
 def _has_module(live: Any) -> bool:
-    if type(live) is dict and set(map(type, live.values())) <= PLAIN:
-        return False
     return holds(live, lambda value: isinstance(value, Module | Merged | FrozenBase), depth=2)
 
 

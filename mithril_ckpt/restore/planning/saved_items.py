@@ -44,10 +44,7 @@ class Items:
 
     def is_unstored(self, item: Item) -> bool:
         """Whether it is such a tensor, or a tensor subclass made of them."""
-        unstored = self.saved.manifest(item.rank).unstored  # Asked of every value, and nearly always empty.
-        return (
-            bool(unstored) and item.path in unstored and tag_of(item.node) in ("tensor", "subclass", "shard")
-        )
+        return self.lacks_bytes(item) and tag_of(item.node) in ("tensor", "subclass", "shard")
 
     def top(self, key: Part) -> Item | None:
         if self.source_rank is not None:

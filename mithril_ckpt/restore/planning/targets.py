@@ -101,8 +101,9 @@ class _FilledMemory(Struct, gc=False):
     path: Path | None  # None for a module's, which never gives way.
 
 
-def _memory_of(tensor: torch.Tensor) -> _FilledMemory:
-    return _FilledMemory(tensor.data_ptr(), tensor.data_ptr() + tensors.extent_of(tensor), tensor, None)
+def _memory_of(tensor: torch.Tensor, path: Path | None = None) -> _FilledMemory:
+    address = tensor.data_ptr()
+    return _FilledMemory(address, address + tensors.extent_of(tensor), tensor, path)
 
 
 class Targets:
@@ -223,18 +224,15 @@ class Targets:
             if claim[2] is not None:
                 self.usurpers.add(claim[2])
             twin = True
-        target, is_contiguous = local, local.is_contiguous()
-        if twin or not is_contiguous or local.is_conj() or local.is_neg():
+        target = local
+        if twin or not local.is_contiguous() or local.is_conj() or local.is_neg():
             target = _scratch(local, path)
             if twin:
                 self._twins.append((path, local, target))
             else:
                 self._copies.append((local, target))
         if not twin:
-            stop = address + (local.nbytes if is_contiguous else tensors.extent_of(local))
-            self._filled.append(
-                _FilledMemory(address, stop, local, None if tied or local is not live else path)
-            )
+            self._filled.append(_memory_of(local, None if tied or local is not live else path))
         if not tied:
             self._homes.setdefault(id(entry), live)
         self._written.append(live)

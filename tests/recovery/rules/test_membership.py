@@ -1,4 +1,3 @@
-import os
 from collections import Counter
 
 import pytest
@@ -7,10 +6,10 @@ from msgspec.structs import replace
 from mithril_ckpt.recovery.rules import ballots, silence
 from mithril_ckpt.recovery.rules import membership as rules
 from mithril_ckpt.recovery.rules.membership import GroupEnding, GroupFault, GroupPolicy, Spare, Stage
-from tests.faults.trainer import SEED
+from tests.faults.trainer import LONG, SEED
 from tests.recovery.rules.simulation import World
 
-SCHEDULES = 100_000 if os.environ.get("MITHRIL_LONG") == "1" else 1_500
+SCHEDULES = 100_000 if LONG else 1_500
 
 
 @pytest.mark.long
