@@ -11,19 +11,20 @@ from contextlib import suppress
 import psutil
 import pytest
 
+import mithril_ckpt as mc
 from mithril_ckpt.format import paths
 from mithril_ckpt.storage.store import is_temporary
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.messages import TIERS
-from tests.faults.trainer import LONG, SEED, train
+from tests.faults.trainer import LONG, SEED, follow, train
 from tests.support.agents import eventually, kill
 from tests.support.commands import mithril
 
 pytestmark = pytest.mark.long
 
-# Ranks by node, overlap, whether there is a local tier, and the kind of frozen model.
+# Ranks by node, overlap, whether there is a local tier, and one more feature.
 JOBS = [("a", True, True, None), ("ab", False, True, "undeclared"), ("aab", True, False, None)]
-JOBS += [("a", False, True, "declared")]
+JOBS += [("a", False, True, "declared"), ("ab", False, False, "large")]
 if LONG:
     JOBS = [
         (nodes, overlap, local, None)
@@ -36,9 +37,20 @@ if LONG:
         for nodes, overlap, local in (("a", False, True), ("ab", False, True), ("aab", True, False))
         for frozen in ("declared", "undeclared")
     ]
+    JOBS += [("ab", False, False, "large"), ("aab", True, True, "large")]
+    JOBS += [("abc", False, True, "parity"), ("aabc", True, False, "parity")]
+    JOBS += [("a", False, False, "one slot"), ("aab", True, True, "one slot")]
+    JOBS += [("ab", True, True, "kept"), ("a", False, True, "followed")]
+OPTIONS = {
+    "parity": {"parity_group": 3, "slots": 2},
+    "one slot": {"slots": 1, "peers": 0},
+    "kept": {"keep_best": mc.Best("age"), "keep_local": 3},  # The best step is the oldest.
+    "followed": {"serve": True},
+}
 KILLS_PER_JOB = 25 if LONG else 5
 VICTIMS = ("trainer", "agent", "node", "node and disk", "every process")
 SIZE, KEEP = 100_000, 2
+LARGE = 4_000_000  # It grows, and goes to a peer on several connections.
 
 
 def agents_in(sockets, node=None):
@@ -61,11 +73,14 @@ def send(pids, number):
 class Run:
     """One root, launched again and again. `floors` has the newest step that each tier still vouches for."""
 
-    def __init__(self, folder, sockets, launch, nodes, options, frozen=None):
-        self.frozen = frozen
+    def __init__(self, folder, sockets, launch, nodes, options, feature=None):
+        self.frozen = feature if feature in ("declared", "undeclared") else None
+        self.size = LARGE if feature == "large" else SIZE
         self.folder, self.sockets, self.launch, self.nodes = folder, sockets, launch, nodes
         self.options, self.floors, self.life, self.job = options, dict.fromkeys(TIERS, 0), 0, None
-        self.tiers = {"memory", "remote"} | ({"peer"} if len(set(nodes)) > 1 else set())
+        self.tiers = {"memory", "remote"} | (
+            {"peer"} if len(set(nodes)) > 1 and options.get("peers", 1) else set()
+        )
         self.tiers |= {"local"} if "local_dir" in options else set()
 
     def start(self, steps=None):
@@ -74,9 +89,8 @@ class Run:
         self.log.touch()
         self.job = self.launch.job(self.nodes)
         for process in self.job:
-            process.start(
-                train, self.folder / "run", self.options, self.log, self.life, SIZE, steps, self.frozen
-            )
+            given = self.folder / "run", self.options, self.log, self.life, self.size, steps
+            process.start(train, *given, self.frozen, grows=self.size == LARGE)
 
     def lines(self, errors=False):
         lines = [line.split(" ") for line in self.log.read_text().split("\n")[:-1]]
@@ -130,12 +144,18 @@ class Run:
                 shutil.rmtree(self.folder / "local" / name, ignore_errors=True)
 
 
-@pytest.mark.parametrize(("nodes", "overlap", "local", "frozen"), JOBS)
-def test_sigkill_at_random_moments(tmp_path, sockets, launch, nodes, overlap, local, frozen, record_property):
+@pytest.mark.parametrize(("nodes", "overlap", "local", "feature"), JOBS)
+def test_sigkill_at_random_moments(
+    tmp_path, sockets, launch, nodes, overlap, local, feature, record_property, monkeypatch
+):
+    monkeypatch.setenv("MITHRIL_HOST", "127.0.0.1")
     chance = random.Random(f"{SEED} {nodes} {overlap} {local}")
     options = {"overlap": overlap, "remote_every": 3, "keep": KEEP, "timeout": 60}
     options |= {"local_dir": tmp_path / "local", "local_every": 2} if local else {}
-    run = Run(tmp_path, sockets, launch, nodes, options, frozen)
+    run = Run(tmp_path, sockets, launch, nodes, options | OPTIONS.get(feature, {}), feature)
+    if feature == "followed":
+        (follower,) = launch.job("f")
+        follower.start(follow, tmp_path / "run", SIZE)
     victims = [*VICTIMS * (KILLS_PER_JOB // len(VICTIMS))]
     chance.shuffle(victims)
     for victim in victims:
@@ -166,6 +186,9 @@ def test_sigkill_at_random_moments(tmp_path, sockets, launch, nodes, overlap, lo
     assert not [m.path for trainer in trainers for m in trainer.memory_maps() if "mithril-slot" in m.path]
     run.end()
     record_property("kills", len(victims))
+    if feature == "followed":
+        tiers, last = follower.result()
+        assert tiers - {"remote"} and last == Root.at(tmp_path / "run").committed()[-1].step
 
     eventually(lambda: not agents_in(sockets))
     assert list(sockets.iterdir()) == []
@@ -174,10 +197,14 @@ def test_sigkill_at_random_moments(tmp_path, sockets, launch, nodes, overlap, lo
         committed = tier.committed()
         # A disk may still have the copy from which one of the last steps was uploaded.
         started = [s for s in tier.started() if s in committed or folder.name == "run" or s < committed[0]]
-        assert started == committed and len(committed) == KEEP, folder
+        if feature == "kept":  # A recent step that lacks rank 0's metrics may yet be the best.
+            started = [s for s in started if s in committed or s.epoch + KEEP < committed[-1].epoch]
+        # With one slot, a step between the last scheduled one and the newest is stored too.
+        counts = {"kept": [KEEP + 1], "one slot": [KEEP, KEEP + 1]}.get(feature, [KEEP])
+        assert started == committed and len(committed) in counts, folder
         assert [key for key in tier.store.walk("") if is_temporary(key)] == [], folder
         used = set(filter(None, map(paths.parse_use, tier.store.walk(paths.SNAPSHOTS))))
         assert set(tier.store.children(paths.SHARED)) - {paths.NODE} == used, folder
-        assert bool(used) == bool(frozen)
+        assert bool(used) == bool(run.frozen)
     local_dirs = [word for folder in tmp_path.glob("local/*") for word in ("--local-dir", folder)]
     mithril("verify", tmp_path / "run", *local_dirs)
