@@ -19,6 +19,8 @@ from mithril_ckpt.save.interrupts import uninterrupted
 
 _POLL_S = 0.1
 _LOG_TAIL_BYTES = 3000
+# Like a GPU's allocator, malloc then keeps what a step frees. Page faults make steps vary by a fifth.
+_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
 def launch(config: WorkerConfig, *, own_sessions: bool = True) -> Generator[RowResult, None, None]:
@@ -33,6 +35,7 @@ def launch(config: WorkerConfig, *, own_sessions: bool = True) -> Generator[RowR
         "MITHRIL_NODE": "bench",
         "MITHRIL_SOCKET_DIR": os.path.join(config.folder, "sockets"),
         "MITHRIL_LINGER": "5",
+        **(_KEEP_FREED_MEMORY if config.rows == ("training",) else {}),
     }
     with ExitStack() as stack:
         workers = []

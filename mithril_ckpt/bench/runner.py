@@ -55,13 +55,21 @@ def run(
             store.children("")  # A wrong bucket or key should fail now, not minutes into the run.
             stack.callback(_remove_remote, remote, options)
         stack.callback(_end_agents, Path(folder, "sockets"))
-        for nodes in (None, *dict.fromkeys(NODES.values())):
-            chosen = tuple(row for row in rows if NODES.get(row) == nodes)
+        for chosen in _launches(rows):
             if chosen == ("parity",) and (reason := _no_room_for_parity(settings)):
                 yield RowResult("parity", skipped=[reason])
-            elif chosen:
-                config = WorkerConfig(settings, chosen, nodes or settings.ranks, folder, remote, options)
+            else:
+                world = NODES.get(chosen[0], settings.ranks)
+                config = WorkerConfig(settings, chosen, world, folder, remote, options)
                 yield from stack.enter_context(closing(launch(config)))
+
+
+def _launches(rows: list[str]) -> list[tuple[str, ...]]:
+    """Rows share their processes if they need as many. `training` has its own, with other malloc settings."""
+    groups: dict[object, list[str]] = {}
+    for row in rows:
+        groups.setdefault(row if row == "training" else NODES.get(row), []).append(row)
+    return list(map(tuple, groups.values()))
 
 
 def describe_machine() -> dict[str, str]:
