@@ -24,7 +24,8 @@ from pathlib import Path  # noqa: E402
 RANKS = 2
 CONTENDERS = ("Mithril", "DCP")
 # Each ends when the slower rank has done it.
-PARTS = ("torchrun starts the ranks", "imports", "process group and model", "open and restore", "first step")
+PARTS = ("torchrun starts the ranks", "imports", "process group and model", "open and restore")
+PARTS += ("forward and backward", "optimizer step")
 
 
 def with_mithril(root, model, optimizer):
@@ -65,6 +66,7 @@ def trainer(contender, folder, scale):
         model(
             torch.randint(model.tokens.num_embeddings, (1, min(64, model.positions.num_embeddings)))
         ).backward()
+        ends.append(time.time())
         optimizer.step()
         optimizer.zero_grad()
 
