@@ -16,8 +16,9 @@ demo: $(VENV)/installed
 bytecode: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q mithril_ckpt benchmarks tests
 
+# More workers than a small machine has cores, since many tests wait for a timeout to pass.
 test: bytecode
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	PYTHONPATH=$(CURDIR)/tests/support/quick_start $(BIN)/python -m pytest --numprocesses 4 --dist loadfile
 
 # The seeded fault tests at full length.
 test-long: bytecode

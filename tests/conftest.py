@@ -1,5 +1,6 @@
 """Every test gets its own socket folder, and must leave no agent running in it."""
 
+import gc
 import logging
 import os
 import signal
@@ -16,6 +17,10 @@ os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes looks for kernels there when 
 # A shell starts a background job with SIGINT ignored, and the tests and their processes would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 slow_disks.never_warn_of_them()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each collection of garbage would walk through every framework that the tests import.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,5 +1,6 @@
 """The training script of the recovery tests, with faults scripted by replica, step and phase."""
 
+import gc
 import hashlib
 import json
 import logging
@@ -450,6 +451,7 @@ class Events(logging.Handler):
 
 def main(environment, script):
     os.setsid()
+    gc.freeze()
     os.environ.clear()
     os.environ.update(environment)
     network.enter_own_node()

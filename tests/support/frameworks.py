@@ -1,6 +1,7 @@
 """Forks of one process that has imported a training framework, which takes too long to repeat per launch."""
 
 import faulthandler
+import gc
 import importlib
 import multiprocessing
 import os
@@ -68,6 +69,7 @@ def stored_before_exit(root, current_step):
 
 def _rank_main(pipe, environment, function, args, kwargs):
     os.setpgid(0, 0)  # So that its data loader's workers can be ended with it.
+    gc.freeze()
     os.environ.update(environment)
     torch.set_num_threads(1)
     slow_disks.never_warn_of_them()

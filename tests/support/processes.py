@@ -1,6 +1,7 @@
 """Real trainer processes that a test drives call by call. They fork from a server that has torch loaded."""
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -27,6 +28,8 @@ FORKS.set_forkserver_preload(
         "torch.distributed.fsdp",
         "torch.distributed.tensor.parallel",
         "mithril_ckpt.recovery.group",
+        "psutil",
+        "pytest",
     ]
 )
 _REPLY_TIMEOUT_S = 120
@@ -50,6 +53,7 @@ def started(command, **variables):
 
 
 def _serve(pipe, environment):
+    gc.freeze()  # A collection would copy every page that this fork shares.
     os.environ.clear()
     os.environ.update(environment)
     faulthandler.register(signal.SIGURG)  # `make test-gpu` asks a check that hangs where it is.

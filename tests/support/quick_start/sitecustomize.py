@@ -1,0 +1,11 @@
+"""On `PYTHONPATH` in `make test`, whose hundreds of interpreters each import torch.
+
+Half of such a process's start and end is the garbage collector, walking through torch's modules again and
+again. The other targets of the Makefile leave the collector alone.
+"""
+
+import atexit
+import gc
+
+gc.set_threshold(50_000)
+atexit.register(gc.freeze)  # The first to be registered runs last.
