@@ -1,5 +1,6 @@
 """One picture of a report: a panel of bars for each comparison of times."""
 
+import textwrap
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -56,6 +57,6 @@ def _bars(axes: "Axes", panel: Comparison, places: float) -> None:
         axes.text(max(one.samples) + longest / 60, place, amount(one.median, "s"), va="center", fontsize=9)
     axes.set_yticks(range(len(panel.series)), [one.name for one in panel.series], fontsize=9)
     axes.set(xlim=(0, 1.18 * longest), ylim=(places - 0.4, -0.6), xticks=[])
-    axes.set_title(panel.title, fontsize=9, fontweight="bold", loc="left", x=-0.25)
+    axes.set_title(textwrap.fill(panel.title, 56), fontsize=9, fontweight="bold", loc="left", x=-0.25)
     axes.tick_params(length=0)
     axes.spines[["top", "right", "bottom"]].set_visible(False)
