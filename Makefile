@@ -6,8 +6,12 @@ STACKS ?= $(patsubst tests/stacks/%/requirements.txt,%,$(wildcard tests/stacks/*
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.[ch] native/cuda/*)
+INTEGRATIONS := $(addprefix tests/,integrations convert recipes demo bench gpu test_docs.py)
+# More workers than a small machine has cores, since many tests wait for a timeout. So no thread may spin.
+SUITE := PYTHONPATH=$(CURDIR)/tests/support/quick_start OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile
 
-.PHONY: bytecode demo test test-long test-stacks test-torches test-release test-recipes test-gpu lint
+.PHONY: bytecode demo test test-integrations test-long test-stacks test-torches test-release test-recipes test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/mithril demo
@@ -16,9 +20,13 @@ demo: $(VENV)/installed
 bytecode: $(VENV)/installed-dev
 	$(BIN)/python -m compileall -q mithril_ckpt benchmarks tests
 
-# More workers than a small machine has cores, since many tests wait for a timeout to pass.
+# The engine and its commands.
 test: bytecode
-	PYTHONPATH=$(CURDIR)/tests/support/quick_start $(BIN)/python -m pytest --numprocesses 4 --dist loadfile
+	$(SUITE) $(addprefix --ignore=,$(INTEGRATIONS))
+
+# What is built on the engine: adapters, conversions, recipes and programs.
+test-integrations: bytecode
+	$(SUITE) $(INTEGRATIONS)
 
 # The seeded fault tests at full length.
 test-long: bytecode
