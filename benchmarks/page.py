@@ -20,6 +20,7 @@ PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
 SENTENCES = {
     "time added by Mithril, to memory": "Saving to memory adds {value} to a step.",
     "time added by Mithril, to disk": "Saving to disk adds {value}. The fastest competitor adds {target}.",
+    "margin of the time added to memory": "The figure for memory is within {value} of a step (95%).",
     "in all": "That is {value} in all.",
     "growth": "Memory grew by {value}.",
     "more open descriptors": "The number of open file descriptors grew by {value}.",

@@ -5,7 +5,7 @@
     python benchmarks/recovery.py restart     # a whole group resumes, in a pool and each replica alone
 
 Every process is forked from one server that has imported torch, and everything listens on loopback.
-`restore` needs 14 GB of free memory.
+`restore` needs 14 GB of free memory, and most of a minute for each trial.
 """
 
 import argparse
@@ -395,7 +395,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as sockets:
         os.environ.update(MITHRIL_SOCKET_DIR=sockets, MITHRIL_HOST="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
         os.environ.update(OMP_NUM_THREADS="1", RUST_LOG="error")
-        run, trials = {"regroup": (regroup, 9), "restore": (restore, 3), "restart": (restart, 5)}[
+        run, trials = {"regroup": (regroup, 9), "restore": (restore, 5), "restart": (restart, 5)}[
             arguments.which
         ]
         run(arguments.trials or trials)
