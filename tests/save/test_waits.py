@@ -47,6 +47,8 @@ def test_a_timed_local_tier_may_give_a_steps_turn_to_a_newer_one(tmp_path, block
         with pytest.raises(mc.SnapshotDropped, match="a newer step took its turn"):
             first.wait("local")
         blocked.unlink()
+        # Reports of earlier attempts may still be on their way, and `close` would take them for new ones.
+        eventually(lambda: not ckpt._session.health.faults)
 
 
 def is_done(me):
