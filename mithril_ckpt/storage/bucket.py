@@ -96,9 +96,15 @@ class BucketStore:
         check_folder(folder)  # an acknowledged upload is already as durable as the service makes it
 
     def create(self, key: str, data: bytes) -> bool:
+        is_taken = False
+
         def attempt() -> bool:
+            nonlocal is_taken
             try:
-                self._driver.write_unless_taken(key, data)
+                # Not again if only the read failed: MinIO hangs up after a refusal, which can fail the read.
+                if not is_taken:
+                    self._driver.write_unless_taken(key, data)
+                    is_taken = True
             except Exception as error:
                 if (held := self._held_if_throttled(error, key, len(data) + 1)) is None:
                     raise
@@ -106,6 +112,7 @@ class BucketStore:
             # The reply does not say who won: a retry can lose to its own first try.
             held = self._driver.get(key, len(data) + 1)
             if held is None:
+                is_taken = False
                 raise StorageError(
                     f"Cannot create {self.url}/{key}: it vanished once written. Check that nothing else "
                     "deletes it, and that the service shows a write to the next read.",
