@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 
@@ -44,7 +44,8 @@ def cluster(script, address, ranks=1):
     finally:
         for process in processes:
             if process.poll() is None:
-                os.kill(process.pid, signal.SIGKILL)
+                with suppress(ProcessLookupError):  # The fork server reaps it before it tells us.
+                    os.kill(process.pid, signal.SIGKILL)
         stop_agents()
 
 
