@@ -224,7 +224,6 @@ def test_a_chunk_is_one_plain_put_with_the_users_extra_arguments(bucket, proxy):
     assert store.children("") == ["c"]
 
 
-@on_moto
 def test_a_create_is_settled_though_every_write_breaks_the_next_request(store, proxy):
     assert store.create("claim", b"first")
     fault = proxy.inject("reset", None, method="GET", when=lambda _: proxy.requests[-2].method == "PUT")
@@ -232,6 +231,7 @@ def test_a_create_is_settled_though_every_write_breaks_the_next_request(store, p
     assert fault.fired == 2
 
 
+@on_moto
 def test_options_mean_what_they_do_to_s3fs(bucket, proxy):
     through(bucket, proxy, key=None, username="other", requester_pays=True).put("a", b"")
     through(bucket, proxy, anon=True, default_block_size=1, config_kwargs={"connector_args": {}}).children("")
