@@ -6,7 +6,6 @@ import shutil
 import signal
 import time
 from collections import Counter
-from contextlib import suppress
 
 import psutil
 import pytest
@@ -17,7 +16,7 @@ from mithril_ckpt.storage.store import is_temporary
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.messages import TIERS
 from tests.faults.trainer import LONG, SEED, follow, train
-from tests.support.agents import eventually, kill
+from tests.support.agents import eventually, kill, send
 from tests.support.commands import mithril
 
 pytestmark = pytest.mark.long
@@ -64,18 +63,12 @@ def agents_in(sockets, node=None):
     return found
 
 
-def send(pids, number):
-    for pid in pids:
-        with suppress(ProcessLookupError):
-            os.kill(pid, number)
-
-
 class Run:
     """One root, launched again and again. `floors` has the newest step that each tier still vouches for."""
 
     def __init__(self, folder, sockets, launch, nodes, options, feature=None):
         self.frozen = feature if feature in ("declared", "undeclared") else None
-        self.size = LARGE if feature == "large" else SIZE
+        self.grows = feature == "large"
         self.folder, self.sockets, self.launch, self.nodes = folder, sockets, launch, nodes
         self.options, self.floors, self.life, self.job = options, dict.fromkeys(TIERS, 0), 0, None
         self.tiers = {"memory", "remote"} | (
@@ -88,9 +81,9 @@ class Run:
         self.log = self.folder / f"life-{self.life}.log"
         self.log.touch()
         self.job = self.launch.job(self.nodes)
+        given = self.folder / "run", self.options, self.log, self.life, LARGE if self.grows else SIZE, steps
         for process in self.job:
-            given = self.folder / "run", self.options, self.log, self.life, self.size, steps
-            process.start(train, *given, self.frozen, grows=self.size == LARGE)
+            process.start(train, *given, self.frozen, self.grows)
 
     def lines(self, errors=False):
         lines = [line.split(" ") for line in self.log.read_text().split("\n")[:-1]]

@@ -2,12 +2,10 @@
 
 import json
 import multiprocessing
-import os
 import signal
 import sys
 import threading
 import time
-from contextlib import suppress
 from functools import partial
 from multiprocessing import forkserver
 from unittest import mock
@@ -16,6 +14,7 @@ from mithril_ckpt.recovery import store
 from mithril_ckpt.recovery.launcher import GroupShape, Launcher
 from mithril_ckpt.wire.local_agents import agents
 from tests.recovery import trainer
+from tests.support.agents import send
 from tests.support.processes import FORKS
 
 MITHRIL = [sys.executable, "-c", "from mithril_ckpt.cli.main import main; main()"]
@@ -45,9 +44,7 @@ def until(ready, what):
 
 def stop_agents():
     """Those in the test's own socket folder, which its ranks started."""
-    for agent in agents():
-        with suppress(ProcessLookupError):
-            os.kill(agent.pid, signal.SIGKILL)
+    send([agent.pid for agent in agents()], signal.SIGKILL)
 
 
 class Record:

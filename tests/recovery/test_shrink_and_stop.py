@@ -3,7 +3,7 @@
 import os
 import signal
 import subprocess
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 
@@ -12,6 +12,7 @@ from mithril_ckpt.recovery import store
 from tests.recovery import trainer
 from tests.recovery.jobs import MITHRIL, Forked, Job, Record, stop_agents, until
 from tests.recovery.trainer import Fault, Script
+from tests.support.agents import send
 
 pytestmark = pytest.mark.usefixtures("sockets")
 TOTAL = 10
@@ -42,10 +43,7 @@ def cluster(script, address, ranks=1):
     try:
         yield start
     finally:
-        for process in processes:
-            if process.poll() is None:
-                with suppress(ProcessLookupError):  # The fork server reaps it before it tells us.
-                    os.kill(process.pid, signal.SIGKILL)
+        send([process.pid for process in processes if process.poll() is None], signal.SIGKILL)
         stop_agents()
 
 

@@ -1,6 +1,5 @@
 """The training script of the recovery tests, with faults scripted by replica, step and phase."""
 
-import gc
 import hashlib
 import json
 import logging
@@ -45,6 +44,7 @@ from mithril_ckpt.state.markers import undeclared
 from mithril_ckpt.state.tensors import local_tensor
 from mithril_ckpt.wire.local_agents import agents
 from tests.support import network
+from tests.support.forks import set_up_fork
 from tests.support.nccl_double import NcclDouble
 
 MICROBATCHES = 2
@@ -451,14 +451,11 @@ class Events(logging.Handler):
 
 def main(environment, script):
     os.setsid()
-    gc.freeze()
-    os.environ.clear()
-    os.environ.update(environment)
+    set_up_fork(environment)
     network.enter_own_node()
     # The fork server outlives a test, and with it the descriptors through which pytest captures output.
     log = os.open(script.folder / "log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1), os.dup2(log, 2)
-    torch.set_num_threads(1)
     trainer = Trainer(script)
     logging.getLogger("mithril_ckpt").addHandler(Events(trainer))
     warnings.showwarning = lambda message, *_, **__: trainer.note("warning", message=str(message))

@@ -30,10 +30,16 @@ def is_running(pid):
         return False
 
 
+def send(pids, number):
+    """Signal those of this test's processes that are still there."""
+    for pid in pids:
+        with suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
 def kill(pid, number=signal.SIGKILL):
     """Signal a process that this test started, and wait until it is gone."""
-    with suppress(ProcessLookupError):
-        os.kill(pid, number)
+    send([pid], number)
     eventually(lambda: not is_running(pid))
 
 

@@ -1,7 +1,6 @@
 """Forks of one process that has imported a training framework, which takes too long to repeat per launch."""
 
 import faulthandler
-import gc
 import importlib
 import multiprocessing
 import os
@@ -18,8 +17,8 @@ import torch
 
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire import local_agents
-from tests.support import slow_disks
 from tests.support.agents import eventually
+from tests.support.forks import set_up_fork
 from tests.support.processes import Process
 
 _PATIENCE_S = 100
@@ -69,10 +68,7 @@ def stored_before_exit(root, current_step):
 
 def _rank_main(pipe, environment, function, args, kwargs):
     os.setpgid(0, 0)  # So that its data loader's workers can be ended with it.
-    gc.freeze()
-    os.environ.update(environment)
-    torch.set_num_threads(1)
-    slow_disks.never_warn_of_them()
+    set_up_fork(os.environ | environment)
     faulthandler.dump_traceback_later(_PATIENCE_S - 5, file=sys.__stderr__)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,7 +1,6 @@
 """Real trainer processes that a test drives call by call. They fork from a server that has torch loaded."""
 
 import faulthandler
-import gc
 import multiprocessing
 import os
 import signal
@@ -14,12 +13,11 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-import torch
 import torch.distributed as dist
 
 from mithril_ckpt.recovery.store import serve
-from tests.support import slow_disks
 from tests.support.agents import agent_of, kill
+from tests.support.forks import set_up_fork
 
 FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(
@@ -53,12 +51,8 @@ def started(command, **variables):
 
 
 def _serve(pipe, environment):
-    gc.freeze()  # A collection would copy every page that this fork shares.
-    os.environ.clear()
-    os.environ.update(environment)
+    set_up_fork(environment)
     faulthandler.register(signal.SIGURG)  # `make test-gpu` asks a check that hangs where it is.
-    torch.set_num_threads(1)
-    slow_disks.never_warn_of_them()
     me = SimpleNamespace()
     while True:
         try:
