@@ -5,8 +5,10 @@ import math
 import os
 import random
 import re
+import tempfile
 import warnings
 from contextlib import nullcontext, suppress
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -211,6 +213,13 @@ class Bench:
             found += tier.sweeper.unused(list(filter(paths.is_part, tier.store.children(paths.SHARED))))
             found += filter(paths.is_notice_key, tier.store.walk(paths.SHARED))
         return found
+
+
+@pytest.fixture
+def tmp_path():
+    """In RAM. The double decides what is durable, and a real disk is slow to delete each layout."""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
 
 
 @pytest.fixture
