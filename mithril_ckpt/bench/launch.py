@@ -6,7 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -19,11 +19,11 @@ from mithril_ckpt.save.interrupts import uninterrupted
 
 _POLL_S = 0.1
 _LOG_TAIL_BYTES = 3000
-# Like a GPU's allocator, malloc then keeps what a step frees. Page faults make steps vary by a fifth.
-_KEEP_FREED_MEMORY = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}
 
 
-def launch(config: WorkerConfig, *, own_sessions: bool = True) -> Generator[RowResult, None, None]:
+def launch(
+    config: WorkerConfig, variables: Mapping[str, str] | None = None, *, own_sessions: bool = True
+) -> Generator[RowResult, None, None]:
     """Close the iterator to end the workers early. With `own_sessions`, their children end too."""
     log_folder = Path(tempfile.mkdtemp(prefix="launch-", dir=config.folder))
     env = {
@@ -35,7 +35,7 @@ def launch(config: WorkerConfig, *, own_sessions: bool = True) -> Generator[RowR
         "MITHRIL_NODE": "bench",
         "MITHRIL_SOCKET_DIR": os.path.join(config.folder, "sockets"),
         "MITHRIL_LINGER": "5",
-        **(_KEEP_FREED_MEMORY if config.rows == ("training",) else {}),
+        **(variables or {}),
     }
     with ExitStack() as stack:
         workers = []

@@ -35,6 +35,8 @@ _DISK_STATES = 10
 # Each node of the parity row: its state, two slots and four copies; and a trainer and an agent with nothing.
 _NODE_STATES, _NODE_BYTES = 7.2, 300_000_000
 _SUGGESTED_SHARE = 0.9  # Of what fits now: less may be free when the command is run again.
+# Like a GPU's allocator, malloc then keeps what a step frees. Page faults make steps vary by a fifth.
+_VARIABLES = {"training": {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(1 << 40)}}
 
 
 def run(
@@ -61,14 +63,14 @@ def run(
             else:
                 world = NODES.get(chosen[0], settings.ranks)
                 config = WorkerConfig(settings, chosen, world, folder, remote, options)
-                yield from stack.enter_context(closing(launch(config)))
+                yield from stack.enter_context(closing(launch(config, _VARIABLES.get(chosen[0]))))
 
 
 def _launches(rows: list[str]) -> list[tuple[str, ...]]:
-    """Rows share their processes if they need as many. `training` has its own, with other malloc settings."""
+    """Rows share their processes if they need as many, and no variables of their own."""
     groups: dict[object, list[str]] = {}
     for row in rows:
-        groups.setdefault(row if row == "training" else NODES.get(row), []).append(row)
+        groups.setdefault(row if row in _VARIABLES else NODES.get(row), []).append(row)
     return list(map(tuple, groups.values()))
 
 

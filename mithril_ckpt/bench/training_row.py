@@ -18,7 +18,7 @@ from mithril_ckpt.bench.workloads import Workload
 _STEPS = 3
 _RESOLUTION_PERCENT = 1
 # In --repeats. With fewer runs than the least, their spread could be small by chance.
-_LEAST_RUNS, _MOST_RUNS = 4, 40
+_LEAST_RUNS, _MOST_RUNS = 4, 80
 
 
 def training(bench: Bench) -> list[Comparison]:
