@@ -1,5 +1,6 @@
 """The FSDP2 example, and a preemption, under a real torchrun."""
 
+import re
 import sys
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from tests.support.runs import committed
 from tests.support.sameness import assert_same
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp2.py"
+GUIDE = Path(__file__).parents[2] / "docs" / "guides" / "many-gpus.md"
 
 
 def start(*arguments):
@@ -31,6 +33,27 @@ def test_a_restart_by_torchrun_resumes_from_memory_bit_identically(tmp_path):
     assert "resumed at step 5 from memory\nstep 6" in torchrun(tmp_path / "crashed", "--crash-at=5")
     assert_same(*(mc.load(tmp_path / name, keys=["model", "optim"]) for name in ("crashed", "whole")))
     assert local_agents.agents() == []
+
+
+CRASH_ONCE = """
+import os, signal, mithril_ckpt as mc
+def save(ckpt, step, state, real=mc.Checkpointer.save):
+    real(ckpt, step, state).wait("memory")
+    if step == 60 and (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+        os.kill(os.getpid(), signal.SIGKILL)
+mc.Checkpointer.save = save
+"""
+
+
+def test_the_guides_script_survives_a_restart_with_the_variable_that_it_advises(tmp_path, monkeypatch):
+    script = re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1]
+    (tmp_path / "train.py").write_text(f"{CRASH_ONCE}{script}print(restored)")
+    monkeypatch.setenv(*re.search(r"`(TORCH_\w+)=(\w+)`", GUIDE.read_text()).groups())
+    monkeypatch.chdir(tmp_path)
+    with start("--standalone", "--local-addr=127.0.0.1", "train.py") as run:
+        output = run.stdout.read()
+        assert run.wait() == 0 and output.count("step=60") == 2, output
+    assert committed(tmp_path / "runs" / "ddp")[-1] == 100
 
 
 PREEMPTED = """
