@@ -17,7 +17,7 @@ from mithril_ckpt.format import paths, records
 from mithril_ckpt.format.records import Claim
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.messages import Follow
-from tests.faults.trainer import LONG
+from tests.faults.trainer import LONG, seeds
 from tests.simulation.clock import Violation
 from tests.simulation.shared_store import Schedule
 from tests.support.counted_bucket import BucketDouble, bucket_of_a_run, store_pieces
@@ -180,14 +180,14 @@ class ScheduleWithShares(Schedule):
 
 @pytest.mark.long
 def test_no_schedule_of_shares_takes_a_pinned_piece_or_a_part_in_use(monkeypatch):
-    def run(seeds):
+    def run(chosen):
         seen = Counter()
-        for seed in range(seeds):
+        for seed in chosen:
             (schedule := ScheduleWithShares(seed, None)).run()
             seen += schedule.seen
         return seen
 
-    assert run(20_000 if LONG else 100).keys() >= {"deleted", "pinned", "death", "failed call"}
+    assert run(seeds(20_000 if LONG else 100)).keys() >= {"deleted", "pinned", "death", "failed call"}
     monkeypatch.setattr(Root, "pins", lambda root: {})
     with pytest.raises(Violation, match="the pinned"):
-        run(100)
+        run(range(100))

@@ -16,6 +16,11 @@ LONG = os.environ.get("MITHRIL_LONG") == "1"
 SEED = int(os.environ.get("MITHRIL_SEED") or 0)
 
 
+def seeds(count):
+    """Others for each value of MITHRIL_SEED."""
+    return range(SEED * count, (SEED + 1) * count)
+
+
 class Loop:
     """Every value depends on the step, the rank and the launch that saved it, so any mixture shows.
 

@@ -23,7 +23,7 @@ from mithril_ckpt.restore.catalog import Catalog
 from mithril_ckpt.tiers.notices import Notices
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.tiers.stored_parts import StoredParts
-from tests.faults.trainer import LONG, SEED
+from tests.faults.trainer import LONG, seeds
 from tests.simulation import cluster, machines
 from tests.simulation.clock import Violation
 from tests.simulation.cluster import FIRST_INCIDENTS, INCIDENTS, LOSSES, simulate
@@ -38,8 +38,8 @@ def map_on_all_cores(function, items):
 
 
 def seen_in(schedules, run):
-    seen, seeds = Counter(), range(SEED * SCHEDULES, SEED * SCHEDULES + schedules)
-    for counts in map_on_all_cores(run, seeds) if LONG else map(run, seeds):
+    seen = Counter()
+    for counts in (map_on_all_cores if LONG else map)(run, seeds(schedules)):
         seen.update(counts)
     return seen
 

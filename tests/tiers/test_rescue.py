@@ -14,7 +14,7 @@ from mithril_ckpt.errors import StorageError
 from mithril_ckpt.format import paths
 from mithril_ckpt.tiers.root import Root
 from mithril_ckpt.wire.messages import SnapshotStatus
-from tests.faults.trainer import LONG
+from tests.faults.trainer import LONG, seeds
 from tests.support.counted_bucket import BucketDouble, Turns, bucket_of_a_run, store_pieces
 from tests.support.rules import job, receipt, snap
 
@@ -77,6 +77,7 @@ def test_requests_and_listed_entries_grow_as_n_log_n(nodes, whole, order):
     assert crash.cost.total() < 3 * crash.world * math.log2(crash.world)
 
 
+@pytest.mark.long
 def test_a_whole_step_is_committed_whichever_nodes_are_gone_and_no_other_is():
     seen = Counter()
 
@@ -85,7 +86,7 @@ def test_a_whole_step_is_committed_whichever_nodes_are_gone_and_no_other_is():
             seen[kind] += 1
             raise StorageError("injected", transient=True)
 
-    for seed in range(2000 if LONG else 8):
+    for seed in seeds(2000 if LONG else 8):
         rng = random.Random(seed)
         crash = Crash(rng.randint(11, 30), 3, rng.randrange)
         nodes = rng.sample(crash.job.nodes, len(crash.job.nodes))

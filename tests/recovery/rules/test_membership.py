@@ -6,7 +6,7 @@ from msgspec.structs import replace
 from mithril_ckpt.recovery.rules import ballots, silence
 from mithril_ckpt.recovery.rules import membership as rules
 from mithril_ckpt.recovery.rules.membership import GroupEnding, GroupFault, GroupPolicy, Spare, Stage
-from tests.faults.trainer import LONG, SEED
+from tests.faults.trainer import LONG, seeds
 from tests.recovery.rules.simulation import World
 
 SCHEDULES = 100_000 if LONG else 1_500
@@ -16,7 +16,7 @@ SCHEDULES = 100_000 if LONG else 1_500
 @pytest.mark.timeout(1800)
 def test_no_schedule_of_crashes_delays_and_zombies_breaks_the_rules():
     seen = Counter()
-    for seed in range(SEED * SCHEDULES, (SEED + 1) * SCHEDULES):
+    for seed in seeds(SCHEDULES):
         try:
             seen += World(seed).run()
         except AssertionError as error:
