@@ -142,7 +142,7 @@ def test_a_report_needs_the_event_log(monkeypatch):
 
 
 def test_a_benchmark_is_put_right_one_option_after_another(small_disk, s3, monkeypatch):
-    def launch_double(order):
+    def launch_double(order, variables):
         """Real workers take many seconds, and tests/bench runs them."""
         orders.append(order)
         yield from ()
