@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 SOURCES := pyproject.toml setup.py constraints.txt $(wildcard native/*.[ch] native/cuda/*)
 INTEGRATIONS := $(addprefix tests/,integrations convert recipes demo bench gpu test_docs.py)
 # More workers than a small machine has cores, since many tests wait for a timeout. So no thread may spin.
+# By default files with few tests would go last, and those are the longest.
 SUITE := PYTHONPATH=$(CURDIR)/tests/support/quick_start OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
-	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 .PHONY: bytecode demo test test-integrations test-long test-stacks test-torches test-release test-recipes test-gpu lint
 
