@@ -127,6 +127,10 @@ def test_a_best_step_that_a_node_hears_of_in_the_next_generation_is_committed():
     assert simulate(7621, features=["marks", "guests"])["best step kept"]
 
 
+def test_a_write_whose_slot_a_rollback_has_freed_is_not_reported_as_a_loss():
+    assert simulate(340115902, incidents=INCIDENTS[:22])["rolled back by command"]
+
+
 def test_a_step_that_completes_after_a_rescue_has_replaced_it():
     assert simulate(28280, incidents=INCIDENTS[:22])["remote delete"]
 

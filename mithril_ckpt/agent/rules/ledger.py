@@ -234,6 +234,8 @@ class Ledger:
 
     def lose(self, piece: Piece, tier: TierName, reason: str) -> None:
         """The piece cannot be written to this tier: no good source is left, or there is no room."""
+        if tier in piece.waived:
+            return  # As when `displace` has freed the slot of a write that had just begun.
         piece.waived.add(tier)
         if piece.own and piece.receipt.run == self.run:
             piece.losses[tier] = reason
