@@ -12,7 +12,8 @@ INTEGRATIONS := $(addprefix tests/,integrations convert recipes demo bench gpu t
 SUITE := PYTHONPATH=$(CURDIR)/tests/support/quick_start OMP_WAIT_POLICY=passive OPENBLAS_NUM_THREADS=1 \
 	$(BIN)/python -m pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
-.PHONY: bytecode demo test test-integrations test-long test-stacks test-torches test-release test-recipes test-gpu lint
+.PHONY: bytecode demo test test-replicas test-integrations test-long test-stacks test-torches test-release
+.PHONY: test-recipes test-gpu lint
 
 demo: $(VENV)/installed
 	$(BIN)/mithril demo
@@ -23,7 +24,11 @@ bytecode: $(VENV)/installed-dev
 
 # The engine and its commands.
 test: bytecode
-	$(SUITE) $(addprefix --ignore=,$(INTEGRATIONS))
+	$(SUITE) $(addprefix --ignore=,tests/recovery $(INTEGRATIONS))
+
+# Replica groups: fencing, spares and their launcher.
+test-replicas: bytecode
+	$(SUITE) tests/recovery
 
 # What is built on the engine: adapters, conversions, recipes and programs.
 test-integrations: bytecode

@@ -1,4 +1,4 @@
-"""On `PYTHONPATH` in `make test` and `make test-integrations`, whose many interpreters each import torch.
+"""On `PYTHONPATH` in the Makefile's `SUITE`, whose many interpreters each import torch.
 
 Half of such a process's start and end is the garbage collector, walking through torch's modules again and
 again. The other targets of the Makefile keep its usual thresholds.
