@@ -10,6 +10,7 @@ from tests.support.netns import loopback_only
 from tests.support.processes import started
 from tests.support.runs import committed
 from tests.support.sameness import assert_same
+from tests.test_docs import examples
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fsdp2.py"
 GUIDE = Path(__file__).parents[2] / "docs" / "guides" / "many-gpus.md"
@@ -46,7 +47,7 @@ mc.Checkpointer.save = save
 
 
 def test_the_guides_script_survives_a_restart_with_the_variable_that_it_advises(tmp_path, monkeypatch):
-    script = re.search(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL)[1]
+    script = examples("many-gpus")[0]
     (tmp_path / "train.py").write_text(f"{CRASH_ONCE}{script}print(restored)")
     monkeypatch.setenv(*re.search(r"`(TORCH_\w+)=(\w+)`", GUIDE.read_text()).groups())
     monkeypatch.chdir(tmp_path)

@@ -1,5 +1,4 @@
 import os
-import re
 import runpy
 import signal
 import sys
@@ -10,6 +9,7 @@ from safetensors.torch import load_file
 
 import mithril_ckpt as mc
 from tests.support.commands import mithril
+from tests.test_docs import examples
 
 PROJECT = Path(__file__).parents[2]
 KILLED = -signal.SIGKILL
@@ -125,9 +125,6 @@ def test_the_example_resumes_after_a_kill(script, tmp_path):
 
 
 def test_the_guide_runs(script, tmp_path):
-    blocks = re.findall(
-        r"```python\n(.*?)```", (PROJECT / "docs/guides/accelerate.md").read_text(), re.DOTALL
-    )
-    (tmp_path / "guide.py").write_text("\n".join(blocks))
+    (tmp_path / "guide.py").write_text("\n".join(examples("accelerate")))
     assert script(1, tmp_path, "guide.py") == [{"steps": (None, 40), "warnings": []}]
     assert mc.load(tmp_path / "runs/by-epoch")["best_loss"] < 1e9

@@ -2,14 +2,12 @@
 
 import gc
 import os
-import re
 import shutil
 import signal
 import subprocess
 import sys
 import threading
 from datetime import timedelta
-from pathlib import Path
 
 import psutil
 import pytest
@@ -39,6 +37,7 @@ from tests.support.runs import (
     save_steps,
     state_at,
 )
+from tests.test_docs import examples
 
 pytestmark = pytest.mark.filterwarnings("error::mithril_ckpt.CheckpointWarning")
 LARGE = 5_000_000  # Numbers: an image of two chunks, which take a request each.
@@ -177,12 +176,11 @@ def test_it_casts_and_takes_a_step_that_is_not_healthy_without_a_warning(root):
 
 
 def test_the_examples_of_the_guide_run(root, monkeypatch):
-    guide = Path(__file__).parents[2] / "docs/guides/follow.md"
     root.mkdir(), monkeypatch.chdir(root)
     with mc.Checkpointer("runs/7") as ckpt:
         ckpt.save(1, {"model": _model(1)})
     used = []
-    for code in re.findall(r"```python\n(.*?)```", guide.read_text(), re.DOTALL):
+    for code in examples("follow"):
         exec(code, {"mc": mc, "model": _model(), "evaluate": used.append, "roll_out": used.append})
     assert [torch.equal(model[0].weight, _model(1)[0].weight) for model in used] == [True, True]
 
