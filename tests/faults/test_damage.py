@@ -4,7 +4,6 @@ import os
 import random
 import re
 import shutil
-from pathlib import Path
 
 import pytest
 
@@ -23,6 +22,7 @@ from tests.support.runs import (
     restore_and_check,
     save_and_wait,
     save_steps,
+    slot_files,
     state_at,
 )
 
@@ -224,13 +224,6 @@ def test_a_run_goes_on_when_a_kind_of_object_is_ruined_on_both_tiers(tmp_path, m
     assert [s.step for s in root.root.committed()] == ([1, 2, 3, 4] if kind == "pin" else [1, 2, 4])
 
 
-def slots_of(agent):
-    descriptors = [
-        p for p in Path(f"/proc/{agent.pid}/fd").iterdir() if "mithril-slot" in os.path.realpath(p)
-    ]
-    return list({path.stat().st_ino: path for path in descriptors}.values())
-
-
 def overwrite(path, data):
     with open(path, "r+b") as file:
         file.write(data)
@@ -239,9 +232,10 @@ def overwrite(path, data):
 @pytest.mark.filterwarnings("ignore::mithril_ckpt.CheckpointWarning")
 def test_damaged_slots_give_way_to_the_root(tmp_path):
     with mc.Checkpointer(tmp_path, remote_every=2) as ckpt:
+        ckpt.reserve(state_at(0))
         save_steps(ckpt, [2]).wait()
         save_steps(ckpt, [3]).wait()
-        slots = slots_of(agent_of())
+        slots = slot_files(agent_of().pid)
         good = [slot.read_bytes() for slot in slots]
         flipped = [data[:150_000] + bytes([data[150_000] ^ 4]) + data[150_001:] for data in good]
         halved = [data[:100_000].ljust(len(data), b"\0") for data in good]
@@ -258,7 +252,7 @@ def test_a_run_that_is_only_in_damaged_slots_is_no_new_run(tmp_path, launch):
     trainer = launch.process()
     trainer.call(open_run, tmp_path, remote_every=NEVER)
     trainer.call(save_and_wait, [1, 2])
-    for slot in slots_of(agent_of()):
+    for slot in slot_files(agent_of().pid):
         overwrite(slot, b"\xff" * 10_000)
     trainer.kill()
     with pytest.raises(mc.Damaged, match="every checkpoint"), mc.Checkpointer(tmp_path) as ckpt:

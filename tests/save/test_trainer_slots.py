@@ -156,15 +156,15 @@ def test_a_restore_without_an_optimizer_makes_no_slot(tmp_path):
 def test_a_restore_after_a_crash_takes_none_of_the_steps_in_memory(tmp_path, launch):
     crashed = launch.process()
     crashed.call(open_run, tmp_path, remote_every=NEVER)
-    crashed.call(save_and_wait, [1, 2])
+    crashed.call(save_and_wait, [1, 2, 3])  # One for each slot, so that none is still being made.
     crashed.kill()
     with mc.Checkpointer(tmp_path) as ckpt:
         before = slots()
         with pytest.warns(mc.CheckpointWarning, match="strict=False"):
             ckpt.restore(Fit().state, strict=False)
         eventually(lambda: ckpt._session.prepared)
-        assert slots().keys() >= before.keys() and len(slots()) <= 3
-        assert restore_and_check(ckpt, 2).bytes_by_tier.keys() == {"memory"}
+        assert slots().keys() == before.keys() and len(before) == 3
+        assert restore_and_check(ckpt, 3).bytes_by_tier.keys() == {"memory"}
 
 
 @pytest.mark.parametrize("restores", [False, True])

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -62,14 +63,20 @@ def flip_bit(path, position=100):
         file.write(bytes([byte[0] ^ 1]))
 
 
+def slot_files(pid):
+    """Those of an agent or trainer of this test. One that is still being made may be missing."""
+    slots = {}
+    for path in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "mithril-slot" in str(path.readlink()) and (status := path.stat()).st_size:
+                slots[status.st_ino] = path
+    return list(slots.values())
+
+
 def damage_slots(pid, position=100):
-    """Flip a bit in every slot of an agent or trainer of this test. Returns how many there were."""
-    slots = {
-        path.stat().st_ino: path
-        for path in Path(f"/proc/{pid}/fd").iterdir()
-        if path.exists() and "mithril-slot" in str(path.readlink())
-    }
-    for path in slots.values():
+    """Flip a bit in each. Returns how many there were."""
+    slots = slot_files(pid)
+    for path in slots:
         flip_bit(path, position)
     return len(slots)
 
