@@ -12,9 +12,10 @@ from torch import nn
 import mithril_ckpt as mc
 from tests.gpu.card import ON_GPU
 from tests.recovery import overlap_ranks
-from tests.recovery.jobs import Job, stop_agents
+from tests.recovery.jobs import Job
 from tests.recovery.test_replace import check_exact
 from tests.recovery.trainer import Fault, Script
+from tests.support.agents import kill_agents
 
 TOTAL = 8
 
@@ -40,7 +41,7 @@ def train(request, tmp_path_factory):
             patch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
             patch.setattr(torch.cuda, "device_count", lambda: 1)
         yield train
-        stop_agents()
+        kill_agents()
 
 
 @pytest.fixture(scope="module")

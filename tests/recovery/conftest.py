@@ -1,6 +1,6 @@
 import pytest
 
-from tests.recovery.jobs import stop_agents
+from tests.support.agents import kill_agents
 
 
 @pytest.fixture(scope="module")
@@ -9,4 +9,4 @@ def sockets(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MITHRIL_SOCKET_DIR", str(tmp_path_factory.mktemp("sockets")))
         yield
-        stop_agents()
+        kill_agents()

@@ -2,7 +2,6 @@
 
 import json
 import multiprocessing
-import signal
 import sys
 import threading
 import time
@@ -12,9 +11,8 @@ from unittest import mock
 
 from mithril_ckpt.recovery import store
 from mithril_ckpt.recovery.launcher import GroupShape, Launcher
-from mithril_ckpt.wire.local_agents import agents
 from tests.recovery import trainer
-from tests.support.agents import send
+from tests.support.agents import kill_agents
 from tests.support.processes import FORKS
 
 MITHRIL = [sys.executable, "-c", "from mithril_ckpt.cli.main import main; main()"]
@@ -40,11 +38,6 @@ def until(ready, what):
         assert time.monotonic() < deadline, f"waited in vain for {what}"
         time.sleep(0.01)
     return found
-
-
-def stop_agents():
-    """Those in the test's own socket folder, which its ranks started."""
-    send([agent.pid for agent in agents()], signal.SIGKILL)
 
 
 class Record:
@@ -100,7 +93,7 @@ class Job(Record):
         hung = self._thread.is_alive()
         self.launcher.stop()
         self._thread.join()
-        stop_agents()
+        kill_agents()
         assert kind or not hung, f"the job hangs in {self.launcher.view}"
 
     def run(self):

@@ -1,10 +1,10 @@
 """Nodes in network namespaces lose their data network, and still reach the store."""
 
-import os
 import random
 
 import pytest
 
+from tests.faults.trainer import LONG, SEED
 from tests.recovery.jobs import Job, JobOnNetwork
 from tests.recovery.trainer import Fault, Script
 from tests.support.network import Network
@@ -56,8 +56,8 @@ def mixed_faults(count, dice):
 @pytest.mark.long
 @pytest.mark.timeout(900)
 def test_replicas_of_two_fsdp2_ranks_end_bit_identical_after_mixed_faults(tmp_path):
-    count = 20 if os.environ.get("MITHRIL_LONG") == "1" else 6
-    faults, total = mixed_faults(count, random.Random(os.environ.get("MITHRIL_SEED", "0"))), 3 * count + 3
+    count = 20 if LONG else 6
+    faults, total = mixed_faults(count, random.Random(str(SEED))), 3 * count + 3
     reference = Job(Script(tmp_path / "reference", total, fsdp=True), ranks=2, spares=0).run()
     options = {"lease": 3, "check_every": 1, "save_every": 10}
     script = Script(tmp_path / "faulty", total, faults, options, fsdp=True, overlap=True)

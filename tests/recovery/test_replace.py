@@ -12,6 +12,7 @@ from torch import nn
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import launcher
 from mithril_ckpt.recovery.rules.membership import Stage
+from tests.faults.trainer import SEED
 from tests.recovery import trainer
 from tests.recovery.jobs import Job, until
 from tests.recovery.trainer import Fault, Script
@@ -221,7 +222,7 @@ def test_replicas_of_two_ranks_with_fsdp2(tmp_path):
 
 
 def test_twenty_random_kills(tmp_path):
-    total, kills, dice = 220, 20, random.Random(os.environ.get("MITHRIL_SEED", "0"))
+    total, kills, dice = 220, 20, random.Random(str(SEED))
     reference = Job(Script(tmp_path / "reference", total)).run()
     killed = []
 

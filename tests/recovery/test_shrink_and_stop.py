@@ -10,9 +10,9 @@ import pytest
 import mithril_ckpt as mc
 from mithril_ckpt.recovery import store
 from tests.recovery import trainer
-from tests.recovery.jobs import MITHRIL, Forked, Job, Record, stop_agents, until
+from tests.recovery.jobs import MITHRIL, Forked, Job, Record, until
 from tests.recovery.trainer import Fault, Script
-from tests.support.agents import send
+from tests.support.agents import kill_agents, send
 
 pytestmark = pytest.mark.usefixtures("sockets")
 TOTAL = 10
@@ -44,7 +44,7 @@ def cluster(script, address, ranks=1):
         yield start
     finally:
         send([process.pid for process in processes if process.poll() is None], signal.SIGKILL)
-        stop_agents()
+        kill_agents()
 
 
 def codes(processes):

@@ -74,7 +74,8 @@ def sidecar(root):
             process.kill()
 
 
-def kill_agents(folder):
+def kill_agents(folder=None):
+    """Those in the test's own socket folder."""
     for agent in local_agents.agents(folder):
         kill(agent.pid)
 
