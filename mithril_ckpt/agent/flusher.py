@@ -63,7 +63,8 @@ class Flusher:
             else:
                 return
         except (Damaged, Fenced) as error:
-            agent.system.log.warning("gave up on the %s tier: %s", tier, error)
+            if tier not in piece.waived:
+                agent.system.log.warning("gave up on the %s tier: %s", tier, error)
             lost = str(error)
         room = self._room_for_backlog(piece, target) if tier == "local" else None
         with agent.change() as ledger:
