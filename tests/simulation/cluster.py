@@ -41,7 +41,7 @@ INCIDENTS = (
 )
 LOSSES = ("group_loss", "encoding_loss", "loss_and_preemption") * 2
 # A schedule without any draws nothing for them, so its seed keeps its meaning.
-FEATURES = ("parity", "one_slot", "parts", "marks", "guests", "late_slots")
+FEATURES = ("parity", "one_slot", "parts", "marks", "guests", "late_slots", "many_slots")
 _TICKS_LIMIT = 200_000
 
 
@@ -93,6 +93,7 @@ class Cluster:
         self.machines = {f"n{index}": Machine(self, f"n{index}") for index in range(nodes)}
         self.durable = ("local", "remote") if rng.random() < 0.5 else ("remote",)
         self.slots = 1 if "one_slot" in self.features else rng.choice((2, 3))
+        self.slots += 3 * ("many_slots" in self.features)
         timed = {t: rng.choice((30, 300)) for t in self.durable if self.slots > 2 and rng.random() < 0.5}
         intervals = (1, 3, 7, 7) if group or self.marks else (1, 1, 2, 3)  # Or those would seldom matter.
         self.every = {tier: rng.choice(intervals) for tier in self.durable if tier not in timed}
@@ -311,7 +312,9 @@ class Cluster:
                     self.clock.pause(0.3 if self.trainers else None)
                     with suppress(Damaged):
                         check_content(reader, receipt)
-                        self.seen["restored from parity"] += where == SerialParityTier.where
+                        if where == SerialParityTier.where:
+                            self.seen["restored from parity"] += 1
+                            self.referee.left_in_parity.add(snapshot)
                         break
                 else:
                     return None

@@ -65,5 +65,7 @@ class StepMarks:
         same_job = (step.epoch, step.generation) == (following.epoch, following.generation)
         if cluster.referee.was_sent_to_the_root(step):  # Retention may delete it for a later healthy one.
             cluster.seen[f"last healthy step {'stored' if same_job else 'rescued'}"] += 1
+        elif step in cluster.referee.left_in_parity:  # A gap in the fault model.
+            cluster.seen["last healthy step went with its parity"] += 1
         else:
             raise Violation(f"{step}, the last healthy step before {following}, never reached the root")

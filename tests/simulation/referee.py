@@ -28,6 +28,7 @@ class Referee:
         self._cluster, self.gone_runs = cluster, gone_runs
         self.dropped = set()  # On purpose.
         self.pinned = set()
+        self.left_in_parity = set()  # A restore found some piece of these nowhere else.
         self.looked_in_vain = False
         self.newest = {}  # The newest complete snapshot of each tier.
         self.promised = {}  # The same, as far as a restore owes it.

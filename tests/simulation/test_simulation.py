@@ -73,6 +73,7 @@ OUTCOMES = {
     "marks guests": (*_OF_MARKS, *_OF_GUESTS),
     "marks guests one_slot": (*_OF_MARKS, *_OF_GUESTS),
     "late_slots": _OF_LATE_SLOTS,
+    "late_slots many_slots": ("generation", "prepared slots", "slot grew"),
     "late_slots one_slot": ("prepared slots", "slot grew"),
     "late_slots parity parts marks guests": (
         *_OF_LATE_SLOTS,
@@ -129,6 +130,10 @@ def test_a_best_step_that_a_node_hears_of_in_the_next_generation_is_committed():
 
 def test_a_write_whose_slot_a_rollback_has_freed_is_not_reported_as_a_loss():
     assert simulate(340115902, incidents=INCIDENTS[:22])["rolled back by command"]
+
+
+def test_a_new_generation_keeps_a_complete_step_that_a_node_has_not_heard_of():
+    assert simulate(340208833, incidents=INCIDENTS[:22])["generation"]
 
 
 def test_a_step_that_completes_after_a_rescue_has_replaced_it():

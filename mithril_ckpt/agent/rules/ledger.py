@@ -112,12 +112,14 @@ class Ledger:
         self.serve(job.claim.run)
         kept = set(job.inherited)
         if self.job and self.job.claim.epoch == job.claim.epoch:
-            # Other agents may know a snapshot to be complete that we do not, so keep the newest too,
-            # and the two oldest: peers take copies in order, and have room for no more.
+            # Other agents may know a snapshot to be complete that we do not, so keep all of the last
+            # generation's. Of earlier ones, which would pile up, keep the newest and the two oldest:
+            # peers take copies in order, and have room for no more.
             held = sorted({piece.snapshot for piece in self.pieces.values() if self.is_protected(piece)})
             complete = [snapshot for snapshot in held if "memory" in self.statuses[snapshot].complete]
             safest = [snapshot for snapshot in complete if self._safest in self.statuses[snapshot].complete]
             kept = {*held[-2:], *complete[-1:], *safest[-1:], *held[:COPIES_PER_RANK]}
+            kept.update(filter(self.job.wrote, held))
         if self.floor:
             self._last_floor = self.floor if self._safest == "peer" else None
         if job.settings.one_slot and self._last_floor:
