@@ -21,7 +21,7 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import count, pairwise, repeat
 from pathlib import Path
 from statistics import mean, median
 
@@ -121,10 +121,13 @@ class Job:
                 "MITHRIL_STORE": store.address_of(self.store),
                 "MITHRIL_REPLICAS": str(REPLICAS),
             }
-        self.processes = [self.start(i, str(i)) for i in range(REPLICAS if strategy == "fencing" else 1)]
+        self.node_numbers = count() if strategy == "fencing" else repeat(0)
+        self.processes = [self.start(str(i)) for i in range(REPLICAS if strategy == "fencing" else 1)]
 
-    def start(self, index, replica="spare"):
-        environment = self.environment | {"MITHRIL_NODE": f"node-{index}", "MITHRIL_REPLICA": replica}
+    def start(self, replica="spare"):
+        """A group's spare is on a new node, as in the model. One that keeps failing would have to wait."""
+        node = f"node-{next(self.node_numbers)}"
+        environment = self.environment | {"MITHRIL_NODE": node, "MITHRIL_REPLICA": replica}
         delay_s = START_UP_S if replica == "spare" else 0
         process = FORKS.Process(target=train, args=(self.strategy, self.folder, environment, delay_s))
         process.start()
@@ -156,7 +159,7 @@ class Job:
             kill_agents()
         self.processes[index].kill()
         self.processes[index].join()
-        self.processes[index] = self.start(index)
+        self.processes[index] = self.start()
         return self.processes[index].pid
 
 
