@@ -63,9 +63,11 @@ class StepMarks:
     def _check_stored(self, step, following):
         cluster = self._cluster
         same_job = (step.epoch, step.generation) == (following.epoch, following.generation)
+        deleted_in = cluster.referee.first_deleted_in.get(step, following.epoch)
+        expired = cluster.seen["rollback"] and deleted_in < following.epoch
         if cluster.referee.was_sent_to_the_root(step):  # Retention may delete it for a later healthy one.
             cluster.seen[f"last healthy step {'stored' if same_job else 'rescued'}"] += 1
-        elif step in cluster.referee.left_in_parity:  # A gap in the fault model.
-            cluster.seen["last healthy step went with its parity"] += 1
+        elif step in cluster.referee.left_in_parity or expired:  # Gaps in the fault model.
+            cluster.seen["last healthy step was on its way out"] += 1
         else:
             raise Violation(f"{step}, the last healthy step before {following}, never reached the root")

@@ -29,6 +29,7 @@ class Referee:
         self.dropped = set()  # On purpose.
         self.pinned = set()
         self.left_in_parity = set()  # A restore found some piece of these nowhere else.
+        self.first_deleted_in = {}  # From a disk: the epoch.
         self.looked_in_vain = False
         self.newest = {}  # The newest complete snapshot of each tier.
         self.promised = {}  # The same, as far as a restore owes it.
@@ -247,6 +248,8 @@ class Referee:
         settings, epoch = cluster.settings, cluster.clock.running.process.agent.job.claim.epoch
         if snapshot.epoch > epoch:
             raise Violation(f"epoch {epoch} deletes {snapshot} from {tier.where}")
+        if tier.name == "local":
+            self.first_deleted_in.setdefault(snapshot, epoch)
         if tier.name == "remote" and snapshot in self.pinned:
             raise Violation(f"the pinned {snapshot} is deleted")
         if tier.name == "remote" and not tier.notices_of(snapshot):
@@ -303,8 +306,9 @@ class Referee:
         return bool(lost) and self.owed_to_restore().get("peer") == snapshot and not self.rollbacks
 
     def restored(self, snapshot, owed, rollbacks):
-        """`rollbacks` are those that were made before the restore began."""
-        if snapshot and self._is_abandoned(snapshot, rollbacks[-1:]):
+        """`rollbacks` are those that were made before the restore began. It may have seen a later one."""
+        seen = self.rollbacks[len(rollbacks) - 1 :] if rollbacks else []
+        if snapshot and seen and all(self._is_abandoned(snapshot, [claim]) for claim in seen):
             raise Violation(f"restore gave {snapshot}, which a rollback had abandoned")
         for tier, promised in owed.items():
             expired = self.rollbacks and tier in self._stories[promised].removed  # For steps abandoned since.

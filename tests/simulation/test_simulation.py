@@ -136,6 +136,18 @@ def test_a_new_generation_keeps_a_complete_step_that_a_node_has_not_heard_of():
     assert simulate(340208833, incidents=INCIDENTS[:22])["generation"]
 
 
+def test_a_restore_may_follow_a_rollback_that_was_claimed_during_its_survey():
+    assert simulate(87525608, features=["parity", "one_slot"])["rollback taken back"]
+
+
+@pytest.mark.parametrize(
+    ("seed", "features"),
+    [(85053798, "late_slots parity parts marks guests"), (175051918, "marks guests one_slot")],
+)
+def test_the_known_gaps_of_the_last_healthy_step(seed, features):
+    assert simulate(seed, features=features.split())["last healthy step was on its way out"]
+
+
 def test_a_step_that_completes_after_a_rescue_has_replaced_it():
     assert simulate(28280, incidents=INCIDENTS[:22])["remote delete"]
 
