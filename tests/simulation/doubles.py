@@ -199,6 +199,7 @@ class TierDouble(DurableTier):
             raise StorageError(f"{self.where} is down", transient=True)
 
     def committed(self):
+        self._cluster.referee.listing()
         self.call()
         return sorted(self.commits)
 

@@ -29,7 +29,8 @@ class Referee:
         self.dropped = set()  # On purpose.
         self.pinned = set()
         self.left_in_parity = set()  # A restore found some piece of these nowhere else.
-        self.first_deleted_in = {}  # From a disk: the epoch.
+        self.first_deleted_in = {}  # From a disk: the epoch in which that was decided.
+        self._listed_in = {}  # By an agent's thread: the epoch in which it last listed a tier.
         self.looked_in_vain = False
         self.newest = {}  # The newest complete snapshot of each tier.
         self.promised = {}  # The same, as far as a restore owes it.
@@ -91,6 +92,13 @@ class Referee:
 
     def was_complete(self, snapshot):
         return bool(self._stories[snapshot].complete)
+
+    def lost_a_node(self, snapshot):
+        """The next generation went on without one of those that saved it."""
+        story = self._stories[snapshot]
+        jobs = self._cluster.machines_of
+        following = jobs.get(str(int(story.job.secret) + 1))
+        return bool(following) and not story.saved_on.keys() <= set(following.values())
 
     def was_in_the_root(self, snapshot):
         return snapshot in self._ever_committed[self._cluster.root]
@@ -240,6 +248,10 @@ class Referee:
                 if not kept and min(self._copies_in_ram([(machine, receipt)])[snapshot]) >= needed:
                     raise Violation(f"{machine.name} let go of {receipt}, the newest complete in {tier}")
 
+    def listing(self):
+        if (agent := getattr(self._running(), "agent", None)) and agent.job:
+            self._listed_in[self._cluster.clock.running] = agent.job.claim.epoch
+
     def deleting(self, tier, snapshot):
         cluster, story = self._cluster, self._stories[snapshot]
         story.removed.add(tier.name)
@@ -249,7 +261,7 @@ class Referee:
         if snapshot.epoch > epoch:
             raise Violation(f"epoch {epoch} deletes {snapshot} from {tier.where}")
         if tier.name == "local":
-            self.first_deleted_in.setdefault(snapshot, epoch)
+            self.first_deleted_in.setdefault(snapshot, self._listed_in.get(cluster.clock.running, epoch))
         if tier.name == "remote" and snapshot in self.pinned:
             raise Violation(f"the pinned {snapshot} is deleted")
         if tier.name == "remote" and not tier.notices_of(snapshot):

@@ -142,10 +142,24 @@ def test_a_restore_may_follow_a_rollback_that_was_claimed_during_its_survey():
 
 @pytest.mark.parametrize(
     ("seed", "features"),
-    [(85053798, "late_slots parity parts marks guests"), (175051918, "marks guests one_slot")],
+    [
+        (85053798, "late_slots parity parts marks guests"),
+        (175051918, "marks guests one_slot"),
+        (175056777, "marks guests one_slot"),
+    ],
 )
 def test_the_known_gaps_of_the_last_healthy_step(seed, features):
     assert simulate(seed, features=features.split())["last healthy step was on its way out"]
+
+
+def test_a_coordinator_leaves_the_group_before_it_has_told_of_a_bad_step():
+    assert simulate(175053927, features=["marks", "guests"])["last healthy step went with a node"]
+
+
+@pytest.mark.parametrize(("seed", "feature"), [(175054881, "late_slots"), (175056184, "parts")])
+def test_a_new_agent_binds_no_step_for_the_root_that_retention_has_deleted(seed, feature):
+    """With one slot. The first would wait at `close` for ever."""
+    assert simulate(seed, features=["one_slot", feature])["agent_sigterm"]
 
 
 def test_a_step_that_completes_after_a_rescue_has_replaced_it():

@@ -284,7 +284,7 @@ class Ledger:
         for piece in self.pieces.values():
             if piece.losses:
                 self._tell_losses(piece)
-            if self._one_slot and piece.own and self._is_current(piece):
+            if self._one_slot and piece.own and piece.slot and self._is_current(piece):
                 self._pass_full_disk(piece)
         if self.job and self._floor_version != self.statuses.version:
             self._raise_floor(self.job)
@@ -297,7 +297,10 @@ class Ledger:
                     self.staged.add(piece.snapshot)
 
     def _pass_full_disk(self, piece: Piece) -> None:
-        """The only slot must not be written again before its step is stored somewhere."""
+        """The only slot must not be written again before its step is stored somewhere.
+
+        Not for a piece that has left its slot: other nodes may have forgotten theirs, and would never upload.
+        """
         status = self.statuses[piece.snapshot]
         if "local" in status.failed - status.complete and "memory" not in status.failed:
             self.statuses.merge(SnapshotStatus(piece.snapshot, bound=frozenset({"remote"})))
