@@ -116,6 +116,8 @@ def check_content(reader, receipt):
         if (process := getattr(reader, "served_by", None)) and not process.alive:
             raise HungUp(f"{receipt} was lost with its agent")
         if reader.region.content != receipt:
+            if (process := getattr(reader, "leased_by", None)) and not process.alive:
+                raise Damaged(f"{receipt} fails its checksums: its lease ended with its agent")
             raise Violation(f"a slot that is read as {receipt} holds {reader.region.content}")
         if len(reader.parts) != len(receipt.parts):
             raise Violation(f"{receipt} is offered without its shared part")
@@ -384,7 +386,7 @@ class MemoryDouble:
         process = self._machine.process
         piece = process and process.agent.ledger.pieces.get((receipt.snapshot, receipt.rank))
         if reader := piece and process.agent.lease(piece):
-            reader.served_by = process if self._for_agent else None
+            reader.served_by, reader.leased_by = process if self._for_agent else None, process
             return reader
         raise Damaged(f"{receipt} is no longer in {self.where}")
 

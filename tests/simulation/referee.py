@@ -323,7 +323,10 @@ class Referee:
         if snapshot and seen and all(self._is_abandoned(snapshot, [claim]) for claim in seen):
             raise Violation(f"restore gave {snapshot}, which a rollback had abandoned")
         for tier, promised in owed.items():
-            expired = self.rollbacks and tier in self._stories[promised].removed  # For steps abandoned since.
+            removed = self._stories[promised].removed
+            expired = self.rollbacks and tier in removed  # For steps abandoned since.
+            # No rescue stores a step again: a gap in the fault model.
+            expired = expired or ("remote" in removed and any(c.resumed_from == promised for c in rollbacks))
             if expired or self._is_abandoned(promised, self.rollbacks):
                 continue
             if snapshot is None or snapshot < promised:

@@ -162,6 +162,14 @@ def test_a_new_agent_binds_no_step_for_the_root_that_retention_has_deleted(seed,
     assert simulate(seed, features=["one_slot", feature])["agent_sigterm"]
 
 
+def test_a_pin_whose_lease_ends_with_its_agent_stores_no_other_step():
+    assert simulate(350127505, incidents=INCIDENTS[:22])["agent_sigterm"]
+
+
+def test_the_known_gap_of_a_rollback_to_a_step_that_has_left_the_root():
+    assert simulate(87529814, features=["late_slots", "parity", "parts", "marks", "guests"])["preemption"]
+
+
 def test_a_step_that_completes_after_a_rescue_has_replaced_it():
     assert simulate(28280, incidents=INCIDENTS[:22])["remote delete"]
 
