@@ -69,7 +69,7 @@ class StepMarks:
             cluster.seen[f"last healthy step {'stored' if same_job else 'rescued'}"] += 1
         elif step in cluster.referee.left_in_parity or expired:  # Gaps in the fault model.
             cluster.seen["last healthy step was on its way out"] += 1
-        elif same_job and cluster.referee.lost_a_node(step):  # The others may not have heard of `following`.
+        elif cluster.referee.lost_a_node(step, following):
             cluster.seen["last healthy step went with a node"] += 1
         else:
             raise Violation(f"{step}, the last healthy step before {following}, never reached the root")

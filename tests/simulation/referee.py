@@ -93,12 +93,11 @@ class Referee:
     def was_complete(self, snapshot):
         return bool(self._stories[snapshot].complete)
 
-    def lost_a_node(self, snapshot):
-        """The next generation went on without one of those that saved it."""
-        story = self._stories[snapshot]
-        jobs = self._cluster.machines_of
-        following = jobs.get(str(int(story.job.secret) + 1))
-        return bool(following) and not story.saved_on.keys() <= set(following.values())
+    def lost_a_node(self, snapshot, following):
+        """A node that saved it had left the group before it could hear that `following` was complete."""
+        secret, nodes = self._stories[following].job.secret, self._stories[snapshot].saved_on.keys()
+        launches = filter(None, map(self._cluster.machines_of.get, (secret, str(int(secret) + 1))))
+        return any(not nodes <= set(machines.values()) for machines in launches)
 
     def was_in_the_root(self, snapshot):
         return snapshot in self._ever_committed[self._cluster.root]

@@ -152,8 +152,9 @@ def test_the_known_gaps_of_the_last_healthy_step(seed, features):
     assert simulate(seed, features=features.split())["last healthy step was on its way out"]
 
 
-def test_a_coordinator_leaves_the_group_before_it_has_told_of_a_bad_step():
-    assert simulate(175053927, features=["marks", "guests"])["last healthy step went with a node"]
+@pytest.mark.parametrize(("seed", "more"), [(175053927, []), (175066935, ["one_slot"])])
+def test_a_node_leaves_its_group_before_a_bad_step_is_known(seed, more):
+    assert simulate(seed, features=["marks", "guests", *more])["last healthy step went with a node"]
 
 
 @pytest.mark.parametrize(("seed", "feature"), [(175054881, "late_slots"), (175056184, "parts")])
