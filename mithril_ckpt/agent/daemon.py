@@ -8,6 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import closing
+from functools import partial
 from typing import NoReturn
 
 from mithril_ckpt.agent import coordinator_link, replication
@@ -36,20 +37,7 @@ def serve(listener: Listener, *, resident: bool) -> NoReturn:
     """Run an agent in this process. A resident one frees its memory where another would exit."""
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(message)s")
     faulthandler.enable(all_threads=False)
-
-    def crash(error: BaseException | None) -> NoReturn:
-        # Half an agent would leave waits hanging. Trainers start a whole one and hand their slots back.
-        try:
-            account = "".join(traceback.format_exception(error))
-            if resident:
-                print(account, file=sys.stderr, flush=True)
-            with listener.address.open_log() as file:  # Where its trainers look for the cause.
-                file.write(account.encode(errors="replace"))
-            listener.vacate(keep_log=True)
-        finally:
-            os._exit(1)
-
-    threading.excepthook = lambda failure: crash(failure.exc_value)
+    threading.excepthook = lambda failure: _crash(listener, resident, failure.exc_value)
     raise_descriptor_limit()  # The coordinator has a link from every node.
     try:
         Daemon(listener, resident).lifetime.run()
@@ -57,13 +45,27 @@ def serve(listener: Listener, *, resident: bool) -> NoReturn:
         listener.vacate(keep_log=True)
         raise
     except Exception as error:
-        crash(error)
+        _crash(listener, resident, error)
+
+
+def _crash(listener: Listener, resident: bool, error: BaseException | None) -> NoReturn:
+    """Half an agent would leave waits hanging. Trainers start a whole one and hand their slots back."""
+    try:
+        account = "".join(traceback.format_exception(error))
+        if resident:
+            print(account, file=sys.stderr, flush=True)
+        with listener.address.open_log() as file:  # Where its trainers look for the cause.
+            file.write(account.encode(errors="replace"))
+        listener.vacate(keep_log=True)
+    finally:
+        os._exit(1)
 
 
 class Daemon:
     """Has no state but its parts."""
 
     def __init__(self, listener: Listener, resident: bool) -> None:
+        self.crash = partial(_crash, listener, resident)
         self.agent = agent = Agent(listener.address.root, listener.address.node)
         self.successor_check, self.heartbeats = SuccessorCheck(agent), HeartbeatServer()
         start_thread("successor check", self.successor_check.run)

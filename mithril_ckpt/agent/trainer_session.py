@@ -73,6 +73,10 @@ class TrainerSession:
             leave = message
         except OutOfThreads as error:
             self._channel.send(m.Failure.of(error))
+        except (OSError, CheckpointError):
+            raise
+        except Exception as error:  # Before hanging up: the trainer would come back, and find no cause.
+            self._daemon.crash(error)
         finally:
             self._daemon.events.trainer_gone(self, closing=leave is not None)
             try:

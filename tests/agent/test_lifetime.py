@@ -60,6 +60,15 @@ BREAKS = {
         "import os\ndel os.posix_fallocate",
         "8 times in a row.*has no attribute 'posix_fallocate'",
     ),
+    "when it allocates, and is slow to say why": (
+        "import os, time, traceback\n"
+        "del os.posix_fallocate\n"
+        "def slow_double(error, real=traceback.format_exception):\n"
+        "    time.sleep(0.3)\n"
+        "    return real(error)\n"
+        "traceback.format_exception = slow_double",
+        "8 times in a row.*has no attribute 'posix_fallocate'",
+    ),
     "when it writes": (
         "import os\nos.pwrite = lambda *_: os.kill(os.getpid(), 9)",
         "8 times in a row.*OOM killer",
