@@ -56,9 +56,12 @@ class StepMarks:
             return  # Retention waits no longer for an unfinished step.
         scored = [step for step in line if self._is_healthy(step) and self._loss(step) is not None]
         for step in sorted(scored, key=self._loss)[: self.best.count]:
-            if step not in cluster.root.commits:
+            if step in cluster.root.commits:
+                cluster.seen["best step kept"] += step != line[-1]
+            elif referee.was_split_by_a_regroup(step):  # A real group's saves have no metrics.
+                cluster.seen["best step went with a node"] += 1
+            else:
                 raise Violation(f"{step} is among the best, and is not in the root")
-            cluster.seen["best step kept"] += step != line[-1]
 
     def _check_stored(self, step, following):
         cluster = self._cluster

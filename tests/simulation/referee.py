@@ -17,6 +17,7 @@ class _Story:
         self.reached = defaultdict(lambda: defaultdict(set))  # Tier, rank: the machines or tiers.
         self.removed = set()  # Tiers from which the engine took a piece.
         self.complete = set()
+        self.outlasted_its_job = False  # It was complete only once the next job had begun.
         self.late = set()  # Tiers that it reached only after a successor's claim.
         self.saved_on = defaultdict(set)  # By machine, the ranks.
         self.parity = {}  # By the rank in its receipt: the ranks that it stands beside, and those in it.
@@ -98,6 +99,10 @@ class Referee:
         secret, nodes = self._stories[following].job.secret, self._stories[snapshot].saved_on.keys()
         launches = filter(None, map(self._cluster.machines_of.get, (secret, str(int(secret) + 1))))
         return any(not nodes <= set(machines.values()) for machines in launches)
+
+    def was_split_by_a_regroup(self, snapshot):
+        """A node left the group before the others had heard all about it."""
+        return self._stories[snapshot].outlasted_its_job and self.lost_a_node(snapshot, snapshot)
 
     def was_in_the_root(self, snapshot):
         return snapshot in self._ever_committed[self._cluster.root]
@@ -253,6 +258,7 @@ class Referee:
 
     def deleting(self, tier, snapshot):
         cluster, story = self._cluster, self._stories[snapshot]
+        was_taken_for_lost = tier.name == "local" and self._was_taken_for_lost(snapshot)
         story.removed.add(tier.name)
         cluster.seen[f"{tier.name} delete"] += 1
         cluster.log("deleting", snapshot, "from", tier.where)
@@ -267,6 +273,9 @@ class Referee:
             raise Violation(f"{snapshot} is deleted with no notice standing, so a pin would not wait")
         if tier.name == "local" and cluster.slots == 1 and self._rests_on_disks(snapshot):
             raise Violation(f"{snapshot} is deleted from {tier.where}, which its peers cannot do without")
+        if was_taken_for_lost:
+            cluster.seen["deleted step taken for lost"] += 1
+            return
         newer = [s for s in self._ever_committed[tier] if s > snapshot]
         if cluster.marks and tier.name in story.complete and not self._is_abandoned(snapshot, self.rollbacks):
             cluster.marks.deleting(tier, snapshot, [s for s in newer if self._leads_to(snapshot, s)], newer)
@@ -348,6 +357,7 @@ class Referee:
     def _completed(self, status):
         snapshot, cluster = status.snapshot, self._cluster
         story = self._stories[snapshot]
+        story.outlasted_its_job |= not story.complete and story.job.term < cluster.launch.job.term
         for tier in sorted(status.complete - story.complete):
             story.complete.add(tier)
             cluster.seen[f"complete in {tier}"] += 1
@@ -450,6 +460,11 @@ class Referee:
             waiting = {snapshot for snapshot in waiting if "remote" in ledger.statuses[snapshot].scheduled}
         if len(waiting) > BACKLOG_STEPS + cluster.slots * (1 + len(self._losses)):
             raise Violation(f"the disk of {process.machine.name} has a backlog of {len(waiting)} steps")
+
+    def _was_taken_for_lost(self, snapshot):
+        """A new agent has missed what retention took from its disk. The other pieces serve nobody."""
+        story, status = self._stories[snapshot], self._running().agent.ledger.statuses[snapshot]
+        return "local" in story.removed & status.failed and bool(self._losses[story.losses_before :])
 
     def _was_short_of_copies(self, snapshot):
         """After a loss, copies that are sent again may land too late for the next job's survey to count."""

@@ -157,6 +157,15 @@ def test_a_node_leaves_its_group_before_a_bad_step_is_known(seed, more):
     assert simulate(seed, features=["marks", "guests", *more])["last healthy step went with a node"]
 
 
+@pytest.mark.parametrize(("seed", "more"), [(175071932, ""), (87535053, "late_slots parity parts")])
+def test_a_node_leaves_its_group_before_a_best_step_is_known(seed, more):
+    assert simulate(seed, features=["marks", "guests", *more.split()])["best step went with a node"]
+
+
+def test_a_disk_drops_its_piece_of_a_step_that_retention_took_from_another():
+    assert simulate(175072463, features=["marks", "guests"])["deleted step taken for lost"]
+
+
 @pytest.mark.parametrize(("seed", "feature"), [(175054881, "late_slots"), (175056184, "parts")])
 def test_a_new_agent_binds_no_step_for_the_root_that_retention_has_deleted(seed, feature):
     """With one slot. The first would wait at `close` for ever."""
