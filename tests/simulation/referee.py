@@ -167,8 +167,10 @@ class Referee:
             if every and snapshot.step % every:
                 raise Violation(f"{snapshot} counts as scheduled in {tier.where}")
         elif every and not snapshot.step % every and by_agent and not self._losses[story.losses_before :]:
-            # A new agent that was only given a copy does not know the step's schedule.
-            raise Violation(f"the scheduled {snapshot} is taken for an extra one in {tier.where}")
+            # A new agent, or one that is leaving, may have a copy and never hear the step's schedule.
+            if not self._running().agent.leaving:
+                raise Violation(f"the scheduled {snapshot} is taken for an extra one in {tier.where}")
+            self._cluster.seen["stored with no schedule"] += 1
 
     def claimed(self, claim):
         if claim in self.rollbacks or not (claim.by_command or claim in self.meant_as_rollback):
@@ -262,7 +264,8 @@ class Referee:
         story.removed.add(tier.name)
         cluster.seen[f"{tier.name} delete"] += 1
         cluster.log("deleting", snapshot, "from", tier.where)
-        settings, epoch = cluster.settings, cluster.clock.running.process.agent.job.claim.epoch
+        own_claim = self._running().agent.job.claim
+        settings, epoch = cluster.settings, own_claim.epoch
         if snapshot.epoch > epoch:
             raise Violation(f"epoch {epoch} deletes {snapshot} from {tier.where}")
         if tier.name == "local":
@@ -277,7 +280,10 @@ class Referee:
             cluster.seen["deleted step taken for lost"] += 1
             return
         newer = [s for s in self._ever_committed[tier] if s > snapshot]
-        if cluster.marks and tier.name in story.complete and not self._is_abandoned(snapshot, self.rollbacks):
+        # A job that takes over from a rollback before that has saved goes back too, with nobody asking.
+        repeated = [own_claim] * (own_claim.rollback and tier.was_full)
+        is_abandoned = self._is_abandoned(snapshot, self.rollbacks + repeated)
+        if cluster.marks and tier.name in story.complete and not is_abandoned:
             cluster.marks.deleting(tier, snapshot, [s for s in newer if self._leads_to(snapshot, s)], newer)
         for claim in self.rollbacks[-1:] if tier.name == "remote" else ():
             if (
@@ -286,9 +292,7 @@ class Referee:
                 and all(s.epoch < claim.epoch for s in newer)
             ):
                 raise Violation(f"{snapshot} is deleted, though a rollback rests on it")
-        if tier.name not in story.complete or (
-            tier.was_full and self._is_abandoned(snapshot, self.rollbacks)
-        ):
+        if tier.name not in story.complete or (tier.was_full and is_abandoned):
             return
         # Only scheduled steps, and a run's last, push out a scheduled one. Any step replaces an extra one.
         scheduled = snapshot in self._counted[tier] and not tier.was_full

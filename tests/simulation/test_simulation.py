@@ -166,6 +166,14 @@ def test_a_disk_drops_its_piece_of_a_step_that_retention_took_from_another():
     assert simulate(175072463, features=["marks", "guests"])["deleted step taken for lost"]
 
 
+def test_a_full_disk_drops_a_step_that_a_repeated_rollback_has_superseded():
+    assert simulate(175075973, features=["marks", "guests"])["takeover"]
+
+
+def test_the_known_gap_of_a_copy_that_is_rescued_before_its_schedule_is_heard():
+    assert simulate(350157461, incidents=INCIDENTS[:22])["stored with no schedule"]
+
+
 @pytest.mark.parametrize(("seed", "feature"), [(175054881, "late_slots"), (175056184, "parts")])
 def test_a_new_agent_binds_no_step_for_the_root_that_retention_has_deleted(seed, feature):
     """With one slot. The first would wait at `close` for ever."""
