@@ -174,6 +174,10 @@ def test_the_known_gap_of_a_copy_that_is_rescued_before_its_schedule_is_heard():
     assert simulate(350157461, incidents=INCIDENTS[:22])["stored with no schedule"]
 
 
+def test_a_rank_that_a_new_agent_has_refused_joins_the_next_generation():
+    assert simulate(350168341, incidents=INCIDENTS[:22])["generation"]
+
+
 @pytest.mark.parametrize(("seed", "feature"), [(175054881, "late_slots"), (175056184, "parts")])
 def test_a_new_agent_binds_no_step_for_the_root_that_retention_has_deleted(seed, feature):
     """With one slot. The first would wait at `close` for ever."""

@@ -49,6 +49,7 @@ class _Connection:
         self._agent, clock = self.process.agent, trainer.cluster.clock
         self._session = TrainerSession(self._agent, Sink(), self)
         self._descriptors, self._clean, self.is_open = [], False, False
+        self._was_refused = False
         self.up = Wire(clock, "trainer", self.process, self._handle, self._detach)
         self._down = Wire(clock, "status", trainer, self._hear, lambda: trainer.session._replace_agent())
         self.process.wires.append(self._down)
@@ -72,6 +73,7 @@ class _Connection:
 
     def expect(self, kind):
         if isinstance(reply := self._session.news()[0], m.Failure):
+            self._was_refused = isinstance(reply.error(), Fenced)
             raise reply.error()
 
     def take_descriptors(self):
@@ -95,7 +97,7 @@ class _Connection:
             self._session.handle(message)
         except ProtocolError:
             # A fenced trainer tells a new agent nothing, and may yet hand back the slot that it was writing.
-            if not isinstance(self._trainer.session.error, Fenced):
+            if not (self._was_refused or isinstance(self._trainer.session.error, Fenced)):
                 raise
         if isinstance(message, m.Begin):
             self.process.start_job()
