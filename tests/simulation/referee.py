@@ -260,7 +260,7 @@ class Referee:
 
     def deleting(self, tier, snapshot):
         cluster, story = self._cluster, self._stories[snapshot]
-        was_taken_for_lost = tier.name == "local" and self._was_taken_for_lost(snapshot)
+        was_taken_for_lost = tier.name == "local" and self._was_taken_for_lost(snapshot, tier)
         story.removed.add(tier.name)
         cluster.seen[f"{tier.name} delete"] += 1
         cluster.log("deleting", snapshot, "from", tier.where)
@@ -465,10 +465,13 @@ class Referee:
         if len(waiting) > BACKLOG_STEPS + cluster.slots * (1 + len(self._losses)):
             raise Violation(f"the disk of {process.machine.name} has a backlog of {len(waiting)} steps")
 
-    def _was_taken_for_lost(self, snapshot):
-        """A new agent has missed what retention took from its disk. The other pieces serve nobody."""
+    def _was_taken_for_lost(self, snapshot, disk):
+        """By a new agent. Retention has taken it from a disk, or the root has it and this disk no record."""
         story, status = self._stories[snapshot], self._running().agent.ledger.statuses[snapshot]
-        return "local" in story.removed & status.failed and bool(self._losses[story.losses_before :])
+        if "local" not in status.failed or not self._losses[story.losses_before :]:
+            return False
+        is_unrecorded = snapshot not in self._ever_committed[disk]
+        return "local" in story.removed or (is_unrecorded and self.was_in_the_root(snapshot))
 
     def _was_short_of_copies(self, snapshot):
         """After a loss, copies that are sent again may land too late for the next job's survey to count."""

@@ -166,6 +166,11 @@ def test_a_disk_drops_its_piece_of_a_step_that_retention_took_from_another():
     assert simulate(175072463, features=["marks", "guests"])["deleted step taken for lost"]
 
 
+@pytest.mark.parametrize(("seed", "features"), [(350193750, ""), (175096105, "late_slots many_slots")])
+def test_a_new_agent_gives_up_on_a_failing_disk_that_has_no_record_of_a_step(seed, features):
+    assert simulate(seed, incidents=INCIDENTS[:22], features=features.split())["deleted step taken for lost"]
+
+
 def test_a_full_disk_drops_a_step_that_a_repeated_rollback_has_superseded():
     assert simulate(175075973, features=["marks", "guests"])["takeover"]
 
