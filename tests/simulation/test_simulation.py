@@ -171,6 +171,10 @@ def test_a_new_agent_gives_up_on_a_failing_disk_that_has_no_record_of_a_step(see
     assert simulate(seed, incidents=INCIDENTS[:22], features=features.split())["deleted step taken for lost"]
 
 
+def test_a_trainer_dies_before_its_job_with_its_only_slot_prepared():
+    assert simulate(175098768, features=["late_slots", "one_slot"])["slot prepared for a dead trainer"]
+
+
 def test_a_full_disk_drops_a_step_that_a_repeated_rollback_has_superseded():
     assert simulate(175075973, features=["marks", "guests"])["takeover"]
 
