@@ -128,7 +128,7 @@ class Referee:
                 return  # It may still be writing to the slot that it was granted.
             if len(own if cluster.settings.peers else slots) <= cluster.ranks_per_node:
                 return
-            dead = [one for one in process.agent.trainers if not one.job and one._channel.has_hung_up()]
+            dead = [one for one in process.agent.trainers if not one.job and one.has_hung_up()]
             if not any(slot.owner in dead for slot in slots):
                 raise Violation(f"{process.machine.name} has a second slot for a rank")
             cluster.seen["slot prepared for a dead trainer"] += 1  # The agent has yet to hear of the death.
